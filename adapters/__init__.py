@@ -1,0 +1,1 @@
+"""One adapter for each framework, found through the entry-point group `coexist.adapters`."""

@@ -1,0 +1,268 @@
+"""TensorFlow."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from coexist.adapter import ALIGNMENT, Adapter, Array, aligned_copy, no_such_dtype
+from coexist.errors import TransferError
+
+_BUILD_IT_THERE = "It lives in this process's TensorFlow runtime. Build it inside the function that uses it."
+
+
+class TensorFlow(Adapter):
+    name = "tensorflow"
+    aliases = ("tf",)
+    modules = ("tensorflow", "tf_keras")
+    libraries = ("tensorflow_datasets", "tensorflow_hub", "tensorflow_text")
+    # Importing it imports Keras, and JAX where that is installed.
+    import_variables = ("TF_", "XLA_", "KERAS_", "JAX_", "AUTOGRAPH_", "PROTOCOL_BUFFERS_")
+    immutable = True
+
+    def started(self) -> bool:
+        context = _eager().context_safe()
+        return context is not None and context._context_handle is not None
+
+    def would_take_gpu(self) -> bool:
+        if not self.imported():
+            return True
+        context = _eager().context()
+        visible = context._visible_device_list
+        hidden = context._physical_devices is not None and not any(d.device_type == "GPU" for d in visible)
+        return not (hidden or self.started())
+
+    def is_tensor(self, value: object) -> bool:
+        import tensorflow as tf
+
+        return isinstance(value, (tf.Tensor, tf.Variable, tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices))
+
+    def on_gpu(self, tensor: Any) -> bool:
+        return "GPU" in (getattr(tensor, "device", None) or "")
+
+    def to_numpy(self, tensor: Any) -> Array:
+        import tensorflow as tf
+
+        if isinstance(tensor, tf.RaggedTensor):
+            raise TransferError(
+                "Only TensorFlow can hold a ragged tensor. Use `.to_tensor()` or `.to_list()` first."
+            )
+        if isinstance(tensor, tf.SparseTensor):
+            raise TransferError("Only TensorFlow can hold a sparse tensor. Use `tf.sparse.to_dense` first.")
+        tensor = tf.convert_to_tensor(tensor)
+        if tf.is_symbolic_tensor(tensor):
+            raise TransferError(
+                "It is a node of a graph, and has no values. Run the graph, and send the result."
+            )
+        if tensor.dtype in (tf.resource, tf.variant):
+            raise TransferError(_BUILD_IT_THERE)
+        # `.numpy()` would copy. A lone string needs the dtype, or NumPy would drop its trailing NULs.
+        return np.asarray(tensor._numpy(), dtype=object if tensor.dtype == tf.string else None)
+
+    def from_numpy(self, array: Array, on_gpu: bool) -> Any:
+        import tensorflow as tf
+
+        tensor = _strings(array) if array.dtype.kind in "OSUT" else _numbers(array)
+        if on_gpu and tf.config.list_logical_devices("GPU"):
+            with tf.device("GPU:0"):
+                return tf.identity(tensor)
+        return tensor
+
+    def plain(self, value: Any) -> Any:
+        import tensorflow as tf
+
+        if isinstance(value, tf.TensorShape):
+            return None if value.rank is None else tuple(value.as_list())
+        if isinstance(value, tf.DType) and value.is_numpy_compatible:
+            return np.dtype(value.as_numpy_dtype)
+        return NotImplemented
+
+    def reduce(self, value: Any, gpu_allowed: bool) -> Any:
+        import tensorflow as tf
+
+        if isinstance(value, tf.Variable):
+            options = {
+                "trainable": value.trainable,
+                "name": value.name.rpartition(":")[0],
+                "shape": value.shape,
+            }
+            return _variable, (self.to_numpy(value), options | {"constraint": value.constraint})
+        if isinstance(value, tf.Tensor):
+            return _tensor, (self.to_numpy(value), self.on_gpu(value) and gpu_allowed)
+        if isinstance(value, tf.types.experimental.PolymorphicFunction):
+            return _reduce_function(value)
+        bound_to_runtime = (tf.data.Dataset, tf.data.Iterator, tf.Graph, tf.Operation, tf.compat.v1.Session)
+        if isinstance(value, (*bound_to_runtime, tf.types.experimental.ConcreteFunction)):
+            raise TransferError(_BUILD_IT_THERE)
+        return NotImplemented
+
+    def is_model(self, value: object) -> bool:
+        import tensorflow as tf
+
+        return isinstance(value, tf.Module)
+
+    def fingerprint(self, model: Any) -> object:
+        return [hash(self.to_numpy(variable).tobytes()) for variable in model.trainable_variables[-2:]]
+
+    def read_settings(self) -> dict[str, Any]:
+        return {name: read() for name, (read, _) in _settings().items()}
+
+    def apply_settings(self, changed: Mapping[str, Any]) -> None:
+        for name, value in changed.items():
+            _settings()[name][1](value)
+
+    def setting_of(self, variable: str) -> str | None:
+        return {"TF_NUM_INTRAOP_THREADS": "threads", "TF_NUM_INTEROP_THREADS": "inter-op threads"}.get(
+            variable
+        )
+
+    def draw_seed(self) -> int | None:
+        context = _eager().context()
+        return None if context._seed is None else int(context._internal_operation_seed())
+
+    def seed(self, seed: int | None) -> None:
+        if seed is not None:
+            sys.modules["tensorflow"].random.set_seed(seed)
+
+
+def _eager() -> Any:
+    return sys.modules["tensorflow.python.eager.context"]
+
+
+@functools.cache
+def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
+    import tensorflow as tf
+    from tensorflow.python.framework import config, ops
+
+    def private(name: str) -> Callable[[], Any]:
+        # The public getters build the whole configuration, which looks for GPUs and so starts the driver.
+        return lambda: getattr(_eager().context(), name)
+
+    def switch(on: Callable[[], object], off: Callable[[], object]) -> Callable[[bool], object]:
+        return lambda wanted: on() if wanted else off()
+
+    v1, threading, experimental = tf.compat.v1, tf.config.threading, tf.config.experimental
+    return {
+        "threads": (private("_intra_op_parallelism_threads"), threading.set_intra_op_parallelism_threads),
+        "inter-op threads": (
+            private("_inter_op_parallelism_threads"),
+            threading.set_inter_op_parallelism_threads,
+        ),
+        "soft placement": (private("_soft_device_placement"), lambda on: _set("soft_device_placement", on)),
+        "log placement": (private("_log_device_placement"), lambda on: _set("log_device_placement", on)),
+        "XLA": (private("_optimizer_jit"), lambda on: _set("optimizer_jit", on)),
+        "optimizer": (
+            lambda: dict(private("_optimizer_experimental_options")()),
+            tf.config.optimizer.set_experimental_options,
+        ),
+        "determinism": (
+            config.is_op_determinism_enabled,
+            switch(config.enable_op_determinism, config.disable_op_determinism),
+        ),
+        "TF32": (
+            experimental.tensor_float_32_execution_enabled,
+            experimental.enable_tensor_float_32_execution,
+        ),
+        "eager functions": (tf.config.functions_run_eagerly, tf.config.run_functions_eagerly),
+        "eager": (
+            lambda: _eager().default_execution_mode == _eager().EAGER_MODE,
+            switch(v1.enable_eager_execution, v1.disable_eager_execution),
+        ),
+        "NumPy behaviour": (
+            lambda: ops._dtype_conversion_mode.name.lower(),
+            lambda mode: tf.experimental.numpy.experimental_enable_numpy_behavior(dtype_conversion_mode=mode),
+        ),
+    }
+
+
+def _set(name: str, value: bool) -> None:
+    # The public setters compare with the whole configuration, which starts the driver too.
+    context = _eager().context()
+    setattr(context, name if context._context_handle else f"_{name}", value)
+    context._thread_local_data.function_call_options = None
+
+
+def _strings(array: Array) -> Any:
+    import tensorflow as tf
+
+    items = array.ravel().tolist()
+    if not all(isinstance(item, str | bytes) for item in items):
+        raise no_such_dtype("TensorFlow", "objects other than strings")
+    try:
+        encoded = [item.encode() if isinstance(item, str) else item for item in items]
+    except UnicodeEncodeError as error:
+        raise TransferError(f"TensorFlow holds text as UTF-8, and this is not: {error}.") from None
+    with tf.device("CPU:0"):
+        return tf.constant(encoded, tf.string, array.shape)
+
+
+def _numbers(array: Array) -> Any:
+    import tensorflow as tf
+
+    native = array.dtype.newbyteorder("=")
+    try:
+        dtype = tf.as_dtype(np.dtype(native.name) if native.kind in "iu" else native)
+    except TypeError:
+        raise no_such_dtype("TensorFlow", array.dtype) from None
+    if not (array.flags.c_contiguous and array.dtype.isnative and array.ctypes.data % ALIGNMENT == 0):
+        array = aligned_copy(array)
+    with tf.device("CPU:0"):
+        if array.size == 0 or not tf.executing_eagerly():
+            return tf.constant(array, dtype)
+        if array.dtype.isbuiltin == 1 and array.dtype.kind in "biufc":
+            return _wrap(array)
+        if dtype == tf.bfloat16:
+            return tf.bitcast(_wrap(array.view(np.uint16)), dtype)
+        return tf.constant(array, dtype)
+
+
+class _Writable:
+    """NumPy exports only writable arrays by DLPack, though TensorFlow will not write."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
+def _wrap(array: Array) -> Any:
+    return sys.modules["tensorflow"].experimental.dlpack.from_dlpack(
+        np.asarray(_Writable(array)).__dlpack__()
+    )
+
+
+def _tensor(array: Array, on_gpu: bool) -> Any:
+    return TensorFlow().from_numpy(array, on_gpu)
+
+
+def _variable(array: Array, options: dict[str, Any]) -> Any:
+    import tensorflow as tf
+
+    return tf.Variable(_tensor(array, False), **options)
+
+
+def _reduce_function(function: Any) -> Any:
+    """Its traces stay behind: the receiver makes its own."""
+    if function._created_variables:
+        raise TransferError(
+            "It has made variables of its own. Keep them in a model or a `tf.Module` instead."
+        )
+    options = {
+        "input_signature": function.input_signature,
+        "autograph": function._autograph,
+        "jit_compile": function._jit_compile,
+        "reduce_retracing": function._reduce_retracing,
+        "experimental_autograph_options": function._experimental_autograph_options,
+    }
+    # A method's is a copy that TensorFlow made for one instance, which it holds by a weak reference.
+    method = getattr(function.python_function, "__wrapped__", None)
+    if hasattr(instance := getattr(method, "__self__", None), "weakrefself_target__"):
+        return getattr, (instance.target, function.__name__)  # type: ignore[union-attr]
+    return _function, (function.python_function, options)
+
+
+def _function(python_function: Any, options: dict[str, Any]) -> Any:
+    import tensorflow as tf
+
+    return tf.function(python_function, **options)

@@ -1,0 +1,279 @@
+"""PyTorch."""
+
+import collections
+import functools
+import io
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from coexist.adapter import Adapter, Array, aligned_copy, dtype_named, no_such_dtype
+from coexist.errors import TransferError
+
+# Parents before children, and the old flags before the new: setting one resets those after it.
+_FP32_PRECISIONS = [
+    ("generic", "all"),
+    *(("cuda", operation) for operation in ("all", "matmul", "conv", "rnn")),
+    *(("mkldnn", operation) for operation in ("all", "matmul", "conv", "rnn")),
+]
+_FLAGS = (
+    *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "cudnn_allow_tf32"),
+    *("float32_matmul_precision", "mkldnn_enabled", "mkldnn_deterministic"),
+    *("cublas_allow_fp16_accumulation", "deterministic_fill_uninitialized_memory"),
+    *("cublas_allow_fp16_reduced_precision_reduction", "cublas_allow_bf16_reduced_precision_reduction"),
+)
+
+_Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+
+
+class Torch(Adapter):
+    name = "torch"
+    aliases = ("pytorch",)
+    modules = ("torch",)
+    libraries = (
+        *("accelerate", "diffusers", "lightning", "pytorch_lightning", "sentence_transformers"),
+        *("timm", "torchaudio", "torchvision", "transformers"),
+    )
+    import_variables = ("TORCH", "PYTORCH_", "ATEN_")
+
+    def started(self) -> bool:
+        return bool(sys.modules["torch"].cuda.is_initialized())
+
+    def is_tensor(self, value: object) -> bool:
+        import torch
+
+        return isinstance(value, torch.Tensor)
+
+    def on_gpu(self, tensor: Any) -> bool:
+        return bool(tensor.is_cuda)
+
+    def to_numpy(self, tensor: Any) -> Array:
+        import torch
+
+        if problem := _not_dense(tensor):
+            raise TransferError(f"Only PyTorch can hold it: {problem}.")
+        dtype = _numpy_dtype(tensor.dtype)
+        if dtype is None:
+            raise no_such_dtype("NumPy", tensor.dtype)
+        tensor = tensor.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg()
+        if dtype.isbuiltin == 1:
+            return np.asarray(tensor.numpy())
+        return np.asarray(tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype))
+
+    def from_numpy(self, array: Array, on_gpu: bool) -> Any:
+        import torch
+
+        dtype = getattr(torch, array.dtype.name, None)
+        # Its integers of under 8 bits are names with no operations behind them.
+        if not isinstance(dtype, torch.dtype) or array.dtype.name[-4:] in ("int1", "int2", "int4"):
+            raise no_such_dtype("PyTorch", array.dtype)
+        steps_fit = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+        aligned = array.ctypes.data % array.itemsize == 0
+        if not (steps_fit and aligned and array.flags.writeable and array.dtype.isnative):
+            array = aligned_copy(array)
+        if array.dtype.isbuiltin == 2:  # From ml_dtypes.
+            tensor = torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+        else:
+            tensor = torch.from_numpy(array.view(array.dtype.name))
+        return tensor.cuda() if on_gpu and torch.cuda.is_available() else tensor
+
+    def plain(self, value: Any) -> Any:
+        import torch
+
+        if isinstance(value, torch.Size):
+            return tuple(value)
+        if isinstance(value, torch.device):
+            return str(value)
+        if isinstance(value, torch.dtype) and (dtype := _numpy_dtype(value)) is not None:
+            return dtype
+        if type(value).__module__ == "torch.return_types":
+            return _named_tuple(type(value).__name__, type(value).__match_args__, tuple(value))
+        return NotImplemented
+
+    def reduce(self, value: Any, gpu_allowed: bool) -> Any:
+        import torch
+
+        if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            return _reduce_script(value, gpu_allowed)
+        if isinstance(value, torch._ops.OpOverloadPacket):
+            return _operator, (*value._qualified_op_name.split("::"),)
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        if _not_dense(value) or _numpy_dtype(value.dtype) is None:
+            if value.is_cuda and not gpu_allowed:
+                raise TransferError("It would start CUDA in the caller. Move it with `.cpu()` first.")
+            return NotImplemented
+        channels_last = (
+            value.ndim == 4
+            and not value.is_contiguous()
+            and value.is_contiguous(memory_format=torch.channels_last)
+        )
+        array = self.to_numpy(value)
+        form = (type(value), value.is_cuda and gpu_allowed, channels_last, value.requires_grad)
+        state = (value.grad if value.is_leaf else None, vars(value))
+        array = array.transpose(0, 2, 3, 1) if channels_last else array
+        return _tensor, (array, *form), state, None, None, _set_tensor_state
+
+    def is_model(self, value: object) -> bool:
+        import torch
+
+        return isinstance(value, torch.nn.Module)
+
+    def fingerprint(self, model: Any) -> object:
+        # Every change in place raises a tensor's version.
+        return [parameter._version for parameter in model.parameters() if not parameter.is_inference()]
+
+    def read_settings(self) -> dict[str, Any]:
+        found = {}
+        for name, (read, _) in _settings().items():
+            try:
+                found[name] = read()
+            except RuntimeError:  # An old TF32 flag has no value once the new ones disagree with it.
+                continue
+        return found
+
+    def apply_settings(self, changed: Mapping[str, Any]) -> None:
+        for name, (_, write) in _settings().items():
+            if changed.get(name) is not None:
+                write(changed[name])
+
+    def setting_of(self, variable: str) -> str | None:
+        return "threads" if variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS") else None
+
+    def draw_seed(self) -> int:
+        import torch
+
+        return int(torch.randint(1 << 32, (), dtype=torch.int64, device="cpu"))
+
+    def seed(self, seed: int | None) -> None:
+        import torch
+
+        if seed is None:
+            torch.seed()
+        else:
+            torch.manual_seed(seed)
+
+
+@functools.cache
+def _settings() -> dict[str, _Setting]:
+    import torch
+
+    native = torch._C
+    found: dict[str, _Setting] = {
+        "default dtype": (
+            lambda: str(torch.get_default_dtype()).removeprefix("torch."),
+            lambda name: torch.set_default_dtype(getattr(torch, name)),
+        ),
+        "default device": (_default_device, lambda name: torch.set_default_device(name or None)),
+        "threads": (torch.get_num_threads, torch.set_num_threads),
+        "inter-op threads": (torch.get_num_interop_threads, torch.set_num_interop_threads),
+        "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
+        "anomaly detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        "determinism": (torch.get_deterministic_debug_mode, _set_determinism),
+    }
+    for flag in _FLAGS:
+        if hasattr(native, f"_get_{flag}"):
+            found[flag] = getattr(native, f"_get_{flag}"), functools.partial(_set_flag, flag)
+    for kind in ("flash", "mem_efficient", "math", "cudnn"):
+        cuda = torch.backends.cuda
+        found[f"{kind} attention"] = getattr(cuda, f"{kind}_sdp_enabled"), getattr(cuda, f"enable_{kind}_sdp")
+    if hasattr(native, "_get_fp32_precision_getter"):
+        found["fp32 precision"] = _fp32_precisions, _set_fp32_precisions
+    return found
+
+
+def _default_device() -> str:
+    # `torch.get_default_device()` would start CUDA to learn the index.
+    context = getattr(sys.modules["torch"]._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return "" if context is None else str(context.device)
+
+
+def _set_determinism(mode: int) -> None:
+    sys.modules["torch"].use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+
+
+def _set_flag(flag: str, value: Any) -> None:
+    getattr(sys.modules["torch"]._C, f"_set_{flag}")(*(value if isinstance(value, tuple) else [value]))
+
+
+def _fp32_precisions() -> list[str]:
+    read = sys.modules["torch"]._C._get_fp32_precision_getter
+    return [read(*place) for place in _FP32_PRECISIONS]
+
+
+def _set_fp32_precisions(precisions: list[str]) -> None:
+    native = sys.modules["torch"]._C
+    for place, precision in zip(_FP32_PRECISIONS, precisions, strict=True):
+        if native._get_fp32_precision_getter(*place) != precision:
+            native._set_fp32_precision_setter(*place, precision)
+
+
+@functools.cache
+def _numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
+    return dtype_named(str(dtype).removeprefix("torch."))
+
+
+def _not_dense(tensor: Any) -> str:
+    """Why the tensor is no plain array of numbers, and the way round it; empty if it is one."""
+    import torch
+
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return "it has no values yet. Initialise it first"
+    if tensor.is_nested:
+        return "it is nested. Use `.unbind()` or `.to_padded_tensor(0)` first"
+    if tensor.layout != torch.strided:
+        return f"its layout is {tensor.layout}. Use `.to_dense()` first"
+    if tensor.is_quantized:
+        return "it is quantized. Use `.dequantize()` first"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"{type(tensor).__name__} keeps its values in its own way. Make a plain tensor of it first"
+    return ""
+
+
+def _tensor(array: Array, cls: Any, on_gpu: bool, channels_last: bool, requires_grad: bool) -> Any:
+    import torch
+
+    tensor = Torch().from_numpy(array.transpose(0, 3, 1, 2) if channels_last else array, on_gpu)
+    if cls is torch.Tensor:
+        return tensor.requires_grad_(requires_grad)
+    return torch.Tensor._make_subclass(cls, tensor, requires_grad)
+
+
+def _set_tensor_state(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    tensor.grad, attributes = state
+    vars(tensor).update(attributes)
+
+
+def _reduce_script(script: Any, gpu_allowed: bool) -> Any:
+    import torch
+
+    file = io.BytesIO()
+    torch.jit.save(script, file)
+    return _load_script, (file, None if gpu_allowed else "cpu")
+
+
+def _load_script(file: Any, device: str | None) -> Any:
+    import torch
+
+    file.seek(0)
+    return torch.jit.load(file, map_location=device)
+
+
+def _operator(namespace: str, name: str) -> Any:
+    import torch
+
+    return getattr(getattr(torch.ops, namespace), name)
+
+
+def _named_tuple(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    """Such as `max(values, indices)`, but of a class that loads without torch."""
+    return _named_tuple_class(name, fields)(*values)
+
+
+@functools.cache
+def _named_tuple_class(name: str, fields: tuple[str, ...]) -> Any:
+    cls: Any = collections.namedtuple(name, fields)
+    cls.__reduce__ = lambda self: (_named_tuple, (name, fields, tuple(self)))
+    return cls

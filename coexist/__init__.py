@@ -1,0 +1,30 @@
+"""Let TensorFlow, PyTorch, CuPy, JAX and other CUDA libraries share a GPU."""
+
+from coexist.api.launch import launch, task
+from coexist.api.worker import Worker
+from coexist.errors import (
+    BudgetError,
+    ConfigError,
+    Error,
+    OutOfMemory,
+    RemoteError,
+    TransferError,
+    WorkerDied,
+)
+from coexist.transport.convert import convert
+from coexist.transport.shared import empty
+
+__all__ = [
+    "BudgetError",
+    "ConfigError",
+    "Error",
+    "OutOfMemory",
+    "RemoteError",
+    "TransferError",
+    "Worker",
+    "WorkerDied",
+    "convert",
+    "empty",
+    "launch",
+    "task",
+]

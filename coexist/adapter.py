@@ -1,0 +1,145 @@
+"""The interface through which coexist learns about a framework."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coexist.errors import TransferError
+
+Array = NDArray[Any]
+
+# TensorFlow aborts the process on a buffer that is aligned to less, and JAX copies it.
+ALIGNMENT = 64
+
+
+class Adapter:
+    """All that coexist knows about one framework.
+
+    Name a subclass in the entry-point group `coexist.adapters`. Every process loads every adapter,
+    so import the framework inside the methods. The defaults suit a library that works on NumPy arrays.
+    """
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    #: The framework's top-level packages. A template imports the first.
+    modules: tuple[str, ...]
+    #: Packages that run on the framework but import it late, so that looking at them does not show it.
+    libraries: tuple[str, ...] = ()
+    #: Prefixes of the environment variables that it reads while it is imported.
+    import_variables: tuple[str, ...] = ()
+    #: Whether its tensors promise never to change.
+    immutable = False
+
+    def __repr__(self) -> str:
+        return f"<coexist adapter for {self.name}>"
+
+    # The process. None of these may import the framework or start CUDA.
+
+    def backend(self) -> str:
+        """The framework that does the work: another one, for a front end such as Keras."""
+        return self.name
+
+    def imported(self) -> bool:
+        return sys.modules.get(self.modules[0]) is not None
+
+    def started(self) -> bool:
+        """Whether the imported framework has set up its devices in this process."""
+        return False
+
+    def environment(self) -> dict[str, str]:
+        """Variables that a worker needs in order to import the framework as this process did."""
+        return {}
+
+    def would_take_gpu(self) -> bool:
+        """Whether making a first tensor here would start CUDA, supposing that there is a GPU."""
+        return False
+
+    # Values. Except for `from_numpy`, these see only instances of the framework's own classes.
+
+    def is_tensor(self, value: object) -> bool:
+        return False
+
+    def on_gpu(self, tensor: Any) -> bool:
+        return False
+
+    def to_numpy(self, tensor: Any) -> Array:
+        """The tensor's exact values, as a view where possible. Raises `TransferError` if there are none."""
+        return np.asarray(tensor)
+
+    def from_numpy(self, array: Array, on_gpu: bool) -> Any:
+        """A tensor with exactly these values, or a `TransferError`. It may keep and share `array`."""
+        return array
+
+    def plain(self, value: Any) -> Any:
+        """A framework-free equal of a shape, dtype or the like, or `NotImplemented`."""
+        return NotImplemented
+
+    def reduce(self, value: Any, gpu_allowed: bool) -> Any:
+        """How `value` arrives as itself: a `__reduce__` tuple, or `NotImplemented` for its usual pickle.
+
+        NumPy arrays in the tuple cross through shared memory. Raises `TransferError`, with advice,
+        for what cannot travel.
+        """
+        return NotImplemented
+
+    def is_model(self, value: object) -> bool:
+        return False
+
+    def fingerprint(self, model: Any) -> object:
+        """Something cheap that compares unequal once the model has been trained."""
+        return None
+
+    # Settings. Called only once the framework is imported; they must not start CUDA.
+
+    def read_settings(self) -> dict[str, Any]:
+        """The process-wide settings that a script may have made, as plain data."""
+        return {}
+
+    def apply_settings(self, changed: Mapping[str, Any]) -> None:
+        """Make those of the caller's settings that differ here, in the order of `read_settings`."""
+
+    def setting_of(self, variable: str) -> str | None:
+        """The setting that this environment variable decides, so that `env=` can win over the script."""
+        return None
+
+    def draw_seed(self) -> int | None:
+        """A 32-bit seed from the framework's global generator, or None if it is unseeded."""
+        return None
+
+    def seed(self, seed: int | None) -> None:
+        """Seed a new worker. With None, make sure that it does not repeat its template's other workers."""
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Like `np.empty`, at an address that every framework can wrap."""
+    size = dtype.itemsize
+    for length in shape:
+        size *= length
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
+def aligned_copy(array: Array) -> Array:
+    """A writable, C-ordered, aligned copy in this machine's byte order."""
+    if array.dtype.hasobject:
+        return array.copy()
+    copy = aligned_empty(array.shape, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
+    copy[...] = array
+    return copy
+
+
+def dtype_named(name: str) -> np.dtype[Any] | None:
+    """NumPy's or ml_dtypes' dtype of that name."""
+    scalar = np.sctypeDict.get(name)
+    if scalar is None:
+        import ml_dtypes  # Slow to import, and most programs never need it.
+
+        scalar = getattr(ml_dtypes, name, None)
+    return None if scalar is None else np.dtype(scalar)
+
+
+def no_such_dtype(framework: str, dtype: object) -> TransferError:
+    return TransferError(f"{framework} has no dtype for {dtype}. Cast the values to a dtype that it has.")

@@ -1,0 +1,116 @@
+"""Carries what a script has set, in Python and in its frameworks, to a worker. Only changes are sent."""
+
+import random
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from coexist import registry
+from coexist.adapter import Adapter
+from coexist.capture import interpreter
+from coexist.errors import ConfigError
+
+#: Settings by group: `environment`, `python`, `logging`, and one for each adapter.
+Settings = dict[str, dict[str, Any]]
+Seeds = dict[str, int]
+
+
+def read(env: Mapping[str, str], frameworks: tuple[str, ...] | None = None) -> Settings:
+    """The settings for a worker with the extra variables `env`: of all frameworks, or only of those given."""
+    found = interpreter.read()
+    extra: dict[str, str] = {}
+    for adapter in registry.adapters().values():
+        if adapter.imported():
+            extra |= adapter.environment()
+            if frameworks is None or adapter.backend() in frameworks:
+                found[adapter.name] = adapter.read_settings()
+                for variable in env:
+                    found[adapter.name].pop(adapter.setting_of(variable) or "", None)
+    if extra or env:
+        found["environment"] = {**found["environment"], **extra, **env}
+    return found
+
+
+def changes(old: Settings, new: Settings) -> Settings:
+    """What turns `old` into `new`. A setting that is gone becomes None."""
+    found = {}
+    for group, now in new.items():
+        before = old.get(group, {})
+        if now is not before and now != before:
+            found[group] = dict.fromkeys(before.keys() - now.keys()) | _differing(now, before)
+    return found
+
+
+def _differing(wanted: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in wanted.items() if key not in present or present[key] != value}
+
+
+def draw_seeds() -> Seeds:
+    """Advances the caller's generators, as starting a `DataLoader` does."""
+    seeds = {"random": random.getrandbits(32)}
+    if numpy_random := sys.modules.get("numpy.random"):
+        seeds["numpy"] = int(numpy_random.randint(1 << 32))
+    for adapter in registry.adapters().values():
+        if adapter.imported() and (seed := adapter.draw_seed()) is not None:
+            seeds[adapter.name] = seed
+    return seeds
+
+
+def next_seeds(seeds: Seeds) -> Seeds:
+    """For the process that replaces another, at a moment that the script's generators must not decide."""
+    return {name: random.Random(seed).getrandbits(32) for name, seed in seeds.items()}
+
+
+class Receiver:
+    """Applies settings in a worker. A framework's wait until that framework has been imported."""
+
+    def __init__(self) -> None:
+        self._waiting: Settings = {}
+        self._levels: dict[str, Any] = {}
+        self._seeds: Seeds = {}
+        self._seeded: set[str] = set()
+
+    def seed(self, seeds: Seeds) -> None:
+        self._seeds = seeds
+        random.seed(seeds["random"])
+        if "numpy" in seeds or "numpy.random" in sys.modules:
+            import numpy.random
+
+            numpy.random.seed(seeds.get("numpy"))
+
+    def apply(self, changed: Settings) -> None:
+        interpreter.apply_environment(changed.pop("environment", {}))
+        interpreter.apply_python(changed.pop("python", {}))
+        logs = changed.pop("logging", {})
+        interpreter.apply_logging(logs)
+        self._levels |= {key: level for key, level in logs.items() if key.startswith("level ")}
+        self._drop_levels_of_imported()
+        for group, values in changed.items():
+            self._waiting.setdefault(group, {}).update(values)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Call this after imports."""
+        interpreter.apply_logging(self._drop_levels_of_imported())  # Libraries set their own on import.
+        for adapter in registry.adapters().values():
+            if adapter.imported():
+                if wanted := self._waiting.pop(adapter.name, None):
+                    _apply_to(adapter, wanted)
+                if adapter.name not in self._seeded:
+                    self._seeded.add(adapter.name)
+                    adapter.seed(self._seeds.get(adapter.name))
+
+    def _drop_levels_of_imported(self) -> dict[str, Any]:
+        imported = [key for key in self._levels if key[len("level ") :].partition(".")[0] in sys.modules]
+        return {key: self._levels.pop(key) for key in imported}
+
+
+def _apply_to(adapter: Adapter, wanted: dict[str, Any]) -> None:
+    changed = _differing(wanted, adapter.read_settings())
+    try:
+        adapter.apply_settings(changed)
+    except Exception as error:
+        raise ConfigError(
+            f"The script's {adapter.name} settings {changed} cannot be applied in this worker: {error} "
+            "Make them before the worker's first call."
+        ) from error

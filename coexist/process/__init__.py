@@ -1,0 +1,1 @@
+"""Templates, the workers that they fork, and the handles on both. Everything here takes plain data."""

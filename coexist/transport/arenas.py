@@ -1,0 +1,155 @@
+"""Arenas, which are anonymous files mapped into memory, and the blocks that arrays occupy in them.
+
+Mappings go through libc because Python's `mmap` keeps a descriptor open for each.
+"""
+
+import ctypes
+import functools
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from coexist.adapter import Array
+from coexist.errors import TransferError
+
+_MAP_NORESERVE = 0x4000
+_MREMAP_OVER = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+#: Guards this process's bookkeeping of arenas and blocks. Finalisers never take it.
+lock = threading.RLock()
+
+_blocks_in_use: weakref.WeakSet["Block"] = weakref.WeakSet()
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_long]
+    libc.mremap.argtypes = [pointer, size, size, integer, pointer]
+    libc.munmap.argtypes = [pointer, size]
+    libc.madvise.argtypes = [pointer, size, integer]
+    libc.mmap.restype = libc.mremap.restype = pointer
+    return libc
+
+
+class Arena:
+    """A mapping that lasts as long as this object. Pages take memory only once they are written.
+
+    A `shared` arena holds the arrays of `coexist.empty`; any other holds copies. A `frozen` one was in
+    use at a fork, so some child may still read it: none of its blocks is ever reused.
+    """
+
+    def __init__(self, token: bytes, fd: int, size: int, shared: bool) -> None:
+        """Takes over `fd`."""
+        self._libc = _libc()
+        self._close = os.close  # Module globals may be gone when `__del__` runs.
+        self.token, self.fd, self.size, self.shared = token, fd, size, shared
+        self.frozen = False
+        self.address = self._private_twin = 0
+        self.address = self._map(mmap.MAP_SHARED)
+
+    @classmethod
+    def create(cls, size: int, shared: bool) -> Self:
+        try:
+            fd = os.memfd_create("coexist")
+        except OSError as error:
+            raise TransferError(
+                f"Cannot create shared memory: {error.strerror}. Check `ulimit -n`."
+            ) from None
+        arena = cls(os.urandom(8), fd, size, shared)
+        try:
+            os.ftruncate(fd, size)
+        except OSError as error:
+            raise TransferError(f"Cannot size shared memory: {error.strerror}. Check `ulimit -f`.") from None
+        return arena
+
+    @classmethod
+    def receive(cls, token: bytes, fd: int, size: int, shared: bool) -> Self:
+        arena = cls(token, fd, size, shared)
+        if not shared:  # Copies are never passed on in place, so the descriptor can go.
+            arena._private_twin = arena._map(mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            arena.fd = -1
+            os.close(fd)
+        return arena
+
+    def give_back(self, start: int, stop: int) -> None:
+        """Return these pages to the system, for every process that maps them."""
+        if start < stop and not self.frozen:
+            self._libc.madvise(self.address + start, stop - start, mmap.MADV_REMOVE)
+
+    def freeze(self) -> None:
+        self.frozen = True
+        # One atomic step makes received copies copy-on-write, as ordinary memory is across a fork.
+        if self._private_twin:
+            moved = self._libc.mremap(self._private_twin, self.size, self.size, _MREMAP_OVER, self.address)
+            if moved != _MAP_FAILED:
+                self._private_twin = 0
+
+    def _map(self, flags: int) -> int:
+        address: int = self._libc.mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, self.fd, 0)
+        if address == _MAP_FAILED:
+            raise TransferError(
+                f"Cannot map {self.size:,} bytes of shared memory: {os.strerror(ctypes.get_errno())}. "
+                "Check `ulimit -v` and vm.max_map_count."
+            )
+        return address
+
+    def __del__(self) -> None:
+        for address in (self.address, self._private_twin):
+            if address:
+                self._libc.munmap(address, self.size)
+        if self.fd >= 0:
+            self._close(self.fd)
+
+
+class Block:
+    """Whole pages of an arena. It is the base of every array over them, so it dies with the last view.
+
+    `on_death` then runs on whichever thread dropped that view, at any point in its work: it must not lock.
+    """
+
+    __slots__ = ("__weakref__", "arena", "loan", "offset", "on_death", "size")
+
+    def __init__(self, arena: Arena, offset: int, size: int, on_death: Callable[["Block"], None]) -> None:
+        self.arena, self.offset, self.size, self.on_death = arena, offset, size, on_death
+        #: For a borrowed block: who keeps account of it here, and the lender's ticket.
+        self.loan: tuple[object, int] | None = None
+
+    @property
+    def address(self) -> int:
+        return self.arena.address + self.offset
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "typestr": "|u1", "shape": (self.size,), "data": (self.address, False)}
+
+    def view(self, shape: tuple[int, ...], dtype: Any, offset: int = 0, strides: Any = None) -> Array:
+        return np.ndarray(shape, dtype, np.asarray(self), offset, strides)
+
+    def protect_from_forks(self) -> None:
+        """Call this, under the lock, for a block whose arrays users will hold."""
+        _blocks_in_use.add(self)
+
+    def __del__(self) -> None:
+        self.on_death(self)
+
+
+def _before_fork() -> None:
+    lock.acquire()
+    for block in list(_blocks_in_use):
+        block.arena.freeze()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lock.release,
+        after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
+    )

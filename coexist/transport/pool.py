@@ -1,0 +1,123 @@
+"""Hands out blocks of this process's arenas, and reuses them: fresh pages cost ten times as much to fill."""
+
+import bisect
+import mmap
+import os
+import weakref
+from collections import deque
+
+from coexist.errors import TransferError
+from coexist.transport import arenas, janitor
+from coexist.transport.arenas import Arena, Block
+
+SMALLEST_ARENA = 64 << 20
+
+_pools: weakref.WeakSet["Pool"] = weakref.WeakSet()
+
+
+class _Space:
+    """The free ranges of one arena, in order. The lowest that fits is taken, as it is likeliest to be warm."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        self.free = [(0, arena.size)]
+        self.recent_top = 0
+
+    def take(self, size: int) -> int | None:
+        for index, (start, stop) in enumerate(self.free):
+            if stop - start >= size:
+                self.free[index : index + 1] = [(start + size, stop)] if stop - start > size else []
+                self.recent_top = max(self.recent_top, start + size)
+                return start
+        return None
+
+    def put(self, start: int, stop: int) -> None:
+        self.recent_top = max(self.recent_top, stop)
+        first = last = bisect.bisect(self.free, (start, stop))
+        if first and self.free[first - 1][1] == start:
+            first -= 1
+            start = self.free[first][0]
+        if last < len(self.free) and self.free[last][0] == stop:
+            stop = self.free[last][1]
+            last += 1
+        self.free[first:last] = [(start, stop)]
+
+    def give_back_idle(self) -> bool:
+        """Free the pages above all recent activity, and say whether there was any."""
+        top, self.recent_top = self.recent_top, 0
+        for start, stop in self.free:
+            self.arena.give_back(max(start, top), stop)
+        return top > 0
+
+
+class Pool(janitor.Tidied):
+    """Owns arenas, with one descriptor each. A block returns to the pool when it dies."""
+
+    def __init__(self, shared: bool = False) -> None:
+        self._shared = shared
+        self._spaces: dict[bytes, _Space] = {}
+        self._dead: deque[tuple[bytes, int, int]] = deque()
+        _pools.add(self)
+
+    def allocate(self, size: int) -> Block:
+        size = max(1, -(-size // mmap.PAGESIZE)) * mmap.PAGESIZE
+        with arenas.lock:
+            self._collect()
+            for space in self._spaces.values():
+                if (offset := space.take(size)) is not None:
+                    return Block(space.arena, offset, size, self._bury)
+            self._grow(size)
+            return self.allocate(size)
+
+    def abandon(self) -> None:
+        """Never touch the present arenas again. Each lasts until its last block, in any process, dies."""
+        with arenas.lock:
+            self._spaces.clear()
+
+    def tidy(self) -> bool:
+        self._collect()
+        active = [space.give_back_idle() for space in self._spaces.values()]
+        return any(active)
+
+    def _grow(self, size: int) -> None:
+        if size > SMALLEST_ARENA and size > (available := _available_memory()):
+            raise TransferError(
+                f"It needs {size:,} bytes of shared memory, and the machine has {available:,} available. "
+                "Send it in parts."
+            )
+        # Doubling keeps the number of arenas, and so of descriptors, logarithmic in the bytes held.
+        held = sum(space.arena.size for space in self._spaces.values())
+        arena = Arena.create(max(size, held, SMALLEST_ARENA), self._shared)
+        self._spaces[arena.token] = _Space(arena)
+        janitor.start()
+
+    def _bury(self, block: Block) -> None:
+        if block.arena.token in self._spaces:
+            self._dead.append((block.arena.token, block.offset, block.offset + block.size))
+            self.schedule_tidy()
+
+    def _collect(self) -> None:
+        for token in [token for token, space in self._spaces.items() if space.arena.frozen]:
+            del self._spaces[token]
+        while self._dead:
+            token, start, stop = self._dead.popleft()
+            if space := self._spaces.get(token):
+                space.put(start, stop)
+
+
+def _available_memory() -> int:
+    with open("/proc/meminfo") as lines:
+        return sum(
+            int(line.split()[1]) << 10 for line in lines if line.startswith(("MemAvailable", "SwapFree"))
+        )
+
+
+def abandon_all() -> None:
+    """For a forked child, and for a worker that exits: what is in the arenas now belongs to others."""
+    for pool in list(_pools):
+        pool.abandon()
+        pool._scheduled = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=abandon_all)

@@ -1,0 +1,185 @@
+"""Pickles values so that array bytes go through shared memory and tensors arrive as the receiver's kind."""
+
+import contextvars
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from coexist import driver, registry
+from coexist.adapter import Adapter, Array, aligned_empty
+from coexist.errors import TransferError
+from coexist.transport.arenas import Block
+from coexist.transport.link import Attachment, Parcel
+from coexist.transport.pool import Pool
+from coexist.transport.shared import shared_block_of
+
+#: Smaller arrays ride in the message, which is cheaper than keeping account of a block.
+INLINE_BYTES = 32 << 10
+
+TOO_DEEP = "It is nested too deeply. Flatten it, or raise `sys.setrecursionlimit`."
+
+#: While it is set, collects the models in the parcels that are opened.
+arriving_models: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("arriving_models")
+
+_Placeholders = dict[int, tuple[pickle.PickleBuffer, Attachment]]
+
+
+class Destination(NamedTuple):
+    """The process that will open a parcel: a worker with its own frameworks, or the caller with none."""
+
+    frameworks: tuple[str, ...] = ()
+    is_caller: bool = False
+
+
+CALLER = Destination(is_caller=True)
+
+
+class Call:
+    """Stands in a pickle for the result of a call that is made when it loads."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.reduced = (function, args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.reduced
+
+
+class _EndOfNative:
+    """Tells the pickler that it has written all of a native object."""
+
+
+class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Packs one value.
+
+    A native object is an instance of a framework's class that is no tensor, such as a model. It arrives
+    as itself, and so do the tensors inside it.
+    """
+
+    def __init__(self, pool: Pool, destination: Destination) -> None:
+        self._file = io.BytesIO()
+        self._attachments: list[Attachment] = []
+        self._placeholders: _Placeholders = {}
+        # No bound method as the callback: that cycle would keep blocks alive until a collection.
+        super().__init__(self._file, 5, _collector(self._placeholders, self._attachments))
+        self.pool, self.destination = pool, destination
+        #: The outermost native objects met so far.
+        self.natives: list[Any] = []
+        #: Whether a tensor was converted before a native object that may hold it was met.
+        self.converted_too_soon = False
+        self._converted: set[str] = set()
+        self._inside: list[str] = []
+        self._entering: Any = None
+
+    def pack(self, value: Any) -> Parcel:
+        self.dump(value)
+        return Parcel(self._file.getvalue(), self._attachments)
+
+    def attach(self, attachment: Attachment) -> pickle.PickleBuffer:
+        """A placeholder that loads as the receiver's side of `attachment`."""
+        placeholder = pickle.PickleBuffer(bytearray())
+        self._placeholders[id(placeholder)] = (placeholder, attachment)
+        return placeholder
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        if cls is np.ndarray or cls is np.memmap:
+            return self._reduce_array(value)
+        if cls is _EndOfNative:
+            self._inside.pop()
+            return bool, ()
+        if owner := registry.owner_of(cls):
+            return self._reduce_owned(value, owner)
+        return super().reducer_override(value)
+
+    def _reduce_array(self, array: Array) -> Any:
+        if array.dtype.hasobject or not array.dtype.itemsize:
+            return NotImplemented
+        dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype
+        if array.size and (block := shared_block_of(array)):
+            layout = (array.shape, dtype, array.ctypes.data - block.address, array.strides)
+            return _shared_array, (self.attach(block), layout, array.flags.writeable)
+        if array.flags.fnc:
+            return np.transpose, (array.T,)
+        if array.nbytes < INLINE_BYTES:
+            return _inline_array, (array.tobytes(), array.shape, dtype)
+        block = self.pool.allocate(array.nbytes)
+        np.copyto(block.view(array.shape, array.dtype), array, casting="no")
+        return Block.view, (self.attach(block), array.shape, dtype)
+
+    def _reduce_owned(self, value: Any, owner: Adapter) -> Any:
+        gpu_allowed = not self.destination.is_caller
+        if value is self._entering:
+            self._entering = None
+            return owner.reduce(value, gpu_allowed)
+
+        framework = owner.backend()
+        is_tensor = owner.is_tensor(value)
+        if framework not in self.destination.frameworks and framework not in self._inside:
+            if is_tensor:
+                self._converted.add(framework)
+                target = self.destination.frameworks[0] if self.destination.frameworks else registry.NUMPY
+                return _tensor, (target, owner.to_numpy(value), owner.on_gpu(value))
+            if (plain := owner.plain(value)) is not NotImplemented:
+                return _same, (plain,)
+
+        guard = None
+        if self.destination.is_caller and (is_tensor or owner.is_model(value)):
+            guard = Call(_refuse_to_take_gpu, framework)
+        elif is_tensor or framework in self._inside:
+            return owner.reduce(value, gpu_allowed)
+        if not self._inside:
+            self.natives.append(value)
+        self.converted_too_soon |= framework in self._converted
+        # Pickle has no hook for leaving an object, so wrap it: it comes by again, and then the marker.
+        self._inside.append(framework)
+        self._entering = value
+        return _native, (guard, value, _EndOfNative())
+
+
+def _collector(placeholders: _Placeholders, attachments: list[Attachment]) -> Callable[[Any], bool]:
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        if id(buffer) not in placeholders:
+            return True
+        attachments.append(placeholders[id(buffer)][1])
+        return False
+
+    return in_band
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _inline_array(data: bytes, shape: tuple[int, ...], dtype: Any) -> Array:
+    array = aligned_empty(shape, np.dtype(dtype))
+    array.reshape(-1).view(np.uint8).data[:] = data  # type: ignore[call-overload]
+    return array
+
+
+def _shared_array(block: Block, layout: tuple[Any, ...], writable: bool) -> Array:
+    array = block.view(*layout)
+    array.flags.writeable = writable
+    return array
+
+
+def _tensor(framework: str, array: Array, on_gpu: bool) -> Any:
+    return registry.adapter_for(framework).from_numpy(array, on_gpu)
+
+
+def _native(_guard: None, value: Any, _end: bool) -> Any:
+    owner = registry.owner_of(type(value))
+    if owner is not None and owner.is_model(value):
+        arriving_models.get([]).append(value)
+    return value
+
+
+def _refuse_to_take_gpu(framework: str) -> None:
+    if registry.adapter_for(framework).would_take_gpu() and driver.may_have_gpu():
+        raise TransferError(
+            f"Rebuilding this {framework} model here would take the GPU. Return its weights, save it to a "
+            "file, or keep it in a worker with `Worker.create`."
+        )

@@ -1,0 +1,35 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+import coexist
+
+
+@jax.jit
+def loss(x):
+    return jnp.sum(x**2)
+
+
+def test_jitted_functions_keys_and_weak_types_travel():
+    key, weak = jax.random.key(7), jnp.asarray(2.0)
+    loss(jnp.ones(2))
+
+    def use():
+        noise = jax.random.normal(key, (2,))
+        return jax.grad(loss)(noise).tolist(), (weak * jnp.ones(1, jnp.float16)).dtype
+
+    assert coexist.launch(use) == (use(),)
+
+
+def test_x64_follows_the_script_unless_env_decides():
+    def dtype():
+        return jnp.ones(1).dtype
+
+    jax.config.update("jax_enable_x64", True)
+    try:
+        assert coexist.task(jnp.negative)(torch.tensor(2**40)) == -(2**40)
+        assert coexist.task(dtype, env={"JAX_ENABLE_X64": "0"})() == np.float32
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    assert coexist.launch(dtype) == (np.float32,)

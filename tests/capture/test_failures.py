@@ -1,0 +1,109 @@
+import dataclasses
+import errno
+import sys
+import threading
+import traceback
+
+import pytest
+
+import coexist
+
+
+class NeedsArguments(Exception):
+    def __init__(self, code, *, detail):
+        super().__init__(f"failed with {code}")
+        self.detail = detail
+
+
+class Decorates(Exception):
+    def __init__(self, text):
+        super().__init__(f"[{text}]")
+
+
+@dataclasses.dataclass
+class Record(Exception):
+    row: int
+
+
+def caught(worker, make):
+    def fail():
+        raise make()
+
+    pid = worker.pid
+    with pytest.raises(Exception) as info:  # noqa: B017
+        worker.call(fail)
+    assert worker.pid == pid
+    return info.value
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: KeyError("k"),
+        lambda: FileNotFoundError(errno.ENOENT, "gone", "file.txt"),
+        lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
+        lambda: NeedsArguments(7, detail="why"),
+        lambda: Decorates("once"),
+        lambda: Record(3),
+        lambda: TimeoutError("the function's own"),
+        lambda: EOFError("the function's own"),
+    ],
+)
+def test_an_exception_keeps_its_type_text_and_attributes(worker, make):
+    error, expected = caught(worker, make), make()
+    assert (type(error), str(error), vars(error)) == (type(expected), str(expected), vars(expected))
+
+
+def test_parts_that_cannot_travel_are_left_out(worker):
+    error = caught(worker, lambda: NeedsArguments(1, detail=threading.Lock()))
+    assert (type(error), str(error), error.detail) == (NeedsArguments, "failed with 1", None)
+    assert "_thread.lock" in str(caught(worker, lambda: ValueError(threading.Lock())))
+
+
+def test_causes_groups_and_notes_arrive_with_their_source(worker):
+    def fail():
+        try:
+            {}["missing"]
+        except KeyError as error:
+            error.add_note("while reading")
+            raise ExceptionGroup("both", [ValueError(1), NeedsArguments(2, detail=3)]) from error
+
+    with pytest.raises(ExceptionGroup) as info:
+        worker.call(fail)
+    assert [type(member) for member in info.value.exceptions] == [ValueError, NeedsArguments]
+    assert info.value.__cause__.__notes__ == ["while reading"]
+    assert '{}["missing"]' in "".join(traceback.format_exception(info.value))
+
+
+def test_a_deep_recursion_is_just_an_exception(worker):
+    def dive():
+        dive()
+
+    with pytest.raises(RecursionError):
+        worker.call(dive)
+
+
+def test_sys_exit_does_not_end_the_caller(worker):
+    with pytest.raises(coexist.RemoteError, match="SystemExit: 4"):
+        worker.call(sys.exit, 4)
+
+
+def test_a_frameworks_exception_never_imports_it_into_the_caller(script):
+    script("""
+        import sys, traceback, coexist
+
+        def fail():
+            import toyflow
+            raise toyflow.ToyError("no good")
+
+        try:
+            coexist.launch(fail)
+        except coexist.RemoteError as error:
+            assert (error.type_name, str(error)) == ("toyflow.ToyError", "toyflow.ToyError: no good")
+            assert 'raise toyflow.ToyError("no good")' in traceback.format_exc()
+        assert "toyflow" not in sys.modules
+
+        import toyflow, pytest
+        with pytest.raises(toyflow.ToyError):
+            coexist.launch(fail)
+    """)

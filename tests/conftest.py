@@ -1,0 +1,55 @@
+import gc
+import importlib
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import coexist
+import support
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind():
+    before = support.holdings()
+
+    def clean():
+        return support.holdings() <= before or (gc.collect(), support.holdings() <= before)[1]
+
+    yield
+    assert support.eventually(clean, 5), support.holdings() - before
+
+
+@pytest.fixture
+def worker():
+    with coexist.Worker("numpy") as started:
+        yield started
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Runs source as a script of its own, and returns what it printed."""
+    return lambda source, **options: (
+        support.python(support.write(tmp_path / "script.py", source), **options).stdout
+    )
+
+
+@pytest.fixture
+def user_module(tmp_path, monkeypatch):
+    """Writes a module of the user's own and imports it."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def make(name, source):
+        support.write(tmp_path / f"{name.replace('.', '/')}.py", source)
+        importlib.invalidate_caches()
+        return importlib.import_module(name.removesuffix(".__init__"))
+
+    yield make
+    for name, module in list(sys.modules.items()):
+        if str(object.__getattribute__(module, "__dict__").get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]

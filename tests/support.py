@@ -1,0 +1,101 @@
+"""Helpers for the tests. Workers import this, so it imports no framework."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+from coexist.process import templates
+from coexist.transport import shared
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+MiB = 1 << 20
+
+
+def frameworks_here():
+    """The frameworks whose native code is mapped in this process, and toyflow if it is imported."""
+    maps = Path("/proc/self/maps").read_text()
+    marks = {"tensorflow": "libtensorflow_", "torch": "libtorch_", "cupy": "/cupy/"}
+    return {name for name, mark in marks.items() if mark in maps} | ({"toyflow"} & sys.modules.keys())
+
+
+def eventually(condition, seconds=15):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def arena_mappings(pid="self"):
+    """The inode of each mapping of an arena."""
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return [int(line.split()[4]) for line in lines if "memfd:coexist" in line]
+
+
+def resident_shared_bytes(pid="self"):
+    line = next(line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if "RssShmem" in line)
+    return int(line.split()[1]) * 1024
+
+
+def descriptors(pid="self"):
+    found = {}
+    for name in os.listdir(f"/proc/{pid}/fd"):
+        try:
+            found[int(name)] = os.readlink(f"/proc/{pid}/fd/{name}")
+        except FileNotFoundError:
+            continue
+    return found
+
+
+def holdings():
+    """Workers, sockets and arenas of this process, less those that are kept for reuse."""
+    kept = [*templates._templates.values(), *templates._retired]
+    kept_pids = {template.process.pid for template in kept}
+    pooled = [space.arena for space in shared._pool._spaces.values()]
+    kept_fds = {template.control.fileno() for template in kept} | {arena.fd for arena in pooled}
+    kept_inodes = {os.fstat(arena.fd).st_ino for arena in pooled}
+    children = psutil.Process().children(recursive=True)
+    return {
+        *(f"process {child.pid}" for child in children if child.pid not in kept_pids),
+        *(f"mapping {inode}" for inode in arena_mappings() if inode not in kept_inodes),
+        *(
+            f"descriptor {fd} {target}"
+            for fd, target in descriptors().items()
+            if fd not in kept_fds and target.startswith(("socket:", "/memfd:coexist"))
+        ),
+    }
+
+
+def python(*arguments, env=None, check=True, **options):
+    """Run a new interpreter that can import these helpers and toyflow."""
+    path = os.pathsep.join(filter(None, [str(TESTS), str(TESTS / "toyflow"), (env or {}).get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, **(env or {}), "PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+        timeout=240,
+        **options,
+    )
+    assert done.returncode == 0 or not check, done.stdout + done.stderr
+    return done
+
+
+def write(path, source):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(source))
+    return path
