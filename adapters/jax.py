@@ -39,9 +39,7 @@ class Jax(Adapter):
         import jax
 
         if isinstance(tensor, jax.core.Tracer):
-            raise TransferError(
-                "It is being traced, and has no values. Send it from outside `jit` or `grad`."
-            )
+            raise TransferError("It is being traced, and has no values. Send it from outside `jit` or `grad`.")
         if _is_key(tensor):
             raise TransferError("Only JAX can hold a random key. Use `jax.random.key_data` first.")
         return np.asarray(tensor)
@@ -96,9 +94,7 @@ def _narrowed(array: Array, dtype: np.dtype[Any]) -> Array:
     """JAX would do this by itself, without looking at what is lost."""
     with np.errstate(all="ignore"):
         narrow = array.astype(dtype)
-        pairs = (
-            [(narrow.real, array.real), (narrow.imag, array.imag)] if dtype.kind == "c" else [(narrow, array)]
-        )
+        pairs = [(narrow.real, array.real), (narrow.imag, array.imag)] if dtype.kind == "c" else [(narrow, array)]
         if all(np.array_equal(after, before, equal_nan=True) for after, before in pairs):
             return narrow
     raise TransferError(

@@ -1,6 +1,7 @@
 """TensorFlow."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -46,16 +47,12 @@ class TensorFlow(Adapter):
         import tensorflow as tf
 
         if isinstance(tensor, tf.RaggedTensor):
-            raise TransferError(
-                "Only TensorFlow can hold a ragged tensor. Use `.to_tensor()` or `.to_list()` first."
-            )
+            raise TransferError("Only TensorFlow can hold a ragged tensor. Use `.to_tensor()` or `.to_list()` first.")
         if isinstance(tensor, tf.SparseTensor):
             raise TransferError("Only TensorFlow can hold a sparse tensor. Use `tf.sparse.to_dense` first.")
         tensor = tf.convert_to_tensor(tensor)
         if tf.is_symbolic_tensor(tensor):
-            raise TransferError(
-                "It is a node of a graph, and has no values. Run the graph, and send the result."
-            )
+            raise TransferError("It is a node of a graph, and has no values. Run the graph, and send the result.")
         if tensor.dtype in (tf.resource, tf.variant):
             raise TransferError(_BUILD_IT_THERE)
         # `.numpy()` would copy. A lone string needs the dtype, or NumPy would drop its trailing NULs.
@@ -114,9 +111,7 @@ class TensorFlow(Adapter):
             _settings()[name][1](value)
 
     def setting_of(self, variable: str) -> str | None:
-        return {"TF_NUM_INTRAOP_THREADS": "threads", "TF_NUM_INTEROP_THREADS": "inter-op threads"}.get(
-            variable
-        )
+        return {"TF_NUM_INTRAOP_THREADS": "threads", "TF_NUM_INTEROP_THREADS": "inter-op threads"}.get(variable)
 
     def draw_seed(self) -> int | None:
         context = _eager().context()
@@ -227,9 +222,7 @@ class _Writable:
 
 
 def _wrap(array: Array) -> Any:
-    return sys.modules["tensorflow"].experimental.dlpack.from_dlpack(
-        np.asarray(_Writable(array)).__dlpack__()
-    )
+    return sys.modules["tensorflow"].experimental.dlpack.from_dlpack(np.asarray(_Writable(array)).__dlpack__())
 
 
 def _tensor(array: Array, on_gpu: bool) -> Any:
@@ -245,9 +238,7 @@ def _variable(array: Array, options: dict[str, Any]) -> Any:
 def _reduce_function(function: Any) -> Any:
     """Its traces stay behind: the receiver makes its own."""
     if function._created_variables:
-        raise TransferError(
-            "It has made variables of its own. Keep them in a model or a `tf.Module` instead."
-        )
+        raise TransferError("It has made variables of its own. Keep them in a model or a `tf.Module` instead.")
     options = {
         "input_signature": function.input_signature,
         "autograph": function._autograph,
@@ -256,10 +247,15 @@ def _reduce_function(function: Any) -> Any:
         "experimental_autograph_options": function._experimental_autograph_options,
     }
     # A method's is a copy that TensorFlow made for one instance, which it holds by a weak reference.
-    method = getattr(function.python_function, "__wrapped__", None)
-    if hasattr(instance := getattr(method, "__self__", None), "weakrefself_target__"):
-        return getattr, (instance.target, function.__name__)  # type: ignore[union-attr]
+    if inspect.isfunction(wrapper := function.python_function):
+        cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
+        if wrapper.__code__.co_name == "bound_method_wrapper":
+            return functools.partial, (_call_method, cells["weak_instance"].cell_contents(), function.__name__)
     return _function, (function.python_function, options)
+
+
+def _call_method(instance: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(instance, name)(*args, **kwargs)
 
 
 def _function(python_function: Any, options: dict[str, Any]) -> Any:

@@ -106,9 +106,7 @@ class Torch(Adapter):
                 raise TransferError("It would start CUDA in the caller. Move it with `.cpu()` first.")
             return NotImplemented
         channels_last = (
-            value.ndim == 4
-            and not value.is_contiguous()
-            and value.is_contiguous(memory_format=torch.channels_last)
+            value.ndim == 4 and not value.is_contiguous() and value.is_contiguous(memory_format=torch.channels_last)
         )
         array = self.to_numpy(value)
         form = (type(value), value.is_cuda and gpu_allowed, channels_last, value.requires_grad)
@@ -123,7 +121,8 @@ class Torch(Adapter):
 
     def fingerprint(self, model: Any) -> object:
         # Every change in place raises a tensor's version.
-        return [parameter._version for parameter in model.parameters() if not parameter.is_inference()]
+        parameters = list(model.parameters())
+        return None if any(_not_dense(p) or p.is_inference() for p in parameters) else [p._version for p in parameters]
 
     def read_settings(self) -> dict[str, Any]:
         found = {}
@@ -274,6 +273,7 @@ def _named_tuple(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) ->
 
 @functools.cache
 def _named_tuple_class(name: str, fields: tuple[str, ...]) -> Any:
-    cls: Any = collections.namedtuple(name, fields)
+    make: Any = collections.namedtuple
+    cls = make(name, fields)
     cls.__reduce__ = lambda self: (_named_tuple, (name, fields, tuple(self)))
     return cls

@@ -89,7 +89,7 @@ class Adapter:
         return False
 
     def fingerprint(self, model: Any) -> object:
-        """Something cheap that compares unequal once the model has been trained."""
+        """Something cheap that compares unequal once the model has been trained, or None if unknown."""
         return None
 
     # Settings. Called only once the framework is imported; they must not start CUDA.

@@ -32,9 +32,7 @@ def adapters() -> dict[str, Adapter]:
             adapter = entry.load()()
             found[adapter.name] = adapter
         except Exception as error:
-            warnings.warn(
-                f"coexist skips the adapter {entry.value}, which is broken: {error!r}", stacklevel=1
-            )
+            warnings.warn(f"coexist skips the adapter {entry.value}, which is broken: {error!r}", stacklevel=1)
     return found
 
 

@@ -33,9 +33,7 @@ class Report:
 
 
 def report(probabilities: NDArray[np.float32]) -> Report:
-    return Report(
-        probabilities, os.getpid(), [name for name in ("tensorflow", "torch") if name in sys.modules]
-    )
+    return Report(probabilities, os.getpid(), [name for name in ("tensorflow", "torch") if name in sys.modules])
 
 
 def with_keras() -> Report:

@@ -34,9 +34,7 @@ def worker():
 @pytest.fixture
 def script(tmp_path):
     """Runs source as a script of its own, and returns what it printed."""
-    return lambda source, **options: (
-        support.python(support.write(tmp_path / "script.py", source), **options).stdout
-    )
+    return lambda source, **options: support.python(support.write(tmp_path / "script.py", source), **options).stdout
 
 
 @pytest.fixture

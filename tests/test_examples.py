@@ -15,6 +15,4 @@ def test_the_demo_gives_what_direct_calls_give(capsys):
     assert len(set(re.findall(r"pid (\d+)", printed))) == 3
     assert [float(figure) > 95 for figure in re.findall(r"([\d.]+)%", printed)] == [True] * 3
     np.testing.assert_array_equal(keras_report.probabilities, demo["with_keras"]().probabilities.numpy())
-    np.testing.assert_array_equal(
-        torch_report.probabilities, demo["with_torch"]().probabilities.detach().numpy()
-    )
+    np.testing.assert_array_equal(torch_report.probabilities, demo["with_torch"]().probabilities.detach().numpy())

@@ -97,9 +97,7 @@ def _run_together(work: list[tuple[Runner, Job]]) -> tuple[Any, ...]:
     threads = []
     try:
         for index, (runner, job) in enumerate(work):
-            thread = threading.Thread(
-                target=run, args=(index, runner, job), name="coexist-launch", daemon=True
-            )
+            thread = threading.Thread(target=run, args=(index, runner, job), name="coexist-launch", daemon=True)
             thread.start()
             threads.append(thread)
         for _ in work:

@@ -92,9 +92,7 @@ class Proxy:
 def reduce_proxy(worker: object, proxy: Proxy) -> Any:
     record = proxy._coexist_held
     if record.worker is not worker:
-        raise TransferError(
-            "Its object is in another worker. Fetch what you need from that one, and send that."
-        )
+        raise TransferError("Its object is in another worker. Fetch what you need from that one, and send that.")
     return held.find, (record.key, proxy._coexist_path)
 
 

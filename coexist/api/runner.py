@@ -31,9 +31,7 @@ class Job(NamedTuple):
 class Runner:
     """Any thread may `prepare` or `kill`. The rest is for one thread at a time."""
 
-    def __init__(
-        self, options: Options, max_calls: int | None = None, reducers: Reducers | None = None
-    ) -> None:
+    def __init__(self, options: Options, max_calls: int | None = None, reducers: Reducers | None = None) -> None:
         self.options = options
         self.frameworks = options.framework
         self.process: Process | None = None
@@ -59,15 +57,11 @@ class Runner:
     ) -> Job:
         """`shown` is the index of the first argument that the user wrote."""
         if not callable(function):
-            raise TypeError(
-                f"Expected a function, got {type(function).__name__}. Pass it without calling it."
-            )
+            raise TypeError(f"Expected a function, got {type(function).__name__}. Pass it without calling it.")
         what, kwargs = what or name_of(function), kwargs or {}
         if not self.frameworks:
             built = args[shown - 1] if keeps and shown else None
-            self.frameworks = frameworks.used_by(
-                function, args, kwargs, self.options.setup, every_method_of=built
-            )
+            self.frameworks = frameworks.used_by(function, args, kwargs, self.options.setup, every_method_of=built)
         labels = {what: args[shown - 1] if keeps and shown else function}
         labels |= {f"{what}'s args[{index}]": value for index, value in enumerate(args[shown:])}
         labels |= {f"{what}'s argument {name}": value for name, value in kwargs.items()}

@@ -14,6 +14,7 @@ from coexist.api.launch import split_options
 from coexist.api.options import Options
 from coexist.api.proxy import Held, Proxy, reduce_proxy
 from coexist.api.runner import Job, Runner, name_of
+from coexist.capture.pickler import Reducers
 from coexist.errors import ConfigError
 from coexist.process import held
 
@@ -36,7 +37,7 @@ class Worker(Executor):
             raise ConfigError(f"`max_calls` must be a whole number above 0; got {max_calls!r}.")
         self._max_calls = max_calls
         self._identity = object()
-        reducers = {Proxy: functools.partial(reduce_proxy, self._identity)}
+        reducers: Reducers = {Proxy: functools.partial(reduce_proxy, self._identity)}
         self._runner = Runner(Options.parse({"framework": framework, **options}), max_calls, reducers)
         self._owner_pid = os.getpid()
         self._turn = threading.RLock()
@@ -67,7 +68,7 @@ class Worker(Executor):
         self._check_open()
         return self._call(self._runner.prepare(self._plain(fn), args, kwargs))
 
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:  # type: ignore[override]
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queue a call. It is packed now, so later changes to its arguments do not reach it."""
         self._check_open()
         return self._enqueue(self._runner.prepare(self._plain(fn), args, kwargs))
@@ -76,15 +77,11 @@ class Worker(Executor):
         """Build `cls(*args, **kwargs)` in the worker, and return a proxy for it."""
         self._check_open()
         if self._max_calls is not None:
-            raise ConfigError(
-                "`max_calls` would replace the process that holds the object. Drop one of the two."
-            )
+            raise ConfigError("`max_calls` would replace the process that holds the object. Drop one of the two.")
         if not callable(cls):
             raise TypeError(f"create takes a class, and got an instance of {type(cls).__name__}.")
         cls, key = self._plain(cls), next(_keys)
-        job = self._runner.prepare(
-            held.create, (key, cls, *args), kwargs, what=name_of(cls), keeps=True, shown=2
-        )
+        job = self._runner.prepare(held.create, (key, cls, *args), kwargs, what=name_of(cls), keeps=True, shown=2)
         name, methods = self._call(job)
         record = Held(key, name, cls if isinstance(cls, type) else None, methods, self._identity, self._apply)
         weakref.finalize(record, self._runner.released.append, key).atexit = False
@@ -111,13 +108,7 @@ class Worker(Executor):
 
     def __repr__(self) -> str:
         process = self._runner.process
-        state = (
-            "shut down"
-            if self._closed
-            else f"pid {process.pid}"
-            if process and process.pid
-            else "not started"
-        )
+        state = "shut down" if self._closed else f"pid {process.pid}" if process and process.pid else "not started"
         return f"<coexist.Worker {' and '.join(self._runner.frameworks) or 'undecided'}, {state}>"
 
     def _apply(self, what: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -173,9 +164,7 @@ class Worker(Executor):
         if self._closed:
             raise RuntimeError("This worker has been shut down. Make a new one.")
         if os.getpid() != self._owner_pid:
-            raise RuntimeError(
-                "This worker belongs to the parent of this process. Make a new one after a fork."
-            )
+            raise RuntimeError("This worker belongs to the parent of this process. Make a new one after a fork.")
 
 
 def _close_in_background(runner: Runner) -> None:

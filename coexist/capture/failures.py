@@ -52,9 +52,7 @@ def pack(error: BaseException, pool: Pool) -> tuple[list[Any], list[Parcel]]:
         ways = (cls, each.message) if isinstance(each, BaseExceptionGroup) else each, _bare(each, pool)
         packed += [_try_pack(way, pool) for way in ways]
         record = _Record(
-            type_name=f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.").removeprefix(
-                "__main__."
-            ),
+            type_name=f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.").removeprefix("__main__."),
             text=_text(each),
             notes=[str(note) for note in getattr(each, "__notes__", ())],
             frames=_frames(each),
@@ -144,7 +142,7 @@ class _Text(str):
 
 def _from_parts(cls: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> BaseException:
     builtin = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    error: BaseException = builtin.__new__(cls, *args)  # type: ignore[call-overload]
+    error: BaseException = builtin.__new__(cls, *args)
     BaseException.__setattr__(error, "args", args)
     vars(error).update(state)
     return error

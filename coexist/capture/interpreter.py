@@ -104,9 +104,7 @@ def describe_filters() -> list[tuple[Any, ...]]:
 
 def _apply_filters(filters: list[tuple[Any, ...]]) -> None:
     warnings.resetwarnings()
-    for action, message, (home, name), module, line in [
-        f for f in import_filters if f not in filters
-    ] + filters:
+    for action, message, (home, name), module, line in [f for f in import_filters if f not in filters] + filters:
         category = getattr(sys.modules[home], name) if home == "builtins" else None
         category = category or _CategoryByName(name, (Warning,), {"__module__": home})
         warnings.filters.append((action, message, category, module, line))  # type: ignore[attr-defined]
@@ -116,9 +114,7 @@ def _apply_filters(filters: list[tuple[Any, ...]]) -> None:
 
 
 def _read_logging() -> dict[str, Any]:
-    loggers = [
-        item for item in list(logging.root.manager.loggerDict.values()) if isinstance(item, logging.Logger)
-    ]
+    loggers = [item for item in list(logging.root.manager.loggerDict.values()) if isinstance(item, logging.Logger)]
     found: dict[str, Any] = {f"level {logger.name}": logger.level for logger in loggers if logger.level}
     found |= {"level ": logging.root.level, "disable ": logging.root.manager.disable}
     for logger in [logging.root, *loggers]:

@@ -122,9 +122,7 @@ def _user_module(module: ModuleType) -> _UserModule:
     spec = namespace(module).get("__spec__")
     facts = _user_modules.get(module)
     if facts is None or facts.spec is not spec:  # A reload makes a new spec.
-        facts = _user_modules[module] = _UserModule(
-            spec, _is_importable(module), _imported_frameworks(module)
-        )
+        facts = _user_modules[module] = _UserModule(spec, _is_importable(module), _imported_frameworks(module))
     return facts
 
 

@@ -66,9 +66,7 @@ def _last(*values: Any) -> Any:
     return values[-1]
 
 
-def _explain(
-    error: Exception, recent: Sequence[Any], labels: Mapping[str, Any], destination: Destination
-) -> str:
+def _explain(error: Exception, recent: Sequence[Any], labels: Mapping[str, Any], destination: Destination) -> str:
     verb = "return" if destination.is_caller else "send"
     if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
         return f"Cannot {verb} {' or '.join(labels)}. {TOO_DEEP}"
@@ -76,9 +74,7 @@ def _explain(
     if len(path) > _LONGEST_PATH:
         path = f"{path[: _LONGEST_PATH // 2]} ... {path[-_LONGEST_PATH // 2 :]}"
     cls = type(culprit)
-    lead = f"Cannot {verb} {path}, a {cls.__module__.removeprefix('builtins')}.{cls.__qualname__}".replace(
-        " .", " "
-    )
+    lead = f"Cannot {verb} {path}, a {cls.__module__.removeprefix('builtins')}.{cls.__qualname__}".replace(" .", " ")
     if isinstance(error, TransferError):
         return f"{lead}. {error}"
     advice = (

@@ -87,7 +87,7 @@ class CodePickler(ValuePickler):
             if (place := reach.defined_at(value)) and not self._by_value(place[0]):
                 return rebuild.imported, place
             if cls is _CACHED:
-                return rebuild.cached, (value.__wrapped__, value.cache_parameters())  # type: ignore[attr-defined]
+                return rebuild.cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
     def _by_value(self, module: object) -> bool:
@@ -126,9 +126,7 @@ class CodePickler(ValuePickler):
         else:
             home = self._namespace(function.__globals__, reach.module_of(function))
             used = reach.used_globals(function)
-            absent = {
-                name: Missing for name in facts.globals if name not in used and name not in vars(builtins)
-            }
+            absent = {name: Missing for name in facts.globals if name not in used and name not in vars(builtins)}
             values = self._bindings(used, facts.names, f"of {function.__qualname__}")
             steps.append(Call(Namespace.bind, home, values | absent, self._stamp, facts.augmented))
             imported = filter(None, map(origins.loaded, reach.imported_modules(function)))
@@ -152,9 +150,7 @@ class CodePickler(ValuePickler):
         for name, value in values.items():
             members = self._members(value, names, set())
             whole = Call(rebuild.then, value, *members) if members else value
-            bound[name] = (
-                self._late(whole, f"the global {name!r} {owner}") if self._loads_guest(value) else whole
-            )
+            bound[name] = self._late(whole, f"the global {name!r} {owner}") if self._loads_guest(value) else whole
         return bound
 
     def _members(self, module: Any, names: Iterable[str], seen: set[int]) -> list[Any]:
@@ -164,9 +160,7 @@ class CodePickler(ValuePickler):
         seen.add(id(module))
         name = reach.module_name(module)
         members = reach.members(module, names)
-        submodules = [
-            m for key, m in members.items() if m is origins.loaded(f"{name}.{key}") and m is not None
-        ]
+        submodules = [m for key, m in members.items() if m is origins.loaded(f"{name}.{key}") and m is not None]
         if not self._by_value(name):
             return [step for sub in submodules for step in (sub, *self._members(sub, names, seen))]
         others = {key: member for key, member in members.items() if not reach.is_module(member)}
@@ -211,14 +205,12 @@ class CodePickler(ValuePickler):
             annotations = dict(value.__annotations__)
         except NameError:  # From Python 3.14 they are evaluated only now.
             return {}
-        return (
-            {name: self._annotation(found) for name, found in annotations.items()}
-            if self._defers
-            else annotations
-        )
+        return {name: self._annotation(found) for name, found in annotations.items()} if self._defers else annotations
 
     def _reduce_field(self, field: Any) -> Any:
         slots = {name: getattr(field, name) for name in type(field).__slots__}
+        for name in ("default", "default_factory"):  # `__init__` has its own references to these.
+            slots[name] = dataclasses.MISSING if self._loads_guest(slots[name]) else slots[name]
         return object.__new__, (type(field),), (None, slots | {"type": self._annotation(field.type)})
 
     # Classes
@@ -231,9 +223,7 @@ class CodePickler(ValuePickler):
         own = dict(vars(cls), __qualname__=cls.__qualname__)
         body = {name: own.pop(name) for name in _SKELETON if name in own}
         if "__orig_bases__" in body and (typing.Generic not in cls.__mro__ or self._defers):
-            body["__orig_bases__"] = tuple(
-                base for base in body["__orig_bases__"] if self._annotation(base) is base
-            )
+            body["__orig_bases__"] = tuple(base for base in body["__orig_bases__"] if self._annotation(base) is base)
         own = {
             name: value
             for name, value in own.items()
@@ -323,9 +313,7 @@ def _names_in(module: ModuleType) -> Constant:
 def _enum_value(member: Any) -> tuple[Any, Any]:
     """Its value, and what it is as an instance of the type that is mixed in."""
     mixed = type(member)._member_type_
-    return member.value, None if mixed is object else next(
-        iter(getattr(member, "__getnewargs__", tuple)()), None
-    )
+    return member.value, None if mixed is object else next(iter(getattr(member, "__getnewargs__", tuple)()), None)
 
 
 def _without_sunders(names: Mapping[str, Any]) -> dict[str, Any]:

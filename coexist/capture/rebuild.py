@@ -54,9 +54,7 @@ def function(token: bytes | None, code: Any, home: Any, cells: tuple[Any, ...], 
 
 
 def _is_current(known: Any, code: types.CodeType, names: dict[str, Any]) -> bool:
-    return (
-        known.__code__ is code and known.__globals__ is names and known.__builtins__ is names["__builtins__"]
-    )
+    return known.__code__ is code and known.__globals__ is names and known.__builtins__ is names["__builtins__"]
 
 
 def fill_function(made: Any, attributes: dict[str, Any], variables: dict[str, Any]) -> None:
@@ -93,9 +91,7 @@ def enumeration(
         return known
 
     def member(cls: Any, value: Any) -> Any:
-        made = (
-            object.__new__(cls) if cls._member_type_ is object else cls._member_type_.__new__(cls, value[1])
-        )
+        made = object.__new__(cls) if cls._member_type_ is object else cls._member_type_.__new__(cls, value[1])
         made._value_ = value[0]
         return made
 
@@ -137,7 +133,7 @@ class _LateAttribute:
 
 def set_attribute(cls: type, name: str, value: Any, source: int, stamp: Stamp) -> None:
     """`source` is the identity of the sender's value."""
-    record = vars(cls).get(_RECORD)
+    record: Any = vars(cls).get(_RECORD)
     if identities.is_made_here(cls) or not record.accepts(name, vars(cls), stamp):
         return
     # A descriptor such as a `tf.function` holds state for each instance, which a fresh copy would lose.
@@ -152,12 +148,12 @@ def _deliver(cls: type, name: str, value: Any) -> None:
     vars(cls)[_RECORD].delivered[name] = vars(cls).get(name)
 
 
-def finish_class(cls: type, virtual_subclasses: list[type], members: dict[str, dict[str, Any]]) -> None:
+def finish_class(cls: Any, virtual_subclasses: list[type], members: dict[str, dict[str, Any]]) -> None:
     if not identities.is_made_here(cls):
         for subclass in virtual_subclasses:
-            abc.ABCMeta.register(cls, subclass)  # type: ignore[arg-type]
+            abc.ABCMeta.register(cls, subclass)
         for name, attributes in members.items():
-            vars(cls[name]).update(attributes)  # type: ignore[index]
+            vars(cls[name]).update(attributes)
 
 
 def publish(value: Any, home: Namespace, stamp: Stamp) -> None:

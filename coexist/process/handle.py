@@ -121,9 +121,7 @@ def _describe_exit(code: int | None) -> str:
     if code >= 0:
         return f"exited with code {code}"
     name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-    return f"was killed by {name}" + (
-        ", as when the machine runs out of memory," if name == "SIGKILL" else ""
-    )
+    return f"was killed by {name}" + (", as when the machine runs out of memory," if name == "SIGKILL" else "")
 
 
 @atexit.register

@@ -47,9 +47,7 @@ _templates: dict[object, Template] = {}  # The least recently used first.
 _retired: list[Template] = []
 
 
-def request_worker(
-    frameworks: tuple[str, ...], environment: Mapping[str, str], fds: Sequence[int]
-) -> Template:
+def request_worker(frameworks: tuple[str, ...], environment: Mapping[str, str], fds: Sequence[int]) -> Template:
     """Have a worker forked with these descriptors: status, link, stdout and stderr."""
     require_linux()
     key = _key(frameworks, environment)

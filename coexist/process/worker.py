@@ -92,7 +92,7 @@ class _Worker:
 
         result = function(*args, **kwargs)
 
-        changed = [model for model, fingerprint in before if _fingerprint(model) != fingerprint]
+        changed = [model for model, was in before if was is not None and _fingerprint(model) != was]
         lost = [type(model).__name__ for model in changed if not _contains(result, model)]
         return result, lost[0] if lost else ""
 

@@ -60,9 +60,7 @@ class Arena:
         try:
             fd = os.memfd_create("coexist")
         except OSError as error:
-            raise TransferError(
-                f"Cannot create shared memory: {error.strerror}. Check `ulimit -n`."
-            ) from None
+            raise TransferError(f"Cannot create shared memory: {error.strerror}. Check `ulimit -n`.") from None
         arena = cls(os.urandom(8), fd, size, shared)
         try:
             os.ftruncate(fd, size)

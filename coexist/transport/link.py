@@ -42,7 +42,7 @@ class Parcel(NamedTuple):
     attachments: list[Attachment]
 
     def open(self) -> Any:
-        return pickle.loads(self.data, buffers=self.attachments)  # type: ignore[arg-type]
+        return pickle.loads(self.data, buffers=self.attachments)
 
 
 class _Borrowings(janitor.Tidied):
@@ -84,7 +84,7 @@ class _Borrowings(janitor.Tidied):
         """Free all of the lender's memory but the blocks that are still in use."""
         self._lender_gone = True
         self.take_returns()
-        in_use = defaultdict(list)
+        in_use: dict[Arena, list[int]] = defaultdict(list)
         for arena, start, stop in self._held.values():
             if not arena.shared:
                 in_use[arena] += [start, stop]

@@ -107,9 +107,7 @@ class Pool(janitor.Tidied):
 
 def _available_memory() -> int:
     with open("/proc/meminfo") as lines:
-        return sum(
-            int(line.split()[1]) << 10 for line in lines if line.startswith(("MemAvailable", "SwapFree"))
-        )
+        return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(("MemAvailable", "SwapFree")))
 
 
 def abandon_all() -> None:

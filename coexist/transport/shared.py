@@ -24,7 +24,7 @@ def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = flo
     It and its views cross to a worker and back with no copy, and both sides see writes.
     """
     require_linux()
-    lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))  # type: ignore[arg-type]
+    lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     if any(length < 0 for length in lengths):
         raise ValueError(f"A shape cannot have negative lengths; got {lengths}.")
     dtype = np.dtype(dtype)

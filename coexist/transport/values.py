@@ -156,7 +156,7 @@ def _same(value: Any) -> Any:
 
 def _inline_array(data: bytes, shape: tuple[int, ...], dtype: Any) -> Array:
     array = aligned_empty(shape, np.dtype(dtype))
-    array.reshape(-1).view(np.uint8).data[:] = data  # type: ignore[call-overload]
+    array.reshape(-1).view(np.uint8).data[:] = data
     return array
 
 

@@ -94,11 +94,7 @@ class Wire:
             if not marker or flags & socket.MSG_CTRUNC:
                 for fd in fds:
                     os.close(fd)
-                raise (
-                    OSError("Too many open files to receive a message. Raise `ulimit -n`.")
-                    if marker
-                    else EOFError
-                )
+                raise (OSError("Too many open files to receive a message. Raise `ulimit -n`.") if marker else EOFError)
         return list(fds)
 
 

@@ -21,10 +21,11 @@ class Gain(keras.layers.Layer):
 class Subclassed(keras.Model):
     def __init__(self, width, **options):
         super().__init__(**options)
-        self.dense = keras.layers.Dense(width, activation=soft)
+        self.stack = [keras.layers.Dense(width, activation=soft), Gain(3.0)]
+        self._floor = self.add_weight((), "ones", constraint=keras.constraints.NonNeg(), regularizer="l2")
 
     def call(self, x):
-        return self.dense(x)
+        return self.stack[1](self.stack[0](x)) + self._floor
 
 
 def soft(x):
@@ -68,18 +69,21 @@ def test_a_model_with_unregistered_parts_travels_both_ways(worker, build):
 def test_an_attribute_changed_after_building_is_kept(worker):
     layer = Gain(2.0)
     layer.gain = 5.0
-    np.testing.assert_array_equal(worker.call(layer, X), X * 5)
+    for model in (layer, keras.Sequential([layer])):
+        np.testing.assert_array_equal(worker.call(model, X), X * 5)
 
 
-def test_training_there_equals_training_here_and_warns(worker):
-    model = custom_model()
+@pytest.mark.parametrize("build", [custom_model, lambda: Subclassed(4)])
+def test_training_there_equals_training_here_and_warns(worker, build):
+    model = build()
+    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 5)), quartic, metrics=["mae"])
 
     def train():
         model.fit(X, X, shuffle=False, verbose=0)
         return model.weights
 
     train()
-    with pytest.warns(UserWarning, match="changed the weights of a Sequential"):
+    with pytest.warns(UserWarning, match="changed the weights of a S"):
         there = worker.call(train)
     for theirs, ours in zip(there, train(), strict=True):
         np.testing.assert_array_equal(theirs, ours.numpy())
@@ -107,8 +111,8 @@ def test_a_history_comes_back(worker):
 
 
 def test_a_model_that_keras_cannot_save_is_refused_by_name(worker):
-    layer = Gain(object())
-    with pytest.raises(coexist.TransferError, match=r"(?s)variable layer, a .*Gain.*get_config"):
+    layer = keras.Sequential([Gain(object())])
+    with pytest.raises(coexist.TransferError, match=r"(?s)variable layer, a .*Sequential.*get_config"):
         worker.call(lambda: layer)
 
 

@@ -35,12 +35,7 @@ def worker():
 def test_a_tf_function_that_was_called_travels_with_current_values(worker):
     for scale in (2.0, 5.0):
         SCALE.assign(scale)
-        assert (
-            worker.call(scaled, tf.ones(1))
-            == worker.call(lambda: scaled([1.0]))
-            == scaled([1.0]).numpy()
-            == scale
-        )
+        assert worker.call(scaled, tf.ones(1)) == worker.call(lambda: scaled([1.0])) == scaled([1.0]).numpy() == scale
 
 
 def test_a_module_travels_after_use_and_is_traced_once_behind_a_proxy(worker):
@@ -73,9 +68,7 @@ def test_its_own_tensors_keep_what_only_tensorflow_knows(worker):
 
 
 def test_a_dataset_is_refused_by_name():
-    with pytest.raises(
-        coexist.TransferError, match=r"global DATASET, a .*Dataset\. .*Build it inside the function"
-    ):
+    with pytest.raises(coexist.TransferError, match=r"global DATASET, a .*Dataset\. .*Build it inside the function"):
         coexist.launch(lambda: list(DATASET))
 
 

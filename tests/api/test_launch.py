@@ -72,9 +72,7 @@ def test_ctrl_c_stops_the_workers(tmp_path):
 
 
 def test_a_workers_own_children_end_with_it():
-    [pid] = coexist.launch(
-        lambda: subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]).pid
-    )
+    [pid] = coexist.launch(lambda: subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]).pid)
     assert support.eventually(lambda: support.is_gone(pid))
 
 

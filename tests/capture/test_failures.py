@@ -30,7 +30,7 @@ def caught(worker, make):
         raise make()
 
     pid = worker.pid
-    with pytest.raises(Exception) as info:  # noqa: B017
+    with pytest.raises(Exception) as info:
         worker.call(fail)
     assert worker.pid == pid
     return info.value

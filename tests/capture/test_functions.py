@@ -16,9 +16,7 @@ def test_python_dash_c():
 
 
 def test_a_repl():
-    typed = (
-        "import coexist\ndef f():\n    return k * 21\n\nk = 2\ncoexist.launch(f)\nk = 3\ncoexist.launch(f)\n"
-    )
+    typed = "import coexist\ndef f():\n    return k * 21\n\nk = 2\ncoexist.launch(f)\nk = 3\ncoexist.launch(f)\n"
     assert support.python("-i", input=typed).stdout.split() == ["(42,)", "(63,)"]
 
 
@@ -227,9 +225,7 @@ def test_source_that_is_in_no_file_travels(script):
 
 
 def test_an_ordinary_module_is_imported_anew(user_module):
-    module = user_module(
-        "plain", "import threading\nLOCK = threading.Lock()\nX = 1\ndef f():\n    with LOCK: return X"
-    )
+    module = user_module("plain", "import threading\nLOCK = threading.Lock()\nX = 1\ndef f():\n    with LOCK: return X")
     module.X = 2
     assert coexist.launch(module.f) == (1,)
 
@@ -284,9 +280,7 @@ def test_a_guest_loads_only_when_it_is_really_used(user_module):
         """,
     )
     with coexist.Worker("numpy") as worker:
-        assert [worker.call(module.run, use) for use in (False, False, True, True)] == [set()] * 2 + [
-            {"toyflow"}
-        ] * 2
+        assert [worker.call(module.run, use) for use in (False, False, True, True)] == [set()] * 2 + [{"toyflow"}] * 2
 
 
 LOCK = threading.Lock()

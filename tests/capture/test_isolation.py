@@ -65,9 +65,7 @@ def test_a_module_whose_package_imports_the_other(user_module):
     user_module("zoo.heavy", "import tensorflow")
     del sys.modules["zoo"]
     user_module("zoo.__init__", "from . import heavy")
-    light = user_module(
-        "zoo.light", "import torch, support\ndef f(): return torch.e, support.frameworks_here()"
-    )
+    light = user_module("zoo.light", "import torch, support\ndef f(): return torch.e, support.frameworks_here()")
     assert coexist.launch(light.f) == ((np.e, TORCH),)
 
 
@@ -128,9 +126,7 @@ def test_an_undecided_worker_takes_the_first_framework_that_it_uses():
         assert worker.call(kind, torch.ones(1)) == "toyflow"
 
 
-@pytest.mark.parametrize(
-    "name, expected", [("tf", TF), ("PyTorch", TORCH), ("keras", TF), ("cupy", {"cupy"})]
-)
+@pytest.mark.parametrize("name, expected", [("tf", TF), ("PyTorch", TORCH), ("keras", TF), ("cupy", {"cupy"})])
 def test_names_and_aliases(name, expected):
     assert coexist.task(frameworks_here, framework=name)() == expected
 

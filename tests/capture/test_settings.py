@@ -48,9 +48,7 @@ def test_warning_filters_hold(worker):
 
 
 def test_logging_goes_where_the_script_sent_it(script, tmp_path):
-    (tmp_path / "noisy.py").write_text(
-        "import logging\nlog = logging.getLogger('noisy')\nlog.setLevel('DEBUG')"
-    )
+    (tmp_path / "noisy.py").write_text("import logging\nlog = logging.getLogger('noisy')\nlog.setLevel('DEBUG')")
     printed = script(
         """
         import logging, sys, coexist, noisy

@@ -84,9 +84,7 @@ def test_nothing_outlives_the_caller(ending):
         print(worker.pid, worker.call(os.getppid), flush=True)
         sys.stdin.read()
     """
-    with subprocess.Popen(
-        [sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as caller:
+    with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
         pids = [int(pid) for pid in caller.stdout.readline().split()]
         assert len(pids) == 2 and all(map(psutil.pid_exists, pids))
         if ending == "kill":

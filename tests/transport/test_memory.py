@@ -51,9 +51,7 @@ def test_an_argument_that_the_worker_keeps_is_never_overwritten(worker):
 
 def test_memory_is_mapped_once_and_reused(worker):
     array = np.ones(MiB)
-    seen = {worker.call(address, array) for _ in range(20)} | {
-        address(worker.call(np.ones, MiB)) for _ in range(20)
-    }
+    seen = {worker.call(address, array) for _ in range(20)} | {address(worker.call(np.ones, MiB)) for _ in range(20)}
     assert len(seen) == 2
 
 
@@ -106,9 +104,7 @@ def test_a_burst_is_given_back_while_small_calls_go_on(worker):
     before = support.resident_shared_bytes()
     worker.call(len, np.ones(4 * MiB))
     small = np.ones(10_000)
-    assert support.eventually(
-        lambda: worker.call(len, small) and support.resident_shared_bytes() < before + MiB
-    )
+    assert support.eventually(lambda: worker.call(len, small) and support.resident_shared_bytes() < before + MiB)
 
 
 def test_a_dead_workers_results_are_freed_one_by_one():

@@ -20,7 +20,7 @@ import support
 
 KINDS = ["numpy", "torch", "tensorflow", "jax"]
 DTYPES = [
-    *map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()),
+    *map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]),
     *map(np.dtype, [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]),
 ]
 NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
@@ -48,9 +48,7 @@ def describe(value):
     """Kind, dtype, shape and bytes, read by each framework's own means."""
     kind = kind_of(value)
     if kind == "torch":
-        copy = (
-            value.detach().resolve_conj().resolve_neg().flatten().clone(memory_format=torch.contiguous_format)
-        )
+        copy = value.detach().resolve_conj().resolve_neg().flatten().clone(memory_format=torch.contiguous_format)
         raw = copy.as_strided((copy.numel(),), (1,)).view(torch.uint8).numpy().tobytes()
         return kind, str(value.dtype).removeprefix("torch."), tuple(value.shape), raw
     # The reshape runs a kernel, and that is when TensorFlow aborts on a badly aligned buffer.
@@ -77,8 +75,8 @@ def make(kind, array, layout):
 def cases(draw, kind, dtype):
     shape = draw(st.lists(st.integers(0, 5), max_size=4) | st.sampled_from([[40_000], [190, 3, 70]]))
     random = np.random.default_rng(draw(st.integers(0, 1000)))
-    if dtype == bool or draw(st.booleans()):  # Small whole numbers survive JAX's narrowing.
-        array = np.asarray(random.integers(0, 2 if dtype == bool else 9, shape)).astype(dtype)
+    if dtype.kind == "b" or draw(st.booleans()):  # Small whole numbers survive JAX's narrowing.
+        array = np.asarray(random.integers(0, 2 if dtype.kind == "b" else 9, shape)).astype(dtype)
     else:
         size = int(np.prod(shape)) * dtype.itemsize
         array = np.frombuffer(random.bytes(size), dtype).reshape(shape).copy()
@@ -106,9 +104,7 @@ def for_all_cases(sender, check):
 
 def assert_arrives(sent, receiver, deliver):
     wanted = expected(sent, receiver)
-    with (
-        pytest.raises(coexist.TransferError, match="exactly") if wanted is None else contextlib.nullcontext()
-    ):
+    with pytest.raises(coexist.TransferError, match="exactly") if wanted is None else contextlib.nullcontext():
         assert deliver(sent) == wanted
 
 
