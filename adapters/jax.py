@@ -66,6 +66,10 @@ class Jax(Adapter):
             return _key, (jax.random.key_data(value), str(jax.random.key_impl(value)))
         return _array, (self.to_numpy(value), value.weak_type)
 
+    def registration(self, definition: Any) -> tuple[Any, ...] | None:
+        entry = _pytree_nodes().get(definition)
+        return None if entry is None else (_register, entry.to_iter, entry.from_iter)
+
     def read_settings(self) -> dict[str, Any]:
         values = sys.modules["jax"].config.values
         return {
@@ -82,6 +86,17 @@ class Jax(Adapter):
 
     def setting_of(self, variable: str) -> str | None:
         return variable.lower()
+
+
+def _pytree_nodes() -> Any:
+    return sys.modules["jax._src.tree_util"]._registry
+
+
+def _register(cls: type, flatten: Any, unflatten: Any) -> None:
+    import jax
+
+    if cls not in _pytree_nodes():
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
 
 def _is_key(array: Any) -> bool:

@@ -49,6 +49,10 @@ class Keras(Adapter):
     def reduce(self, value: Any, gpu_allowed: bool) -> Any:
         return keras_models.reduce(value, gpu_allowed)
 
+    def registration(self, definition: Any) -> tuple[Any, ...] | None:
+        name = sys.modules["keras.src.saving.object_registration"].GLOBAL_CUSTOM_NAMES.get(definition)
+        return None if name is None else (_register, *name.split(">", 1))
+
     def is_model(self, value: object) -> bool:
         import keras
 
@@ -72,3 +76,9 @@ class Keras(Adapter):
                 getattr(config, f"{'enable' if value else 'disable'}_{name}")()
             else:
                 getattr(config, f"set_{name}")(config.floatx() if name == "dtype_policy" and not value else value)
+
+
+def _register(definition: Any, package: str, name: str) -> None:
+    import keras
+
+    keras.saving.register_keras_serializable(package, name)(definition)

@@ -1,152 +1,194 @@
-"""How Keras layers, optimizers and variables travel.
+"""How Keras layers, metrics, optimizers and variables travel.
 
-Keras's own pickle rebuilds each model from its config. That loses unregistered classes, the globals of
-lambdas, a subclassed model's arguments, and the weights that two models share; this module keeps them.
+Keras's own pickle rebuilds each model from its config. That loses unregistered classes, a subclassed model's
+arguments, whatever was changed after building, and the layers that two models share. Here each object is pickled
+by itself, attribute by attribute, into a blank that Keras has initialised; a graph of layers is called again.
 """
 
 import contextlib
 import dis
 import functools
-import io
 import sys
-import types
-import weakref
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from coexist.adapter import Array
 from coexist.errors import TransferError
 
-# What Keras has wrapped or compiled for an instance, which is no part of its config.
-_MACHINERY = ("build", "call", "quantize", "train_function", "test_function", "predict_function")
+_VARIABLE_STATE = ("_autocast", "_path", "trainable", "regularizer", "constraint", "overwrite_with_gradient")
+# Keras sets these itself, yet they describe the layer, not this process.
+_KEPT = (
+    *("built", "_called", "_trainable", "_path", "_build_shapes_dict", "_auto_config", "_input_shape_arg"),
+    *("_supports_masking", "activity_regularizer", "autocast", "_input_spec", "_call_context_args"),
+    *("_convert_input_args", "_allow_non_tensor_positional_args"),
+)
+_WRAPPED = ("build", "call", "quantize", "_torch_params")
 
 
 def reduce(value: Any, gpu_allowed: bool) -> Any:
     import keras
 
     if isinstance(value, keras.Variable):
-        options = {name: getattr(value, name) for name in ("dtype", "trainable", "name")}
-        extras = {name: getattr(value, name) for name in ("_autocast", "_path", "regularizer", "constraint")}
-        return _variable, (np.asarray(value.numpy()), options, extras, _Tie.of(value), gpu_allowed)
+        state = {name: getattr(value, name) for name in _VARIABLE_STATE}
+        return _variable, (np.asarray(value.numpy()), value.dtype, value.name, state, gpu_allowed)
     if isinstance(value, keras.Optimizer):
-        trained = (list(value._trainable_variables), value.variables) if value.built else None
-        return _optimizer, (keras.optimizers.serialize(value), _custom_objects(value), trained, gpu_allowed)
-    if not isinstance(value, keras.Layer):
-        return NotImplemented
-    base: Any = next(filter(_is_keras, type(value).__mro__))
-    if base in (keras.Layer, keras.Model) and type(value).get_config is base.get_config:
-        options = {"name": value.name, "dtype": value.dtype_policy, "trainable": value.trainable}
-        state = (_user_attributes(value, base), _own_variables(value), _compiled_with(value))
-        return _blank_layer, (type(value), base, options), state, None, None, _fill_layer
-    return _saved_layer, (*_save(value), gpu_allowed), [_compiled_with(value)], None, None, _compile_saved
+        return _reduce_optimizer(value, gpu_allowed)
+    if isinstance(value, keras.KerasTensor):
+        raise TransferError("It is a node of a graph of layers. Send a whole model, or build the graph there.")
+    if type(value).__name__ == "DynamicBackend":  # Its `__getattr__` recurses on a blank instance.
+        return type(value), (value._backend,)
+    if isinstance(value, keras.layers.InputLayer):
+        return _from_config, (type(value), value.get_config())
+    if isinstance(value, keras.Layer) and not hasattr(value, "save_assets"):
+        return _reduce_layer(value)
+    if isinstance(value, keras.Metric):
+        contents = (_attributes(value, keras.Metric), value._variables, None)
+        options = {"name": value.name, "dtype": value._dtype_policy}
+        return _blank, (type(value), keras.Metric, options), contents, None, None, _fill
+    if isinstance(value, keras.Operation) and not isinstance(value, keras.Layer | keras.Function):
+        return _from_config, (type(value), value.get_config())
+    return NotImplemented  # Vocabularies, above all, live in the backend's tables, which only Keras can save.
 
 
 @contextlib.contextmanager
 def _receiving(gpu_allowed: bool = True) -> Iterator[None]:
     import keras
 
+    # On other backends, Keras would import all of TensorFlow just to see whether it is installed.
+    probe = sys.modules["keras.src.utils.module_utils"].tensorflow
     with contextlib.ExitStack() as stack:
+        if "tensorflow" not in sys.modules and probe._available is None:
+            probe._available = False
+            stack.callback(setattr, probe, "_available", None)
         if not gpu_allowed and keras.config.backend() == "torch":
             stack.enter_context(keras.device("cpu"))
-        stack.enter_context(_without_probing())
         yield
 
 
-@contextlib.contextmanager
-def _without_probing() -> Iterator[None]:
-    """On other backends, Keras imports all of TensorFlow just to see whether it is installed."""
-    probe = sys.modules["keras.src.utils.module_utils"].tensorflow
-    hide = "tensorflow" not in sys.modules and probe._available is None
-    if hide:
-        probe._available = False
-    try:
-        yield
-    finally:
-        if hide:
-            probe._available = None
+def _from_config(cls: Any, config: dict[str, Any]) -> Any:
+    with _receiving():
+        return cls.from_config(config)
 
 
-# Variables and optimizers
-
-
-class _Tie:
-    """Joins the copies of one variable, which arrives anew in each saved model that has it."""
-
-    # The pickler's memo keeps these alive for just as long as one message is being packed.
-    _in_flight: ClassVar[weakref.WeakValueDictionary[int, "_Tie"]] = weakref.WeakValueDictionary()
-    first: Any = None
-
-    @classmethod
-    def of(cls, variable: Any) -> "_Tie":
-        return cls._in_flight.setdefault(id(variable), cls())
-
-
-def _variable(array: Array, options: dict[str, Any], extras: dict[str, Any], tie: _Tie, gpu_allowed: bool) -> Any:
-    import keras
-
-    if tie.first is None:
-        with _receiving(gpu_allowed):
-            tie.first = keras.Variable(array, **options)
-        for name, value in extras.items():
-            setattr(tie.first, name, value)
-    return tie.first
-
-
-def _optimizer(config: dict[str, Any], custom: dict[str, Any], trained: Any, gpu_allowed: bool) -> Any:
+def _variable(array: Array, dtype: str, name: str, state: dict[str, Any], gpu_allowed: bool) -> Any:
     import keras
 
     with _receiving(gpu_allowed):
-        optimizer = keras.optimizers.deserialize(config, custom_objects=custom)
-        if trained:
-            optimizer.build(trained[0])
-            for variable, value in zip(optimizer.variables, trained[1], strict=True):
-                variable.assign(value)
+        variable = keras.Variable(array, dtype=dtype, trainable=state["trainable"], name=name)
+    for attribute, value in state.items():
+        setattr(variable, attribute, value)
+    return variable
+
+
+# Optimizers know their variables by identity, so they are built again.
+
+
+def _reduce_optimizer(optimizer: Any, gpu_allowed: bool) -> Any:
+    config = optimizer.get_config()
+    if callable(optimizer._learning_rate):
+        config["learning_rate"] = optimizer._learning_rate
+    if hasattr(optimizer, "inner_optimizer"):
+        config["inner_optimizer"] = optimizer.inner_optimizer
+    trained = list(optimizer._trainable_variables)
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    if keys and not optimizer.built:
+        raise TransferError("It exempts variables from weight decay, but is not built. Call its `build` first.")
+    exempt = [variable for variable in trained if optimizer._var_key(variable) in keys]
+    no_decay = (exempt, getattr(optimizer, "_exclude_from_weight_decay_pattern", None))
+    values = [np.asarray(variable.numpy()) for variable in optimizer.variables]
+    return _optimizer, (type(optimizer), config, no_decay, trained if optimizer.built else None, values, gpu_allowed)
+
+
+def _optimizer(cls: Any, config: Any, no_decay: Any, trained: Any, values: list[Array], gpu_allowed: bool) -> Any:
+    with _receiving(gpu_allowed):
+        optimizer = cls(**config)
+        optimizer._exclude_from_weight_decay = set(map(optimizer._var_key, no_decay[0]))
+        optimizer._exclude_from_weight_decay_pattern = no_decay[1]
+        if trained is not None:
+            optimizer.build(trained)
+        for variable, value in zip(optimizer.variables, values, strict=True):
+            variable.assign(value)
     return optimizer
 
 
-def _compiled_with(layer: Any) -> dict[str, Any] | None:
-    if not getattr(layer, "compiled", False) or not hasattr(layer, "_compile_config"):
-        return None
-    return {**_plain(layer._compile_config.config), "optimizer": layer.optimizer, "auto_scale_loss": False}
+# Layers
 
 
-def _compile(layer: Any, options: dict[str, Any] | None) -> None:
-    if options is not None:
-        with _receiving():
-            sys.modules["keras"].Model.compile(layer, **options)
+def _reduce_layer(layer: Any) -> Any:
+    import keras
+    from keras.src.models import Functional
+
+    base = next(cls for cls in (keras.Sequential, Functional, keras.Model, keras.Layer) if isinstance(layer, cls))
+    options = {"name": layer.name}
+    arguments: tuple[Any, ...]
+    if base is keras.Sequential:
+        maker, arguments = _blank, (base, {**options, "layers": list(layer._layers)})
+    elif base is Functional:
+        maker, arguments = _functional, (options, *_graph(layer))  # type: ignore[assignment]
+    else:
+        maker, arguments = _blank, (base, options)
+    compiled_with = None
+    if getattr(layer, "compiled", False):
+        compiled_with = {**_plain(layer._compile_config.config), "optimizer": layer.optimizer, "auto_scale_loss": False}
+    attributes = _attributes(layer, base) | {"_dtype_policy": layer.dtype_policy}
+    if history := getattr(layer, "history", None):
+        attributes["history"] = history
+    state = (attributes, [*layer._trainable_variables, *layer._non_trainable_variables], compiled_with)
+    return maker, (type(layer), *arguments), state, None, None, _fill
 
 
-# A subclass that says nothing about its config travels attribute by attribute.
+def _blank(cls: Any, base: Any, options: dict[str, Any]) -> Any:
+    with _receiving():
+        made = base.__new__(cls)
+        base.__init__(made, **options)
+    return made
 
 
-def _user_attributes(layer: Any, base: type) -> dict[str, Any]:
-    kept = ("built", "supports_masking", "_supports_masking", "activity_regularizer", "autocast", "_input_spec")
+def _fill(made: Any, state: tuple[dict[str, Any], list[Any], dict[str, Any] | None]) -> None:
+    attributes, variables, compiled_with = state
+    with _receiving():
+        made._tracker.unlock()
+        for variable in variables:
+            made._tracker.track(variable)
+        for name, value in attributes.items():
+            if name in _KEPT:
+                object.__setattr__(made, name, value)
+            else:
+                setattr(made, name, value)
+        if hasattr(made, "_post_build") and made.built:
+            made._post_build()
+            made._lock_state()
+        if compiled_with is not None:
+            sys.modules["keras"].Model.compile(made, **compiled_with)
+
+
+def _attributes(value: Any, base: type) -> dict[str, Any]:
+    """What the classes below `base`, or the user, have put on an instance."""
     return {
-        name: _plain(value)
-        for name, value in vars(layer).items()
-        if name in kept or not (name in _keras_attributes(base) or name.startswith("_self_"))
+        name: _plain(item)
+        for name, item in vars(value).items()
+        if name in _KEPT or not (name in _set_by(base) or name.startswith("_self_"))
     }
 
 
 @functools.cache
-def _keras_attributes(base: Any) -> set[str]:
-    """The attributes that Keras itself gives an instance, at any time."""
-    methods = [member for cls in base.__mro__ for member in vars(cls).values() if hasattr(member, "__code__")]
-    methods += [method.__wrapped__ for method in methods if hasattr(getattr(method, "__wrapped__", 0), "__code__")]
-    steps = (step for method in methods for step in dis.get_instructions(method.__code__))
-    stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}
-    return stored | set(vars(base(name="blank"))) | {*_MACHINERY, "_build_shapes_dict", "history", "_torch_params"}
+def _set_by(base: Any) -> set[str]:
+    """The attributes that the methods of this class of Keras's assign."""
+    import keras
 
-
-def _own_variables(layer: Any) -> list[Any]:
-    return [*layer._trainable_variables, *layer._non_trainable_variables]
+    members = [member for cls in base.__mro__ for member in vars(cls).values()]
+    for member in members:
+        members += filter(None, (getattr(member, inner, None) for inner in ("__wrapped__", "fset")))
+    steps = (step for member in members if hasattr(member, "__code__") for step in dis.get_instructions(member))
+    blank = (keras.Metric if base is keras.Metric else keras.Layer)(name="blank")
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"} | {*vars(blank), *_WRAPPED, "history"}
 
 
 def _plain(value: Any) -> Any:
     """Without the tracking containers that Keras puts around lists and dicts."""
-    if type(value).__module__.startswith(("keras.", "tensorflow.")):
+    if type(value).__module__.startswith(("keras.", "tensorflow.")) or "Wrapper" in type(value).__name__:
         for container in (list, tuple, set):
             if isinstance(value, container):
                 return container(map(_plain, value))
@@ -155,111 +197,43 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _blank_layer(cls: Any, base: Any, options: dict[str, Any]) -> Any:
+class _Edge(int):
+    """A symbolic tensor, by its place among those of a graph."""
+
+
+def _graph(model: Any) -> tuple[Any, ...]:
+    """Each call that the model makes, in order, and its inputs and outputs."""
+    import keras
+
+    edges: dict[int, _Edge] = {}
+
+    def numbered(nest: Any) -> Any:
+        def number(item: Any) -> Any:
+            return edges.setdefault(id(item), _Edge(len(edges))) if isinstance(item, keras.KerasTensor) else item
+
+        return keras.tree.map_structure(number, _plain(nest))
+
+    calls = [
+        (node.operation, numbered(node.arguments.args), numbered(node.arguments.kwargs), numbered(node.outputs))
+        for depth in sorted(model._nodes_by_depth, reverse=True)
+        for node in model._nodes_by_depth[depth]
+        if not node.is_input
+    ]
+    sources = {numbered(tensor): tensor._keras_history.operation for tensor in model.inputs}
+    return sources, calls, numbered(model._inputs_struct), numbered(model._outputs_struct)
+
+
+def _functional(cls: Any, options: Any, sources: Any, calls: list[Any], inputs: Any, outputs: Any) -> Any:
+    import keras
+    from keras.src.models import Functional
+
+    tensors = {edge: layer.output for edge, layer in sources.items()}
+
+    def symbolic(nest: Any) -> Any:
+        return keras.tree.map_structure(lambda item: tensors[item] if type(item) is _Edge else item, nest)
+
     with _receiving():
-        layer = base.__new__(cls)
-        base.__init__(layer, **options)
-    return layer
-
-
-def _fill_layer(layer: Any, state: tuple[dict[str, Any], list[Any], dict[str, Any] | None]) -> None:
-    attributes, variables, compiled_with = state
-    for variable in variables:
-        layer._track_variable(variable)
-    for name, value in attributes.items():
-        setattr(layer, name, value)
-    if layer.built:
-        layer._post_build()
-    _compile(layer, compiled_with)
-
-
-# Any other layer travels in Keras's file format.
-
-
-def _save(layer: Any) -> tuple[Any, ...]:
-    from keras.src.saving import saving_lib
-
-    file = io.BytesIO()
-    custom = _custom_objects(layer)
-    try:
-        with _under_their_keys(custom), _without_probing():
-            saving_lib._save_model_to_fileobj(layer, file)
-    except (NotImplementedError, TypeError, ValueError) as error:
-        raise TransferError(f"Keras cannot save it. Mend that, or build it in the worker.\n{error}") from None
-    return file, custom, list(map(_simple_attributes, layer._flatten_layers())), list(map(_Tie.of, layer.weights))
-
-
-def _saved_layer(file: Any, custom: Any, attributes: list[Any], ties: list[_Tie], gpu_allowed: bool) -> Any:
-    import keras
-    from keras.src.saving import saving_lib
-
-    file.seek(0)
-    with _receiving(gpu_allowed), keras.saving.custom_object_scope(custom):
-        layer = saving_lib._load_model_from_fileobj(file, custom, compile=False, safe_mode=False)
-    firsts = {}
-    for variable, tie in zip(layer.weights, ties, strict=True):
-        first = firsts[id(variable)] = tie.first = variable if tie.first is None else tie.first
-        variable.__dict__ = first.__dict__  # The layer's own references to it now mean the first copy.
-    for each, values in zip(layer._flatten_layers(), attributes, strict=True):
-        vars(each).update(values)
-        # An optimizer knows its variables by identity.
-        each._trainable_variables[:] = [firsts.get(id(own), own) for own in each._trainable_variables]
-    return layer
-
-
-def _compile_saved(layer: Any, state: list[Any]) -> None:
-    _compile(layer, state[0])
-
-
-def _is_keras(value: Any) -> bool:
-    return str(value.__module__).partition(".")[0] in ("keras", "builtins")
-
-
-def _simple_attributes(layer: Any) -> dict[str, Any]:
-    """Those of a subclass, which its config loses if they were changed after it was built."""
-    simple = bool | int | float | str | np.ndarray | np.generic
-    found = {} if _is_keras(type(layer)) else vars(layer)
-    return {name: v for name, v in found.items() if name[0] != "_" and name != "built" and isinstance(v, simple)}
-
-
-def _custom_objects(root: Any) -> dict[str, Any]:
-    """The user's own classes and functions in a model, by the names that its config gives them."""
-    import keras
-
-    found: dict[str, Any] = {}
-    seen: set[int] = set()
-    unvisited = [root]
-    while unvisited:
-        value = unvisited.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        custom: Any = None
-        if isinstance(value, dict):
-            unvisited += value.values()
-        elif isinstance(value, list | tuple | set):
-            unvisited += value
-        elif isinstance(value, types.FunctionType):
-            custom = value
-        elif any(base.__module__.startswith("keras.") for base in type(value).__mro__):
-            custom = type(value)
-            unvisited += [part for name, part in getattr(value, "__dict__", {}).items() if name not in _MACHINERY]
-        if custom is not None and not _is_keras(custom):
-            name = keras.saving.get_registered_name(custom)
-            # Functions may share a name, as all lambdas do.
-            taken = name == "<lambda>" or found.get(name, custom) is not custom
-            found[f"function_{id(custom)}" if taken and custom is value else name] = custom
-    return found
-
-
-@contextlib.contextmanager
-def _under_their_keys(custom: dict[str, Any]) -> Iterator[None]:
-    """Keras saves a function by its name, but a lambda as bare code, without its globals."""
-    names = {key: value.__name__ for key, value in custom.items() if key == f"function_{id(value)}"}
-    try:
-        for key in names:
-            custom[key].__name__ = key
-        yield
-    finally:
-        for key, name in names.items():
-            custom[key].__name__ = name
+        for operation, args, kwargs, results in calls:
+            made = operation(*symbolic(args), **symbolic(kwargs))
+            tensors.update(zip(results, keras.tree.flatten(made), strict=True))
+    return _blank(cls, Functional, {**options, "inputs": symbolic(inputs), "outputs": symbolic(outputs)})

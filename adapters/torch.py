@@ -110,7 +110,8 @@ class Torch(Adapter):
         )
         array = self.to_numpy(value)
         form = (type(value), value.is_cuda and gpu_allowed, channels_last, value.requires_grad)
-        state = (value.grad if value.is_leaf else None, vars(value))
+        hooks = [list((kind or {}).values()) for kind in (value._backward_hooks, value._post_accumulate_grad_hooks)]
+        state = (value.grad if value.is_leaf else None, vars(value), *hooks)
         array = array.transpose(0, 2, 3, 1) if channels_last else array
         return _tensor, (array, *form), state, None, None, _set_tensor_state
 
@@ -120,9 +121,13 @@ class Torch(Adapter):
         return isinstance(value, torch.nn.Module)
 
     def fingerprint(self, model: Any) -> object:
-        # Every change in place raises a tensor's version.
         parameters = list(model.parameters())
-        return None if any(_not_dense(p) or p.is_inference() for p in parameters) else [p._version for p in parameters]
+        if any(_not_dense(each) or each.is_inference() for each in parameters):
+            return None
+        # A change in place raises the version, but not one through `.data` or a fused optimizer.
+        trained = [each for each in parameters if each.requires_grad and each.is_contiguous()]
+        samples = [self.to_numpy(each.detach().view(-1)[:64]).tobytes() for each in trained[-2:]]
+        return samples, [each._version for each in parameters]
 
     def read_settings(self) -> dict[str, Any]:
         found = {}
@@ -172,6 +177,8 @@ def _settings() -> dict[str, _Setting]:
         "anomaly detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         "determinism": (torch.get_deterministic_debug_mode, _set_determinism),
     }
+    for device in ("cpu", "cuda"):
+        found[f"{device} autocast"] = functools.partial(_autocast, device), functools.partial(_set_autocast, device)
     for flag in _FLAGS:
         if hasattr(native, f"_get_{flag}"):
             found[flag] = getattr(native, f"_get_{flag}"), functools.partial(_set_flag, flag)
@@ -187,6 +194,19 @@ def _default_device() -> str:
     # `torch.get_default_device()` would start CUDA to learn the index.
     context = getattr(sys.modules["torch"]._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return "" if context is None else str(context.device)
+
+
+def _autocast(device: str) -> str:
+    torch = sys.modules["torch"]
+    return str(torch.get_autocast_dtype(device)).removeprefix("torch.") if torch.is_autocast_enabled(device) else ""
+
+
+def _set_autocast(device: str, dtype: str) -> None:
+    torch = sys.modules["torch"]
+    torch.set_autocast_enabled(device, bool(dtype))
+    torch.set_autocast_cache_enabled(not dtype)  # Only leaving a `with` block would empty it of old weights.
+    if dtype:
+        torch.set_autocast_dtype(device, getattr(torch, dtype))
 
 
 def _set_determinism(mode: int) -> None:
@@ -240,9 +260,18 @@ def _tensor(array: Array, cls: Any, on_gpu: bool, channels_last: bool, requires_
     return torch.Tensor._make_subclass(cls, tensor, requires_grad)
 
 
-def _set_tensor_state(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
-    tensor.grad, attributes = state
+def _set_tensor_state(tensor: Any, state: tuple[Any, ...]) -> None:
+    tensor.grad, attributes, gradient_hooks, later_hooks = state
     vars(tensor).update(attributes)
+    frozen = not tensor.requires_grad and (gradient_hooks or later_hooks)
+    if frozen:  # It takes hooks only while it requires gradients.
+        tensor.requires_grad_(True)
+    for hook in gradient_hooks:
+        tensor.register_hook(hook)
+    for hook in later_hooks:
+        tensor.register_post_accumulate_grad_hook(hook)
+    if frozen:
+        tensor.requires_grad_(False)
 
 
 def _reduce_script(script: Any, gpu_allowed: bool) -> Any:

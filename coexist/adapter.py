@@ -85,6 +85,11 @@ class Adapter:
         """
         return NotImplemented
 
+    def registration(self, definition: Any) -> tuple[Any, ...] | None:
+        """If a script registered this class or function with the framework: a function that does so again
+        in a worker, and its further arguments."""
+        return None
+
     def is_model(self, value: object) -> bool:
         return False
 

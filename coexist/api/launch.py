@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, overload
 
 from coexist.api.options import Options, parse_timeout
-from coexist.api.runner import Job, Runner
+from coexist.api.runner import Job, Runner, warn
 
 P = ParamSpec("P")
 
@@ -73,11 +73,14 @@ def launch(*fns: Callable[[], Any], timeout: float | None = None) -> tuple[Any, 
     limit = None if timeout is None else parse_timeout(timeout)
     with contextlib.ExitStack() as cleanup:
         work = []
+        remarks: list[str] = []
+        cleanup.callback(lambda: [warn(remark) for remark in remarks])
         for fn in fns:
             function, options = split_options(fn)
             limits = [seconds for seconds in (limit, options.timeout) if seconds is not None]
             runner = Runner(dataclasses.replace(options, timeout=min(limits, default=None)))
             cleanup.callback(runner.close)
+            runner.warn = remarks.append
             work.append((runner, runner.prepare(function)))
         return _run_together(work)
 

@@ -1,5 +1,6 @@
 """Runs calls in a worker process, and starts a new process whenever the last one is gone."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -44,6 +45,8 @@ class Runner:
         self._applied: settings.Settings = {}
         self._calls = 0
         self._killed = self._warned = False
+        #: `launch` replaces this, so that warnings come from the thread, and the line, that called it.
+        self.warn: Callable[[str], None] = warn
 
     def prepare(
         self,
@@ -135,7 +138,7 @@ class Runner:
             raise failures.unpack(reply.failure, packed)
         if reply.lost_training and not self._warned:
             self._warned = True
-            _warn(
+            self.warn(
                 f"{job.what} changed the weights of a {reply.lost_training} in its worker, which has only a copy: "
                 "the caller's model is as it was. Return the model or its weights, or use `Worker.create`."
             )
@@ -152,9 +155,9 @@ def _run_setup(setup: Callable[[], object]) -> None:
     setup()
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
     level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
+    while frame.f_back and frame.f_code.co_filename.startswith((package, contextlib.__file__)):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)

@@ -6,6 +6,7 @@ import linecache
 import marshal
 import os
 import pickle
+import re
 import weakref
 from collections.abc import Iterator
 from importlib.util import resolve_name
@@ -32,6 +33,8 @@ class CodeFacts:
         self.augmented: set[str] = set()
         #: Every name that may be that of an attribute.
         self.names: dict[str, None] = {}
+        #: For code that calls `globals` or `eval`: the words in its strings, which may name globals.
+        self.words: set[str] | None = None
         self._imports: list[str] = []
         self._read(code)
 
@@ -64,6 +67,9 @@ class CodeFacts:
                 module = "." * steps[index - 2].argval + step.argval
                 prefix = module if module.endswith(".") else module + "."
                 self._imports += [module, *(prefix + name for name in steps[index - 1].argval or ())]
+        if not {"globals", "eval", "exec"}.isdisjoint(step.argval for step in steps if step.opname in _LOADS):
+            strings = " ".join(constant for constant in code.co_consts if isinstance(constant, str))
+            self.words = (self.words or set()) | set(re.findall(r"\w+", strings))
         for constant in code.co_consts:
             if isinstance(constant, CodeType):
                 self._read(constant)

@@ -11,6 +11,8 @@ _objects: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary(
 _made_here: weakref.WeakSet[Any] = weakref.WeakSet()
 # A worker may return these by token long after a notebook has redefined their names.
 _kept: list[Any] = []
+_sentinels: dict[bytes, object] = {}
+_sentinel_tokens: dict[int, bytes] = {}
 
 
 def token_of(value: Any) -> bytes:
@@ -45,6 +47,21 @@ def is_received(value: Any) -> bool:
 
 def is_top_level(value: Any) -> bool:
     return "<" not in value.__qualname__
+
+
+def token_of_sentinel(sentinel: object) -> bytes:
+    """A bare `object()` has nothing but its identity. It takes no weak reference, so it is kept for good."""
+    with _lock:
+        token = _sentinel_tokens.setdefault(id(sentinel), os.urandom(12))
+        _sentinels[token] = sentinel
+        return token
+
+
+def sentinel(token: bytes) -> object:
+    with _lock:
+        found = _sentinels.setdefault(token, object())
+        _sentinel_tokens[id(found)] = token
+        return found
 
 
 def _after_fork() -> None:

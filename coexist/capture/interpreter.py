@@ -49,7 +49,7 @@ def read() -> dict[str, dict[str, Any]]:
             "recursion limit": sys.getrecursionlimit(),
             "warnings": _filters.get(warnings.filters),
         },
-        "logging": _logging.get(logging.root.handlers, stale),
+        "logging": _logging.get([(logger.propagate, *logger.handlers) for logger in _own_loggers()], stale),
     }
 
 
@@ -113,13 +113,21 @@ def _apply_filters(filters: list[tuple[Any, ...]]) -> None:
 # Logging
 
 
+def _loggers() -> list[logging.Logger]:
+    return [item for item in list(logging.root.manager.loggerDict.values()) if isinstance(item, logging.Logger)]
+
+
+def _own_loggers() -> list[logging.Logger]:
+    """Those whose handlers travel. A library adds its own again when the worker imports it."""
+    return _not_libraries.get(logging.root.manager.loggerDict)
+
+
 def _read_logging() -> dict[str, Any]:
-    loggers = [item for item in list(logging.root.manager.loggerDict.values()) if isinstance(item, logging.Logger)]
+    loggers = _loggers()
     found: dict[str, Any] = {f"level {logger.name}": logger.level for logger in loggers if logger.level}
     found |= {"level ": logging.root.level, "disable ": logging.root.manager.disable}
-    for logger in [logging.root, *loggers]:
-        # A library adds its own handlers again when the worker imports it.
-        if logger.handlers and not origins.is_library(logger.name):
+    for logger in _own_loggers():
+        if logger.handlers:
             handlers = list(filter(None, map(_describe_handler, logger.handlers)))
             found[f"handlers {'' if logger is logging.root else logger.name}"] = (logger.propagate, handlers)
     return found
@@ -132,7 +140,8 @@ def _describe_handler(handler: logging.Handler) -> tuple[Any, ...] | None:
         target = "stdout" if handler.stream is sys.stdout else "stderr"
     else:
         return None
-    formatter = handler.formatter or logging.Formatter()
+    # Filters stay behind, and the format may need fields that they add.
+    formatter = (None if handler.filters else handler.formatter) or logging.Formatter()
     styles = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
     style = styles.get(type(getattr(formatter, "_style", None)), "%")  # type: ignore[arg-type]
     return (
@@ -169,4 +178,5 @@ def _new_handler(target: str, level: int, layout: tuple[Any, ...]) -> logging.Ha
 
 _environment = _Memo(lambda: dict(os.environ))
 _filters = _Memo(describe_filters)
+_not_libraries = _Memo(lambda: [logging.root, *(each for each in _loggers() if not origins.is_library(each.name))])
 _logging = _Memo(_read_logging)

@@ -1,14 +1,17 @@
 """The globals, in the receiver, of functions that travel by value."""
 
 import builtins
+import importlib.machinery
 import importlib.util
 import sys
+from collections import deque
 from collections.abc import Callable, Container, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from coexist.capture import origins
 from coexist.errors import TransferError
+from coexist.transport.graph import CODE
 from coexist.transport.link import Attachment, Parcel
 
 _namespaces: dict[object, "Namespace"] = {}
@@ -44,8 +47,9 @@ class Deliveries:
         self.delivered: dict[str, Any] = {}
         self.assigned: set[str] = set()
         self._serials: dict[str, int] = {}
+        self._empty: dict[str, bool] = {}
 
-    def accepts(self, name: str, present: Mapping[str, Any], stamp: Stamp) -> bool:
+    def accepts(self, name: str, value: Any, present: Mapping[str, Any], stamp: Stamp) -> bool:
         if name not in present:
             self.assigned.discard(name)
         elif present[name] is not self.delivered.get(name, Missing):
@@ -53,7 +57,10 @@ class Deliveries:
         if name in self.assigned or (stamp.late and stamp.serial <= self._serials.get(name, -1)):
             return False
         self._serials[name] = stamp.serial
-        return True
+        # A container that is still empty in the sender is this side's to fill, as a cache is.
+        empty = isinstance(value, dict | list | set | deque) and not value
+        was_empty, self._empty[name] = self._empty.get(name), empty
+        return not (empty and was_empty and type(present.get(name)) is type(value))
 
 
 class _LateBuiltins(dict[str, Any]):
@@ -88,7 +95,7 @@ class Namespace:
 
     def bind(self, values: Mapping[str, Any], stamp: Stamp, augmented: Container[str] = ()) -> None:
         for name, value in values.items():
-            if not self._deliveries.accepts(name, self.globals, stamp):
+            if not self._deliveries.accepts(name, value, self.globals, stamp):
                 continue
             self._deferred.pop(name, None)
             if value is Missing or type(value) is Deferred:
@@ -125,6 +132,17 @@ class Namespace:
         return getattr(self._original, name)
 
 
+def release_all() -> None:
+    """As at an interpreter's exit, so that open files are flushed and closed."""
+    for space in _namespaces.values():
+        space._deliveries.delivered.clear()
+        space.globals.update({name: None for name, value in space.globals.items() if _is_data(name, value)})
+
+
+def _is_data(name: str, value: Any) -> bool:
+    return not (name.startswith("__") or isinstance(value, CODE))
+
+
 def private(header: dict[str, Any]) -> Namespace:
     """For a function that comes back to the caller, whose own globals it must not touch."""
     return Namespace(header)
@@ -143,6 +161,8 @@ def importable(header: dict[str, Any], names: Any, parent: ModuleType | None) ->
     space.names = names.value
     if name == "__main__" or name not in sys.modules:
         sys.modules[name] = space.module
+        if name == "__main__":  # Without a spec, `multiprocessing` would run the script again in its children.
+            space.module.__spec__ = importlib.machinery.ModuleSpec(name, None)
         if parent is not None:
             vars(parent).setdefault(name.rpartition(".")[2], space.module)
     return space

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
+from coexist import registry
 from coexist.capture import frameworks, identities, namespaces, origins, reach, rebuild
 from coexist.capture.code import facts_of
 from coexist.capture.namespaces import Deferred, Missing, Namespace, Stamp
@@ -81,13 +82,15 @@ class CodePickler(ValuePickler):
             return rebuild.cached_property, (value.func, value.attrname)
         if cls is weakref.WeakKeyDictionary or cls is weakref.WeakValueDictionary:  # As in `singledispatch`.
             return cls, (), None, None, iter(list(value.items()))
+        if cls is object:
+            return identities.sentinel, (identities.token_of_sentinel(value),)
         if id(value) in _SENTINELS:
             return getattr, (dataclasses, _SENTINELS[id(value)])
         if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):  # A decorated function.
             if (place := reach.defined_at(value)) and not self._by_value(place[0]):
                 return rebuild.imported, place
             if cls is _CACHED:
-                return rebuild.cached, (value.__wrapped__, value.cache_parameters())
+                return rebuild.cached, (identities.token_of(value), value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
     def _by_value(self, module: object) -> bool:
@@ -171,13 +174,20 @@ class CodePickler(ValuePickler):
         return [Call(Namespace.bind, self._namespace(origins.namespace(module), module), values, self._stamp)]
 
     def _publication(self, value: Any) -> list[Any]:
+        """Steps that make a definition known as it is here: to the receiver's frameworks, and by its name."""
+        steps = [
+            Call(registration[0], value, *registration[1:])
+            for adapter in registry.adapters().values()
+            if adapter.imported() and adapter.backend() in self.destination.frameworks
+            if (registration := adapter.registration(value))
+        ]
         module = origins.loaded(value.__module__)
         if self.destination.is_caller or module is None or not self._by_value(value.__module__):
-            return []
+            return steps
         names = origins.namespace(module)
         if names.get(value.__qualname__) is not value:
-            return []
-        return [Call(rebuild.publish, value, self._namespace(names, module), self._stamp)]
+            return steps
+        return [*steps, Call(rebuild.publish, value, self._namespace(names, module), self._stamp)]
 
     # Guests
 

@@ -27,9 +27,15 @@ def contents(value: Any) -> Iterator[Part]:
 
 
 def used_globals(function: FunctionType) -> dict[str, Any]:
-    names = facts_of(function.__code__).globals
-    found = function.__globals__
-    return {name: found[name] for name in names if name in found}
+    facts, found = facts_of(function.__code__), function.__globals__
+    used = {name: found[name] for name in facts.globals if name in found}
+    if facts.words is not None:  # It looks globals up by computed names, so send those that it may mean.
+        affixes = tuple(word for word in facts.words if len(word) > 2)
+        for name, value in list(found.items()):
+            likely = isinstance(value, graph.CODE) and (name.startswith(affixes) or name.endswith(affixes))
+            if not name.startswith("_") and (likely or name in facts.words or type(value) in graph.ATOMS):
+                used[name] = value
+    return used
 
 
 def closure(function: FunctionType) -> dict[str, Any]:

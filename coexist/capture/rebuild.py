@@ -1,10 +1,12 @@
 """Rebuilds, in the receiver, the functions and classes that travel by value."""
 
 import abc
+import contextlib
 import enum
 import functools
 import pkgutil
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from coexist.capture import identities
@@ -66,8 +68,11 @@ def fill_function(made: Any, attributes: dict[str, Any], variables: dict[str, An
                 cell.cell_contents = variables[name]
 
 
-def cached(wrapped: Any, options: dict[str, Any]) -> Any:
-    return functools.lru_cache(**options)(wrapped)
+def cached(token: bytes, wrapped: Any, options: dict[str, Any]) -> Any:
+    known = identities.find(token)
+    if known is None:
+        identities.adopt(token, known := functools.lru_cache(**options)(wrapped))
+    return known
 
 
 def skeleton(token: bytes, meta: type, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
@@ -79,8 +84,23 @@ def skeleton(token: bytes, meta: type, name: str, bases: tuple[type, ...], body:
     if meta.__name__ == "_TypedDictMeta":  # It accepts only the bases that a class statement shows.
         made = type.__new__(meta, name, bases, body)
     else:
-        made = types.new_class(name, bases, {"metaclass": meta}, lambda namespace: namespace.update(body))
+        with _without_subclass_hooks(bases):
+            made = types.new_class(name, bases, {"metaclass": meta}, lambda namespace: namespace.update(body))
     return _register(token, made)
+
+
+@contextlib.contextmanager
+def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
+    """The user's `__init_subclass__` has run in the sender, and what it did there comes along."""
+    ancestors = {cls for base in bases for cls in base.__mro__ if _RECORD in vars(cls)}
+    hooks = {cls: vars(cls)["__init_subclass__"] for cls in ancestors if "__init_subclass__" in vars(cls)}
+    for cls in hooks:
+        type.__delattr__(cls, "__init_subclass__")
+    try:
+        yield
+    finally:
+        for cls, hook in hooks.items():
+            type.__setattr__(cls, "__init_subclass__", hook)
 
 
 def enumeration(
@@ -134,7 +154,7 @@ class _LateAttribute:
 def set_attribute(cls: type, name: str, value: Any, source: int, stamp: Stamp) -> None:
     """`source` is the identity of the sender's value."""
     record: Any = vars(cls).get(_RECORD)
-    if identities.is_made_here(cls) or not record.accepts(name, vars(cls), stamp):
+    if identities.is_made_here(cls) or not record.accepts(name, value, vars(cls), stamp):
         return
     # A descriptor such as a `tf.function` holds state for each instance, which a fresh copy would lose.
     stateful = hasattr(type(value), "__get__") and not isinstance(value, _PLAIN_DESCRIPTORS)

@@ -1,5 +1,6 @@
 """Carries what a script has set, in Python and in its frameworks, to a worker. Only changes are sent."""
 
+import os
 import random
 import sys
 from collections.abc import Mapping
@@ -26,6 +27,8 @@ def read(env: Mapping[str, str], frameworks: tuple[str, ...] | None = None) -> S
                 found[adapter.name] = adapter.read_settings()
                 for variable in env:
                     found[adapter.name].pop(adapter.setting_of(variable) or "", None)
+    if "PYTHONPATH" in env:
+        found["python"]["path"][:0] = filter(None, env["PYTHONPATH"].split(os.pathsep))
     if extra or env:
         found["environment"] = {**found["environment"], **extra, **env}
     return found

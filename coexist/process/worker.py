@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import gc
 import io
 import os
 import sys
@@ -12,7 +13,7 @@ from typing import Any, NoReturn
 
 from coexist import registry
 from coexist.adapter import Adapter
-from coexist.capture import failures, parcels, settings
+from coexist.capture import failures, namespaces, parcels, settings
 from coexist.process import held, output
 from coexist.process.guests import ImportWatch
 from coexist.process.messages import Reply, Request
@@ -48,6 +49,9 @@ def main(link_fd: int) -> NoReturn:
     try:  # What an interpreter does at exit, but for the seconds spent tearing down the frameworks.
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
+        held.objects.clear()
+        namespaces.release_all()
+        gc.collect()
         output.flush()
     finally:
         os._exit(code)
@@ -93,8 +97,7 @@ class _Worker:
         result = function(*args, **kwargs)
 
         changed = [model for model, was in before if was is not None and _fingerprint(model) != was]
-        lost = [type(model).__name__ for model in changed if not _contains(result, model)]
-        return result, lost[0] if lost else ""
+        return result, type(changed[0]).__name__ if changed and not _has_model(result) else ""
 
     def _on_import(self, adapter: Adapter) -> None:
         self._imported.append(registry.adapter_for(adapter.backend()))
@@ -110,8 +113,9 @@ def _fingerprint(model: Any) -> object:
     return owner and owner.fingerprint(model)
 
 
-def _contains(result: Any, model: Any) -> bool:
-    return result is model or any(part is model for _, _, part in graph.parts(result))
+def _has_model(result: Any) -> bool:
+    values = [result, *(part for _, _, part in graph.parts(result))]
+    return any((owner := registry.owner_of(type(value))) and owner.is_model(value) for value in values)
 
 
 def _past_coexist(error: BaseException) -> Any:

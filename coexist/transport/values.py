@@ -72,6 +72,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.converted_too_soon = False
         self._converted: set[str] = set()
         self._inside: list[str] = []
+        self._in_model = [False]
         self._entering: Any = None
 
     def pack(self, value: Any) -> Parcel:
@@ -90,6 +91,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_array(value)
         if cls is _EndOfNative:
             self._inside.pop()
+            self._in_model.pop()
             return bool, ()
         if owner := registry.owner_of(cls):
             return self._reduce_owned(value, owner)
@@ -126,16 +128,17 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             if (plain := owner.plain(value)) is not NotImplemented:
                 return _same, (plain,)
 
-        guard = None
-        if self.destination.is_caller and (is_tensor or owner.is_model(value)):
+        guard, is_model = None, owner.is_model(value)
+        if self.destination.is_caller and (is_tensor or is_model):
             guard = Call(_refuse_to_take_gpu, framework)
-        elif is_tensor or framework in self._inside:
+        elif is_tensor or (framework in self._inside and (self._in_model[-1] or not is_model)):
             return owner.reduce(value, gpu_allowed)
         if not self._inside:
             self.natives.append(value)
         self.converted_too_soon |= framework in self._converted
         # Pickle has no hook for leaving an object, so wrap it: it comes by again, and then the marker.
         self._inside.append(framework)
+        self._in_model.append(is_model or self._in_model[-1])
         self._entering = value
         return _native, (guard, value, _EndOfNative())
 

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,3 +35,16 @@ def test_x64_follows_the_script_unless_env_decides():
     finally:
         jax.config.update("jax_enable_x64", False)
     assert coexist.launch(dtype) == (np.float32,)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class State:
+    weight: jax.Array
+    name: str = dataclasses.field(default="state", metadata={"static": True})
+
+
+def test_a_registered_class_is_still_a_pytree():
+    with coexist.Worker("jax") as worker:
+        for _ in range(2):
+            assert worker.call(jax.grad(lambda state: state.weight**2), State(jnp.float32(3))) == State(6)

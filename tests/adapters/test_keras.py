@@ -110,10 +110,71 @@ def test_a_history_comes_back(worker):
     assert len(worker.call(lambda: custom_model().fit(X, X, epochs=2, verbose=0)).history["loss"]) == 2
 
 
-def test_a_model_that_keras_cannot_save_is_refused_by_name(worker):
-    layer = keras.Sequential([Gain(object())])
-    with pytest.raises(coexist.TransferError, match=r"(?s)variable layer, a .*Sequential.*get_config"):
-        worker.call(lambda: layer)
+def test_a_captured_part_is_the_one_inside_its_model(worker):
+    base = keras.Sequential([keras.Input((4,)), keras.layers.BatchNormalization()])
+    model = keras.Sequential([keras.Input((4,)), base, keras.layers.Dense(4)])
+
+    def fine_tune():
+        base.trainable = False
+        model.compile("sgd", "mse")
+        return model.layers[0] is base, model.fit(X, X, shuffle=False, verbose=0).history, model
+
+    assert worker.call(fine_tune)[:2] == fine_tune()[:2]
+
+
+def test_a_graph_with_branches_masks_and_shared_layers(worker):
+    layers = keras.layers
+    words, extra = keras.Input((3,), dtype="int32", name="words"), keras.Input((4,), name="extra")
+    embedded, shared = layers.Embedding(5, 4, mask_zero=True)(words), layers.Dense(4)
+    attended = layers.MultiHeadAttention(1, 2)(embedded, embedded)
+    summary, *_ = layers.Bidirectional(layers.LSTM(2, return_state=True))(attended)
+    scaled = layers.Normalization()
+    scaled.adapt(X)
+    joined = keras.ops.concatenate([shared(summary), shared(scaled(extra)) * 2], axis=1)
+    model = keras.Model({"words": words, "extra": extra}, [joined[:, 1:], summary])
+    inputs = {"words": np.array([[1, 2, 0]] * 8), "extra": X}
+    np.testing.assert_equal(worker.call(model, inputs), coexist.convert(model(inputs), "numpy"))
+    assert worker.call(lambda: model.get_config()) == model.get_config()
+    with pytest.raises(coexist.TransferError, match="variable summary"):
+        worker.call(lambda: summary)
+
+
+def test_a_pretrained_architecture_and_a_vocabulary(worker):
+    net = keras.applications.MobileNetV3Small(weights=None, input_shape=(32, 32, 3), include_top=False)
+    picture = np.random.default_rng(0).random((1, 32, 32, 3), "float32")
+    np.testing.assert_array_equal(worker.call(net, picture, training=True), net(picture, training=True))
+    vectorize = keras.layers.TextVectorization()
+    vectorize.adapt(["one two two"])
+    assert worker.call(lambda: vectorize(["two one"])).tolist() == [[2, 3]]
+
+
+@pytest.mark.filterwarnings("ignore:.*changed the weights")
+def test_state_that_no_config_holds(worker):
+    dense, dropout, mean = keras.layers.Dense(4), keras.layers.Dropout(0.5, seed=1), keras.metrics.Mean()
+    recurrent = keras.layers.LSTM(2, stateful=True)
+    model = keras.Sequential([keras.Input((4,)), dense, dropout])
+    dense.bias.trainable, dense.kernel.regularizer, model.threshold = False, keras.regularizers.L2(1.0), 0.5
+    optimizer = keras.optimizers.AdamW(weight_decay=100.0)
+    optimizer.exclude_from_weight_decay(var_names=["kernel"])
+    model.compile(optimizer, "mse")
+
+    def step():
+        loss = model.train_on_batch(X, X)
+        return loss, dense.get_weights(), np.array(recurrent(X[..., None])), float(mean(loss)), model.threshold
+
+    for _ in range(2):
+        np.testing.assert_equal(worker.call(step), step())
+
+
+@keras.saving.register_keras_serializable("tests")
+class Registered(keras.layers.Dense):
+    pass
+
+
+def test_a_registered_layer_is_saved_under_its_name(worker, tmp_path):
+    path = tmp_path / "model.keras"
+    worker.call(lambda: keras.Sequential([keras.Input((4,)), Registered(1)]).save(path))
+    assert type(keras.saving.load_model(path).layers[0]) is Registered
 
 
 def test_seeded_initial_weights_repeat():

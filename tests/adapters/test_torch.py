@@ -164,3 +164,24 @@ def test_convert_writes_through_to_empty(worker):
     array = coexist.empty(3, np.float32)
     worker.call(lambda: coexist.convert(array, "torch").fill_(4))
     assert array.tolist() == [4, 4, 4]
+
+
+def test_gradient_hooks_and_autocast_hold(worker):
+    layer = nn.Linear(2, 1)
+    layer.weight.register_hook(torch.zeros_like)
+
+    def step():
+        output = layer(torch.ones(2))
+        output.backward()
+        return str(output.dtype), layer.weight.grad.sum().item()
+
+    with torch.autocast("cpu"):
+        assert worker.call(step) == ("torch.bfloat16", 0)
+    assert worker.call(step) == ("torch.float32", 0)
+
+
+def test_training_that_hides_from_the_version_counter_warns_too():
+    layer = nn.Linear(2, 1)
+    with pytest.warns(UserWarning, match="changed the weights") as seen:
+        coexist.launch(lambda: layer.bias.data.add_(1))
+    assert seen[0].filename == __file__

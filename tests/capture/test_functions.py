@@ -214,6 +214,73 @@ def test_what_a_worker_defines_comes_back_without_touching_the_callers_globals(s
     """)
 
 
+def test_sentinels_caches_and_registries_last_in_a_warm_worker(script):
+    script("""
+        import functools, os, coexist
+
+        UNSET, CACHE = object(), {}
+
+        @functools.cache
+        def load(): return os.urandom(8)
+
+        class Plugin:
+            known = {}
+            def __init_subclass__(cls, key): cls.known[key] = cls
+
+        class Lazy(Plugin, key="lazy"):
+            def __init__(self): self.value = UNSET
+            def get(self): return self.value is UNSET, UNSET, load(), dict(CACHE), self.known
+
+        with coexist.Worker(setup=lambda: CACHE.update(filled="there")) as worker:
+            lazy = worker.create(Lazy)
+            assert lazy.get() == (True, UNSET, worker.call(load), {"filled": "there"}, {"lazy": Lazy})
+            CACHE["filled"] = "here"
+            assert lazy.get()[3] == {"filled": "here"}
+            CACHE.clear()
+            assert lazy.get()[3] == {}
+    """)
+
+
+def test_globals_that_are_looked_up_by_name(script):
+    script("""
+        import threading, coexist
+        RATE, SIZES, LOCK = 0.5, [1, 2], threading.Lock()
+        def build_small(): return "small"
+        def pick(name="small"): return globals().get("RATE"), eval("SIZES[1]"), globals()["build_" + name]()
+        assert coexist.launch(pick) == ((0.5, 2, "small"),)
+    """)
+
+
+def test_spawning_inside_a_worker_does_not_run_the_script_again(script):
+    printed = script("""
+        import multiprocessing, os, sys, coexist
+        print("top")
+        if __name__ != "__main__":
+            sys.exit()
+        def spawn():
+            child = multiprocessing.get_context("spawn").Process(target=os.getpid)
+            child.start()
+            child.join()
+        coexist.launch(spawn)
+    """)
+    assert printed == "top\n"
+
+
+def test_files_left_open_are_flushed_at_the_end(script, tmp_path):
+    source = """
+        import coexist
+        def setup():
+            global log
+            log = open("global.txt", "w")
+            log.write("kept")
+        with coexist.Worker(setup=setup) as worker:
+            held = worker.create(open, "held.txt", "w")
+            held.write("kept")
+    """
+    script(source, cwd=tmp_path)
+    assert [(tmp_path / name).read_text() for name in ("global.txt", "held.txt")] == ["kept"] * 2
+
+
 def test_source_that_is_in_no_file_travels(script):
     script("""
         import inspect, linecache, coexist

@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 import warnings
@@ -88,3 +89,18 @@ def test_a_seeded_script_repeats_itself_and_no_worker_repeats_another():
     first = run()
     assert run() == first
     assert len({number for pair in first for number in pair}) == 12
+
+
+def test_a_handler_that_is_swapped_between_calls(worker, tmp_path):
+    log = logging.getLogger("trials")
+    for name in "ab":
+        log.addHandler(handler := logging.FileHandler(tmp_path / name))
+        worker.call(log.error, name)
+        log.removeHandler(handler)
+        handler.close()
+    assert [(tmp_path / name).read_text() for name in "ab"] == ["a\n", "b\n"]
+
+
+def test_pythonpath_in_env_is_searched(tmp_path):
+    (tmp_path / "elsewhere.py").write_text("FOUND = True")
+    assert coexist.task(lambda: __import__("elsewhere").FOUND, env={"PYTHONPATH": tmp_path})()
