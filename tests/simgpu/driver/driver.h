@@ -1,0 +1,72 @@
+/* What the parts of libcuda.so.1 share. */
+#pragma once
+#include "../simgpu.h"
+#include <cuda.h>
+#include <pthread.h>
+
+#pragma GCC visibility push(hidden)
+
+#define GRANULE (2ull << 20)
+#define ROUND_UP(n, unit) (((n) + (unit) - 1) / (unit) * (unit))
+
+/* Every entry point starts with one of these, which also writes the trace. */
+#define NEEDS_INIT()                                                                                                   \
+    trace(__func__);                                                                                                   \
+    if (!is_initialised()) return CUDA_ERROR_NOT_INITIALIZED
+#define NEEDS_DEVICE(device)                                                                                           \
+    NEEDS_INIT();                                                                                                      \
+    if (gpu_of_device(device) < 0) return CUDA_ERROR_INVALID_DEVICE
+#define NEEDS_CONTEXT()                                                                                                \
+    NEEDS_INIT();                                                                                                      \
+    if (!current_context()) return CUDA_ERROR_INVALID_CONTEXT
+
+/* Holds the driver's one lock until the end of the enclosing block. */
+extern pthread_mutex_t driver_mutex;
+static inline void release_driver_lock(int *unused) { pthread_mutex_unlock(&driver_mutex); }
+#define LOCK_DRIVER() __attribute__((cleanup(release_driver_lock))) int lock_ = pthread_mutex_lock(&driver_mutex)
+
+/* devices.c. A "device" is an index among the visible GPUs; a "gpu" is one among all of the machine's. */
+bool is_initialised(void);
+int gpu_of_device(CUdevice device);
+CUdevice device_of_gpu(int gpu);
+
+/* contexts.c */
+struct CUctx_st {
+    CUdevice device;
+    int references, record;
+    unsigned flags;
+};
+CUcontext current_context(void);
+
+/* addresses.c */
+typedef struct {
+    int fd, record, references;
+    size_t size;
+    CUmemAllocationProp properties;
+} Physical;
+
+typedef struct Range {
+    struct Range *next;
+    CUdeviceptr base;
+    size_t size;
+    Physical *memory;  /* Null for a bare reservation and for pinned host memory. */
+    CUcontext context; /* Null for memory mapped with cuMemMap. */
+    int access;
+} Range;
+
+extern Range *reservations, *mappings, *pinned; /* Each is sorted by address. */
+bool addresses_init(void);
+bool is_device_address(CUdeviceptr address);
+Range *range_at(Range *list, CUdeviceptr address);
+void range_insert(Range **list, Range range);
+void range_erase(Range **list, Range *range);
+CUdeviceptr reserve_addresses(size_t size, size_t alignment);
+Physical *physical_create(CUdevice device, size_t size);
+Physical *physical_import(int fd);
+void physical_release(Physical *memory);
+void map_range(Range range);
+void unmap_range(Range *range);
+bool is_mapped(CUdeviceptr address, size_t size, int access);
+char *host_view(CUdeviceptr address, size_t size, int access);
+
+#pragma GCC visibility pop
