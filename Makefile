@@ -1,13 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+REPORT ?= build/gpu-check/report.json
+GPU_CHECK_NEEDS := cloudpickle nvidia-ml-py platformdirs psutil pytest pytest-timeout
+OFFLINE_INSTALL = $(PYTHON) -m pip install --quiet --no-index --find-links build/wheels --target build/gpu-check/site
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint simgpu gpu-check gpu-wheels clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
-test: lint
+test: lint simgpu
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/.test
@@ -15,6 +18,20 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+simgpu: $(VENV)/.test
+	$(MAKE) -C tests/simgpu OUT=$(abspath $(VENV))/simgpu PYTHON=$(abspath $(BIN))/python
+
+# For a machine with a real GPU. PYTHON has the frameworks to check; the rest comes from build/wheels.
+gpu-check: | build/wheels
+	rm -rf build/gpu-check/site
+	$(OFFLINE_INSTALL) $(GPU_CHECK_NEEDS)
+	$(OFFLINE_INSTALL) --no-deps .
+	PYTHONPATH=$(abspath build/gpu-check/site) $(PYTHON) -m pytest tests/gpu --real-gpu=$(REPORT) $(ARGS)
+
+# The one step that downloads. For a machine with no network, take it elsewhere and carry the folder over.
+gpu-wheels build/wheels:
+	$(PYTHON) -m pip download --quiet --dest build/wheels setuptools $(GPU_CHECK_NEEDS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

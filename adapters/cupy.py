@@ -2,14 +2,18 @@
 
 import os
 import random
+import re
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from coexist import driver
-from coexist.adapter import Adapter, Array, aligned_copy, no_such_dtype
+from coexist.adapter import ALIGNMENT, DLPACK_DTYPES, Adapter, Array, Exported, Grant, aligned_copy, no_such_dtype
 from coexist.errors import TransferError
+
+_LIMIT = "CUPY_GPU_MEMORY_LIMIT"
 
 
 class CuPy(Adapter):
@@ -22,6 +26,75 @@ class CuPy(Adapter):
 
     def would_take_gpu(self) -> bool:
         return not self.started()
+
+    def variables(self, grant: Grant | None, environment: Mapping[str, str]) -> dict[str, str | None]:
+        if grant is None or grant.caps is None:
+            return {}
+        # It is read as each GPU's pool is made, and so needs no driver now.
+        cap = min(grant.caps)
+        return {_LIMIT: environment[_LIMIT] if 0 < _bytes(environment.get(_LIMIT, ""), grant) <= cap else str(cap)}
+
+    def too_late(self, grant: Grant | None) -> str:
+        cupy = sys.modules["cupy"]
+        pool = cupy.get_default_memory_pool()
+        if cupy.cuda.get_allocator() not in (pool.malloc, _refuse):
+            return "`set_allocator` has replaced the pool that a budget caps"
+        for device in _devices_in_use():
+            with device:
+                pool.free_all_blocks()
+                if pool.total_bytes() > (grant.caps[device.id] if grant and grant.caps else 0):
+                    return f"its arrays already hold {pool.total_bytes() >> 20:,} MiB of GPU {device.id}"
+        return ""
+
+    def limit(self, grant: Grant | None) -> None:
+        cupy = sys.modules["cupy"]
+        if grant is None:
+            cupy.cuda.set_allocator(_refuse)
+        elif grant.caps is not None:
+            for device in _devices_in_use():  # Their pools may have been made.
+                with device:
+                    cupy.get_default_memory_pool().set_limit(size=_bytes(os.environ[_LIMIT], grant))
+
+    def read_limits(self) -> list[int | None]:
+        cupy = sys.modules["cupy"]
+        limits = []
+        for index in range(cupy.cuda.runtime.getDeviceCount() if self.reaches_gpu() else 0):
+            with cupy.cuda.Device(index):
+                limits.append(cupy.get_default_memory_pool().get_limit() or None)
+        return limits
+
+    def reaches_gpu(self) -> bool:
+        try:
+            return bool(sys.modules["cupy"].cuda.runtime.getDeviceCount())
+        except RuntimeError:
+            return False
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        cuda = sys.modules["cupy"].cuda
+        return isinstance(error, cuda.memory.OutOfMemoryError) or (
+            isinstance(error, cuda.runtime.CUDARuntimeError) and "cudaErrorMemoryAllocation" in str(error)
+        )
+
+    def dtype_name(self, tensor: Any) -> str:
+        return str(tensor.dtype.name)
+
+    def export_on_gpu(self, tensor: Any) -> Exported:
+        import cupy
+
+        with tensor.device:
+            ready = tensor if tensor.flags.c_contiguous and tensor.data.ptr % ALIGNMENT == 0 else _copy(tensor)
+            cupy.cuda.get_current_stream().synchronize()
+            return Exported(ready.__dlpack__(stream=-1), ready.device.id)
+
+    def takes_from_gpu(self, dtype: str) -> bool:
+        return dtype in DLPACK_DTYPES
+
+    def from_gpu(self, exported: Exported, copy: bool) -> Any:
+        import cupy
+
+        with cupy.cuda.Device(exported.device):
+            shared = cupy.from_dlpack(exported)
+            return _copy(shared) if copy else shared
 
     def is_tensor(self, value: object) -> bool:
         import cupy
@@ -62,6 +135,34 @@ class CuPy(Adapter):
     def seed(self, seed: int | None) -> None:
         if seed is not None:  # `cupy.random.seed` would start CUDA now.
             os.environ["CUPY_SEED"] = str(seed)
+
+
+def _bytes(limit: str, grant: Grant) -> int:
+    """What a value of CUPY_GPU_MEMORY_LIMIT comes to, or 0."""
+    match = re.fullmatch(r"([0-9]+)|([0-9]*\.?[0-9]+)%", limit)
+    return 0 if match is None else int(match[1] or float(match[2]) * max(grant.totals) / 100)
+
+
+def _devices_in_use() -> list[Any]:
+    cuda = sys.modules["cupy"].cuda
+    count = cuda.runtime.getDeviceCount() if driver.has_started() and CuPy().reaches_gpu() else 0
+    return [cuda.Device(index) for index in range(count) if driver.has_primary_context(index)]
+
+
+def _refuse(size: int) -> None:
+    raise sys.modules["cupy"].cuda.memory.OutOfMemoryError(size, 0)
+
+
+def _copy(array: Any) -> Any:
+    import cupy
+
+    if not array.flags.c_contiguous:
+        copy = cupy.ascontiguousarray(array)
+    else:
+        copy = cupy.empty(array.shape, array.dtype)
+        copy.data.copy_from_device_async(array.data, array.nbytes)
+    cupy.cuda.get_current_stream().synchronize()
+    return copy
 
 
 def _array(array: Array) -> Any:

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from coexist.adapter import Adapter, Array, aligned_copy, no_such_dtype
+from coexist.adapter import DLPACK_DTYPES, Adapter, Array, Exported, Grant, aligned_copy, no_such_dtype
 from coexist.errors import TransferError
 
 # Where the caller computes says nothing about where its workers should.
 _LOCAL_SETTINGS = ("jax_platforms", "jax_platform_name", "jax_default_device", "jax_cuda_visible_devices")
+_OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 class Jax(Adapter):
@@ -19,7 +21,7 @@ class Jax(Adapter):
     modules = ("jax", "jaxlib")
     libraries = ("equinox", "flax", "haiku", "optax")
     import_variables = ("JAX_", "XLA_", "TF_CPP_")
-    immutable = True
+    immutable = preallocates = True
 
     def started(self) -> bool:
         return bool(sys.modules["jax._src.xla_bridge"].backends_are_initialized())
@@ -27,13 +29,71 @@ class Jax(Adapter):
     def would_take_gpu(self) -> bool:
         return not self.imported() or not (self.started() or sys.modules["jax"].config.jax_platforms == "cpu")
 
+    def variables(self, grant: Grant | None, environment: Mapping[str, str]) -> dict[str, str | None]:
+        if grant is None:
+            return {"JAX_PLATFORMS": "cpu"}
+        found: dict[str, str | None] = {}
+        # Setting both names is an error, so keep to the one that the user chose.
+        name = _OLD_FRACTION if _OLD_FRACTION in environment else "XLA_CLIENT_MEM_FRACTION"
+        if grant.caps is None:
+            found[name] = environment.get(name, "0.95")  # Its default would leave a quarter of the card unused.
+        else:
+            # It rounds up to 2 MiB, so aim just below.
+            fraction = min((cap - (1 << 20)) / total for cap, total in zip(grant.caps, grant.totals, strict=True))
+            found[name] = environment[name] if _at_most(environment.get(name), fraction) else repr(fraction)
+            if environment.get("XLA_PYTHON_CLIENT_ALLOCATOR", "bfc").lower() not in ("default", "bfc"):
+                found["XLA_PYTHON_CLIENT_ALLOCATOR"] = None
+            if environment.get("TF_GPU_ALLOCATOR", "").startswith("cuda_malloc"):
+                found["TF_GPU_ALLOCATOR"] = None
+        grows = environment.get(_PREALLOCATE) in ("false", "False", "0")
+        if grant.growth is not None and grant.growth != grows:
+            found[_PREALLOCATE] = str(not grant.growth).lower()
+        return found
+
+    def too_late(self, grant: Grant | None) -> str:
+        return "its backends were started by a first array, or by `jax.devices`" if self.started() else ""
+
+    def limit(self, grant: Grant | None) -> None:
+        if grant is None:  # The variable is read at import, and that may be past.
+            sys.modules["jax"].config.update("jax_platforms", "cpu")
+
+    def read_limits(self) -> list[int | None]:
+        return [(device.memory_stats() or {}).get("bytes_limit") for device in _gpus()]
+
+    def reaches_gpu(self) -> bool | None:
+        return bool(_gpus()) if self.started() else None
+
+    def holds_gpu(self) -> bool:
+        return bool(self.reaches_gpu())
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        kinds = (sys.modules["jax"].errors.JaxRuntimeError, ValueError)
+        return isinstance(error, kinds) and str(error).startswith("RESOURCE_EXHAUSTED") and self.holds_gpu()
+
+    def dtype_name(self, tensor: Any) -> str:
+        return str(tensor.dtype) if len(tensor.devices()) == 1 else ""
+
+    def export_on_gpu(self, tensor: Any) -> Exported:
+        return Exported(tensor.block_until_ready().__dlpack__(), tensor.__dlpack_device__()[1])
+
+    def takes_from_gpu(self, dtype: str) -> bool:
+        known = dtype in DLPACK_DTYPES | {"bfloat16"}
+        return known and str(sys.modules["jax"].dtypes.canonicalize_dtype(dtype)) == dtype and bool(_gpus())
+
+    def from_gpu(self, exported: Exported, copy: bool) -> Any:
+        import jax
+
+        shared = jax.dlpack.from_dlpack(exported)
+        return jax.device_put(shared, shared.device, may_alias=False).block_until_ready()
+
     def is_tensor(self, value: object) -> bool:
         import jax
 
         return isinstance(value, jax.Array)
 
     def on_gpu(self, tensor: Any) -> bool:
-        return any(device.platform == "gpu" for device in tensor.devices())
+        traced = isinstance(tensor, sys.modules["jax"].core.Tracer)
+        return not traced and any(device.platform == "gpu" for device in tensor.devices())
 
     def to_numpy(self, tensor: Any) -> Array:
         import jax
@@ -86,6 +146,17 @@ class Jax(Adapter):
 
     def setting_of(self, variable: str) -> str | None:
         return variable.lower()
+
+
+def _at_most(text: str | None, fraction: float) -> bool:
+    try:
+        return float(text or "") <= fraction
+    except ValueError:
+        return False
+
+
+def _gpus() -> list[Any]:
+    return [device for device in sys.modules["jax"].local_devices() if device.platform == "gpu"]
 
 
 def _pytree_nodes() -> Any:

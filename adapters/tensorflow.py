@@ -2,16 +2,25 @@
 
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from coexist.adapter import ALIGNMENT, Adapter, Array, aligned_copy, no_such_dtype
-from coexist.errors import TransferError
+from coexist.adapter import ALIGNMENT, Adapter, Array, Exported, Grant, aligned_copy, no_such_dtype
+from coexist.errors import BudgetError, TransferError
 
 _BUILD_IT_THERE = "It lives in this process's TensorFlow runtime. Build it inside the function that uses it."
+_DEVICES_LISTED = (
+    "`tf.test.is_gpu_available`, `tf.test.gpu_device_name` or `device_lib.list_local_devices` has set up its devices"
+)
+_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
+_FEWEST_CORES = "TF_MIN_GPU_MULTIPROCESSOR_COUNT"
+_GPU_DTYPES = {"bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int64"}
+
+_own_sessions = 0
 
 
 class TensorFlow(Adapter):
@@ -21,11 +30,90 @@ class TensorFlow(Adapter):
     libraries = ("tensorflow_datasets", "tensorflow_hub", "tensorflow_text")
     # Importing it imports Keras, and JAX where that is installed.
     import_variables = ("TF_", "XLA_", "KERAS_", "JAX_", "AUTOGRAPH_", "PROTOCOL_BUFFERS_")
-    immutable = True
+    immutable = preallocates = needs_primary_context = True
+
+    def __init__(self) -> None:
+        self._limits: list[int | None] = []
 
     def started(self) -> bool:
+        return bool(self.too_late(None))
+
+    def variables(self, grant: Grant | None, environment: Mapping[str, str]) -> dict[str, str | None]:
+        if grant is None:
+            # No GPU has this many. Unlike `set_visible_devices`, it binds a Session with a config of its own too.
+            return {_FEWEST_CORES: "1000000"}
+        found: dict[str, str | None] = {}
+        if grant.caps is not None and environment.get("TF_GPU_ALLOCATOR", "").startswith(
+            ("cuda_malloc", "memory_guard")
+        ):
+            found["TF_GPU_ALLOCATOR"] = None
+        if grant.growth is not None:
+            found[_GROWTH] = str(grant.growth).lower()
+        return found
+
+    def too_late(self, grant: Grant | None) -> str:
         context = _eager().context_safe()
-        return context is not None and context._context_handle is not None
+        if context is not None and context._context_handle is not None:
+            return "its runtime was started by a first tensor, variable, dataset or model, or by `list_logical_devices`"
+        if _sessions_made() > _own_sessions:
+            return "a `tf.compat.v1.Session` has set up its devices"
+        return ""
+
+    def limit(self, grant: Grant | None) -> None:
+        import tensorflow as tf
+
+        if grant is None:
+            if _eager().context()._physical_devices is not None:  # It has already looked, and remembers.
+                tf.config.set_visible_devices([], "GPU")
+        elif grant.caps is not None and tf.config.list_physical_devices("GPU"):
+            limits = _session_limits(grant.caps)
+            if limits != list(grant.caps):
+                raise BudgetError(f"It is too late to limit tensorflow: {_DEVICES_LISTED}. Set the budget before that.")
+            self._limits = list(limits)
+
+    def read_limits(self) -> list[int | None]:
+        return self._limits or [None] * len(sys.modules["tensorflow"].config.list_physical_devices("GPU"))
+
+    def reaches_gpu(self) -> bool:
+        return bool(sys.modules["tensorflow"].config.list_physical_devices("GPU"))
+
+    def holds_gpu(self) -> bool:
+        devices = _eager().context()._context_devices
+        return any("GPU" in name for name in devices) if devices else self.started() and _FEWEST_CORES not in os.environ
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        errors = sys.modules["tensorflow"].errors
+        if isinstance(error, errors.InternalError):  # How a copy to a full GPU fails.
+            return "Dst tensor is not initialized" in str(error)
+        on_host = "allocator cpu" in str(error) or "allocator mklcpu" in str(error) or "open files" in str(error)
+        return isinstance(error, errors.ResourceExhaustedError) and not on_host
+
+    def dtype_name(self, tensor: Any) -> str:
+        import tensorflow as tf
+
+        if not isinstance(tensor, tf.Tensor | tf.Variable) or tf.is_symbolic_tensor(tensor):
+            return ""
+        # An int32 tensor that is labelled GPU may be in host memory.
+        return str(tensor.dtype.name) if "GPU" in tf.convert_to_tensor(tensor).backing_device else ""
+
+    def export_on_gpu(self, tensor: Any) -> Exported:
+        import tensorflow as tf
+
+        tensor = tf.convert_to_tensor(tensor)
+        return Exported(tf.experimental.dlpack.to_dlpack(tensor), int(tensor.backing_device.rpartition(":")[2]))
+
+    def takes_from_gpu(self, dtype: str) -> bool:
+        # Its kernels expect int32 on the host, and it has no GPU copy for the smaller or unsigned kinds.
+        return dtype in _GPU_DTYPES and bool(sys.modules["tensorflow"].config.list_logical_devices("GPU"))
+
+    def from_gpu(self, exported: Exported, copy: bool) -> Any:
+        import tensorflow as tf
+
+        shared = tf.experimental.dlpack.from_dlpack(exported.capsule)
+        with tf.device(f"GPU:{exported.device}"):
+            own = tf.raw_ops.DeepCopy(x=shared)
+        tf.experimental.dlpack.to_dlpack(own)  # An export waits for the device, and `shared` must last till then.
+        return own
 
     def would_take_gpu(self) -> bool:
         if not self.imported():
@@ -124,6 +212,32 @@ class TensorFlow(Adapter):
 
 def _eager() -> Any:
     return sys.modules["tensorflow.python.eager.context"]
+
+
+def _sessions_made() -> int:
+    return int(sys.modules["tensorflow.python.client.session"]._python_session_create_counter.get_cell().value())
+
+
+def _session_limits(caps: tuple[int, ...]) -> list[int]:
+    """Ask for these caps, and return those in force.
+
+    There is one allocator for each GPU, and whoever makes it fixes its limit. A throwaway Session does that and
+    leaves the eager runtime unstarted, so the usual `set_memory_growth` lines in the user's code still pass.
+    """
+    global _own_sessions
+    import tensorflow as tf
+
+    context = _eager().context()
+    # The thread pools are made now too, and made once.
+    config = tf.compat.v1.ConfigProto(
+        intra_op_parallelism_threads=context._intra_op_parallelism_threads,
+        inter_op_parallelism_threads=context._inter_op_parallelism_threads,
+    )
+    for cap in caps:
+        config.gpu_options.experimental.virtual_devices.add(memory_limit_mb=[cap >> 20])
+    _own_sessions += 1
+    with tf.compat.v1.Session(graph=tf.Graph(), config=config) as session:
+        return [device.memory_limit_bytes for device in session.list_devices() if device.device_type == "GPU"]
 
 
 @functools.cache

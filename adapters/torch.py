@@ -3,13 +3,25 @@
 import collections
 import functools
 import io
+import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from coexist.adapter import Adapter, Array, aligned_copy, dtype_named, no_such_dtype
+from coexist.adapter import (
+    ALIGNMENT,
+    DLPACK_DTYPES,
+    Adapter,
+    Array,
+    Exported,
+    Grant,
+    aligned_copy,
+    dtype_named,
+    no_such_dtype,
+)
 from coexist.errors import TransferError
 
 # Parents before children, and the old flags before the new: setting one resets those after it.
@@ -24,6 +36,8 @@ _FLAGS = (
     *("cublas_allow_fp16_accumulation", "deterministic_fill_uninitialized_memory"),
     *("cublas_allow_fp16_reduced_precision_reduction", "cublas_allow_bf16_reduced_precision_reduction"),
 )
+
+_FRACTION_KEY = re.compile(r"per_process_memory_fraction\s*:\s*([0-9]*\.?[0-9]+)")
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
@@ -40,6 +54,86 @@ class Torch(Adapter):
 
     def started(self) -> bool:
         return bool(sys.modules["torch"].cuda.is_initialized())
+
+    def variables(self, grant: Grant | None, environment: Mapping[str, str]) -> dict[str, str | None]:
+        if grant is not None and grant.caps is None:
+            return {}
+        found: dict[str, str | None] = {"PYTORCH_NO_CUDA_MEMORY_CACHING": None}  # With no pool there is no cap.
+        name, fraction = _own_fraction(environment)
+        if grant and grant.caps and fraction is not None and fraction * grant.totals[0] > grant.caps[0]:
+            keys = [key for key in environment[name].split(",") if not _FRACTION_KEY.search(key)]
+            found[name] = ",".join(keys) or None
+        return found
+
+    def too_late(self, grant: Grant | None) -> str:
+        cuda = sys.modules["torch"].cuda
+        if not self.started():
+            return ""
+        cuda.empty_cache()
+        for device in range(cuda.device_count()):
+            if (held := cuda.memory_reserved(device)) > (grant.caps[device] if grant and grant.caps else 0):
+                return f"its tensors already hold {held >> 20:,} MiB of GPU {device}"
+        return ""
+
+    def limit(self, grant: Grant | None) -> None:
+        cuda = sys.modules["torch"].cuda
+
+        def set_fractions() -> None:
+            own = _own_fraction(os.environ)[1] or 1.0
+            for device in range(sys.modules["torch"]._C._cuda_getDeviceCount()):
+                cap = grant.caps[device] if grant and grant.caps else 0
+                cuda.set_per_process_memory_fraction(
+                    min(own, cap / cuda.get_device_properties(device).total_memory), device
+                )
+
+        if grant is None or grant.caps is not None:
+            cuda._lazy_call(set_fractions)  # When CUDA starts, and so before any allocation.
+
+    def hide_gpu(self) -> None:
+        sys.modules["torch"].cuda.is_available = lambda: False
+
+    def read_limits(self) -> list[int | None]:
+        cuda = sys.modules["torch"].cuda
+        if not cuda.is_available():
+            return []
+        cuda.init()
+        return [
+            int(cuda.get_per_process_memory_fraction(device) * cuda.get_device_properties(device).total_memory)
+            for device in range(cuda.device_count())
+        ]
+
+    def reaches_gpu(self) -> bool:
+        return bool(sys.modules["torch"].cuda.is_available())
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        # The second is the driver's own refusal, as when there is no room for the context.
+        return isinstance(error, sys.modules["torch"].cuda.OutOfMemoryError) or (
+            isinstance(error, RuntimeError) and str(error).startswith("CUDA error: out of memory")
+        )
+
+    def dtype_name(self, tensor: Any) -> str:
+        return "" if _not_dense(tensor) else str(tensor.dtype).removeprefix("torch.")
+
+    def export_on_gpu(self, tensor: Any) -> Exported:
+        import torch
+
+        ready = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        ready = ready.clone() if ready.data_ptr() % ALIGNMENT else ready
+        torch.cuda.current_stream(ready.device).synchronize()
+        return Exported(torch.utils.dlpack.to_dlpack(ready), ready.device.index)
+
+    def takes_from_gpu(self, dtype: str) -> bool:
+        return dtype in DLPACK_DTYPES | {"bfloat16"} and self.reaches_gpu()
+
+    def from_gpu(self, exported: Exported, copy: bool) -> Any:
+        import torch
+
+        shared = torch.from_dlpack(exported.capsule)
+        if not copy:
+            return shared
+        own = shared.clone()
+        torch.cuda.current_stream(own.device).synchronize()
+        return own
 
     def is_tensor(self, value: object) -> bool:
         import torch
@@ -158,6 +252,13 @@ class Torch(Adapter):
             torch.seed()
         else:
             torch.manual_seed(seed)
+
+
+def _own_fraction(environment: Mapping[str, str]) -> tuple[str, float | None]:
+    """The variable that torch reads, for the first wholly hides the second, and the user's own cap in it."""
+    name = "PYTORCH_CUDA_ALLOC_CONF" if "PYTORCH_CUDA_ALLOC_CONF" in environment else "PYTORCH_ALLOC_CONF"
+    match = _FRACTION_KEY.search(environment.get(name, ""))
+    return name, float(match[1]) if match else None
 
 
 @functools.cache

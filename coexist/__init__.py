@@ -1,6 +1,8 @@
 """Let TensorFlow, PyTorch, CuPy, JAX and other CUDA libraries share a GPU."""
 
-from coexist.api.launch import launch, task
+from coexist.api.launch import launch, plan
+from coexist.api.partition import partition
+from coexist.api.task import task
 from coexist.api.worker import Worker
 from coexist.errors import (
     BudgetError,
@@ -26,5 +28,7 @@ __all__ = [
     "convert",
     "empty",
     "launch",
+    "partition",
+    "plan",
     "task",
 ]

@@ -1,5 +1,6 @@
 """The interface through which coexist learns about a framework."""
 
+import dataclasses
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,17 @@ Array = NDArray[Any]
 
 # TensorFlow aborts the process on a buffer that is aligned to less, and JAX copies it.
 ALIGNMENT = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Grant:
+    """A framework's part of the GPUs that its process sees. Each tuple has an entry for each, in bytes."""
+
+    totals: tuple[int, ...]
+    #: Whole multiples of 2 MiB. None means no cap.
+    caps: tuple[int, ...] | None = None
+    #: Whether to take memory as it is needed. None leaves that to the user's own variables, and else means no.
+    growth: bool | None = None
 
 
 class Adapter:
@@ -32,6 +44,12 @@ class Adapter:
     import_variables: tuple[str, ...] = ()
     #: Whether its tensors promise never to change.
     immutable = False
+    #: Whether it takes its memory at once and keeps it. Such a one has `allow_growth`, and as a guest uses the CPU.
+    preallocates = False
+    #: Whether it makes a CUDA context of its own, and so must never share a process.
+    own_context = False
+    #: Whether it replaces any other context that it finds current.
+    needs_primary_context = False
 
     def __repr__(self) -> str:
         return f"<coexist adapter for {self.name}>"
@@ -56,6 +74,54 @@ class Adapter:
     def would_take_gpu(self) -> bool:
         """Whether making a first tensor here would start CUDA, supposing that there is a GPU."""
         return False
+
+    # Budgets. A grant of None keeps the framework off the GPU. Only `variables` runs before the import.
+
+    def variables(self, grant: Grant | None, environment: Mapping[str, str]) -> dict[str, str | None]:
+        """Variables to set, or with None to unset. The user is warned of any of their own that this changes."""
+        return {}
+
+    def too_late(self, grant: Grant | None) -> str:
+        """What has happened in this process that rules the grant out, if anything has."""
+        return ""
+
+    def limit(self, grant: Grant | None) -> None:
+        """Put the grant in force, with no CUDA context if that is possible. Overriding this promises a cap."""
+
+    def hide_gpu(self) -> None:
+        """Beyond `limit(None)`, make code that asks whether there is a GPU choose the CPU."""
+
+    def read_limits(self) -> list[int | None] | None:
+        """Start on the GPUs, and return the cap that the framework reports on each that it reaches."""
+        return None
+
+    def reaches_gpu(self) -> bool | None:
+        """None if it cannot be told yet without making a context."""
+        return None
+
+    def holds_gpu(self) -> bool:
+        """Whether it has started on a GPU in this process."""
+        return False
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return False
+
+    # Tensors on a GPU, between frameworks in one process.
+
+    def dtype_name(self, tensor: Any) -> str:
+        """NumPy's name for the dtype of a tensor that `export_on_gpu` can export, and otherwise empty."""
+        return ""
+
+    def export_on_gpu(self, tensor: Any) -> "Exported":
+        """The tensor with all work on it finished: itself, or a copy if it is not C-ordered and aligned."""
+        raise NotImplementedError
+
+    def takes_from_gpu(self, dtype: str) -> bool:
+        return False
+
+    def from_gpu(self, exported: "Exported", copy: bool) -> Any:
+        """A tensor over that memory or, with `copy`, a finished copy in the framework's own pool."""
+        raise NotImplementedError
 
     # Values. Except for `from_numpy`, these see only instances of the framework's own classes.
 
@@ -116,6 +182,26 @@ class Adapter:
 
     def seed(self, seed: int | None) -> None:
         """Seed a new worker. With None, make sure that it does not repeat its template's other workers."""
+
+
+#: The dtypes that every framework's DLPack handles.
+DLPACK_DTYPES = frozenset(
+    {"bool", "float16", "float32", "float64", "complex64", "complex128"}
+    | {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+)
+
+
+class Exported:
+    """A DLPack capsule of the legacy kind, over GPU memory that is ready: it needs no stream."""
+
+    def __init__(self, capsule: Any, device: int) -> None:
+        self.capsule, self.device = capsule, device
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 2, self.device  # kDLCUDA
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -60,29 +60,48 @@ def is_installed(module: str) -> bool:
     return sys.modules.get(package) is not None or importlib.util.find_spec(package) is not None
 
 
+def require_installed(framework: str) -> None:
+    if is_installed(adapter_for(framework).modules[0]):
+        return
+    if framework in adapters():
+        raise ConfigError(f"{framework} is not installed for {sys.executable}. Install it there.")
+    raise _unknown(framework)
+
+
+def is_cappable(framework: str) -> bool:
+    return type(adapter_for(framework)).limit is not Adapter.limit
+
+
+def names() -> dict[str, Adapter]:
+    """Every name by which a user may mean a known framework."""
+    known = {alias: adapter for adapter in adapters().values() for alias in (adapter.name, *adapter.aliases)}
+    return known | {NUMPY: adapter_for(NUMPY)}
+
+
 def resolve(name: object) -> str:
-    """The installed framework that a user means by `name`."""
+    """The framework that a user means by `name`. Another interpreter may have one that this one lacks."""
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.strip().split(".")):
         raise ConfigError(f"A framework is given by name, such as 'torch'; got {name!r}.")
-    known = {alias: adapter for adapter in adapters().values() for alias in (adapter.name, *adapter.aliases)}
     name = name.strip()
-    if name.lower() == NUMPY:
-        return NUMPY
-    if adapter := known.get(name.lower()):
-        for needed in (adapter, adapter_for(adapter.backend())):
-            if not is_installed(needed.modules[0]):
-                raise ConfigError(f"{needed.name} is not installed for {sys.executable}. Install it there.")
+    if adapter := names().get(name.lower()):
         return adapter.backend()
-    if is_installed(name):
-        return name
-    raise ConfigError(
-        f"{name!r} is neither a known framework nor an importable module.{suggestion(name, [*known, NUMPY])}"
-    )
+    if not is_installed(name) and nearest(name, list(names())):
+        raise _unknown(name)
+    return name
+
+
+def _unknown(name: str) -> ConfigError:
+    hint = suggestion(name, list(names()))
+    return ConfigError(f"{name!r} is neither a known framework nor an importable module.{hint}")
+
+
+def nearest(word: str, choices: list[str]) -> str | None:
+    import difflib
+
+    return next(iter(difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7)), None)
 
 
 def suggestion(word: str, choices: list[str]) -> str:
     """A sentence, with a space before it, that leads from a wrong word to the right ones."""
-    import difflib
-
-    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else f" Choose from: {', '.join(sorted(choices))}."
+    found = nearest(word, choices)
+    return f" Did you mean {found!r}?" if found else f" Choose from: {', '.join(sorted(choices))}."

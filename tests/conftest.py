@@ -1,17 +1,45 @@
 import gc
 import importlib
+import os
 import sys
+import textwrap
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 import coexist
 import support
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", metavar="REPORT", help="run tests/gpu on the hardware, and write this JSON report")
+
+
+def pytest_configure(config):
+    """The machine's own GPUs and config file must not decide a result."""
+    os.environ.pop("COEXIST_CONFIG", None)
+    os.environ["XDG_CONFIG_HOME"] = os.devnull
+    coexist.config.SYSTEM_FILE = os.path.join(os.devnull, "coexist.toml")
+    if not config.getoption("--real-gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        from hypothesis import HealthCheck, settings
+
+        settings.register_profile(
+            "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+        )
+        settings.load_profile("seeded")
+
+
+@pytest.fixture
+def config_file(tmp_path, monkeypatch):
+    """Writes the file that COEXIST_CONFIG names."""
+
+    def write(content):
+        path = tmp_path / "coexist.toml"
+        path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+        monkeypatch.setenv("COEXIST_CONFIG", str(path))
+        return path
+
+    return write
 
 
 @pytest.fixture(autouse=True)

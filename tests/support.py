@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from coexist.broker import bookings
 from coexist.process import templates
 from coexist.transport import shared
 
@@ -71,6 +72,7 @@ def holdings():
     children = psutil.Process().children(recursive=True)
     return {
         *(f"process {child.pid}" for child in children if child.pid not in kept_pids),
+        *(f"booking {id(booking)}" for booking in bookings._live),
         *(f"mapping {inode}" for inode in arena_mappings() if inode not in kept_inodes),
         *(
             f"descriptor {fd} {target}"
@@ -82,7 +84,7 @@ def holdings():
 
 def python(*arguments, env=None, check=True, **options):
     """Run a new interpreter that can import these helpers and toyflow."""
-    path = os.pathsep.join(filter(None, [str(TESTS), str(TESTS / "toyflow"), (env or {}).get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(TESTS), str(TESTS / "toyflow"), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, **(env or {}), "PYTHONPATH": path},

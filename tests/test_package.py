@@ -62,6 +62,7 @@ def test_the_leak_check_sees_a_leak():
             "process",
             "mapping",
             "descriptor",
+            "booking",
         }
     assert result.all()
 

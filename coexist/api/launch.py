@@ -1,88 +1,96 @@
-"""`launch` and `task`: functions in fresh processes."""
+"""`launch` runs functions at the same time in fresh processes, and `plan` says how it would."""
 
 import contextlib
 import dataclasses
 import functools
+import math
 import queue
 import threading
-import types
-from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, overload
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from coexist.api.options import Options, parse_timeout
-from coexist.api.runner import Job, Runner, warn
+from coexist import config
+from coexist.api.remarks import warn
+from coexist.api.runner import Job, Runner, name_of, run_setup
+from coexist.api.task import split_options
+from coexist.broker import bookings
+from coexist.broker.plans import Plan
+from coexist.config import Config
+from coexist.options import Options, parse_mode, parse_named, parse_timeout
+from coexist.process.messages import Lane
+from coexist.transport.values import Destination
 
-P = ParamSpec("P")
-
-
-class Task(Generic[P]):
-    """A function with options. Calling it runs it in a fresh process."""
-
-    __wrapped__: Callable[P, Any]
-
-    def __init__(self, function: Callable[P, Any], options: Options) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self.options = options
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        with contextlib.closing(Runner(self.options)) as runner:
-            return runner.run(runner.prepare(self.__wrapped__, args, kwargs))
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __repr__(self) -> str:
-        return f"<coexist.task {self.__wrapped__!r}, {self.options}>"
+_Work = list[tuple[Runner, Any]]
 
 
-@overload
-def task(fn: Callable[P, Any], /, **options: Any) -> Task[P]: ...
-@overload
-def task(**options: Any) -> Callable[[Callable[P, Any]], Task[P]]: ...
-def task(fn: Any = None, /, **options: Any) -> Any:
-    """`fn` with options, for `launch`. Calling it runs it in a fresh process. It is also a decorator."""
-    parsed = Options.parse(options)
-    if fn is None:
-        return functools.partial(task, **options)
-    if not callable(fn):
-        hint = f" For a framework, write task(framework={fn!r})." if isinstance(fn, str) else ""
-        raise TypeError(f"task takes a function, and got {type(fn).__name__}.{hint}")
-    function, inner = split_options(fn)
-    return Task(function, dataclasses.replace(inner, **{name: getattr(parsed, name) for name in options}))
+def plan(*fns: Callable[[], Any], mode: str | None = None) -> Plan:
+    """What `launch` would do now, and why. It runs none of the functions, and reserves nothing."""
+    settings = _settings(mode)
+    return bookings.plan([runner.request for runner, _ in _runners(fns, settings, None)], settings, settings.mode)
 
 
-def split_options(function: Any) -> tuple[Any, Options]:
-    """The plain function and its options, looking under `functools.partial` and bound methods."""
-    if isinstance(function, Task):
-        return function.__wrapped__, function.options
-    if type(function) is functools.partial:
-        inner, options = split_options(function.func)
-        if inner is not function.func:
-            return functools.partial(inner, *function.args, **function.keywords), options
-    if isinstance(function, types.MethodType) and isinstance(function.__func__, Task):
-        return types.MethodType(function.__func__.__wrapped__, function.__self__), function.__func__.options
-    return function, Options()
+def launch(*fns: Callable[[], Any], mode: str | None = None, timeout: float | None = None) -> tuple[Any, ...]:
+    """Run the functions at the same time in fresh processes, and return their results in order.
 
-
-def launch(*fns: Callable[[], Any], timeout: float | None = None) -> tuple[Any, ...]:
-    """Run the functions at the same time, each in a fresh process, and return their results in order.
-
-    The first failure stops the others and is raised. Either way, the processes have been reaped by then.
-    `timeout` limits each function, start-up aside; a task's own holds too, if it is shorter.
+    The first failure stops the others and is raised. Either way, the processes have been reaped by then, and
+    their GPU memory is free. `timeout` limits each function, start-up aside; so does a task's own.
     """
-    limit = None if timeout is None else parse_timeout(timeout)
+    settings = _settings(mode)
+    work = _runners(fns, settings, None if timeout is None else parse_named("timeout", parse_timeout, timeout))
     with contextlib.ExitStack() as cleanup:
-        work = []
+        made, booked = bookings.book([runner.request for runner, _ in work], settings, settings.mode)
+        for booking in booked:
+            cleanup.callback(booking.release)
+        for remark in made.warnings:
+            warn(remark)
+        if made.mode == "partition":
+            jobs = [_share_a_process(work, booked[0], settings)]
+        else:
+            jobs = [(runner, runner.prepare(function)) for runner, function in work]
         remarks: list[str] = []
-        cleanup.callback(lambda: [warn(remark) for remark in remarks])
-        for fn in fns:
-            function, options = split_options(fn)
-            limits = [seconds for seconds in (limit, options.timeout) if seconds is not None]
-            runner = Runner(dataclasses.replace(options, timeout=min(limits, default=None)))
+        for (runner, _), booking in zip(jobs, booked, strict=True):
+            runner.booking, runner.warn = booking, remarks.append
             cleanup.callback(runner.close)
-            runner.warn = remarks.append
-            work.append((runner, runner.prepare(function)))
-        return _run_together(work)
+        try:
+            results = _run_together(jobs)
+        finally:
+            for remark in dict.fromkeys(remarks):
+                warn(remark)
+    return tuple(results[0]) if made.mode == "partition" else results
+
+
+def _settings(mode: str | None) -> Config:
+    settings = config.load()
+    return settings if mode is None else dataclasses.replace(settings, mode=parse_named("mode", parse_mode, mode))
+
+
+def _runners(fns: Sequence[Any], settings: Config, timeout: float | None) -> _Work:
+    work = []
+    for function, options in map(split_options, fns):
+        runner = Runner(name_of(function), options, settings)
+        runner.decide(function)
+        shorter = min(filter(None, (timeout, runner.request.timeout)), default=None)
+        runner.request = dataclasses.replace(runner.request, timeout=shorter)
+        work.append((runner, function))
+    return work
+
+
+def _share_a_process(work: _Work, booking: bookings.Booking, settings: Config) -> tuple[Runner, Job]:
+    request = booking.placement.request
+    frameworks = tuple(dict.fromkeys(name for runner, _ in work for name in runner.frameworks))
+    setups = dict.fromkeys(runner.options.setup for runner, _ in work if runner.options.setup)
+    setup = functools.partial(run_setup, *setups) if setups else None
+    # The options that must agree have been checked, so the config file has no more to say.
+    shared = Runner(request.name, Options(frameworks or None, python=request.python, setup=setup), Config())
+    lanes = tuple(Lane(runner.request.name, runner.request.timeout) for runner, _ in work)
+    # The worker times each function. This is for one that never lets go of the GIL.
+    shared.request = dataclasses.replace(request, timeout=max(lane.timeout or math.inf for lane in lanes))
+    shared.booking = booking
+    jobs = [
+        shared.prepare(function, destination=Destination(frameworks, lane=runner.frameworks))
+        for runner, function in work
+    ]
+    return shared, Job(request.name, [job.parcels.pop() for job in jobs], jobs[-1].settings, lanes=lanes)
 
 
 def _run_together(work: list[tuple[Runner, Job]]) -> tuple[Any, ...]:

@@ -1,20 +1,20 @@
 """Runs calls in a worker process, and starts a new process whenever the last one is gone."""
 
-import contextlib
 import functools
-import os
-import sys
-import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from coexist import registry
-from coexist.api.options import Options
+from coexist.api import allowances, remarks
+from coexist.broker import bookings, requests
 from coexist.capture import failures, frameworks, parcels, settings
 from coexist.capture.pickler import Reducers
+from coexist.config import Config
+from coexist.options import Options
+from coexist.process import enforcer, interpreters
 from coexist.process.handle import Process
-from coexist.process.messages import Request
+from coexist.process.messages import Allowance, Lane, Request
 from coexist.transport.link import Parcel
 from coexist.transport.pool import Pool
 from coexist.transport.values import Destination
@@ -26,27 +26,47 @@ class Job(NamedTuple):
     what: str
     parcels: list[Parcel]
     settings: settings.Settings
-    keeps: bool
+    keeps: bool = False
+    lanes: tuple[Lane, ...] = ()
 
 
 class Runner:
     """Any thread may `prepare` or `kill`. The rest is for one thread at a time."""
 
-    def __init__(self, options: Options, max_calls: int | None = None, reducers: Reducers | None = None) -> None:
-        self.options = options
-        self.frameworks = options.framework
+    def __init__(
+        self,
+        name: str,
+        options: Options,
+        config: Config,
+        max_calls: int | None = None,
+        reducers: Reducers | None = None,
+    ) -> None:
+        self.options, self._config = options, config
+        self.frameworks = options.framework or ()
+        self.request = self._request(name)
+        #: Its part of the GPUs, held until `close`. If none is given, the first process books one.
+        self.booking: bookings.Booking | None = None
         self.process: Process | None = None
         #: Keys of held objects that the worker can drop. Finalisers add to it.
         self.released: deque[int] = deque()
+        #: `launch` replaces this, so that warnings come from the thread, and the line, that called it.
+        self.warn: Callable[[str], None] = remarks.warn
         self._max_calls, self._reducers = max_calls, reducers
         self._pool = Pool()
+        self._allowance: Allowance | None = None
         self._first_settings: settings.Settings = {}
         self._seeds: settings.Seeds | None = None
         self._applied: settings.Settings = {}
+        self._warned: set[str] = set()
         self._calls = 0
-        self._killed = self._warned = False
-        #: `launch` replaces this, so that warnings come from the thread, and the line, that called it.
-        self.warn: Callable[[str], None] = warn
+        self._killed = False
+
+    def decide(self, *roots: Any, built: Any = None) -> None:
+        """Take the frameworks that these use, unless the worker has some."""
+        if not self.frameworks:
+            self.frameworks = frameworks.used_by(*roots, self.options.setup, every_method_of=built)
+            if self.frameworks and self.booking is None:
+                self.request = self._request(self.request.name)
 
     def prepare(
         self,
@@ -57,31 +77,32 @@ class Runner:
         what: str = "",
         keeps: bool = False,
         shown: int = 0,
+        destination: Destination | None = None,
     ) -> Job:
-        """`shown` is the index of the first argument that the user wrote."""
-        if not callable(function):
-            raise TypeError(f"Expected a function, got {type(function).__name__}. Pass it without calling it.")
+        """`shown` is the index of the first argument that the user wrote. With `keeps`, the one before is run."""
         what, kwargs = what or name_of(function), kwargs or {}
-        if not self.frameworks:
-            built = args[shown - 1] if keeps and shown else None
-            self.frameworks = frameworks.used_by(function, args, kwargs, self.options.setup, every_method_of=built)
-        labels = {what: args[shown - 1] if keeps and shown else function}
-        labels |= {f"{what}'s args[{index}]": value for index, value in enumerate(args[shown:])}
+        subject = args[shown - 1] if keeps else function
+        self.decide(function, args, kwargs, built=subject if keeps else None)
+        labels = {what: subject} | {f"{what}'s args[{index}]": value for index, value in enumerate(args[shown:])}
         labels |= {f"{what}'s argument {name}": value for name, value in kwargs.items()}
-        destination = Destination(self.frameworks)
+        destination = destination or Destination(self.frameworks)
         parcel = parcels.pack((function, args, kwargs), self._pool, destination, labels, self._reducers)
         if self._seeds is None:
-            self._first_settings = settings.read(self.options.env)
+            self._first_settings = self._settings(None)
             self._seeds = settings.draw_seeds()
-        return Job(what, [parcel], settings.read(self.options.env, self.frameworks or None), keeps)
+        return Job(what, [parcel], self._settings(self.frameworks or None), keeps)
 
     def start(self, environment: Mapping[str, str] | None = None) -> Process:
         """The present process, or a new one that may still be starting."""
         if self.process is not None and self.process.has_died():
             self.end_process()
         if self.process is None:
+            if self.booking is None:
+                plan, [self.booking] = bookings.book([self.request], self._config, "isolate")
+                self._warn_once(plan.warnings)
+            self._allowance = allowances.allowance_of(self.booking, self._config)
             imports = tuple(name for name in self.frameworks if name != registry.NUMPY)
-            self.process = Process(imports, environment or settings.read(self.options.env, ())["environment"])
+            self.process = Process(imports, environment or self._settings(())["environment"], self.request.python)
             self._applied, self._calls = {}, 0
             if self._killed:
                 self.process.kill()
@@ -89,15 +110,15 @@ class Runner:
 
     def run(self, job: Job) -> Any:
         process = self.start(job.settings["environment"])
-        if not self._applied and self.options.setup is not None:
-            try:
-                setup = self.prepare(_run_setup, [self.options.setup], what="setup", keeps=True, shown=1)
+        if not self._applied and (self.options.setup or self._allowance):
+            try:  # By itself, since no call may run in a process where either has failed.
+                setup = self.prepare(run_setup, [self.options.setup], what="setup", keeps=True, shown=1)
                 self._exchange(process, setup._replace(settings=job.settings), None)
             except BaseException:
                 self.end_process()
                 raise
         try:
-            return self._exchange(process, job, self.options.timeout)
+            return self._exchange(process, job, self.request.timeout)
         finally:
             self._calls += 1
             if self._calls == self._max_calls or process.ended:
@@ -115,49 +136,65 @@ class Runner:
             self.process = None
 
     def close(self) -> None:
-        self.end_process()
-        self._pool.abandon()
+        try:
+            self.end_process()
+        finally:
+            self._pool.abandon()
+            if self.booking is not None:
+                self.booking.release()
+
+    def _request(self, name: str) -> requests.Request:
+        request = requests.make(name, self.frameworks, self.options, self._config)
+        interpreters.check(request.python, self.frameworks)
+        return request
+
+    def _settings(self, of: tuple[str, ...] | None) -> settings.Settings:
+        return settings.read(
+            {**enforcer.replaced, **self.request.env}, interpreters.module_path(self.request.python), of
+        )
 
     def _exchange(self, process: Process, job: Job, timeout: float | None) -> Any:
-        wanted, seeds = job.settings, None
+        assert self.booking is not None and self._seeds is not None
+        wanted, seeds, allowance = job.settings, None, None
         if not self._applied:
-            assert self._seeds is not None
-            wanted = self._first_settings | wanted
+            wanted, allowance = self._first_settings | wanted, self._allowance
             seeds, self._seeds = self._seeds, settings.next_seeds(self._seeds)
             self._applied = {"environment": process.template.environment}
         changed = settings.changes(self._applied, wanted)
         self._applied |= wanted
         released = [self.released.popleft() for _ in range(len(self.released))]
-        request = Request(job.what, self.frameworks, changed, seeds, released, job.keeps)
+        request = Request(job.what, self.frameworks, changed, seeds, allowance, released, job.keeps, job.lanes)
         try:
             reply, packed = process.exchange(request, job.parcels, job.what, timeout)
         finally:
             job.parcels.clear()  # An exception's traceback would otherwise keep the blocks.
+        self.booking.pid = process.pid
         self.frameworks = self.frameworks or reply.frameworks
-        if reply.failure:
-            raise failures.unpack(reply.failure, packed)
-        if reply.lost_training and not self._warned:
-            self._warned = True
-            self.warn(
-                f"{job.what} changed the weights of a {reply.lost_training} in its worker, which has only a copy: "
-                "the caller's model is as it was. Return the model or its weights, or use `Worker.create`."
-            )
-        return parcels.unpack(packed[0], f"{job.what}'s result")
+        self._warn_once(reply.warnings)
+        if reply.failure is None:
+            return parcels.unpack(packed[0], f"{job.what}'s result")
+        if reply.out_of_memory and self._allowance:
+            grant = self._allowance.grants[reply.out_of_memory]
+            raise allowances.out_of_memory(
+                job.what, reply.out_of_memory, self.booking, grant, self._config
+            ) from failures.unpack(reply.failure, packed)
+        raise failures.unpack(reply.failure, packed)
+
+    def _warn_once(self, messages: Sequence[str]) -> None:
+        for message in messages:
+            if message not in self._warned:
+                self._warned.add(message)
+                self.warn(message)
 
 
 def name_of(function: Any) -> str:
+    if not callable(function):
+        raise TypeError(f"Expected a function, got {type(function).__name__}. Pass it without calling it.")
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__qualname__", None) or type(function).__qualname__)
 
 
-def _run_setup(setup: Callable[[], object]) -> None:
-    setup()
-
-
-def warn(message: str) -> None:
-    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith((package, contextlib.__file__)):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
+def run_setup(*setups: Callable[[], object] | None) -> None:
+    for setup in filter(None, setups):
+        setup()

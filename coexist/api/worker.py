@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
-from coexist.api.launch import split_options
-from coexist.api.options import Options
+from coexist import config
 from coexist.api.proxy import Held, Proxy, reduce_proxy
 from coexist.api.runner import Job, Runner, name_of
+from coexist.api.task import split_options
 from coexist.capture.pickler import Reducers
 from coexist.errors import ConfigError
+from coexist.options import Options
 from coexist.process import held
 
 _keys = itertools.count()
@@ -38,16 +39,18 @@ class Worker(Executor):
         self._max_calls = max_calls
         self._identity = object()
         reducers: Reducers = {Proxy: functools.partial(reduce_proxy, self._identity)}
-        self._runner = Runner(Options.parse({"framework": framework, **options}), max_calls, reducers)
+        self._runner = Runner(
+            "a Worker", Options.parse({"framework": framework, **options}), config.load(), max_calls, reducers
+        )
         self._owner_pid = os.getpid()
         self._turn = threading.RLock()
         self._queued: set[Future[Any]] = set()
         self._in_queue_thread = threading.local()
         self._queue = ThreadPoolExecutor(1, "coexist-worker", setattr, (self._in_queue_thread, "here", True))
         self._closed = False
+        weakref.finalize(self, _close_in_background, self._runner).atexit = False
         if self._runner.frameworks:
             self._runner.start()
-        weakref.finalize(self, _close_in_background, self._runner).atexit = False
 
     @property
     def pid(self) -> int:
@@ -152,8 +155,8 @@ class Worker(Executor):
         function, options = split_options(fn)
         if function is not fn:
             ours = vars(self._runner.options) | {"framework": self._runner.frameworks}
-            for name, value in vars(options).items():
-                if value != getattr(Options(), name) and value != ours[name]:
+            for name, value in options.given().items():
+                if value != ours[name]:
                     raise ConfigError(
                         f"The task {name_of(function)} asks for {name}={value!r}, but this worker has "
                         f"{ours[name]!r}. Give the option to the Worker, or call the task by itself."
@@ -171,3 +174,5 @@ def _close_in_background(runner: Runner) -> None:
     # A finaliser may run inside any lock, so it must not take one.
     if runner.process is not None and not runner.process.ended:
         _thread.start_new_thread(runner.close, ())
+    elif runner.booking is not None:
+        runner.booking.release()

@@ -32,7 +32,7 @@ class _Memo(Generic[T]):
         return last[1]
 
 
-def read() -> dict[str, dict[str, Any]]:
+def read(path: list[str]) -> dict[str, dict[str, Any]]:
     """Groups of settings. A group that has not changed is usually the same object as last time."""
     try:
         folder = os.getcwd()
@@ -44,7 +44,7 @@ def read() -> dict[str, dict[str, Any]]:
         "environment": _environment.get(getattr(os.environ, "_data", os.environ)),
         "python": {
             "folder": folder,
-            "path": [os.fspath(entry) for entry in sys.path],
+            "path": path,
             "argv": list(sys.argv),
             "recursion limit": sys.getrecursionlimit(),
             "warnings": _filters.get(warnings.filters),

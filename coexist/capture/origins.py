@@ -52,7 +52,7 @@ def is_library(name: object) -> bool:
         return False
     found = namespace(module)
     place = found.get("__file__") or next(iter(found.get("__path__") or ()), None)
-    return _is_installed_at(place) if isinstance(place, str) else found.get("__spec__") is not None
+    return is_installed_at(place) if isinstance(place, str) else found.get("__spec__") is not None
 
 
 def travels_by_value(name: object, frameworks: tuple[str, ...] | None) -> bool:
@@ -84,7 +84,7 @@ def _named_packages() -> dict[str, str]:
 
 
 @functools.cache
-def _is_installed_at(path: str) -> bool:
+def is_installed_at(path: str) -> bool:
     folders = [sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), *site.getsitepackages()]
     real = os.path.realpath(path)
     return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep)) or any(

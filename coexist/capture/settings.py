@@ -16,9 +16,9 @@ Settings = dict[str, dict[str, Any]]
 Seeds = dict[str, int]
 
 
-def read(env: Mapping[str, str], frameworks: tuple[str, ...] | None = None) -> Settings:
-    """The settings for a worker with the extra variables `env`: of all frameworks, or only of those given."""
-    found = interpreter.read()
+def read(env: Mapping[str, str | None], path: list[str], frameworks: tuple[str, ...] | None) -> Settings:
+    """The settings for a worker with these changes to the environment: of all frameworks, or of those given."""
+    found = interpreter.read([*filter(None, (env.get("PYTHONPATH") or "").split(os.pathsep)), *path])
     extra: dict[str, str] = {}
     for adapter in registry.adapters().values():
         if adapter.imported():
@@ -27,10 +27,8 @@ def read(env: Mapping[str, str], frameworks: tuple[str, ...] | None = None) -> S
                 found[adapter.name] = adapter.read_settings()
                 for variable in env:
                     found[adapter.name].pop(adapter.setting_of(variable) or "", None)
-    if "PYTHONPATH" in env:
-        found["python"]["path"][:0] = filter(None, env["PYTHONPATH"].split(os.pathsep))
     if extra or env:
-        found["environment"] = {**found["environment"], **extra, **env}
+        found["environment"] = {k: v for k, v in {**found["environment"], **extra, **env}.items() if v is not None}
     return found
 
 
@@ -102,6 +100,14 @@ class Receiver:
                 if adapter.name not in self._seeded:
                     self._seeded.add(adapter.name)
                     adapter.seed(self._seeds.get(adapter.name))
+
+    def thread_settings(self) -> Settings:
+        """For `adopt` in a new thread: some settings, such as Keras's policy, are each thread's own."""
+        return {adapter.name: adapter.read_settings() for adapter in registry.adapters().values() if adapter.imported()}
+
+    def adopt(self, settings: Settings) -> None:
+        for name, wanted in settings.items():
+            _apply_to(registry.adapter_for(name), wanted)
 
     def _drop_levels_of_imported(self) -> dict[str, Any]:
         imported = [key for key in self._levels if key[len("level ") :].partition(".")[0] in sys.modules]

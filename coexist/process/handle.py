@@ -2,11 +2,11 @@
 
 import atexit
 import contextlib
+import math
 import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ from typing import Any
 
 from coexist.errors import ConfigError, WorkerDied
 from coexist.process import output, templates
+from coexist.process.threads import timed_out
 from coexist.transport.link import Link, Parcel
 from coexist.transport.wire import Wire
 
@@ -26,7 +27,7 @@ _processes: weakref.WeakSet["Process"] = weakref.WeakSet()
 class Process:
     """Asks for the process and returns at once. One thread at a time uses it; any thread may `kill` it."""
 
-    def __init__(self, frameworks: tuple[str, ...], environment: Mapping[str, str]) -> None:
+    def __init__(self, frameworks: tuple[str, ...], environment: Mapping[str, str], python: str | None) -> None:
         self.pid: int | None = None
         self.exit_code: int | None = None
         self.ended = False
@@ -39,7 +40,7 @@ class Process:
                 wires.append(ours.enter_context(contextlib.closing(near)))
                 fds.append(theirs.enter_context(contextlib.closing(far)).fileno())
             fds += output.descriptors(theirs)
-            self.template = templates.request_worker(frameworks, environment, fds)
+            self.template = templates.request_worker(frameworks, environment, python, fds)
             ours.pop_all()
         self._status, self._link = wires[0], Link(wires[1])
         _processes.add(self)
@@ -52,7 +53,7 @@ class Process:
                 raise WorkerDied(self._why_no_start()) from None
             if isinstance(news, str):
                 names = " and ".join(self.template.frameworks) or "NumPy"
-                raise ConfigError(f"A worker for {names} cannot start in {sys.executable}:\n{news}")
+                raise ConfigError(f"A worker for {names} cannot start in {self.template.python}:\n{news}")
             self.pid = news
         if self._killed:
             raise WorkerDied("The worker was stopped as it started.")
@@ -69,8 +70,8 @@ class Process:
             self.wait_until_started()
             output.flush()  # What the caller printed first must appear first.
             self._link.send(note, parcels)
-            if timeout is not None and not self._link.wire.wait(timeout):
-                raise TimeoutError(f"{what} took more than timeout={timeout:g} seconds, and was stopped.")
+            if timeout is not None and timeout < math.inf and not self._link.wire.wait(timeout):
+                raise timed_out(what, timeout)
             return self._link.receive()
         except EOFError:
             self.end(1.0)  # Its socket closes a moment before it has an exit code.

@@ -2,27 +2,52 @@
 
 from typing import Any, NamedTuple
 
+from coexist.adapter import Grant
 from coexist.capture.settings import Seeds, Settings
 
 
+class Allowance(NamedTuple):
+    """A worker's part of the GPUs."""
+
+    #: What hides the other GPUs.
+    variables: dict[str, str]
+    uuids: tuple[str, ...]
+    #: A framework that is not here is a guest.
+    grants: dict[str, Grant]
+    #: The frameworks for which missing the GPU is an error.
+    required: frozenset[str]
+
+
+class Lane(NamedTuple):
+    """One of several functions that run at once."""
+
+    what: str
+    timeout: float | None
+
+
 class Request(NamedTuple):
-    """Its one parcel holds a function, its positional arguments and its keyword arguments."""
+    """Each of its parcels holds a function, its positional arguments and its keyword arguments."""
 
     what: str
     #: Empty while no call has shown which framework the worker is for.
     frameworks: tuple[str, ...]
     settings: Settings
+    #: Only in the first request, as is the allowance.
     seeds: Seeds | None
+    allowance: Allowance | None
     #: Held objects whose proxies have died.
     released: list[int]
     #: Whether what the function is given is meant to live on in the worker.
     keeps: bool
+    #: In partition mode, one for each parcel. Otherwise there is a single parcel.
+    lanes: tuple[Lane, ...]
 
 
 class Reply(NamedTuple):
     """Its parcels hold the result or, with `failure`, the exceptions."""
 
     failure: list[Any] | None
+    #: The framework that failed for want of GPU memory, if any.
+    out_of_memory: str
     frameworks: tuple[str, ...]
-    #: The class of a model that was trained in vain, if any.
-    lost_training: str
+    warnings: list[str]

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from coexist import driver, registry
 from coexist.capture import interpreter
-from coexist.process import worker
+from coexist.process import interpreters, worker
 from coexist.transport.wire import Wire
 
 _PR_SET_PDEATHSIG = 1
@@ -37,27 +37,25 @@ class Recipe(NamedTuple):
     idle_seconds: float
 
 
-def command(function: str, *arguments: str) -> list[str]:
+def command(python: str | None, function: str, fd: int) -> list[str]:
     """Runs a function of this module in a new interpreter that finds modules where this one does."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    program = (
-        f"import sys; n = {len(arguments) + 1}; sys.path[:] = sys.argv[n:]; "
-        f"from coexist.process.template import {function}; {function}(*sys.argv[1:n])"
-    )
-    return [sys.executable, *flags, "-c", program, *arguments, *map(os.fspath, sys.path), home]
+    program = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import {function}; {function}({fd})"
+    path = interpreters.module_path(python)
+    return [python or sys.executable, *flags, "-c", program, *path, *([] if python else [home])]
 
 
-def serve(control_fd: str) -> NoReturn:
-    control = Wire(int(control_fd))
+def serve(control_fd: int) -> NoReturn:
+    control = Wire(control_fd)
     with contextlib.suppress(EOFError):
         _Template(control, control.receive()[0]).run()
     os._exit(0)
 
 
-def work_alone(link_fd: str, *frameworks: str) -> NoReturn:
-    _import(frameworks)
-    worker.main(int(link_fd))
+def work_alone(link_fd: int) -> NoReturn:
+    """It imports its frameworks only once it knows its GPUs."""
+    worker.main(link_fd)
 
 
 def _import(frameworks: tuple[str, ...]) -> None:
@@ -156,7 +154,7 @@ class _Template:
             os.close(fd)
         if self._must_exec:  # A driver that has started is useless after a fork.
             os.set_inheritable(link_fd, True)
-            arguments = command("work_alone", str(link_fd), *self._recipe.frameworks)
+            arguments = command(None, "work_alone", link_fd)
             os.execve(arguments[0], arguments, self._environment)
         worker.main(link_fd)
 

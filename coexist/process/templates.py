@@ -26,14 +26,14 @@ _START_UP_VARIABLES = (
 class Template:
     """Starts the process and returns; requests wait in the socket until its imports are done."""
 
-    def __init__(self, frameworks: tuple[str, ...], environment: Mapping[str, str]) -> None:
-        self.frameworks = frameworks
+    def __init__(self, frameworks: tuple[str, ...], environment: Mapping[str, str], python: str | None) -> None:
+        self.frameworks, self.python = frameworks, python or sys.executable
         #: What a new worker has, apart from the variables that the imports set.
         self.environment = dict(environment)
         self.control, theirs = Wire.pair()
         with contextlib.closing(theirs):
             self.process = subprocess.Popen(
-                template.command("serve", str(theirs.fileno())),
+                template.command(python, "serve", theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 env=self.environment,
                 pass_fds=[theirs.fileno()],
@@ -47,10 +47,12 @@ _templates: dict[object, Template] = {}  # The least recently used first.
 _retired: list[Template] = []
 
 
-def request_worker(frameworks: tuple[str, ...], environment: Mapping[str, str], fds: Sequence[int]) -> Template:
+def request_worker(
+    frameworks: tuple[str, ...], environment: Mapping[str, str], python: str | None, fds: Sequence[int]
+) -> Template:
     """Have a worker forked with these descriptors: status, link, stdout and stderr."""
     require_linux()
-    key = _key(frameworks, environment)
+    key = python, _key(frameworks, environment)
     with _lock:
         _retired[:] = [old for old in _retired if old.process.poll() is None]
         if key in _templates:
@@ -62,7 +64,7 @@ def request_worker(frameworks: tuple[str, ...], environment: Mapping[str, str], 
                 _retire(key)
         if len(_templates) >= MOST_TEMPLATES:
             _retire(next(iter(_templates)))
-        chosen = _templates[key] = Template(frameworks, environment)
+        chosen = _templates[key] = Template(frameworks, environment, python)
         with contextlib.suppress(EOFError):  # The status wire will tell of its death.
             chosen.control.send("fork", fds)
         return chosen

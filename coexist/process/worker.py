@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import functools
 import gc
 import io
 import os
@@ -14,9 +15,9 @@ from typing import Any, NoReturn
 from coexist import registry
 from coexist.adapter import Adapter
 from coexist.capture import failures, namespaces, parcels, settings
-from coexist.process import held, output
-from coexist.process.guests import ImportWatch
+from coexist.process import enforcer, held, output, threads
 from coexist.process.messages import Reply, Request
+from coexist.process.tenancy import Tenancy
 from coexist.transport import graph, pool
 from coexist.transport.link import Link, Parcel
 from coexist.transport.values import CALLER, arriving_models
@@ -61,43 +62,82 @@ class _Worker:
     def __init__(self) -> None:
         self._pool = pool.Pool()
         self._settings = settings.Receiver()
+        self._tenancy: Tenancy | None = None
         self._frameworks: tuple[str, ...] = ()
         self._imported: list[Adapter] = []
-        sys.meta_path.insert(0, ImportWatch(self._on_import))
+        self._warnings: list[str] = []
+        self._warned_of_training = False
+        enforcer.before_limit.append(self._on_import)
+        enforcer.watch_imports()
 
     def answer(self, request: Request, given: list[Parcel]) -> tuple[Reply, list[Parcel]]:
-        failure, lost = None, ""
+        failure, out_of_memory = None, ""
         try:
-            result, lost = self._run(request, given)
+            self._catch_up(request)
+            result = self._run(request, given)
             packed = [parcels.pack(result, self._pool, CALLER, {f"{request.what}'s result": result})]
         except BaseException as error:
-            failure, packed = failures.pack(error.with_traceback(_past_coexist(error)), self._pool)
-        return Reply(failure, self._frameworks or self._first_used(), lost), packed
+            error = error.with_traceback(_past_coexist(error))
+            if self._tenancy:
+                error, out_of_memory = self._tenancy.verdict(error, self._frameworks)
+            failure, packed = failures.pack(error, self._pool)
+        frameworks = self._frameworks or self._first_used()
+        warnings, self._warnings = self._warnings + (self._tenancy.remarks(frameworks) if self._tenancy else []), []
+        return Reply(failure, out_of_memory, frameworks, warnings), packed
 
-    def _run(self, request: Request, given: list[Parcel]) -> tuple[Any, str]:
+    def _catch_up(self, request: Request) -> None:
+        """All that must be in force before any of the user's code is loaded."""
         self._frameworks = request.frameworks or self._frameworks
         for key in request.released:
             held.objects.pop(key, None)
         if request.seeds:
             self._settings.seed(request.seeds)
+        if request.allowance:
+            self._tenancy = Tenancy(request.allowance)
         if request.settings:
             self._settings.apply(request.settings)
+            if self._tenancy:
+                self._tenancy.show_gpus()
+        if self._tenancy:
+            if request.allowance:
+                self._warnings += self._tenancy.take_up(self._frameworks)
+            enforcer.check_context()
 
+    def _run(self, request: Request, given: list[Parcel]) -> Any:
         models: list[Any] = []
         modules = len(sys.modules)
         token = arriving_models.set(models)
         try:
-            function, args, kwargs = parcels.unpack(given.pop(), f"{request.what} or its arguments")
+            calls = [parcels.unpack(parcel, f"{request.what} or its arguments") for parcel in given]
         finally:
             arriving_models.reset(token)
+            given.clear()
         if len(sys.modules) != modules:
             self._settings.catch_up()
-        before = [] if request.keeps else [(model, _fingerprint(model)) for model in models]
+        watched = [] if request.keeps or self._warned_of_training else models
+        before = [(model, _fingerprint(model)) for model in watched]
 
-        result = function(*args, **kwargs)
+        if request.lanes:
+            of_thread = self._settings.thread_settings()
+            result = threads.run_together(
+                [functools.partial(self._in_lane, of_thread, *c) for c in calls], request.lanes
+            )
+        else:
+            [(function, args, kwargs)] = calls
+            result = function(*args, **kwargs)
 
         changed = [model for model, was in before if was is not None and _fingerprint(model) != was]
-        return result, type(changed[0]).__name__ if changed and not _has_model(result) else ""
+        if changed and not any(map(_has_model, result if request.lanes else [result])):
+            self._warned_of_training = True
+            self._warnings.append(
+                f"{request.what} changed the weights of a {type(changed[0]).__name__} in its worker, which has only "
+                "a copy: the caller's model is as it was. Return the model or its weights, or use `Worker.create`."
+            )
+        return result
+
+    def _in_lane(self, of_thread: settings.Settings, function: Any, args: Any, kwargs: Any) -> Any:
+        self._settings.adopt(of_thread)
+        return function(*args, **kwargs)
 
     def _on_import(self, adapter: Adapter) -> None:
         self._imported.append(registry.adapter_for(adapter.backend()))

@@ -18,9 +18,11 @@ def convert(x: Any, framework: str) -> Any:
 
     Memory is shared where that is safe: between NumPy and PyTorch, whose arrays may change, and between
     TensorFlow and JAX, whose tensors may not. From the second kind NumPy gets a read-only view.
-    All else is copied. `x` is left as it is, and models in it are passed over.
+    On a GPU, PyTorch and CuPy share, and other pairs make one copy there. All else is copied.
+    `x` is left as it is, and models in it are passed over.
     """
     target = registry.adapter_for(registry.resolve(framework))
+    registry.require_installed(target.name)
     found: dict[int, Any] = {id(x): x}
     holders: dict[int, list[int]] = defaultdict(list)
     paths: dict[int, tuple[int, str, Any]] = {}
@@ -59,6 +61,9 @@ def _converted(value: Any, owner: Adapter | None, target: Adapter) -> Any:
     if owner is not None and owner.is_tensor(value):
         if owner is target:
             return value
+        if owner.on_gpu(value) and target.takes_from_gpu(owner.dtype_name(value)) and all(value.shape):
+            # Only those that queue their work on CUDA's default stream can share without a race.
+            return target.from_gpu(owner.export_on_gpu(value), copy=owner.immutable or target.immutable)
         array, on_gpu, immutable = owner.to_numpy(value), owner.on_gpu(value), owner.immutable
     elif isinstance(value, np.ndarray) and target.name != registry.NUMPY:
         if hasattr(value, "mask"):

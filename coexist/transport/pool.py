@@ -80,7 +80,7 @@ class Pool(janitor.Tidied):
         return any(active)
 
     def _grow(self, size: int) -> None:
-        if size > SMALLEST_ARENA and size > (available := _available_memory()):
+        if size > SMALLEST_ARENA and size > (available := available_memory()):
             raise TransferError(
                 f"It needs {size:,} bytes of shared memory, and the machine has {available:,} available. "
                 "Send it in parts."
@@ -105,7 +105,7 @@ class Pool(janitor.Tidied):
                 space.put(start, stop)
 
 
-def _available_memory() -> int:
+def available_memory() -> int:
     with open("/proc/meminfo") as lines:
         return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(("MemAvailable", "SwapFree")))
 

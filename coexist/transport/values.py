@@ -33,6 +33,8 @@ class Destination(NamedTuple):
 
     frameworks: tuple[str, ...] = ()
     is_caller: bool = False
+    #: In a process that several functions share, the frameworks of this one, which tensors arrive as.
+    lane: tuple[str, ...] = ()
 
 
 CALLER = Destination(is_caller=True)
@@ -120,10 +122,11 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
         framework = owner.backend()
         is_tensor = owner.is_tensor(value)
-        if framework not in self.destination.frameworks and framework not in self._inside:
+        kinds = self.destination.lane or self.destination.frameworks
+        if framework not in kinds and framework not in self._inside:
             if is_tensor:
                 self._converted.add(framework)
-                target = self.destination.frameworks[0] if self.destination.frameworks else registry.NUMPY
+                target = kinds[0] if kinds else registry.NUMPY
                 return _tensor, (target, owner.to_numpy(value), owner.on_gpu(value))
             if (plain := owner.plain(value)) is not NotImplemented:
                 return _same, (plain,)

@@ -1,0 +1,81 @@
+"""`partition`: budgets for the frameworks of the calling process."""
+
+import threading
+from typing import Any
+
+from coexist import config, driver, registry, sizes
+from coexist.adapter import Grant
+from coexist.api.allowances import grant_of
+from coexist.api.remarks import warn
+from coexist.broker import bookings, devices
+from coexist.broker.requests import Request
+from coexist.errors import BudgetError, ConfigError
+from coexist.options import parse_named
+from coexist.process import enforcer
+from coexist.sizes import Budget
+
+_lock = threading.Lock()
+_budgets: dict[str, Budget | None] = {}
+_booking: bookings.Booking | None = None
+
+
+def partition(**budgets: str | float) -> None:
+    """Cap each named framework in this process, now or when it is imported. "cpu" keeps one off the GPU.
+
+    A cap holds on every visible GPU, and is reserved on the first. The same call again changes nothing.
+    """
+    global _booking
+    wanted = _parse(budgets)
+    with _lock:
+        changed = {name: budget for name, budget in wanted.items() if _budgets.get(name, "unset") != budget}
+        survey, settings = devices.survey(), config.load()
+        if not changed or not survey.gpus:
+            return
+        grants = {
+            name: grant_of(name, budget, survey.gpus, settings) if budget else None for name, budget in changed.items()
+        }
+        for name, grant in grants.items():
+            _check_in_time(name, grant)
+        request = Request("this program", {n: (b,) for n, b in (_budgets | changed).items() if b}, device=(0,))
+        booking = bookings.book_here(request, settings, survey, replacing=_booking)
+        try:
+            remarks = enforcer.impose(grants, hide=True)
+        except BaseException:
+            booking.release()
+            raise
+        if _booking is not None:
+            _booking.release()
+        _booking = booking
+        _budgets.update(changed)
+    for remark in remarks:
+        warn(remark)
+
+
+def _parse(budgets: dict[str, Any]) -> dict[str, Budget | None]:
+    found: dict[str, Budget | None] = {}
+    for key, value in budgets.items():
+        name = registry.resolve(key)
+        if name in found:
+            raise ConfigError(f"{key!r} gives {name} a second budget. Keep one.")
+        if not registry.is_cappable(name):
+            raise BudgetError(f"{name} has no allocator that coexist can cap. Give it a process with `launch`.")
+        on_cpu = isinstance(value, str) and value.strip().lower() == "cpu"
+        found[name] = None if on_cpu else parse_named(key, sizes.parse_budget, value)
+    return found
+
+
+def _check_in_time(name: str, grant: Grant | None) -> None:
+    adapter = registry.adapter_for(name)
+    present = enforcer.grants.get(name, Grant(()))
+    if name not in _budgets and (present is None or present.caps):
+        raise BudgetError(f"This worker has its own limit for {name}. Change its `framework` or `memory` instead.")
+    if name in _budgets and (present is None or adapter.preallocates):
+        was = _budgets[name] or "cpu"
+        raise BudgetError(f"An earlier partition() fixed {name} at {was}. Restart the process to change that.")
+    if adapter.imported() and (cause := adapter.too_late(grant)):
+        raise BudgetError(
+            f"It is too late to limit {name}: {cause}. Call partition() before that, or, in a notebook, "
+            "restart the kernel. Or run the work with `launch`."
+        )
+    if grant and adapter.needs_primary_context and driver.foreign_context_is_current():
+        raise enforcer.foreign_context(name)

@@ -1,0 +1,160 @@
+"""Fits requests into what the GPUs have left."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from coexist.broker.devices import Gpu
+from coexist.broker.plans import Placement
+from coexist.broker.requests import Request
+from coexist.broker.rooms import Room
+from coexist.config import Config
+from coexist.errors import ConfigError
+from coexist.sizes import Budget, MiB, Share, Size, format_size
+
+# Pools grow by the driver's granule, and TensorFlow loses a cap that is not a whole number of them.
+GRANULE = 2 * MiB
+
+
+def cap_of(budgets: Sequence[Budget], gpu: Gpu, config: Config) -> int:
+    """The allocator's cap under these budgets, which add up."""
+    cap = 0.0
+    for budget in budgets:
+        if isinstance(budget, Size):
+            cap += budget.amount
+        elif isinstance(budget, Share):
+            cap += max(0, budget.amount * (gpu.total - config.reserve) - config.context)
+        else:
+            cap += budget.amount * gpu.total
+    return 0 if cap == 0 else _whole_granules(cap)
+
+
+def _whole_granules(size: float) -> int:
+    return max(GRANULE, int(size) // GRANULE * GRANULE)  # Never 0, which means no limit to CuPy.
+
+
+class Packer:
+    """Puts requests, known by their indices, into rooms."""
+
+    def __init__(self, requests: Sequence[Request], rooms: list[Room], config: Config) -> None:
+        self._requests, self._rooms, self._config = requests, rooms, config
+        self._at_first = {room.gpu: room.available for room in rooms}
+        self._homes: dict[int, list[Room]] = {}
+        self._pinned: list[Room] = []
+        self.reasons: list[str] = []
+
+    def pack(self) -> int | None:
+        """Returns the request that found no room, if any."""
+        wanting = [index for index, request in enumerate(self._requests) if request.wants_gpu]
+        for index in wanting:
+            if self._requests[index].device is not None:
+                if not all(self._admit([index], room) for room in self.rooms_for(index)):
+                    return index
+                self._settle([index], self.rooms_for(index), "as `device` asks")
+                self._pinned += self._homes[index]
+        rest = [index for index in wanting if index not in self._homes]
+        if rest and not self._choose(rest):
+            for index in sorted(rest, key=lambda index: -self._reserved(index, self._rooms[0].gpu)):
+                if not self._choose([index]):
+                    return index
+        return None
+
+    def rooms_for(self, index: int) -> list[Room]:
+        device = self._requests[index].device
+        return list(dict.fromkeys(map(self._room_named, device))) if isinstance(device, tuple) else self._rooms
+
+    def placements(self) -> tuple[Placement, ...]:
+        found = []
+        for index, request in enumerate(self._requests):
+            rooms = self._homes.get(index, [])
+            caps = {}
+            for framework, budgets in request.budgets.items():
+                if budgets and rooms:
+                    caps[framework] = tuple(cap_of(budgets, room.gpu, self._config) for room in rooms)
+                elif any(room.has_reservations for room in rooms):
+                    caps[framework] = tuple(map(self._unreserved, rooms))
+            reserved = tuple(self._reserved(index, room.gpu) for room in rooms)
+            found.append(Placement(request, tuple(room.gpu for room in rooms), caps, reserved))
+        return tuple(found)
+
+    def explain(self, index: int) -> str:
+        """The sum that does not fit, on the GPU where the request came nearest."""
+        rooms = [room for room in self.rooms_for(index) if not self._admit([index], room)]
+        room = max(rooms, key=lambda room: room.available)
+        gpu, request, context = room.gpu, self._requests[index], self._config.context
+        if room.gpu.exclusive and room.processes:
+            return f"{gpu} is in exclusive-process mode, and {request.name} would be a second process on it."
+        if not self._has_caps(index, gpu):
+            return (
+                f"{request.name}'s share of {gpu} is no more than the {format_size(context)} that its context takes. "
+                "Raise `memory`, or lower `context` in the config file."
+            )
+        sharers = [other for other, home in self._homes.items() if room in home] + [index]
+        terms = {other: reserved for other in sorted(sharers) if (reserved := self._reserved(other, gpu))}
+        shown = " + ".join(f"{format_size(n - context)} for {self._requests[other].name}" for other, n in terms.items())
+        return (
+            f"{shown} + {len(terms)} x {format_size(context)} of context = {format_size(sum(terms.values()))}, but "
+            f"{gpu} offers {format_size(self._at_first[gpu])} of its {format_size(gpu.total)} "
+            f"(`reserve` is {format_size(self._config.reserve)}). Lower `memory`, or choose another `device`."
+        )
+
+    def _choose(self, group: list[int]) -> bool:
+        rooms = [room for room in self._rooms if self._admit(group, room)]
+        if not rooms:
+            return False
+        active = [self._requests[index] for index in group if not self._requests[index].is_idle]
+        if active and all(request.has_budget for request in active):
+            why, rank = "the tightest fit, which leaves larger gaps for others", self._left
+        else:
+            why, rank = "the emptiest", self._crowding
+        if pinned := [room for room in rooms if room in self._pinned]:
+            why, rooms = "beside the rest of the launch", pinned
+        best = min(rooms, key=lambda room: rank(group, room))
+        self._settle(group, [best], why if len(self._rooms) > 1 else "the only one")
+        return True
+
+    def _left(self, group: list[int], room: Room) -> int:
+        return room.available - sum(self._reserved(index, room.gpu) for index in group)
+
+    def _crowding(self, group: list[int], room: Room) -> int:
+        return -self._left(group, room) // (1 + room.growing)
+
+    def _admit(self, group: list[int], room: Room) -> bool:
+        trial = dataclasses.replace(room)
+        for index in group:
+            if not self._requests[index].is_idle:
+                if not (self._has_caps(index, room.gpu) and trial.admits(self._reserved(index, room.gpu))):
+                    return False
+                trial.take(self._reserved(index, room.gpu))
+        return True
+
+    def _settle(self, group: list[int], rooms: list[Room], why: str) -> None:
+        for index in group:
+            self._homes[index] = rooms
+            for room in [] if self._requests[index].is_idle else rooms:
+                room.take(self._reserved(index, room.gpu))
+        names = ", ".join(self._requests[index].name for index in group)
+        self.reasons.append(f"{names}: {', '.join(str(room.gpu) for room in rooms)}, {why}.")
+
+    def _has_caps(self, index: int, gpu: Gpu) -> bool:
+        return all(cap_of(own, gpu, self._config) for own in self._requests[index].budgets.values() if own)
+
+    def _reserved(self, index: int, gpu: Gpu) -> int:
+        request = self._requests[index]
+        caps = sum(cap_of(budgets, gpu, self._config) for budgets in request.budgets.values())
+        return caps + self._config.context if request.has_budget else 0
+
+    def _unreserved(self, room: Room) -> int:
+        """What each framework with no budget may take, so that together they leave the reservations whole."""
+        here = [self._requests[i] for i, home in self._homes.items() if room in home and not self._requests[i].is_idle]
+        contexts = sum(not request.has_budget for request in here)
+        growers = sum(not budgets for request in here for budgets in request.budgets.values())
+        return _whole_granules((room.available - max(contexts, not growers) * self._config.context) / max(growers, 1))
+
+    def _room_named(self, name: int | str) -> Room:
+        rooms = [
+            r for r in self._rooms if name == r.gpu.index or (isinstance(name, str) and r.gpu.uuid.startswith(name))
+        ]
+        if len(rooms) != 1:
+            visible = ", ".join(f"{room.gpu.index} ({room.gpu.uuid})" for room in self._rooms)
+            raise ConfigError(f"`device`: {name!r} is not exactly one of the visible GPUs, which are {visible}.")
+        return rooms[0]

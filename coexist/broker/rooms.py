@@ -1,0 +1,71 @@
+"""How much of a GPU can still be handed out, and who has the rest."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from coexist.broker.devices import Gpu
+from coexist.config import Config
+from coexist.sizes import format_size
+
+
+class Tenant(NamedTuple):
+    """A process of this program that has been given a GPU."""
+
+    name: str
+    uuid: str
+    #: Zero for best effort.
+    reserved: int
+    pid: int | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class Room:
+    gpu: Gpu
+    available: int
+    #: Processes that are on it, or will be.
+    processes: int = 0
+    #: Of those, this program's that have no budget and may yet grow.
+    growing: int = 0
+    has_reservations: bool = False
+
+    @classmethod
+    def when_empty(cls, gpu: Gpu, config: Config) -> "Room":
+        return cls(gpu, gpu.total - config.reserve)
+
+    @classmethod
+    def now(cls, gpu: Gpu, tenants: Sequence[Tenant], config: Config) -> "Room":
+        ours = [tenant for tenant in tenants if tenant.uuid == gpu.uuid]
+        reserved = sum(tenant.reserved for tenant in ours)
+        # What a tenant has used of its reservation is already missing from the free memory.
+        used = {holder.pid: holder.used or 0 for holder in gpu.holders or ()}
+        unspent = sum(max(0, tenant.reserved - used.get(tenant.pid or 0, 0)) for tenant in ours)
+        # Half the reserve absorbs the few MiB that even an idle card has in use, so that two halves fit.
+        free = gpu.free - config.reserve // 2 - (unspent if gpu.is_attributed else 0)
+        available = max(0, min(gpu.total - config.reserve - reserved, free))
+        return cls(gpu, available, max(len(used), len(ours)), sum(not tenant.reserved for tenant in ours), reserved > 0)
+
+    def admits(self, reserved: int) -> bool:
+        return reserved <= self.available and not (self.gpu.exclusive and self.processes)
+
+    def take(self, reserved: int) -> None:
+        self.available -= reserved
+        self.processes += 1
+        self.growing += not reserved
+        self.has_reservations |= reserved > 0
+
+
+def describe_holders(gpu: Gpu, tenants: Sequence[Tenant], besides: int | None = None) -> str:
+    """A sentence on who holds the card, other than the process `besides`."""
+    ours = [tenant for tenant in tenants if tenant.uuid == gpu.uuid and (besides is None or tenant.pid != besides)]
+    names = {tenant.pid: tenant.name for tenant in ours} | {os.getpid(): "this program"}
+    users = [
+        f"{names.get(holder.pid) or holder.program or 'a process'} (pid {holder.pid}) uses "
+        + ("an unknown amount" if holder.used is None else format_size(holder.used))
+        for holder in gpu.holders or ()
+        if holder.pid != besides
+    ]
+    users += [f"{tenant.name} has reserved {format_size(tenant.reserved)}" for tenant in ours if tenant.reserved]
+    others = "; ".join(users) or ("NVML does not say who uses it" if gpu.holders is None else "nobody else uses it")
+    return f"{gpu} has {format_size(gpu.free)} free of {format_size(gpu.total)}: {others}."

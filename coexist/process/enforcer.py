@@ -1,0 +1,111 @@
+"""Holds this process's frameworks to their grants: those already imported, and each other one as it is."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Mapping
+
+from coexist import driver, registry
+from coexist.adapter import Adapter, Grant
+from coexist.errors import BudgetError, ConfigError
+from coexist.process.guests import ImportWatch
+
+#: By framework. None keeps it off the GPU.
+grants: dict[str, Grant | None] = {}
+#: What the variables that were changed here held before. A worker of this process starts from those.
+replaced: dict[str, str | None] = {}
+#: Called after a framework's import, and before its grant is applied.
+before_limit: list[Callable[[Adapter], None]] = []
+
+_imposed: dict[str, str | None] = {}
+_waiting: dict[str, bool] = {}  # Each with whether to hide the GPU from it too.
+_watching = False
+
+
+def watch_imports() -> None:
+    global _watching
+    if not _watching:
+        _watching = True
+        sys.meta_path.insert(0, ImportWatch(_on_import))
+
+
+def impose(new: Mapping[str, Grant | None], hide: bool = False) -> list[str]:
+    """Returns a warning for each of the user's variables that had to give way."""
+    remarks = []
+    for framework, grant in new.items():
+        own = {name: text for name, text in (dict(os.environ) | replaced).items() if text is not None}
+        for name, value in registry.adapter_for(framework).variables(grant, own).items():
+            if grant is not None and own.get(name, value) != value:
+                outcome = "is unset" if value is None else f"becomes {value!r}"
+                remarks.append(f"{name}={own[name]!r} would defeat {framework}'s memory limit, so it {outcome}.")
+            replaced.setdefault(name, os.environ.get(name))
+            _imposed[name] = value
+    restore_variables()
+    grants.update(new)
+    _waiting.update({framework: hide and grant is None for framework, grant in new.items()})
+    watch_imports()
+    _limit_imported()
+    return remarks
+
+
+def restore_variables() -> None:
+    for name, value in _imposed.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def confirm(framework: str) -> None:
+    """Start the framework on its GPUs, and read its caps back."""
+    grant, limits = grants[framework], registry.adapter_for(framework).read_limits()
+    assert grant is not None
+    if limits is None:
+        return
+    if len(limits) < len(grant.totals):
+        raise BudgetError(f"{unreachable(framework)} Or drop `memory` and `device`, to run on the CPU.")
+    for limit, cap in zip(limits, grant.caps or (), strict=False):
+        if limit is None or limit > cap:
+            raise BudgetError(f"{framework} was capped at {cap:,} bytes, but reports a limit of {limit}.")
+
+
+def unreachable(framework: str) -> str:
+    return (
+        f"{framework} cannot reach the GPU from {sys.executable}. "
+        "Install its CUDA build, and check that the driver is new enough for it."
+    )
+
+
+def check_context() -> None:
+    picky = [name for name, grant in grants.items() if grant and registry.adapter_for(name).needs_primary_context]
+    if picky and registry.adapter_for(picky[0]).imported() and driver.foreign_context_is_current():
+        raise foreign_context(picky[0])
+
+
+def foreign_context(framework: str) -> ConfigError:
+    return ConfigError(
+        f"A CUDA context that some library made for itself, as `pycuda.autoinit` does, is current here. {framework} "
+        "would silently put its own in that one's place. Run that library in a function of its own under `launch`, "
+        "or have it use the primary context, as `pycuda.autoprimaryctx` does."
+    )
+
+
+def with_totals(grant: Grant, devices: list[driver.Device]) -> Grant:
+    """CUDA's own totals, of which the frameworks take their fractions."""
+    return dataclasses.replace(grant, totals=tuple(device.total for device in devices)) if devices else grant
+
+
+def _on_import(adapter: Adapter) -> None:
+    for callback in before_limit:
+        callback(adapter)
+    _limit_imported()
+
+
+def _limit_imported() -> None:
+    for framework in sorted(_waiting):
+        adapter = registry.adapter_for(framework)
+        if adapter.imported():
+            hide = _waiting.pop(framework, False)
+            adapter.limit(grants[framework])
+            if hide:
+                adapter.hide_gpu()

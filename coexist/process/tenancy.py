@@ -1,0 +1,82 @@
+"""A worker's side of its GPU allowance: taking it up, and noticing what its frameworks then do."""
+
+import importlib
+import os
+
+from coexist import driver, registry
+from coexist.adapter import Grant
+from coexist.errors import BudgetError
+from coexist.process import enforcer
+from coexist.process.messages import Allowance
+
+
+class Tenancy:
+    def __init__(self, allowance: Allowance) -> None:
+        self._allowance = allowance
+        self._said: set[str] = set()
+
+    def show_gpus(self) -> None:
+        """Before anything starts the driver, and again whenever the environment has been changed."""
+        os.environ.update(self._allowance.variables)
+        enforcer.restore_variables()
+
+    def take_up(self, frameworks: tuple[str, ...]) -> list[str]:
+        """Put every budget in force, and return warnings."""
+        grants: dict[str, Grant | None] = dict.fromkeys(registry.adapters())
+        grants |= self._allowance.grants
+        own = {name: grant for name in frameworks if (grant := grants.get(name))}
+        if own and (self._allowance.variables or any(grant.caps for grant in own.values())):
+            devices = driver.start_and_list()
+            self._check_identity([device.uuid for device in devices])
+            grants |= {name: enforcer.with_totals(grant, devices) for name, grant in own.items()}
+        remarks = enforcer.impose(grants)
+        for name in own.keys() & self._allowance.required:
+            importlib.import_module(registry.adapter_for(name).modules[0])
+            enforcer.confirm(name)
+        return remarks
+
+    def remarks(self, frameworks: tuple[str, ...]) -> list[str]:
+        """Warnings, each given once, about what the last call showed."""
+        found = []
+        for name, grant in enforcer.grants.items() if self._allowance.uuids else ():
+            adapter = registry.adapter_for(name)
+            if name in self._said or not adapter.imported():
+                continue
+            if grant is None and adapter.preallocates and adapter.started():
+                found.append(
+                    f"{name} is a guest in this worker, so it ran on the CPU. {_how_to_grant(name, frameworks)}"
+                )
+                self._said.add(name)
+            elif grant is not None and name in frameworks and (reaches := adapter.reaches_gpu()) is not None:
+                found += [] if reaches else [f"{enforcer.unreachable(name)} It runs on the CPU."]
+                self._said.add(name)
+        return found
+
+    def verdict(self, error: BaseException, frameworks: tuple[str, ...]) -> tuple[BaseException, str]:
+        """The exception to send, and the framework that ran out of GPU memory, if one did."""
+        causes = [error]
+        while causes[-1].__cause__ is not None and causes[-1].__cause__ not in causes:
+            causes.append(causes[-1].__cause__)
+        for name, grant in enforcer.grants.items() if self._allowance.uuids else ():
+            adapter = registry.adapter_for(name)
+            if adapter.imported() and any(map(adapter.is_out_of_memory, causes)):
+                if grant is not None:
+                    return error, name
+                refusal = BudgetError(
+                    f"{name} is a guest in this worker, and gets no GPU memory. {_how_to_grant(name, frameworks)}"
+                )
+                refusal.__cause__ = error
+                return refusal, ""
+        return error, ""
+
+    def _check_identity(self, seen: list[str]) -> None:
+        planned = list(self._allowance.uuids)
+        if seen and [uuid[4:] for uuid in seen] != [uuid[4:] for uuid in planned]:  # Less "GPU-" or "MIG-".
+            raise BudgetError(
+                f"This worker was planned on {planned}, but CUDA shows it {seen}. "
+                "Set CUDA_VISIBLE_DEVICES to the UUID of the GPU to use."
+            )
+
+
+def _how_to_grant(guest: str, frameworks: tuple[str, ...]) -> str:
+    return f"To grant it a share, pass framework={(*frameworks, guest)!r}, or give it a function of its own."

@@ -1,0 +1,141 @@
+"""The planner is a pure function, so these need no process and no GPU."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import coexist
+from coexist.broker import planner, requests
+from coexist.broker.devices import Gpu, Survey
+from coexist.broker.nvml import Holder
+from coexist.config import Config
+from coexist.options import Options
+from support import MiB
+
+
+def card(index, total, used=0, **more):
+    holders = (Holder(1, used * MiB, "other"),) if used else ()
+    return Gpu(index, f"GPU-{index}", "Card", total * MiB, (total - used) * MiB, holders=holders, **more)
+
+
+def wish(framework="torch", name="f", config=None, **options):
+    parsed = Options.parse({"framework": framework, **options})
+    return requests.make(name, parsed.framework or (), parsed, config or Config())
+
+
+def plan(wishes, *cards, mode="auto"):
+    return planner.plan(wishes, Survey(cards), [], Config(), mode)
+
+
+def homes(made):
+    return [[gpu.index for gpu in placement.gpus] for placement in made.placements]
+
+
+def test_the_three_kinds_of_budget():
+    wishes = [wish(memory="1001MiB"), wish(memory="25%"), wish("tf", per_process_gpu_memory_fraction=0.1)]
+    placements = plan(wishes, card(0, 8192)).placements
+    assert [cap // MiB for each in placements for [cap] in each.caps.values()] == [1000, 1472, 818]
+    assert [each.reserved[0] // MiB for each in placements] == [1512, 1984, 1330]
+
+
+def test_two_halves_fit_on_a_card_that_is_nearly_idle():
+    assert homes(plan([wish(memory="50%")] * 2, card(0, 8191, used=5))) == [[0], [0]]
+
+
+def test_a_launch_stays_together_when_it_fits_and_spreads_when_not():
+    cards = card(0, 4096), card(1, 8192), card(2, 16384)
+    assert homes(plan([wish(memory="2GiB")] * 2, *cards)) == [[1], [1]]
+    assert homes(plan([wish(memory="2GiB"), wish(memory="15GiB")], *cards)) == [[0], [2]]
+    assert homes(plan([wish(memory="2GiB"), wish()], *cards)) == [[2], [2]]
+    assert homes(plan([wish(), wish(device=0), wish("numpy"), wish(device="cpu")], *cards)) == [[0], [0], [], []]
+
+
+def test_what_can_never_fit_is_refused_with_the_sum():
+    with pytest.raises(coexist.BudgetError) as caught:
+        plan([wish(name="a", memory="4GiB"), wish(name="b", memory="3GiB")], card(0, 8192, used=4000))
+    assert str(caught.value).startswith(
+        "This can never fit. 4,096 MiB for a + 3,072 MiB for b + 2 x 512 MiB of context = 8,192 MiB, "
+        "but GPU 0 (Card) offers 7,936 MiB of its 8,192 MiB"
+    )
+    with pytest.raises(coexist.BudgetError, match="no more than the 512 MiB that its context takes"):
+        plan([wish(memory="5%")], card(0, 8192))
+
+
+def test_sharing_a_process_saves_a_context():
+    wishes = [wish(memory="4GiB"), wish("tf", memory="3GiB")]
+    [shared] = plan(wishes, card(0, 8192), mode="partition").placements
+    assert shared.reserved == (7680 * MiB,)
+
+
+def test_only_an_exclusive_gpu_makes_auto_partition():
+    wishes, exclusive = [wish(), wish("tf"), wish(None)], card(0, 8192, exclusive=True)
+    assert plan(wishes, card(0, 8192)).mode == plan(wishes[1:], exclusive).mode == "isolate"
+    assert plan(wishes, exclusive).mode == "partition"
+    assert homes(plan(wishes[:2], exclusive, card(1, 8192, exclusive=True))) == [[0], [1]]
+    with pytest.raises(coexist.BudgetError, match=r"exclusive-process.*other \(pid 1\)"):
+        plan(wishes, card(0, 8192, used=300, exclusive=True))
+    with pytest.raises(coexist.BudgetError, match="Nor can they share a process"):
+        plan([wish("tf"), wish("caffe")], exclusive)
+
+
+@pytest.mark.parametrize(
+    "other, message",
+    [
+        ({"framework": "pycuda"}, "context of its own"),
+        ({"framework": "sqlite3"}, "context of its own"),
+        ({"python": "/bin/sh"}, "differ in `python`"),
+        ({"env": {"A": "1"}}, "differ in `env`"),
+        ({"device": "cpu"}, "differ in `device`"),
+        ({"framework": None, "memory": "1GiB"}, "must name its framework"),
+    ],
+)
+def test_what_cannot_share_a_process(other, message):
+    with pytest.raises(coexist.ConfigError, match=message):
+        plan([wish("tf"), wish(**other)], mode="partition")
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"framework": ("tf", "caffe")}, "context of its own"),
+        ({"framework": "numpy", "memory": "1GiB"}, "gets no GPU"),
+        ({"allow_growth": True}, "means nothing to torch"),
+        ({"memory": {"cupy": "1GiB"}}, "not among the frameworks"),
+        ({"device": -1}, "not a GPU's index"),
+        ({"env": {"CUDA_VISIBLE_DEVICES": "1"}}, "Choose the GPU with `device`"),
+        (
+            {
+                "framework": ("tf", "jax"),
+                "config": Config(tables={"jax": Options(device=(0,)), "tensorflow": Options(device=(1,))}),
+            },
+            "different values of `device`",
+        ),
+    ],
+)
+def test_options_that_contradict_each_other(options, message):
+    with pytest.raises(coexist.ConfigError, match=message):
+        wish(**options)
+
+
+def test_with_no_gpu_budgets_are_ignored():
+    made = plan([wish(memory="900GiB", device=7)])
+    assert homes(made) == [[]] and "budgets are ignored" in str(made)
+
+
+@given(
+    st.lists(st.tuples(st.integers(2000, 30_000), st.integers(0, 2000)), min_size=1, max_size=3),
+    st.lists(st.none() | st.integers(MiB, 9000 * MiB) | st.floats(0.01, 1), min_size=1, max_size=5),
+    st.sampled_from(["isolate", "partition"]),
+)
+def test_a_plan_never_promises_more_than_is_free(sizes, budgets, mode):
+    cards = [card(index, *size) for index, size in enumerate(sizes)]
+    try:
+        made = plan([wish(memory=budget) for budget in budgets], *cards, mode=mode)
+    except coexist.BudgetError as error:
+        assert any(budgets) and "MiB" in str(error)
+        return
+    for gpu in cards:
+        here = [placement for placement in made.placements if placement.gpus == (gpu,)]
+        caps = [cap for placement in here for [cap] in placement.caps.values()]
+        assert sum(placement.reserved[0] for placement in here) <= min(gpu.free, gpu.total - 256 * MiB)
+        assert all(cap > 0 and cap % (2 * MiB) == 0 for cap in caps) and sum(caps) <= gpu.free

@@ -1,0 +1,61 @@
+"""GPU memory from the driver's virtual memory interface, shared by descriptor, for the checks of CUDA itself."""
+
+import ctypes
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+
+import numpy as np
+
+import gpu_work
+
+
+class Properties(ctypes.Structure):
+    """CUmemAllocationProp."""
+
+    _fields_ = [*((name, c_int) for name in ("type", "handles", "place", "device")), ("rest", ctypes.c_byte * 16)]
+
+
+PINNED_ON_GPU_0_WITH_FD = Properties(1, 1, 1, 0)
+
+
+def call(name, *arguments):
+    assert getattr(gpu_work.cuda(), name)(*arguments) == 0, name
+
+
+def granularity():
+    size = c_size_t()
+    call("cuMemGetAllocationGranularity", byref(size), byref(PINNED_ON_GPU_0_WITH_FD), 0)
+    return size.value
+
+
+def mapped(handle):
+    context, address, size = c_void_p(), c_uint64(), c_size_t(granularity())
+    call("cuDevicePrimaryCtxRetain", byref(context), 0)
+    call("cuCtxSetCurrent", context)
+    call("cuMemAddressReserve", byref(address), size, c_size_t(), c_uint64(), c_uint64())
+    call("cuMemMap", address, size, c_size_t(), handle, c_uint64())
+    call("cuMemSetAccess", address, size, (c_int * 3)(1, 0, 3), c_size_t(1))
+    return address
+
+
+def create(values):
+    """The descriptor of a new slab that starts with these values."""
+    handle, fd = c_uint64(), c_int()
+    call("cuMemCreate", byref(handle), c_size_t(granularity()), byref(PINNED_ON_GPU_0_WITH_FD), c_uint64())
+    call("cuMemcpyHtoD_v2", mapped(handle), c_void_p(values.ctypes.data), c_size_t(values.nbytes))
+    call("cuCtxSynchronize")
+    call("cuMemExportToShareableHandle", byref(fd), handle, 1, c_uint64())
+    return fd.value
+
+
+def capsule(fd, count):
+    """A DLPack capsule of float32 over a slab: NumPy's own, with its address and device changed."""
+    handle = c_uint64()
+    call("cuMemImportFromShareableHandle", byref(handle), c_void_p(fd), 1)
+    made = np.zeros(count, "float32").__dlpack__()
+    pointer_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    tensor = pointer_of(made, b"dltensor")
+    c_uint64.from_address(tensor).value = mapped(handle).value
+    c_int.from_address(tensor + 8).value = 2  # kDLCUDA
+    return made
