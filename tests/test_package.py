@@ -12,7 +12,7 @@ import support
 USE = """
 import sys, numpy, coexist
 assert "site-packages" in coexist.__file__
-assert sorted(coexist.registry.adapters()) == ["cupy", "jax", "keras", "tensorflow", "torch"]
+assert sorted(coexist.registry.adapters()) == ["caffe", "cupy", "jax", "keras", "pycuda", "tensorflow", "torch"]
 assert coexist.launch(lambda: numpy.ones(100_000))[0].sum() == 100_000
 try:
     coexist.Worker("torch")
@@ -23,7 +23,7 @@ except coexist.ConfigError as error:
 
 def test_the_public_names():
     assert set(coexist.__all__) == {
-        *("launch", "task", "Worker", "convert", "empty"),
+        *("launch", "task", "Worker", "convert", "empty", "partition", "plan"),
         *("Error", "WorkerDied", "OutOfMemory", "BudgetError", "ConfigError", "TransferError", "RemoteError"),
     }
     for name in coexist.__all__:
@@ -85,17 +85,7 @@ def test_it_installs_and_runs_with_no_framework(tmp_path, source):
     else:
         run("git", "init", "-q", cwd=copy)
         run("git", "add", ".", cwd=copy)
-        run(
-            "git",
-            "-c",
-            "user.name=test",
-            "-c",
-            "user.email=test@example.org",
-            "commit",
-            "-qm",
-            "copy",
-            cwd=copy,
-        )
+        run("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-qm", "copy", cwd=copy)
         target = f"git+file://{copy}"
     run(sys.executable, "-m", "venv", "--without-pip", "env")
     run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "-q", target)
