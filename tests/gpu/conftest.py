@@ -51,6 +51,7 @@ def simgpu(request, monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(BUILT / "python"))
     monkeypatch.syspath_prepend(BUILT / "python")
     monkeypatch.setenv("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # It would ask cuBLAS and others for their versions.
+    monkeypatch.setenv("SIMGPU_LAZY", "1")
     monkeypatch.setenv("SIMGPU_LEDGER", str(tmp_path / "ledger"))
     monkeypatch.setenv("SIMGPU_TRACE", str(tmp_path / "trace"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")

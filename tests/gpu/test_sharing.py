@@ -44,7 +44,7 @@ def test_convert_stays_on_the_gpu(gpu):
         if trace:
             os.truncate(trace, 0)
         converted = [coexist.convert(tensors, target) for target in sources]
-        through_host = trace is not None and "between host and device" in Path(trace).read_text()
+        through_host = trace is not None and "through the host" in Path(trace).read_text()
         return [list(map(describe, row)) for row in converted], through_host, coexist.convert(tensors, "numpy")
 
     with coexist.Worker(gpu.frameworks) as worker:

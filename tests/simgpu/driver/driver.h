@@ -38,6 +38,28 @@ struct CUctx_st {
 };
 CUcontext current_context(void);
 
+/* queue.c */
+struct CUstream_st {
+    unsigned flags;
+};
+
+typedef struct Work {
+    CUstream stream;
+    bool (*run)(const struct Work *); /* Null for work that only marks a place in its stream. */
+    CUdeviceptr target, source;
+    size_t size, width;
+    unsigned value;
+    uint64_t awaited; /* Work on any stream that must be finished first. */
+    uint64_t serial;
+    struct Work *next;
+} Work;
+
+uint64_t queue_work(Work work); /* Its serial. */
+void finish_work(uint64_t serial);
+CUresult finish_stream(CUstream stream);
+CUresult finish_all_work(void);
+CUresult context_fault(void);
+
 /* addresses.c */
 typedef struct {
     int fd, record, references;

@@ -28,6 +28,7 @@ CUresult cuMemFree(CUdeviceptr address) {
     if (!address) return CUDA_SUCCESS;
     Range *range = range_at(mappings, address);
     if (!range || range->base != address || !range->context) return CUDA_ERROR_INVALID_VALUE;
+    finish_all_work(); /* Unlike cuMemUnmap. */
     unmap_range(range);
     range_erase(&reservations, range_at(reservations, address));
     return CUDA_SUCCESS;

@@ -1,19 +1,42 @@
-/* Streams and events. All work is finished when the call that queued it returns, so there is nothing to wait for. */
+/* Streams and events. Asking whether work is done finishes it, since frameworks poll until it is. */
 #include "driver.h"
 #include <stdlib.h>
 
-static CUresult finished(const char *function) {
-    trace(function);
-    return is_initialised() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+struct CUevent_st {
+    uint64_t serial; /* Of the work that last recorded it. */
+};
+
+CUresult cuCtxSynchronize(void) {
+    NEEDS_CONTEXT();
+    return finish_all_work();
 }
 
-CUresult cuCtxSynchronize(void) { return finished(__func__); }
-CUresult cuStreamSynchronize(CUstream stream) { return finished(__func__); }
-CUresult cuStreamQuery(CUstream stream) { return finished(__func__); }
-CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) { return finished(__func__); }
-CUresult cuEventRecord(CUevent event, CUstream stream) { return finished(__func__); }
-CUresult cuEventQuery(CUevent event) { return finished(__func__); }
-CUresult cuEventSynchronize(CUevent event) { return finished(__func__); }
+CUresult cuStreamSynchronize(CUstream stream) {
+    NEEDS_INIT();
+    return finish_stream(stream);
+}
+
+CUresult cuStreamQuery(CUstream stream) { return cuStreamSynchronize(stream); }
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+    NEEDS_INIT();
+    queue_work((Work){.stream = stream, .awaited = event->serial});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    NEEDS_INIT();
+    event->serial = queue_work((Work){.stream = stream});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+    NEEDS_INIT();
+    finish_work(event->serial);
+    return context_fault();
+}
+
+CUresult cuEventQuery(CUevent event) { return cuEventSynchronize(event); }
 
 CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
     NEEDS_CONTEXT();
@@ -24,7 +47,8 @@ CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     NEEDS_CONTEXT();
-    *stream = malloc(1);
+    *stream = malloc(sizeof **stream);
+    (*stream)->flags = flags;
     return CUDA_SUCCESS;
 }
 
@@ -33,23 +57,28 @@ CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priori
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
+    finish_stream(stream);
     free(stream);
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+    NEEDS_INIT();
     *status = CU_STREAM_CAPTURE_STATUS_NONE;
-    return finished(__func__);
+    return CUDA_SUCCESS;
 }
 
+/* Never held back, because this call is how a framework learns that its work is done. */
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *argument) {
+    NEEDS_INIT();
+    finish_stream(stream);
     function(argument);
-    return finished(__func__);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
     NEEDS_CONTEXT();
-    *event = malloc(1);
+    *event = calloc(1, sizeof **event);
     return CUDA_SUCCESS;
 }
 

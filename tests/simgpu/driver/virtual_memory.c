@@ -1,6 +1,7 @@
 /* Virtual memory management, which TensorFlow and PyTorch's expandable segments use. A handle is a Physical *. */
 #include "driver.h"
 #include <fcntl.h>
+#include <stdlib.h>
 
 typedef CUmemGenericAllocationHandle Handle;
 typedef unsigned long long Flags;
@@ -110,7 +111,7 @@ CUresult cuMemExportToShareableHandle(void *fd, Handle handle, CUmemAllocationHa
 
 CUresult cuMemImportFromShareableHandle(Handle *handle, void *fd, CUmemAllocationHandleType type) {
     NEEDS_INIT();
-    if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) return CUDA_ERROR_NOT_SUPPORTED;
+    if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || getenv("SIMGPU_NO_IMPORT")) return CUDA_ERROR_NOT_SUPPORTED;
     *handle = (Handle)physical_import((intptr_t)fd);
     return *handle ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
