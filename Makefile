@@ -11,7 +11,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: lint simgpu
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -44,4 +44,5 @@ $(BIN)/python:
 $(VENV)/.demo $(VENV)/.test: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	$(BIN)/python -m pip install --group $* --editable .
+	$(BIN)/python -m compileall -q coexist adapters
 	touch $@

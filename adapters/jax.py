@@ -84,7 +84,7 @@ class Jax(Adapter):
         import jax
 
         shared = jax.dlpack.from_dlpack(exported)
-        return jax.device_put(shared, shared.device, may_alias=False).block_until_ready()
+        return jax.device_put(shared, shared.device, may_alias=False).block_until_ready() if copy else shared
 
     def is_tensor(self, value: object) -> bool:
         import jax

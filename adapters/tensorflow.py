@@ -110,6 +110,8 @@ class TensorFlow(Adapter):
         import tensorflow as tf
 
         shared = tf.experimental.dlpack.from_dlpack(exported.capsule)
+        if not copy:
+            return shared
         with tf.device(f"GPU:{exported.device}"):
             own = tf.raw_ops.DeepCopy(x=shared)
         tf.experimental.dlpack.to_dlpack(own)  # An export waits for the device, and `shared` must last till then.

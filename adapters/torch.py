@@ -20,6 +20,7 @@ from coexist.adapter import (
     Grant,
     aligned_copy,
     dtype_named,
+    keep_off_gpu,
     no_such_dtype,
 )
 from coexist.errors import TransferError
@@ -355,7 +356,8 @@ def _not_dense(tensor: Any) -> str:
 def _tensor(array: Array, cls: Any, on_gpu: bool, channels_last: bool, requires_grad: bool) -> Any:
     import torch
 
-    tensor = Torch().from_numpy(array.transpose(0, 3, 1, 2) if channels_last else array, on_gpu)
+    array = array.transpose(0, 3, 1, 2) if channels_last else array
+    tensor = Torch().from_numpy(array, on_gpu and not keep_off_gpu.get())
     if cls is torch.Tensor:
         return tensor.requires_grad_(requires_grad)
     return torch.Tensor._make_subclass(cls, tensor, requires_grad)
@@ -387,7 +389,7 @@ def _load_script(file: Any, device: str | None) -> Any:
     import torch
 
     file.seek(0)
-    return torch.jit.load(file, map_location=device)
+    return torch.jit.load(file, map_location="cpu" if keep_off_gpu.get() else device)
 
 
 def _operator(namespace: str, name: str) -> Any:

@@ -2,8 +2,10 @@
 
 from coexist.api.launch import launch, plan
 from coexist.api.partition import partition
+from coexist.api.pipeline import pipeline
 from coexist.api.task import task
 from coexist.api.worker import Worker
+from coexist.channels.channel import Channel
 from coexist.errors import (
     BudgetError,
     ConfigError,
@@ -18,6 +20,7 @@ from coexist.transport.shared import empty
 
 __all__ = [
     "BudgetError",
+    "Channel",
     "ConfigError",
     "Error",
     "OutOfMemory",
@@ -29,6 +32,7 @@ __all__ = [
     "empty",
     "launch",
     "partition",
+    "pipeline",
     "plan",
     "task",
 ]

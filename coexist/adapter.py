@@ -1,5 +1,6 @@
 """The interface through which coexist learns about a framework."""
 
+import contextvars
 import dataclasses
 import sys
 from collections.abc import Mapping
@@ -14,6 +15,9 @@ Array = NDArray[Any]
 
 # TensorFlow aborts the process on a buffer that is aligned to less, and JAX copies it.
 ALIGNMENT = 64
+
+#: Set while the caller opens a channel's item, which was packed before anyone knew that the caller would read it.
+keep_off_gpu = contextvars.ContextVar("keep_off_gpu", default=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +110,7 @@ class Adapter:
     def is_out_of_memory(self, error: BaseException) -> bool:
         return False
 
-    # Tensors on a GPU, between frameworks in one process.
+    # Tensors on a GPU, between frameworks in one process or across a channel.
 
     def dtype_name(self, tensor: Any) -> str:
         """NumPy's name for the dtype of a tensor that `export_on_gpu` can export, and otherwise empty."""

@@ -20,6 +20,7 @@ _SETTINGS: dict[str, Callable[[Any], Any]] = {
     "mode": parse_mode,
     "reserve": sizes.parse_size,
     "context": sizes.parse_size,
+    "slabs": sizes.parse_size,
     "wait": sizes.parse_duration,
 }
 _FRAMEWORK_KEYS = ("memory", FRACTION, "allow_growth", "device", "python", "env", "timeout")
@@ -30,6 +31,7 @@ class Config:
     mode: str = "auto"
     reserve: int = 256 * MiB
     context: int = 512 * MiB
+    slabs: int = 256 * MiB
     wait: float = 600.0
     tables: dict[str, Options] = dataclasses.field(default_factory=dict)
     #: Where each table's `python` was set, for the error if it is missing.

@@ -21,7 +21,7 @@ class Device(NamedTuple):
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     return ctypes.CDLL(_LIBRARY)
 
 
@@ -31,14 +31,14 @@ def has_started() -> bool:
         ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD | os.RTLD_LAZY)
     except OSError:
         return False
-    return _library().cuDeviceGetCount(ctypes.byref(ctypes.c_int())) in (0, _NO_DEVICE)
+    return library().cuDeviceGetCount(ctypes.byref(ctypes.c_int())) in (0, _NO_DEVICE)
 
 
 def may_have_gpu() -> bool:
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
         return False
     try:
-        _library()
+        library()
     except OSError:
         return False
     return True
@@ -48,38 +48,38 @@ def has_primary_context(device: int) -> bool:
     if not has_started():
         return False
     active = ctypes.c_int()
-    _library().cuDevicePrimaryCtxGetState(device, ctypes.byref(ctypes.c_uint()), ctypes.byref(active))
+    library().cuDevicePrimaryCtxGetState(device, ctypes.byref(ctypes.c_uint()), ctypes.byref(active))
     return bool(active.value)
 
 
 def foreign_context_is_current() -> bool:
     """Whether this thread's context is one that a library made for itself, and not the primary one."""
     current, primary, device = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
-    if not has_started() or _library().cuCtxGetCurrent(ctypes.byref(current)) or not current:
+    if not has_started() or library().cuCtxGetCurrent(ctypes.byref(current)) or not current:
         return False
-    _library().cuCtxGetDevice(ctypes.byref(device))
+    library().cuCtxGetDevice(ctypes.byref(device))
     if has_primary_context(device.value):
-        _library().cuDevicePrimaryCtxRetain(ctypes.byref(primary), device)
-        _library().cuDevicePrimaryCtxRelease_v2(device)
+        library().cuDevicePrimaryCtxRetain(ctypes.byref(primary), device)
+        library().cuDevicePrimaryCtxRelease_v2(device)
     return current.value != primary.value
 
 
 def start_and_list() -> list[Device]:
     """Starts the driver, and returns the visible GPUs in CUDA's order: none if there is no working driver."""
     count = ctypes.c_int()
-    if not may_have_gpu() or _library().cuInit(0) or _library().cuDeviceGetCount(ctypes.byref(count)):
+    if not may_have_gpu() or library().cuInit(0) or library().cuDeviceGetCount(ctypes.byref(count)):
         return []
     return [_describe(ordinal) for ordinal in range(count.value)]
 
 
 def _describe(ordinal: int) -> Device:
-    library = _library()
+    cuda = library()
     device, total = ctypes.c_int(), ctypes.c_size_t()
     identity, name = ctypes.create_string_buffer(16), ctypes.create_string_buffer(256)
-    library.cuDeviceGet(ctypes.byref(device), ordinal)
-    library.cuDeviceGetUuid_v2(identity, device)  # The first version gives a MIG instance its card's.
-    library.cuDeviceGetName(name, len(name), device)
-    library.cuDeviceTotalMem_v2(ctypes.byref(total), device)
+    cuda.cuDeviceGet(ctypes.byref(device), ordinal)
+    cuda.cuDeviceGetUuid_v2(identity, device)  # The first version gives a MIG instance its card's.
+    cuda.cuDeviceGetName(name, len(name), device)
+    cuda.cuDeviceTotalMem_v2(ctypes.byref(total), device)
     return Device(f"GPU-{uuid.UUID(bytes=identity.raw)}", name.value.decode(errors="replace"), total.value)
 
 

@@ -1,7 +1,10 @@
+import importlib.resources
 import re
 import runpy
+import shutil
 
 import numpy as np
+import pytest
 
 import coexist
 import support
@@ -19,12 +22,26 @@ def test_the_demo_gives_what_direct_calls_give(capsys):
     np.testing.assert_array_equal(torch_report.probabilities, demo["with_torch"]().probabilities.detach().numpy())
 
 
-def test_the_readmes_examples_run(script):
-    examples = re.findall(r"```python\n(.*?)```", (support.ROOT / "README.md").read_text(), re.DOTALL)
-    assert len(examples) == 2 and "mode: isolate" in script("\n".join(examples))
+@pytest.mark.parametrize("page, printed", [("README.md", "mode: isolate"), ("docs/pipelines.md", "The busiest is")])
+def test_the_manuals_examples_run(script, page, printed):
+    examples = re.findall(r"```python\n(.*?)```", (support.ROOT / page).read_text(), re.DOTALL)
+    assert printed in script("\n".join(examples))
 
 
 def test_the_documented_config_file_is_valid(config_file):
     [example] = re.findall(r"```toml\n(.*?)```", (support.ROOT / "docs/config.md").read_text(), re.DOTALL)
     config_file(example)
     assert coexist.config.load().tables["tensorflow"].allow_growth
+
+
+def test_the_picture_pipeline_names_a_users_pictures(tmp_path):
+    samples = importlib.resources.files("skimage.data")
+    (tmp_path / "more").mkdir()
+    for name, copy in [("chelsea.png", "my cat.PNG"), ("coffee.png", "more/cup\x1b.png"), ("camera.png", "grey.png")]:
+        shutil.copy(samples / name, tmp_path / copy)
+    (tmp_path / "broken.jpg").write_text("no picture")
+
+    done = support.python(support.ROOT / "examples/pictures.py", tmp_path)
+    assert re.search(r"my cat\.PNG .*cat", done.stdout) and re.search(r"cup\?\.png +(espresso|cup)", done.stdout)
+    assert re.search(r"grey\.png .*%", done.stdout) and re.search(r"broken\.jpg +cannot be read", done.stdout)
+    assert "1/1" in done.stderr and "The busiest is" in done.stdout

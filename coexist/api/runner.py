@@ -1,6 +1,7 @@
 """Runs calls in a worker process, and starts a new process whenever the last one is gone."""
 
 import functools
+import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,9 +11,10 @@ from coexist.api import allowances, remarks
 from coexist.broker import bookings, requests
 from coexist.capture import failures, frameworks, parcels, settings
 from coexist.capture.pickler import Reducers
+from coexist.channels import tickets
 from coexist.config import Config
 from coexist.options import Options
-from coexist.process import enforcer, interpreters
+from coexist.process import enforcer, interpreters, threads
 from coexist.process.handle import Process
 from coexist.process.messages import Allowance, Lane, Request
 from coexist.transport.link import Parcel
@@ -26,8 +28,17 @@ class Job(NamedTuple):
     what: str
     parcels: list[Parcel]
     settings: settings.Settings
+    tickets: list[tickets.Ticket]
     keeps: bool = False
     lanes: tuple[Lane, ...] = ()
+    #: In place of the timeout: raises, or returns the seconds until it should be asked again.
+    watch: Callable[[], float] | None = None
+
+    def discard(self) -> None:
+        """Once it has been sent, or never will be. A future or a traceback would otherwise keep all this."""
+        self.parcels.clear()
+        for ticket in self.tickets:
+            ticket.wire.close()
 
 
 class Runner:
@@ -59,6 +70,7 @@ class Runner:
         self._applied: settings.Settings = {}
         self._warned: set[str] = set()
         self._calls = 0
+        self._queue = os.urandom(8)
         self._killed = False
 
     def decide(self, *roots: Any, built: Any = None) -> None:
@@ -85,12 +97,16 @@ class Runner:
         self.decide(function, args, kwargs, built=subject if keeps else None)
         labels = {what: subject} | {f"{what}'s args[{index}]": value for index, value in enumerate(args[shown:])}
         labels |= {f"{what}'s argument {name}": value for name, value in kwargs.items()}
-        destination = destination or Destination(self.frameworks)
-        parcel = parcels.pack((function, args, kwargs), self._pool, destination, labels, self._reducers)
+        queue = None if destination else self._queue  # Functions that are given a destination run side by side.
+        destination = destination or Destination(self.frameworks, lane=self.frameworks)
+        with tickets.collecting() as channels:
+            parcel = parcels.pack((function, args, kwargs), self._pool, destination, labels, self._reducers)
         if self._seeds is None:
             self._first_settings = self._settings(None)
             self._seeds = settings.draw_seeds()
-        return Job(what, [parcel], self._settings(self.frameworks or None), keeps)
+        now = self._settings(self.frameworks or None)
+        issued = tickets.issue(channels.values(), what, (destination.lane or (registry.NUMPY,))[0], queue)
+        return Job(what, [parcel], now, issued, keeps)
 
     def start(self, environment: Mapping[str, str] | None = None) -> Process:
         """The present process, or a new one that may still be starting."""
@@ -109,6 +125,12 @@ class Runner:
         return self.process
 
     def run(self, job: Job) -> Any:
+        try:
+            return self._run(job)
+        finally:
+            job.discard()
+
+    def _run(self, job: Job) -> Any:
         process = self.start(job.settings["environment"])
         if not self._applied and (self.options.setup or self._allowance):
             try:  # By itself, since no call may run in a process where either has failed.
@@ -117,8 +139,11 @@ class Runner:
             except BaseException:
                 self.end_process()
                 raise
+        timeout = self.request.timeout
         try:
-            return self._exchange(process, job, self.request.timeout)
+            return self._exchange(
+                process, job, job.watch or (threads.countdown(job.what, timeout) if timeout else None)
+            )
         finally:
             self._calls += 1
             if self._calls == self._max_calls or process.ended:
@@ -153,7 +178,7 @@ class Runner:
             {**enforcer.replaced, **self.request.env}, interpreters.module_path(self.request.python), of
         )
 
-    def _exchange(self, process: Process, job: Job, timeout: float | None) -> Any:
+    def _exchange(self, process: Process, job: Job, watch: Callable[[], float] | None) -> Any:
         assert self.booking is not None and self._seeds is not None
         wanted, seeds, allowance = job.settings, None, None
         if not self._applied:
@@ -163,11 +188,12 @@ class Runner:
         changed = settings.changes(self._applied, wanted)
         self._applied |= wanted
         released = [self.released.popleft() for _ in range(len(self.released))]
-        request = Request(job.what, self.frameworks, changed, seeds, allowance, released, job.keeps, job.lanes)
+        stubs = [ticket.stub.with_slabs(bookings.slabs_of(self.booking, self._config)) for ticket in job.tickets]
+        request = Request(job.what, self.frameworks, changed, seeds, allowance, released, job.keeps, job.lanes, stubs)
         try:
-            reply, packed = process.exchange(request, job.parcels, job.what, timeout)
+            reply, packed, _ = process.exchange(request, job.parcels, [t.wire for t in job.tickets], job.what, watch)
         finally:
-            job.parcels.clear()  # An exception's traceback would otherwise keep the blocks.
+            job.discard()
         self.booking.pid = process.pid
         self.frameworks = self.frameworks or reply.frameworks
         self._warn_once(reply.warnings)

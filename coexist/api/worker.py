@@ -1,6 +1,5 @@
 """`Worker`: a warm process that runs calls in order."""
 
-import _thread
 import functools
 import itertools
 import os
@@ -10,11 +9,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
-from coexist import config
+from coexist import config, finalisers
 from coexist.api.proxy import Held, Proxy, reduce_proxy
 from coexist.api.runner import Job, Runner, name_of
 from coexist.api.task import split_options
 from coexist.capture.pickler import Reducers
+from coexist.channels import tickets
 from coexist.errors import ConfigError
 from coexist.options import Options
 from coexist.process import held
@@ -44,7 +44,7 @@ class Worker(Executor):
         )
         self._owner_pid = os.getpid()
         self._turn = threading.RLock()
-        self._queued: set[Future[Any]] = set()
+        self._queued: dict[Future[Any], Job] = {}
         self._in_queue_thread = threading.local()
         self._queue = ThreadPoolExecutor(1, "coexist-worker", setattr, (self._in_queue_thread, "here", True))
         self._closed = False
@@ -92,19 +92,24 @@ class Worker(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Finish the calls already made, then end the process. With `wait`, it has been reaped on return."""
+        self._shut_down(wait, cancel_futures, None)
+
+    def _shut_down(self, wait: bool, cancel_futures: bool, error: BaseException | None) -> None:
         if os.getpid() != self._owner_pid:
             return
         self._closed = True
         self._queue.shutdown(wait=False, cancel_futures=cancel_futures)
         if wait and not hasattr(self._in_queue_thread, "here"):
-            self._close()
+            channels = {ticket.stub.token for job in list(self._queued.values()) for ticket in job.tickets}
+            with tickets.standing_aside(channels, error):
+                self._close()
         else:
             threading.Thread(target=self._close, name="coexist-shutdown").start()
 
-    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
-        if kind is not None and issubclass(kind, KeyboardInterrupt):
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
             self._abort()
-        self.shutdown()
+        self._shut_down(True, False, error)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Worker serves only the process that made it")
@@ -129,8 +134,9 @@ class Worker(Executor):
 
     def _enqueue(self, job: Job) -> Future[Any]:
         future = self._queue.submit(self._run_in_turn, job)
-        self._queued.add(future)
-        future.add_done_callback(self._queued.discard)
+        queued = self._queued  # Not `self`, which the future would keep alive.
+        queued[future] = job
+        future.add_done_callback(lambda done: queued.pop(done).discard())
         return future
 
     def _run_in_turn(self, job: Job) -> Any:
@@ -171,8 +177,7 @@ class Worker(Executor):
 
 
 def _close_in_background(runner: Runner) -> None:
-    # A finaliser may run inside any lock, so it must not take one.
     if runner.process is not None and not runner.process.ended:
-        _thread.start_new_thread(runner.close, ())
+        finalisers.run_aside(runner.close)
     elif runner.booking is not None:
         runner.booking.release()

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from coexist import driver, registry
 from coexist.broker import devices, planner
 from coexist.broker.devices import Survey
+from coexist.broker.packer import slabs_that_fit
 from coexist.broker.plans import Placement, Plan
 from coexist.broker.requests import UNDECIDED, Request
-from coexist.broker.rooms import Tenant, describe_holders
+from coexist.broker.rooms import Room, Tenant, describe_holders
 from coexist.config import Config
 from coexist.errors import BudgetError
 
@@ -80,6 +81,20 @@ def book_here(request: Request, config: Config, survey: Survey, replacing: Booki
         booking = Booking(placement, {}, os.getpid())
         _live.add(booking)
         return booking
+
+
+def slabs_of(booking: Booking, config: Config) -> int:
+    """What it may take for slabs. A worker that was planned before it had a channel gets what fits now."""
+    with _lock:
+        placement = booking.placement
+        if placement.request.hands_off is None and placement.gpus:
+            uuids = {gpu.uuid for gpu in placement.gpus}
+            rooms = [Room.now(gpu, _tenants(), config) for gpu in devices.survey().gpus if gpu.uuid in uuids]
+            size = slabs_that_fit(rooms, config) if rooms else 0
+            reserved = tuple(own and own + size for own in placement.reserved)
+            request = dataclasses.replace(placement.request, hands_off=True)
+            booking.placement = dataclasses.replace(placement, request=request, reserved=reserved, slabs=size)
+        return booking.placement.slabs
 
 
 def _tenants(besides: Booking | None = None) -> list[Tenant]:

@@ -32,6 +32,11 @@ def _whole_granules(size: float) -> int:
     return max(GRANULE, int(size) // GRANULE * GRANULE)  # Never 0, which means no limit to CuPy.
 
 
+def slabs_that_fit(rooms: Sequence[Room], config: Config) -> int:
+    spare = min(room.available - room.growing * config.context for room in rooms)
+    return max(0, min(config.slabs, spare)) // GRANULE * GRANULE
+
+
 class Packer:
     """Puts requests, known by their indices, into rooms."""
 
@@ -64,6 +69,8 @@ class Packer:
 
     def placements(self) -> tuple[Placement, ...]:
         found = []
+        # Once every budget has its room, and before those with none are told what is left.
+        slabs = [self._set_slabs_aside(index) for index in range(len(self._requests))]
         for index, request in enumerate(self._requests):
             rooms = self._homes.get(index, [])
             caps = {}
@@ -72,8 +79,12 @@ class Packer:
                     caps[framework] = tuple(cap_of(budgets, room.gpu, self._config) for room in rooms)
                 elif any(room.has_reservations for room in rooms):
                     caps[framework] = tuple(map(self._unreserved, rooms))
-            reserved = tuple(self._reserved(index, room.gpu) for room in rooms)
-            found.append(Placement(request, tuple(room.gpu for room in rooms), caps, reserved))
+            size, payer = slabs[index]
+            if payer:
+                caps[payer] = tuple(cap - size for cap in caps[payer])
+            extra = size if request.has_budget and not payer else 0
+            reserved = tuple(self._reserved(index, room.gpu) + extra for room in rooms)
+            found.append(Placement(request, tuple(room.gpu for room in rooms), caps, reserved, size))
         return tuple(found)
 
     def explain(self, index: int) -> str:
@@ -96,6 +107,22 @@ class Packer:
             f"{gpu} offers {format_size(self._at_first[gpu])} of its {format_size(gpu.total)} "
             f"(`reserve` is {format_size(self._config.reserve)}). Lower `memory`, or choose another `device`."
         )
+
+    def _set_slabs_aside(self, index: int) -> tuple[int, str]:
+        """Their size, and the framework whose cap pays for them, if one does."""
+        request, rooms = self._requests[index], self._homes.get(index)
+        if not (request.hands_off and rooms and self._config.slabs) or request.is_idle:
+            return 0, ""
+        for framework, budgets in request.budgets.items():
+            if any(isinstance(budget, Share) for budget in budgets):  # It includes everything, so that halves fit.
+                eighth = min(cap_of(budgets, room.gpu, self._config) for room in rooms) // 8
+                return min(self._config.slabs, eighth) // GRANULE * GRANULE, framework
+        size = slabs_that_fit(rooms, self._config)
+        for room in rooms:
+            room.available -= size
+        if not size:
+            self.reasons.append(f"{request.name}: no room is left for slabs, so its GPU tensors go through the host.")
+        return size, ""
 
     def _choose(self, group: list[int]) -> bool:
         rooms = [room for room in self._rooms if self._admit(group, room)]

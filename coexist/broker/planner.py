@@ -48,4 +48,5 @@ def _place(requests: Sequence[Request], survey: Survey, tenants: Sequence[Tenant
             raise BudgetError(f"This can never fit. {on_empty.explain(never)}")
         holders = " ".join(describe_holders(room.gpu, tenants) for room in packer.rooms_for(unplaced))
         raise BudgetError(f"This does not fit now. {packer.explain(unplaced)} {holders}")
-    return Plan("", packer.placements(), (*packer.reasons, *survey.notes))
+    placements = packer.placements()
+    return Plan("", placements, (*packer.reasons, *survey.notes))

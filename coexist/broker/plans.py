@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from coexist.broker.devices import Gpu
 from coexist.broker.requests import Request
 from coexist.sizes import format_size
+from coexist.tables import format_table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,8 +17,10 @@ class Placement:
     gpus: tuple[Gpu, ...] = ()
     #: Each framework's cap. Without a budget it is what nobody has reserved, or absent if nobody has.
     caps: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-    #: The budgets and the context.
+    #: The budgets, the context and the slabs. Zero without a budget.
     reserved: tuple[int, ...] = ()
+    #: For handing tensors to other processes, on each GPU.
+    slabs: int = 0
 
     def describe_cap(self, framework: str) -> str:
         caps = " / ".join(map(format_size, self.caps.get(framework, ())))
@@ -37,13 +40,14 @@ class Plan:
     warnings: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        rows = [("process", "framework", "device", "cap", "reserved")]
+        rows = [("process", "framework", "device", "cap", "slabs", "reserved")]
         for placement in self.placements:
             name, reserved = placement.request.name, " / ".join(format_size(n) for n in placement.reserved if n)
             device = ", ".join(f"GPU {gpu.index}" for gpu in placement.gpus) or "CPU"
+            slabs = format_size(placement.slabs) if placement.slabs else ""
             for framework in placement.request.budgets or ["numpy"]:
-                rows.append((name, framework, device, placement.describe_cap(framework), reserved))
-                name = reserved = ""
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([f"mode: {self.mode}", *table, *(f"- {reason}" for reason in self.reasons)])
+                rows.append((name, framework, device, placement.describe_cap(framework), slabs, reserved))
+                name = slabs = reserved = ""
+        has_slabs = any(placement.slabs for placement in self.placements)
+        table = format_table([row if has_slabs else (*row[:4], row[5]) for row in rows])
+        return "\n".join([f"mode: {self.mode}", table, *(f"- {reason}" for reason in self.reasons)])

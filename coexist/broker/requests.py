@@ -27,6 +27,8 @@ class Request:
     timeout: float | None = None
     #: A framework of its that must have a process to itself.
     loner: str = ""
+    #: Whether it may write GPU tensors to a channel, and so needs slabs. None until its calls show that.
+    hands_off: bool | None = None
 
     @property
     def wants_gpu(self) -> bool:
@@ -119,4 +121,5 @@ def merge(requests: Sequence[Request]) -> Request:
         for framework, own in request.budgets.items():
             budgets[framework] = budgets.get(framework, ()) + own
     first = (users or requests)[0]
-    return Request(" + ".join(each.name for each in requests), budgets, growth, first.device, first.python, first.env)
+    name, hands_off = " + ".join(each.name for each in requests), any(each.hands_off for each in users)
+    return Request(name, budgets, growth, first.device, first.python, first.env, hands_off=hands_off)

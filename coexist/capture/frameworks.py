@@ -33,6 +33,14 @@ def used_by(*roots: Any, every_method_of: Any = None) -> tuple[str, ...]:
     return tuple(search.found) or tuple(search.hinted)[:1]
 
 
+def reaches(cls: type, *roots: Any) -> bool:
+    """Whether running `roots` may use an instance of `cls`."""
+    search = _Use()
+    search.visit(roots)
+    search.run()
+    return any(type(value) is cls for value in search.seen.values())
+
+
 def loaded_by(value: Any, frameworks: tuple[str, ...] | None) -> set[str]:
     """The other frameworks that a process running `frameworks` would import just to unpickle `value`."""
     if type(value) in ATOMS:
@@ -51,13 +59,13 @@ class _Search:
     def __init__(self) -> None:
         self.found: dict[str, None] = {}
         self.hinted: dict[str, None] = {}
-        self._seen: dict[int, Any] = {}
+        self.seen: dict[int, Any] = {}
         self._queue: deque[Any] = deque()
 
     def visit(self, values: Iterable[Any]) -> None:
         for value in values:
-            if type(value) not in ATOMS and id(value) not in self._seen:
-                self._seen[id(value)] = value
+            if type(value) not in ATOMS and id(value) not in self.seen:
+                self.seen[id(value)] = value
                 self._queue.append(value)
 
     def run(self) -> None:
@@ -73,7 +81,7 @@ class _Search:
             elif cls is BuiltinFunctionType:
                 self.note(value.__module__)
                 self.visit([value.__self__])
-            elif len(self._seen) < _MOST_OBJECTS:
+            elif len(self.seen) < _MOST_OBJECTS:
                 self.instance(value)
 
     def note(self, module: object) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from coexist.capture import origins
 from coexist.errors import TransferError
 from coexist.transport.graph import CODE
-from coexist.transport.link import Attachment, Parcel
+from coexist.transport.link import Parcel
 
 _namespaces: dict[object, "Namespace"] = {}
 
@@ -31,13 +31,13 @@ class Stamp(NamedTuple):
 class Deferred:
     """A value that would load a guest framework, and so stays packed until it is used."""
 
-    def __init__(self, data: bytes, attachments: list[Attachment], refusal: str = "") -> None:
-        self._parcel, self._refusal = Parcel(data, attachments), refusal
+    def __init__(self, data: bytes, attachments: list[Any], refusal: str = "") -> None:
+        self.parcel, self.refusal = Parcel(data, attachments), refusal
 
     def open(self) -> Any:
-        if self._refusal:
-            raise TransferError(self._refusal)
-        return self._parcel.open()
+        if self.refusal:
+            raise TransferError(self.refusal)
+        return self.parcel.open()
 
 
 class Deliveries:
@@ -66,9 +66,9 @@ class Deliveries:
 class _LateBuiltins(dict[str, Any]):
     """Python looks here for a global that is absent, which is the moment to open a deferred one."""
 
-    def __init__(self, load: Callable[[str], Any]) -> None:
+    def __init__(self, load: Callable[[str], Any], deferred: Mapping[str, Deferred]) -> None:
         super().__init__(vars(builtins))
-        self._load = load
+        self._load, self.deferred = load, deferred
 
     def __missing__(self, name: str) -> Any:
         return self._load(name)
@@ -91,7 +91,7 @@ class Namespace:
     def allow_deferred(self) -> None:
         """Functions made from now on can have deferred globals, and look up all globals a little slower."""
         if not isinstance(self.globals["__builtins__"], _LateBuiltins):
-            self.globals["__builtins__"] = _LateBuiltins(self._open)
+            self.globals["__builtins__"] = _LateBuiltins(self._open, self._deferred)
 
     def bind(self, values: Mapping[str, Any], stamp: Stamp, augmented: Container[str] = ()) -> None:
         for name, value in values.items():
@@ -132,6 +132,12 @@ class Namespace:
         return getattr(self._original, name)
 
 
+def deferred_in(names: Mapping[str, Any]) -> Mapping[str, Deferred]:
+    """Those of these globals that have come, and have not been opened."""
+    found = names.get("__builtins__")
+    return found.deferred if isinstance(found, _LateBuiltins) else {}
+
+
 def release_all() -> None:
     """As at an interpreter's exit, so that open files are flushed and closed."""
     for space in _namespaces.values():
@@ -159,7 +165,7 @@ def importable(header: dict[str, Any], names: Any, parent: ModuleType | None) ->
     name = header["__name__"]
     space = lasting(name, header)
     space.names = names.value
-    if name == "__main__" or name not in sys.modules:
+    if name not in sys.modules or (name == "__main__" and sys.modules[name] in origins.stand_ins):
         sys.modules[name] = space.module
         if name == "__main__":  # Without a spec, `multiprocessing` would run the script again in its children.
             space.module.__spec__ = importlib.machinery.ModuleSpec(name, None)

@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -26,6 +26,7 @@ def pack(
     labels: Mapping[str, Any],
     reducers: Reducers | None = None,
     stamp: Stamp | None = None,
+    new_pickler: Callable[..., CodePickler] = CodePickler,
 ) -> Parcel:
     """`labels` names the parts of `value` as the user knows them. A failure leaves nothing allocated."""
 
@@ -33,7 +34,7 @@ def pack(
         whole = part.reduced[1][0] if type(part) is Call else part
         return pack(part, pool, destination, {label: whole}, reducers, stamp)
 
-    new_pickler = functools.partial(CodePickler, pool, destination, reducers or {}, pack_late, stamp)
+    new_pickler = functools.partial(new_pickler, pool, destination, reducers or {}, pack_late, stamp)
     pickler = new_pickler()
     try:
         parcel = pickler.pack(value)
@@ -77,11 +78,11 @@ def _explain(error: Exception, recent: Sequence[Any], labels: Mapping[str, Any],
     lead = f"Cannot {verb} {path}, a {cls.__module__.removeprefix('builtins')}.{cls.__qualname__}".replace(" .", " ")
     if isinstance(error, TransferError):
         return f"{lead}. {error}"
-    advice = (
-        "Return plain data or arrays, or keep it in the worker with `Worker.create`."
-        if destination.is_caller
-        else "Create it inside the function, in `setup=`, or with `Worker.create`."
-    )
+    advice = "Create it inside the function, in `setup=`, or with `Worker.create`."
+    if destination.is_caller:
+        advice = "Return plain data or arrays, or keep it in the worker with `Worker.create`."
+    elif destination.is_unknown:
+        advice = "Pass on plain data, arrays or tensors."
     return f"{lead} ({type(error).__name__}: {error}). {advice}"
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from coexist.capture import identities, namespaces, origins, reach, rebuild
 from coexist.capture.code import facts_of
-from coexist.capture.namespaces import Missing, Namespace, Stamp
+from coexist.capture.namespaces import Deferred, Missing, Namespace, Stamp
 from coexist.capture.scopes import Late, PackLate, ScopePickler
 from coexist.transport.pool import Pool
 from coexist.transport.values import Call, Destination, ValuePickler
@@ -57,6 +57,8 @@ class CodePickler(ScopePickler):
             return self._reduce_class(value)
         if issubclass(cls, ModuleType):
             return self._reduce_module(value)
+        if cls is Deferred:
+            return self._reduce_deferred(value)
         if reducer := self._reducers.get(cls):
             return reducer(value)
         if cls is dataclasses.Field and self._defers:
@@ -109,8 +111,10 @@ class CodePickler(ScopePickler):
         else:
             home = self._namespace(function.__globals__, reach.module_of(function))
             used = reach.used_globals(function)
-            absent = {name: Missing for name in facts.globals if name not in used and name not in vars(builtins)}
-            values = self._bindings(used, facts.names, f"of {function.__qualname__}")
+            unopened = namespaces.deferred_in(function.__globals__)
+            values = {name: unopened[name] for name in facts.globals if name in unopened}
+            values |= self._bindings(used, facts.names, f"of {function.__qualname__}")
+            absent = {name: Missing for name in facts.globals if name not in values and name not in vars(builtins)}
             steps.append(Call(Namespace.bind, home, values | absent, self._stamp, facts.augmented))
             imported = filter(None, map(origins.loaded, reach.imported_modules(function)))
             for module in (
@@ -123,7 +127,7 @@ class CodePickler(ScopePickler):
         # A closure is a snapshot of its variables, so each message makes a new one.
         lasts = set(function.__code__.co_freevars) <= {"__class__"}
         cells = tuple(self._stand_in(cell, Call(rebuild.new_cell)) for cell in function.__closure__ or ())
-        has_deferred = any(type(value) is Late for value in values.values())
+        has_deferred = any(type(value) in (Late, Deferred) for value in values.values())
         token = identities.token_of(function) if lasts else None
         arguments = (token, self.attach(facts.constant), home, cells, has_deferred)
         return rebuild.function, arguments, steps, None, None, rebuild.then

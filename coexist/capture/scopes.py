@@ -10,10 +10,13 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from coexist import registry
 from coexist.capture import frameworks, namespaces, origins, reach, rebuild
 from coexist.capture.namespaces import Deferred, Namespace, Stamp
 from coexist.errors import TransferError
+from coexist.transport.arenas import Block
 from coexist.transport.link import Constant, Parcel
 from coexist.transport.pool import Pool
 from coexist.transport.values import Call, Destination, ValuePickler
@@ -79,7 +82,7 @@ class ScopePickler(ValuePickler):
             if (registration := adapter.registration(value))
         ]
         module = origins.loaded(value.__module__)
-        if self.destination.is_caller or module is None or not self._by_value(value.__module__):
+        if self.destination.may_be_caller or module is None or not self._by_value(value.__module__):
             return steps
         names = origins.namespace(module)
         if names.get(value.__qualname__) is not value:
@@ -97,6 +100,12 @@ class ScopePickler(ValuePickler):
         except TransferError as error:
             return Late(Deferred, b"", [], str(error))
         return Late(Deferred, data, [self.attach(attachment) for attachment in attachments])
+
+    def _reduce_deferred(self, deferred: Deferred) -> Any:
+        """One that this process never opened. A borrowed block cannot be passed on, but a copy of its bytes can."""
+        data, attachments = deferred.parcel
+        copies = [np.asarray(a) if isinstance(a, Block) and not a.arena.shared else self.attach(a) for a in attachments]
+        return Deferred, (data, copies, deferred.refusal)
 
     def _annotation(self, annotation: Any) -> Any:
         """The annotation, or only its text if it names a guest."""
@@ -136,7 +145,7 @@ class ScopePickler(ValuePickler):
         if "__path__" in header:
             header["__path__"] = list(header["__path__"])
         name = header["__name__"]
-        if self.destination.is_caller:
+        if self.destination.may_be_caller:
             made = Call(namespaces.private, header)
         elif module is None or origins.loaded(name) is not module:
             made = Call(namespaces.lasting, _key_of(names), header)

@@ -2,20 +2,17 @@
 
 import atexit
 import contextlib
-import math
 import os
 import signal
 import socket
 import subprocess
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 from coexist.errors import ConfigError, WorkerDied
 from coexist.process import output, templates
-from coexist.process.threads import timed_out
-from coexist.transport.link import Link, Parcel
+from coexist.transport.link import Link, Message, Parcel
 from coexist.transport.wire import Wire
 
 #: How long a worker may take over its threads and exit handlers before it is killed.
@@ -31,7 +28,7 @@ class Process:
         self.pid: int | None = None
         self.exit_code: int | None = None
         self.ended = False
-        self._killed = False
+        self._killed = self._is_busy = self._has_had_channels = False
         self._ending = threading.Lock()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             wires, fds = [], []
@@ -63,15 +60,27 @@ class Process:
         return self.ended or (self.pid is not None and self._status.wait(0))
 
     def exchange(
-        self, note: object, parcels: Sequence[Parcel], what: str, timeout: float | None
-    ) -> tuple[Any, list[Parcel]]:
-        """Send a request and receive its answer. If this raises, the process has been reaped."""
+        self,
+        note: object,
+        parcels: Sequence[Parcel],
+        wires: Sequence[Wire],
+        what: str,
+        watch: Callable[[], float] | None,
+    ) -> Message:
+        """Send a request and receive its answer. If this raises, the process has been reaped.
+
+        The wires go along, and are closed here. `watch` raises, or says how long to wait before asking it again.
+        """
+        self._is_busy = True
+        self._has_had_channels |= bool(wires)
         try:
             self.wait_until_started()
             output.flush()  # What the caller printed first must appear first.
-            self._link.send(note, parcels)
-            if timeout is not None and timeout < math.inf and not self._link.wire.wait(timeout):
-                raise timed_out(what, timeout)
+            self._link.send(note, parcels, [wire.fileno() for wire in wires])
+            for wire in wires:
+                wire.close()
+            while watch and not self._link.wire.wait(watch()):
+                pass
             return self._link.receive()
         except EOFError:
             self.end(1.0)  # Its socket closes a moment before it has an exit code.
@@ -81,6 +90,8 @@ class Process:
         except BaseException:
             self.end(0)
             raise
+        finally:
+            self._is_busy = False
 
     def kill(self) -> None:
         """Does not wait."""
@@ -106,7 +117,7 @@ class Process:
                         self.exit_code = self._status.receive()[0]
                 self.ended = True
                 self._status.close()
-                self._link.close()
+                self._link.close(peer_may_hold_blocks=self._has_had_channels)  # It may have passed them on.
 
     def _why_no_start(self) -> str:
         if not self._killed:
@@ -128,7 +139,7 @@ def _describe_exit(code: int | None) -> str:
 @atexit.register
 def _end_all() -> None:
     for process in list(_processes):
-        process.end()
+        process.end(0 if process._is_busy else EXIT_SECONDS)
     templates.stop_all()
 
 

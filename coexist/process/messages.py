@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from coexist.adapter import Grant
 from coexist.capture.settings import Seeds, Settings
+from coexist.channels.tickets import Stub
 
 
 class Allowance(NamedTuple):
@@ -23,6 +24,8 @@ class Lane(NamedTuple):
 
     what: str
     timeout: float | None
+    #: Whether its failure waits for the functions after it, as a pipeline's stage does.
+    is_chained: bool
 
 
 class Request(NamedTuple):
@@ -41,6 +44,8 @@ class Request(NamedTuple):
     keeps: bool
     #: In partition mode, one for each parcel. Otherwise there is a single parcel.
     lanes: tuple[Lane, ...]
+    #: One for each of the message's descriptors.
+    stubs: list[Stub]
 
 
 class Reply(NamedTuple):

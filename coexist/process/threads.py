@@ -1,5 +1,6 @@
 """Partition mode: several functions at once in one worker, a thread each."""
 
+import functools
 import math
 import queue
 import threading
@@ -7,18 +8,23 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from coexist.channels.tickets import Holdings
 from coexist.process.messages import Lane
 
 
-def run_together(calls: Sequence[Callable[[], Any]], lanes: Sequence[Lane]) -> tuple[Any, ...]:
-    """Raises the first failure at once. The other threads run on, so the process must then be ended."""
-    outcomes: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
+def run_together(calls: Sequence[Callable[[], Any]], lanes: Sequence[Lane], holdings: Sequence[Holdings]) -> Any:
+    """Raises the first failure or, in a chain, the one furthest on. Threads may run on, so then end the process."""
+    outcomes: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+    failures: dict[int, BaseException] = {}
 
     def run(index: int) -> None:
+        result = None
         try:
-            outcomes.put((index, calls[index](), None))
+            result = holdings[index].run(calls[index])
         except BaseException as error:
-            outcomes.put((index, None, error))
+            failures[index] = error  # Before its channels close, and other functions fail of that.
+        holdings[index].give_up(failures.get(index))
+        outcomes.put((index, result))
 
     start = time.monotonic()
     for index, lane in enumerate(lanes):
@@ -28,12 +34,27 @@ def run_together(calls: Sequence[Callable[[], Any]], lanes: Sequence[Lane]) -> t
         first = min(running, key=lambda lane: lane.timeout or math.inf)
         left = start + (first.timeout or math.inf) - time.monotonic()
         try:
-            index, results[index], error = outcomes.get(timeout=max(0, min(left, threading.TIMEOUT_MAX)))
+            index, results[index] = outcomes.get(timeout=max(0, min(left, threading.TIMEOUT_MAX)))
         except queue.Empty:
             raise timed_out(first.what, first.timeout or 0) from None
-        if error is not None:
-            raise error
+        if failed := list(failures):
+            if not lanes[failed[0]].is_chained:
+                raise failures[failed[0]]
+            if results.keys() >= set(range(max(failed), len(lanes))):
+                raise failures[max(failed)]
     return tuple(results[index] for index in range(len(lanes)))
+
+
+def countdown(what: str, timeout: float) -> Callable[[], float]:
+    """Gives the seconds left, counted from its first call, and raises when there are none."""
+    deadline = functools.cache(lambda: time.monotonic() + timeout)
+
+    def left() -> float:
+        if (seconds := deadline() - time.monotonic()) < 0:
+            raise timed_out(what, timeout)
+        return seconds
+
+    return left
 
 
 def timed_out(what: str, timeout: float) -> TimeoutError:

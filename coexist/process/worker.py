@@ -14,11 +14,12 @@ from typing import Any, NoReturn
 
 from coexist import registry
 from coexist.adapter import Adapter
-from coexist.capture import failures, namespaces, parcels, settings
+from coexist.capture import failures, namespaces, origins, parcels, settings
+from coexist.channels import tickets
 from coexist.process import enforcer, held, output, threads
 from coexist.process.messages import Reply, Request
 from coexist.process.tenancy import Tenancy
-from coexist.transport import graph, pool
+from coexist.transport import graph, pool, slabs
 from coexist.transport.link import Link, Parcel
 from coexist.transport.values import CALLER, arriving_models
 from coexist.transport.wire import Wire
@@ -32,6 +33,7 @@ def main(link_fd: int) -> NoReturn:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)
         sys.modules["__main__"] = ModuleType("__main__")
+        origins.stand_ins.add(sys.modules["__main__"])
         worker = _Worker()
         while True:
             # In one expression, so that the arguments' blocks are dead, and go back, with the reply.
@@ -41,6 +43,7 @@ def main(link_fd: int) -> NoReturn:
             output.flush()
             link.send(*reply)
             del reply
+            slabs.unmap_dead()
     except EOFError:
         pass
     except BaseException:
@@ -50,6 +53,7 @@ def main(link_fd: int) -> NoReturn:
     try:  # What an interpreter does at exit, but for the seconds spent tearing down the frameworks.
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
+        tickets.give_up_kept()
         held.objects.clear()
         namespaces.release_all()
         gc.collect()
@@ -70,13 +74,17 @@ class _Worker:
         enforcer.before_limit.append(self._on_import)
         enforcer.watch_imports()
 
-    def answer(self, request: Request, given: list[Parcel]) -> tuple[Reply, list[Parcel]]:
+    def answer(self, request: Request, given: list[Parcel], fds: list[int]) -> tuple[Reply, list[Parcel]]:
         failure, out_of_memory = None, ""
+        holdings = [tickets.Holdings(request.stubs, fds, lane, request.keeps) for lane in range(len(given))]
         try:
             self._catch_up(request)
-            result = self._run(request, given)
+            result = self._run(request, given, holdings)
             packed = [parcels.pack(result, self._pool, CALLER, {f"{request.what}'s result": result})]
+            holdings[0].give_up(None)
         except BaseException as error:
+            for each in holdings:
+                each.give_up(error)
             error = error.with_traceback(_past_coexist(error))
             if self._tenancy:
                 error, out_of_memory = self._tenancy.verdict(error, self._frameworks)
@@ -103,7 +111,7 @@ class _Worker:
                 self._warnings += self._tenancy.take_up(self._frameworks)
             enforcer.check_context()
 
-    def _run(self, request: Request, given: list[Parcel]) -> Any:
+    def _run(self, request: Request, given: list[Parcel], holdings: list[tickets.Holdings]) -> Any:
         models: list[Any] = []
         modules = len(sys.modules)
         token = arriving_models.set(models)
@@ -119,9 +127,8 @@ class _Worker:
 
         if request.lanes:
             of_thread = self._settings.thread_settings()
-            result = threads.run_together(
-                [functools.partial(self._in_lane, of_thread, *c) for c in calls], request.lanes
-            )
+            in_lanes = [functools.partial(self._in_lane, of_thread, *call) for call in calls]
+            result = threads.run_together(in_lanes, request.lanes, holdings)
         else:
             [(function, args, kwargs)] = calls
             result = function(*args, **kwargs)

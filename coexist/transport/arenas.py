@@ -19,6 +19,7 @@ from coexist.errors import TransferError
 
 _MAP_NORESERVE = 0x4000
 _MREMAP_OVER = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
+_PUNCH_HOLE = 3  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 #: Guards this process's bookkeeping of arenas and blocks. Finalisers never take it.
@@ -35,23 +36,58 @@ def _libc() -> ctypes.CDLL:
     libc.mremap.argtypes = [pointer, size, size, integer, pointer]
     libc.munmap.argtypes = [pointer, size]
     libc.madvise.argtypes = [pointer, size, integer]
+    libc.fallocate.argtypes = [integer, integer, ctypes.c_long, ctypes.c_long]
     libc.mmap.restype = libc.mremap.restype = pointer
     return libc
 
 
-class Arena:
-    """A mapping that lasts as long as this object. Pages take memory only once they are written.
+def free_file_start(fd: int, length: int) -> None:
+    _libc().fallocate(fd, _PUNCH_HOLE, 0, length)
 
-    A `shared` arena holds the arrays of `coexist.empty`; any other holds copies. A `frozen` one was in
-    use at a fork, so some child may still read it: none of its blocks is ever reused.
+
+class Region:
+    """Memory that a descriptor brings to another process: an arena on the host, or a slab on a GPU.
+
+    A `shared` one holds the arrays of `coexist.empty`; any other holds copies. A `frozen` one may be read by a
+    process that will never say when it has finished, such as a forked child: none of its blocks is ever reused.
     """
+
+    def __init__(self, token: bytes, fd: int, size: int, shared: bool = False) -> None:
+        self.token, self.fd, self.size, self.shared = token, fd, size, shared
+        self.frozen = False
+
+    @classmethod
+    def receive(cls, token: bytes, fd: int, size: int, detail: Any) -> Self:
+        """Takes over `fd`."""
+        raise NotImplementedError
+
+    @property
+    def detail(self) -> Any:
+        """What else `receive` needs."""
+        return self.shared
+
+    def locate(self) -> int:
+        """Its address here."""
+        raise NotImplementedError
+
+    def give_back(self, start: int, stop: int) -> None:
+        """Return these pages to the system, for every process that maps them."""
+
+    def freeze(self) -> None:
+        """Called just before a fork."""
+
+    def finish_work(self) -> None:
+        """Called before blocks go back to their lender."""
+
+
+class Arena(Region):
+    """A mapping that lasts as long as this object. Pages take memory only once they are written."""
 
     def __init__(self, token: bytes, fd: int, size: int, shared: bool) -> None:
         """Takes over `fd`."""
         self._libc = _libc()
         self._close = os.close  # Module globals may be gone when `__del__` runs.
-        self.token, self.fd, self.size, self.shared = token, fd, size, shared
-        self.frozen = False
+        super().__init__(token, fd, size, shared)
         self.address = self._private_twin = 0
         self.address = self._map(mmap.MAP_SHARED)
 
@@ -69,16 +105,18 @@ class Arena:
         return arena
 
     @classmethod
-    def receive(cls, token: bytes, fd: int, size: int, shared: bool) -> Self:
-        arena = cls(token, fd, size, shared)
-        if not shared:  # Copies are never passed on in place, so the descriptor can go.
+    def receive(cls, token: bytes, fd: int, size: int, detail: Any) -> Self:
+        arena = cls(token, fd, size, shared=detail)
+        if not arena.shared:  # Copies are never passed on in place, so the descriptor can go.
             arena._private_twin = arena._map(mmap.MAP_PRIVATE | _MAP_NORESERVE)
             arena.fd = -1
             os.close(fd)
         return arena
 
+    def locate(self) -> int:
+        return self.address
+
     def give_back(self, start: int, stop: int) -> None:
-        """Return these pages to the system, for every process that maps them."""
         if start < stop and not self.frozen:
             self._libc.madvise(self.address + start, stop - start, mmap.MADV_REMOVE)
 
@@ -113,16 +151,18 @@ class Block:
     `on_death` then runs on whichever thread dropped that view, at any point in its work: it must not lock.
     """
 
-    __slots__ = ("__weakref__", "arena", "loan", "offset", "on_death", "size")
+    __slots__ = ("__weakref__", "arena", "filled", "loan", "offset", "on_death", "size")
 
-    def __init__(self, arena: Arena, offset: int, size: int, on_death: Callable[["Block"], None]) -> None:
+    def __init__(self, arena: Region, offset: int, size: int, on_death: Callable[["Block"], None]) -> None:
         self.arena, self.offset, self.size, self.on_death = arena, offset, size, on_death
+        #: The bytes that were asked for.
+        self.filled = size
         #: For a borrowed block: who keeps account of it here, and the lender's ticket.
         self.loan: tuple[object, int] | None = None
 
     @property
     def address(self) -> int:
-        return self.arena.address + self.offset
+        return self.arena.locate() + self.offset
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

@@ -15,11 +15,14 @@ import pickle
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from coexist.transport import arenas, janitor
-from coexist.transport.arenas import Arena, Block
+from coexist.transport.arenas import Block, Region
+from coexist.transport.mailbox import Mailbox
 from coexist.transport.wire import Wire
+
+W = TypeVar("W", Wire, Mailbox)
 
 
 class Constant:
@@ -33,6 +36,9 @@ class Constant:
     def value(self) -> Any:
         return pickle.loads(self.data)
 
+    def __reduce__(self) -> Any:
+        return Constant, (self.data,)
+
 
 Attachment = Block | Constant
 
@@ -45,17 +51,24 @@ class Parcel(NamedTuple):
         return pickle.loads(self.data, buffers=self.attachments)
 
 
+class Message(NamedTuple):
+    note: Any
+    parcels: list[Parcel]
+    #: The receiver must close these.
+    fds: list[int]
+
+
 class _Borrowings(janitor.Tidied):
     """The peer's blocks that this side holds, and those that it is about to return."""
 
     def __init__(self) -> None:
-        self._held: dict[int, tuple[Arena, int, int]] = {}
+        self._held: dict[int, tuple[Region, int, int]] = {}
         self._dead: deque[int] = deque()
         self._cold: set[int] = set()
         self._given_back: set[int] = set()
         self._lender_gone = False
 
-    def borrow(self, ticket: int, arena: Arena, offset: int, size: int) -> Block:
+    def borrow(self, ticket: int, arena: Region, offset: int, size: int) -> Block:
         janitor.start()
         self._held[ticket] = (arena, offset, offset + size)
         block = Block(arena, offset, size, self._bury)
@@ -63,11 +76,11 @@ class _Borrowings(janitor.Tidied):
         block.protect_from_forks()
         return block
 
-    def take_returns(self) -> list[tuple[int, bool]]:
-        """The tickets of dead blocks, each with whether a fork froze its arena."""
+    def take_returns(self) -> dict[int, Region]:
+        """The tickets of dead blocks, each with its arena."""
         tickets = [self._dead.popleft() for _ in range(len(self._dead))]
         self._given_back.clear()
-        return [(ticket, self._held.pop(ticket)[0].frozen) for ticket in tickets]
+        return {ticket: self._held.pop(ticket)[0] for ticket in tickets}
 
     def tidy(self) -> bool:
         # On a silent link the lender never hears of these, so their memory is this side's to free.
@@ -84,7 +97,7 @@ class _Borrowings(janitor.Tidied):
         """Free all of the lender's memory but the blocks that are still in use."""
         self._lender_gone = True
         self.take_returns()
-        in_use: dict[Arena, list[int]] = defaultdict(list)
+        in_use: dict[Region, list[int]] = defaultdict(list)
         for arena, start, stop in self._held.values():
             if not arena.shared:
                 in_use[arena] += [start, stop]
@@ -103,11 +116,11 @@ class _Borrowings(janitor.Tidied):
             block.arena.give_back(block.offset, block.offset + block.size)
 
 
-class Link:
+class Link(Generic[W]):
     """One end. One thread at a time may use it, and after any exception it can only be closed."""
 
-    def __init__(self, wire: Wire) -> None:
-        self.wire = wire
+    def __init__(self, wire: W) -> None:
+        self.wire: W = wire
         self._tickets = itertools.count()
         self._lent: dict[int, Block] = {}
         self._borrowed = _Borrowings()
@@ -115,30 +128,34 @@ class Link:
         self._expired: deque[bytes] = deque()
         self._known: dict[bytes, Any] = {}
 
-    def send(self, note: object, parcels: Sequence[Parcel] = ()) -> None:
+    def send(self, note: object, parcels: Sequence[Parcel] = (), fds: Sequence[int] = ()) -> None:
         """Empties the parcels."""
-        news: list[Arena | Constant] = []
+        news: list[Region | Constant] = []
         packed = [(data, [self._describe(item, news) for item in items]) for data, items in parcels]
         for parcel in parcels:
             parcel.attachments.clear()  # A block that is going home can then be returned in this very message.
         constants = [(new.token, new.data) for new in news if isinstance(new, Constant)]
-        mapped = [new for new in news if isinstance(new, Arena)]
+        mapped: list[Region] = [new for new in news if isinstance(new, Region)]
         expired = [self._expired.popleft() for _ in range(len(self._expired))]
         for token in expired:
             del self._peer_knows[token]
         with arenas.lock:
-            returns = self._borrowed.take_returns()
-        shapes = [(arena.token, arena.size, arena.shared) for arena in mapped]
-        self.wire.send((note, packed, constants, shapes, returns, expired), [arena.fd for arena in mapped])
+            returned = self._borrowed.take_returns()
+        for arena in set(returned.values()):
+            arena.finish_work()
+        returns = [(ticket, arena.frozen) for ticket, arena in returned.items()]
+        shapes = [(type(arena), arena.token, arena.size, arena.detail) for arena in mapped]
+        self.wire.send((note, packed, constants, shapes, returns, expired), [*(arena.fd for arena in mapped), *fds])
 
-    def receive(self) -> tuple[Any, list[Parcel]]:
+    def receive(self) -> Message:
         (note, packed, constants, shapes, returns, expired), fds = self.wire.receive()
         try:
-            for token, size, shared in shapes:
-                self._known[token] = Arena.receive(token, fds.pop(0), size, shared)
-        finally:
+            for kind, token, size, detail in shapes:
+                self._known[token] = kind.receive(token, fds.pop(0), size, detail)
+        except BaseException:
             for fd in fds:
                 os.close(fd)
+            raise
         for token, data in constants:
             self._known[token] = Constant(data)
         with arenas.lock:
@@ -149,18 +166,20 @@ class Link:
                 del self._lent[ticket]
         for token in expired:
             del self._known[token]
-        return note, parcels
+        return Message(note, parcels, fds)
 
-    def close(self) -> None:
-        """Call this only once the peer's process is gone, for what it borrowed will be reused."""
+    def close(self, peer_may_hold_blocks: bool = False) -> None:
+        """What the peer borrowed will be reused. If that may be too soon, abandon the pool of copies first."""
         self.wire.close()
         with arenas.lock:
+            for block in self._lent.values():
+                block.arena.frozen |= peer_may_hold_blocks and block.arena.shared
             self._borrowed.close()
         self._lent.clear()
         self._known.clear()
         self._peer_knows.clear()
 
-    def _describe(self, item: Attachment, news: list[Arena | Constant]) -> Any:
+    def _describe(self, item: Attachment, news: list[Region | Constant]) -> Any:
         if isinstance(item, Constant):
             self._introduce(item, news)
             return item.token
@@ -179,7 +198,7 @@ class Link:
         ticket, token, offset, size = described
         return self._borrowed.borrow(ticket, self._known[token], offset, size)
 
-    def _introduce(self, item: Arena | Constant, news: list[Arena | Constant]) -> None:
+    def _introduce(self, item: Region | Constant, news: list[Region | Constant]) -> None:
         token, expired = item.token, self._expired
         if token not in self._peer_knows:
             self._peer_knows[token] = weakref.ref(item, lambda _: expired.append(token))

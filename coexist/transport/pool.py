@@ -8,7 +8,7 @@ from collections import deque
 
 from coexist.errors import TransferError
 from coexist.transport import arenas, janitor
-from coexist.transport.arenas import Arena, Block
+from coexist.transport.arenas import Arena, Block, Region
 
 SMALLEST_ARENA = 64 << 20
 
@@ -18,7 +18,7 @@ _pools: weakref.WeakSet["Pool"] = weakref.WeakSet()
 class _Space:
     """The free ranges of one arena, in order. The lowest that fits is taken, as it is likeliest to be warm."""
 
-    def __init__(self, arena: Arena) -> None:
+    def __init__(self, arena: Region) -> None:
         self.arena = arena
         self.free = [(0, arena.size)]
         self.recent_top = 0
@@ -60,13 +60,18 @@ class Pool(janitor.Tidied):
         _pools.add(self)
 
     def allocate(self, size: int) -> Block:
-        size = max(1, -(-size // mmap.PAGESIZE)) * mmap.PAGESIZE
+        pages = max(1, -(-size // mmap.PAGESIZE)) * mmap.PAGESIZE
         with arenas.lock:
             self._collect()
             for space in self._spaces.values():
-                if (offset := space.take(size)) is not None:
-                    return Block(space.arena, offset, size, self._bury)
-            self._grow(size)
+                if (offset := space.take(pages)) is not None:
+                    block = Block(space.arena, offset, pages, self._bury)
+                    block.filled = size
+                    return block
+            self._check_room(pages)
+            region = self._new_region(pages, sum(space.arena.size for space in self._spaces.values()))
+            self._spaces[region.token] = _Space(region)
+            janitor.start()
             return self.allocate(size)
 
     def abandon(self) -> None:
@@ -79,17 +84,16 @@ class Pool(janitor.Tidied):
         active = [space.give_back_idle() for space in self._spaces.values()]
         return any(active)
 
-    def _grow(self, size: int) -> None:
+    def _check_room(self, size: int) -> None:
         if size > SMALLEST_ARENA and size > (available := available_memory()):
             raise TransferError(
                 f"It needs {size:,} bytes of shared memory, and the machine has {available:,} available. "
                 "Send it in parts."
             )
+
+    def _new_region(self, size: int, held: int) -> Region:
         # Doubling keeps the number of arenas, and so of descriptors, logarithmic in the bytes held.
-        held = sum(space.arena.size for space in self._spaces.values())
-        arena = Arena.create(max(size, held, SMALLEST_ARENA), self._shared)
-        self._spaces[arena.token] = _Space(arena)
-        janitor.start()
+        return Arena.create(max(size, held, SMALLEST_ARENA), self._shared)
 
     def _bury(self, block: Block) -> None:
         if block.arena.token in self._spaces:

@@ -10,7 +10,7 @@ import cloudpickle
 import numpy as np
 
 from coexist import driver, registry
-from coexist.adapter import Adapter, Array, aligned_empty
+from coexist.adapter import Adapter, Array, aligned_empty, keep_off_gpu
 from coexist.errors import TransferError
 from coexist.transport.arenas import Block
 from coexist.transport.link import Attachment, Parcel
@@ -35,6 +35,12 @@ class Destination(NamedTuple):
     is_caller: bool = False
     #: In a process that several functions share, the frameworks of this one, which tensors arrive as.
     lane: tuple[str, ...] = ()
+    #: A channel's reader, which may turn out to be any worker, or the caller.
+    is_unknown: bool = False
+
+    @property
+    def may_be_caller(self) -> bool:
+        return self.is_caller or self.is_unknown
 
 
 CALLER = Destination(is_caller=True)
@@ -126,16 +132,24 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if framework not in kinds and framework not in self._inside:
             if is_tensor:
                 self._converted.add(framework)
-                target = kinds[0] if kinds else registry.NUMPY
-                return _tensor, (target, owner.to_numpy(value), owner.on_gpu(value))
+                return self._reduce_foreign_tensor(value, owner)
             if (plain := owner.plain(value)) is not NotImplemented:
                 return _same, (plain,)
 
-        guard, is_model = None, owner.is_model(value)
-        if self.destination.is_caller and (is_tensor or is_model):
-            guard = Call(_refuse_to_take_gpu, framework)
-        elif is_tensor or (framework in self._inside and (self._in_model[-1] or not is_model)):
+        is_model = owner.is_model(value)
+        if self.destination.may_be_caller and (is_tensor or is_model):
+            return self._reduce_native(value, owner, Call(_refuse_to_take_gpu, framework, self.destination.is_caller))
+        if is_tensor or (framework in self._inside and (self._in_model[-1] or not is_model)):
             return owner.reduce(value, gpu_allowed)
+        return self._reduce_native(value, owner, None)
+
+    def _reduce_foreign_tensor(self, tensor: Any, owner: Adapter) -> Any:
+        target = (self.destination.lane or self.destination.frameworks or (registry.NUMPY,))[0]
+        return _tensor, (target, owner.to_numpy(tensor), owner.on_gpu(tensor))
+
+    def _reduce_native(self, value: Any, owner: Adapter, guard: Call | None) -> Any:
+        """`guard` runs in the receiver first, and may refuse."""
+        framework, is_model = owner.backend(), owner.is_model(value)
         if not self._inside:
             self.natives.append(value)
         self.converted_too_soon |= framework in self._converted
@@ -183,8 +197,8 @@ def _native(_guard: None, value: Any, _end: bool) -> Any:
     return value
 
 
-def _refuse_to_take_gpu(framework: str) -> None:
-    if registry.adapter_for(framework).would_take_gpu() and driver.may_have_gpu():
+def _refuse_to_take_gpu(framework: str, in_caller: bool) -> None:
+    if (in_caller or keep_off_gpu.get()) and registry.adapter_for(framework).would_take_gpu() and driver.may_have_gpu():
         raise TransferError(
             f"Rebuilding this {framework} model here would take the GPU. Return its weights, save it to a "
             "file, or keep it in a worker with `Worker.create`."

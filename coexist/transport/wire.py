@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import math
 import os
 import pickle
 import select
@@ -9,13 +10,20 @@ import socket
 import struct
 import weakref
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeVar
 
-_HEADER = struct.Struct("<QI")  # The body's length, and the number of descriptors after it.
+HEADER = struct.Struct("<QI")  # The body's length, and the number of descriptors after it.
 _MOST_FDS = 250  # The kernel takes at most 253 at once.
 _LONGEST_POLL = 86_400.0  # poll() counts milliseconds in a C int.
 
-_wires: weakref.WeakSet["Wire"] = weakref.WeakSet()
+_not_for_children: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class _File(Protocol):
+    def fileno(self) -> int: ...
+
+
+F = TypeVar("F", bound=_File)
 
 
 class Wire:
@@ -25,7 +33,7 @@ class Wire:
         os.set_inheritable(fd, False)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, fileno=fd)
         self._socket.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-        _wires.add(self)
+        close_in_children(self)
 
     @classmethod
     def pair(cls) -> tuple[Self, Self]:
@@ -38,34 +46,22 @@ class Wire:
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         try:
-            self._socket.sendall(_HEADER.pack(len(body), len(fds)) + body, socket.MSG_NOSIGNAL)
-            for start in range(0, len(fds), _MOST_FDS):
-                rights = (
-                    socket.SOL_SOCKET,
-                    socket.SCM_RIGHTS,
-                    array.array("i", fds[start : start + _MOST_FDS]),
-                )
-                self._socket.sendmsg([b"\0"], [rights], socket.MSG_NOSIGNAL)
+            self._socket.sendall(HEADER.pack(len(body), len(fds)) + body, socket.MSG_NOSIGNAL)
+            send_fds(self._socket, fds)
         except ConnectionError:
             raise EOFError from None
 
     def receive(self) -> tuple[Any, list[int]]:
         """The next message and its descriptors, which the caller must close."""
         try:
-            length, count = _HEADER.unpack(self._read(_HEADER.size))
+            length, count = HEADER.unpack(self._read(HEADER.size))
             return pickle.loads(self._read(length)), self._read_fds(count)
         except ConnectionError:
             raise EOFError from None
 
     def wait(self, timeout: float) -> bool:
         """Whether a message, or the end, came within `timeout` seconds."""
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
-        while timeout > _LONGEST_POLL:
-            if poller.poll(_LONGEST_POLL * 1000):
-                return True
-            timeout -= _LONGEST_POLL
-        return bool(poller.poll(timeout * 1000))
+        return bool(readable([self._socket], timeout))
 
     def shutdown(self, how: int) -> None:
         """Unlike `close`, this is safe while another thread uses the wire, and wakes it."""
@@ -85,23 +81,59 @@ class Wire:
         return b"".join(chunks)
 
     def _read_fds(self, count: int) -> list[int]:
-        fds = array.array("i")
-        while len(fds) < count:
-            room = socket.CMSG_SPACE(_MOST_FDS * fds.itemsize)
-            marker, rights, flags, _ = self._socket.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
-            for _level, _kind, data in rights:
-                fds.frombytes(data)
-            if not marker or flags & socket.MSG_CTRUNC:
-                for fd in fds:
-                    os.close(fd)
-                raise (OSError("Too many open files to receive a message. Raise `ulimit -n`.") if marker else EOFError)
-        return list(fds)
+        fds: list[int] = []
+        try:
+            while len(fds) < count:
+                marker, more = receive_packet(self._socket, 1)
+                if not marker:
+                    raise EOFError
+                fds += more
+        except BaseException:
+            for fd in fds:
+                os.close(fd)
+            raise
+        return fds
+
+
+def readable(files: Sequence[F], timeout: float = math.inf) -> list[F]:
+    """Those that have data or have ended, as soon as any does. Empty after `timeout` seconds."""
+    poller = select.poll()
+    for file in files:
+        poller.register(file, select.POLLIN)
+    while not (events := poller.poll(min(max(timeout, 0), _LONGEST_POLL) * 1000)) and timeout > _LONGEST_POLL:
+        timeout -= _LONGEST_POLL
+    ready = dict(events)
+    return [file for file in files if file.fileno() in ready]
+
+
+def send_fds(connection: socket.socket, fds: Sequence[int]) -> None:
+    """Each batch rides on one zero byte."""
+    for start in range(0, len(fds), _MOST_FDS):
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds[start : start + _MOST_FDS]))
+        connection.sendmsg([b"\0"], [rights], socket.MSG_NOSIGNAL)
+
+
+def receive_packet(connection: socket.socket, size: int) -> tuple[bytes, list[int]]:
+    fds = array.array("i")
+    room = socket.CMSG_SPACE(_MOST_FDS * fds.itemsize)
+    data, rights, flags, _ = connection.recvmsg(size, room, socket.MSG_CMSG_CLOEXEC)
+    for _level, _kind, packed in rights:
+        fds.frombytes(packed)
+    if flags & socket.MSG_CTRUNC:
+        for fd in fds:
+            os.close(fd)
+        raise OSError("Too many open files to receive a message. Raise `ulimit -n`.")
+    return data, list(fds)
+
+
+def close_in_children(connection: Any) -> None:
+    """A forked child that kept it open would hide its parent's death from the peer."""
+    _not_for_children.add(connection)
 
 
 def _close_all() -> None:
-    # A forked child that kept these open would hide its parent's death from the peer.
-    for wire in list(_wires):
-        wire.close()
+    for connection in list(_not_for_children):
+        connection.close()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,0 +1,243 @@
+"""`pipeline`: a chain of stages that overlap, joined by channels.
+
+    source ==> stage 1 ==> ... ==> stage N ==> the caller
+
+A stage that fails leaves both its channels. Those after it finish the items that they have, so the caller gets
+every earlier result. It then asks each stage how it ended, from the last back, and raises the first failure.
+"""
+
+import ctypes
+import dataclasses
+import functools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import Future
+from typing import Any, Self
+
+from coexist import finalisers
+from coexist.adapter import Array
+from coexist.api import stages
+from coexist.api.runner import Runner, name_of
+from coexist.api.stages import Meter
+from coexist.api.stats import StageStats, Stats
+from coexist.api.task import split_options
+from coexist.api.team import Member, Team, settings_for
+from coexist.broker.plans import Plan
+from coexist.channels.channel import Channel, check_capacity
+from coexist.channels.endings import Ending, is_knock_on
+from coexist.config import Config
+from coexist.process.threads import timed_out
+from coexist.transport.pool import Pool
+
+_DROP_SECONDS = 15.0
+
+
+def pipeline(
+    source: Iterable[Any] | Callable[[], Iterable[Any]],
+    *stages: Callable[..., Any],
+    buffer: int = 2,
+    mode: str | None = None,
+) -> "Pipeline":
+    """Pass each item of `source` through the stages, which run at the same time, and iterate over the results.
+
+    The source is an iterable, read on a thread of the caller, or a generator function, run in a process. A stage
+    is a function, or a class that is built once and then called. At most `buffer` items wait between two stages.
+    """
+    return Pipeline(_Chain(source, stages, check_capacity("buffer", buffer), settings_for(mode)), source)
+
+
+class Pipeline(Iterator[Any]):
+    """The results, in order. It stops its processes when it ends, is closed or is dropped."""
+
+    def __init__(self, chain: "_Chain", source: object) -> None:
+        self._chain, self._source = chain, source
+        # It waits, so that the memory is free by the line after a `break`.
+        weakref.finalize(self, finalisers.run_aside, chain.close, _DROP_SECONDS).atexit = False
+
+    @property
+    def plan(self) -> Plan:
+        """Where the stages run, and why."""
+        return self._chain.team.plan
+
+    def stats(self) -> Stats:
+        """Each stage's busy and waiting time, and the bytes that it sent. It can be read at any time."""
+        return Stats(map(StageStats.read, self._chain.names, self._chain.meters))
+
+    def close(self) -> None:
+        """Stop the stages, and return once they have been reaped."""
+        self._chain.close()
+        self._chain.team.give_warnings()
+
+    def __next__(self) -> Any:
+        try:
+            return self._chain.next_result()
+        except BaseException:
+            self.close()
+            raise
+
+    def __len__(self) -> int:
+        if not isinstance(self._source, Sized):
+            raise TypeError("This pipeline has no length, because its source has none.")
+        return len(self._source)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        chain = self._chain
+        state = "closed" if chain.is_closed else "running"
+        return f"<coexist.pipeline {' -> '.join(chain.names)}, {state}, {chain.delivered:,} results>"
+
+
+class _Chain:
+    """All but the user's handle, which can thus be dropped while threads refer to this."""
+
+    def __init__(self, source: Any, steps: Sequence[Any], buffer: int, settings: Config) -> None:
+        in_caller = _is_iterable(source)
+        self.names = ["source" if in_caller else name_of(split_options(source)[0])]
+        self.names += [name_of(split_options(step)[0]) for step in steps]
+        self.delivered, self.is_closed = 0, False
+        self._pid, self._closing = os.getpid(), threading.Lock()
+        self._channels = [Channel(buffer) for _ in self.names]
+        memory = _shared_meters(len(self.names))
+        self.meters = [Meter.from_buffer(row.data) for row in memory]
+        items = iter(source) if in_caller else None
+        try:
+            members = self._members([source, *steps], int(in_caller), memory, settings)
+            self.team = Team(members, settings, chained=True)
+        except BaseException:
+            self._leave_channels()
+            raise
+        self._feeding: list[Future[None]] = []
+        if items is not None:
+            self._feeding.append(Future())
+            work = functools.partial(stages.run_iterable, items, self._channels[0], memory[0])
+            threading.Thread(target=_feed, args=(work, *self._feeding), name="coexist-source", daemon=True).start()
+
+    def next_result(self) -> Any:
+        if self.is_closed:
+            raise StopIteration
+        try:
+            result = self._channels[-1].get()
+        except Exception as error:
+            if self.is_closed:  # By another thread.
+                raise StopIteration from None
+            if not (isinstance(error, EOFError) or is_knock_on(error)):
+                _add_note(error, f"It came from {self._describe(-1)} of the pipeline, as item {self.delivered}.")
+                raise
+        else:
+            self.delivered += 1
+            return result
+        self._raise_any_failure()
+        raise StopIteration
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._closing:
+            if not self.is_closed:
+                self.is_closed = True
+                try:
+                    self._leave_channels()
+                finally:
+                    self.team.close()
+                    self._feeding = []
+                    self.meters = [Meter.from_buffer_copy(meter) for meter in self.meters]
+
+    def _members(self, steps: list[Any], first: int, memory: Array, settings: Config) -> list[Member]:
+        runners, functions = {}, {}
+        for index in range(first, len(steps)):
+            functions[index], options = split_options(steps[index])
+            runners[index] = Runner(self.names[index], options, settings)
+            runners[index].decide(functions[index], built=stages.class_in(functions[index]))
+        members = []
+        for index, runner in runners.items():
+            reader = runners.get(index + 1)
+            refusal = (
+                "" if reader and reader.frameworks and reader.request.wants_gpu else "the reader takes no GPU tensor"
+            )
+            timeout = runner.request.timeout
+            watch = functools.partial(self._watch, index, timeout) if timeout else None
+            runner.request = dataclasses.replace(runner.request, timeout=None, hands_off=not refusal)
+            args = (functions[index], *self._channels[max(0, index - 1) : index + 1], memory[index], refusal)
+            members.append(Member(runner, stages.run_stage if index else stages.run_source, args, watch))
+        return members
+
+    def _watch(self, index: int, timeout: float) -> float:
+        """A stage's `timeout` is for each item."""
+        began = self.meters[index].call_began
+        if began and time.monotonic() - began > timeout:
+            self.meters[index].has_failed = True
+            raise timed_out(self.names[index], timeout)
+        return float(began + timeout - time.monotonic() if began else timeout)
+
+    def _raise_any_failure(self) -> None:
+        outcomes = [*self._feeding, *self.team.outcomes]
+        try:
+            for place in reversed(range(len(outcomes))):
+                if (error := outcomes[place].exception()) is not None:
+                    shared = self.team.plan.mode == "partition" and place == len(outcomes) - 1
+                    _add_note(error, self._blame(range(place, len(self.names) if shared else place + 1)))
+                    if isinstance(error, StopIteration):  # It would pass for the end of the results.
+                        raise RuntimeError("A stage raised StopIteration.") from error
+                    raise error
+        finally:  # The exception refers to this frame.
+            outcomes, error = [], None
+
+    def _blame(self, suspects: range) -> str:
+        """Of the stages in one process: the last that raised or, if it died, all that were at work."""
+        failed = [index for index in suspects if self.meters[index].has_failed][-1:]
+        culprits = failed or [index for index in suspects if self.meters[index].call_began] or suspects
+        places = [
+            f"{self._describe(index)} of the pipeline, "
+            + (f"at item {self.meters[index].items}" if self.meters[index].is_set_up else "as it was being set up")
+            for index in culprits
+        ]
+        return f"This happened in {', or in '.join(places)}."
+
+    def _describe(self, index: int) -> str:
+        index %= len(self.names)
+        return f"stage {index} ({self.names[index]})" if index else "the source"
+
+    def _leave_channels(self) -> None:
+        for channel in self._channels:
+            for hold in channel._holds:
+                hold.leave(Ending("left", "the pipeline has been closed"))
+
+
+def _is_iterable(source: Any) -> bool:
+    if not isinstance(source, type) and (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
+        return True
+    if not callable(source):
+        raise TypeError(f"A pipeline's source is an iterable or a generator function; got {type(source).__name__}.")
+    return False
+
+
+def _shared_meters(count: int) -> Array:
+    pool, shape = Pool(shared=True), (count, ctypes.sizeof(Meter))
+    block = pool.allocate(shape[0] * shape[1])
+    pool.abandon()
+    return block.view(shape, "u1")
+
+
+def _feed(work: Callable[[], None], outcome: Future[None]) -> None:
+    try:
+        work()
+        outcome.set_result(None)
+    except BaseException as error:
+        outcome.set_exception(error)
+        del outcome, work  # The exception refers to this frame.
+
+
+def _add_note(error: BaseException, note: str) -> None:
+    # Past `__setattr__`, which a frozen dataclass forbids.
+    BaseException.__setattr__(error, "__notes__", [*getattr(error, "__notes__", ()), note])

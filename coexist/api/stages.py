@@ -1,0 +1,103 @@
+"""What a pipeline runs for its source and for each stage, and the meter that each keeps in shared memory."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from coexist.adapter import Array
+from coexist.channels.channel import Channel
+from coexist.channels.endings import is_knock_on
+from coexist.errors import WorkerDied
+
+_NO_MORE = object()
+
+
+class Meter(ctypes.Structure):
+    """The caller reads it while the stage runs, and after the stage has died."""
+
+    _fields_ = [
+        *((name, ctypes.c_int64) for name in ("items", "host_bytes", "gpu_bytes")),
+        *((name, ctypes.c_double) for name in ("busy", "starved", "blocked")),
+        ("call_began", ctypes.c_double),  # By `time.monotonic`, and 0 between calls.
+        *((name, ctypes.c_bool) for name in ("is_set_up", "has_failed")),
+        ("detour", ctypes.c_char * 300),
+    ]
+
+
+def class_in(stage: Any) -> type | None:
+    """The class whose instance does the work. One such as `float`, whose instances cannot be called, is none."""
+    while isinstance(stage, functools.partial):
+        stage = stage.func
+    return stage if isinstance(stage, type) and any("__call__" in vars(base) for base in stage.__mro__) else None
+
+
+def run_source(source: Callable[[], Any], outbox: Channel, meter: Array, refusal: str) -> None:
+    with _metered(meter) as own:
+        made = source()
+        try:
+            items = iter(made)
+        except TypeError:
+            raise TypeError(
+                f"A source function must yield its items, or return an iterable; got {made!r:.200}."
+            ) from None
+        with contextlib.closing(items) if hasattr(items, "close") else contextlib.nullcontext():
+            _pump(lambda _: next(items, _NO_MORE), None, outbox, own, refusal)
+
+
+def run_iterable(items: Iterator[Any], outbox: Channel, meter: Array) -> None:
+    with _metered(meter) as own, outbox:
+        _pump(lambda _: next(items, _NO_MORE), None, outbox, own, "the source is read in the caller")
+
+
+def run_stage(stage: Callable[..., Any], inbox: Channel, outbox: Channel, meter: Array, refusal: str) -> None:
+    with _metered(meter) as own:
+        _pump(stage() if class_in(stage) else stage, inbox, outbox, own, refusal)
+
+
+@contextlib.contextmanager
+def _metered(memory: Array) -> Iterator[Meter]:
+    meter = Meter.from_buffer(memory.data)
+    try:
+        yield meter
+    except BaseException:
+        meter.has_failed = True
+        raise
+
+
+def _pump(work: Callable[[Any], Any], inbox: Channel | None, outbox: Channel, meter: Meter, refusal: str) -> None:
+    """Returns when a neighbour goes, for whatever reason: the neighbour's own failure is the one to tell."""
+    try:
+        writer = outbox._writer()
+    except (BrokenPipeError, WorkerDied):
+        return
+    writer.patience, writer.shipper.refusal = math.inf, refusal or writer.shipper.refusal
+    meter.is_set_up, start = True, time.monotonic()
+    while (item := None if inbox is None else _take(inbox)) is not _NO_MORE:
+        meter.call_began = time.monotonic()
+        item = work(item)
+        meter.call_began = 0
+        if item is _NO_MORE:
+            return
+        try:
+            writer.put(item, None)
+        except (BrokenPipeError, WorkerDied):
+            return
+        del item  # So that its blocks go back with the next `get`.
+        meter.items += 1
+        meter.starved, meter.blocked = 0 if inbox is None else inbox._reader().waited, writer.waited
+        meter.busy = time.monotonic() - start - meter.starved - meter.blocked
+        meter.host_bytes, meter.gpu_bytes = writer.host_bytes, writer.gpu_bytes
+        meter.detour = writer.shipper.last_detour.encode()[: Meter.detour.size]
+
+
+def _take(inbox: Channel) -> Any:
+    try:
+        return inbox.get()
+    except Exception as error:
+        if isinstance(error, EOFError) or is_knock_on(error):
+            return _NO_MORE
+        raise

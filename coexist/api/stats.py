@@ -1,0 +1,54 @@
+"""Where a pipeline's time goes."""
+
+from typing import NamedTuple
+
+from coexist.api.stages import Meter
+from coexist.sizes import MiB, format_size
+from coexist.tables import format_table
+
+
+class StageStats(NamedTuple):
+    """Times are in seconds, from when the stage was ready. Bytes are those that it sent on."""
+
+    name: str
+    items: int
+    busy: float
+    #: Waiting for the stage before.
+    starved: float
+    #: Waiting for the stage after, or for the caller.
+    blocked: float
+    host_bytes: int
+    gpu_bytes: int
+    #: Why a GPU tensor last went through the host. Empty if none did.
+    detour: str
+
+    @property
+    def waiting(self) -> float:
+        return self.starved + self.blocked
+
+    @classmethod
+    def read(cls, name: str, meter: Meter) -> "StageStats":
+        figures = (getattr(meter, field) for field in cls._fields[1:-1])
+        return cls._make((name, *figures, meter.detour.decode(errors="replace")))
+
+
+class Stats(tuple[StageStats, ...]):
+    """The source and each stage, in order. It prints as a table."""
+
+    @property
+    def bottleneck(self) -> StageStats:
+        return max(self, key=lambda stage: stage.busy)
+
+    def __repr__(self) -> str:
+        rows: list[tuple[str, ...]] = [("stage", "items", "busy", "starved", "blocked", "sent by host", "sent on GPU")]
+        for stage in self:
+            times = (f"{seconds:.2f} s" for seconds in (stage.busy, stage.starved, stage.blocked))
+            sizes = map(_format_bytes, (stage.host_bytes, stage.gpu_bytes))
+            rows.append((stage.name, f"{stage.items:,}", *times, *sizes))
+        notes = [f"- The busiest is {self.bottleneck.name}."] if self.bottleneck.busy else []
+        notes += [f"- GPU tensors of {each.name} went through the host: {each.detour}." for each in self if each.detour]
+        return "\n".join([format_table(rows), *notes])
+
+
+def _format_bytes(size: int) -> str:
+    return format_size(size) if size >= MiB else f"{size:,} B" if size else "-"

@@ -1,0 +1,153 @@
+"""`Channel`: a bounded queue from one writer to one reader."""
+
+import contextvars
+import functools
+import numbers
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, Self, cast
+
+from coexist import finalisers
+from coexist.channels import keeper
+from coexist.channels.endings import READER, WRITER, Ending, ending_of
+from coexist.channels.ends import Reader, Writer
+from coexist.channels.holds import Hold, Terms
+from coexist.errors import ConfigError, TransferError
+from coexist.transport.shared import require_linux
+
+#: This process's channels, by token.
+known: weakref.WeakValueDictionary[bytes, "Channel"] = weakref.WeakValueDictionary()
+#: While a call is being packed, collects the channels in it.
+departing: contextvars.ContextVar[dict[bytes, "Channel"]] = contextvars.ContextVar("departing")
+#: The holds of the function that this thread runs. Functions that share a process share their channels.
+holds_here: contextvars.ContextVar[Mapping[bytes, Hold]] = contextvars.ContextVar("holds_here")
+
+_lock = threading.Lock()
+
+
+class Channel:
+    """A bounded, ordered queue from one writer to one reader, each a function in a worker or the caller.
+
+    Pass it to them as any other value. The first to `put` is the writer, and the first to `get` the reader.
+    It closes when its writer, or every other function that holds it, has returned.
+    """
+
+    __module__ = "coexist"
+
+    def __init__(self, capacity: int = 2) -> None:
+        require_linux()
+        self._set_up(os.urandom(12), check_capacity("capacity", capacity), made_here=True)
+
+    def put(self, item: Any, timeout: float | None = None) -> None:
+        """Send a copy of `item`, once there is room.
+
+        Raises `BrokenPipeError` if the channel is closed or the reader has left, and `WorkerDied` if it died.
+        """
+        timeout = _check_timeout(timeout)
+        try:
+            self._writer().put(item, timeout)
+        except TimeoutError:
+            raise TimeoutError(f"The channel stayed full for timeout={timeout:g} seconds.") from None
+
+    def get(self, timeout: float | None = None) -> Any:
+        """The next item.
+
+        After the last, raises `EOFError`; or `RemoteError` if the writer raised, and `WorkerDied` if it died.
+        """
+        timeout = _check_timeout(timeout)
+        hold = self._hold(READER)
+        reader = cast(Reader, hold.end(READER))
+        try:
+            return reader.get(timeout)
+        except TimeoutError:
+            raise TimeoutError(f"The channel stayed empty for timeout={timeout:g} seconds.") from None
+        finally:
+            if reader.ending:
+                hold.close(READER, reader.ending)
+
+    def close(self) -> None:
+        """Take no more items. Those already put can still be read, unless it is the reader that closes."""
+        self._close(None)
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            try:
+                yield self.get()
+            except EOFError:
+                return
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._close(error)
+
+    def __reduce__(self) -> Any:
+        met = departing.get(None)
+        if met is None:
+            raise TransferError("A Channel goes only to a function that is launched or called. Make it in the caller.")
+        met[self._token] = self
+        return _arrived, (self._token,)
+
+    def __repr__(self) -> str:
+        roles = {role for hold in self._holds for role in hold.ends}
+        uses = [use for role, use in ((WRITER, ", written here"), (READER, ", read here")) if role in roles]
+        return f"<coexist.Channel capacity={self.capacity}{''.join(uses)}>"
+
+    # The rest is for coexist's own use.
+
+    def _set_up(self, token: bytes, capacity: int, made_here: bool) -> None:
+        self.capacity, self._token, self._made_here = capacity, token, made_here
+        self._holds: list[Hold] = []
+        known[token] = self
+        weakref.finalize(self, _leave_in_background, self._holds).atexit = False
+
+    def _writer(self) -> Writer:
+        return cast(Writer, self._hold(WRITER).end(WRITER))
+
+    def _reader(self) -> Reader:
+        return cast(Reader, self._hold(READER).end(READER))
+
+    def _hold(self, role: int = WRITER) -> Hold:
+        if hold := holds_here.get({}).get(self._token):
+            return hold
+        if self._made_here and not self._holds:
+            with _lock:
+                if not self._holds:
+                    self._holds.append(Hold(keeper.start(), Terms("the caller", self.capacity, in_caller=True)))
+        if not self._holds:
+            raise RuntimeError(
+                "The call that brought this channel has returned. Give it to `Worker.create` to keep it."
+            )
+        return max(self._holds, key=lambda hold: (role in hold.ends, not hold.ends))
+
+    def _close(self, error: BaseException | None) -> None:
+        hold = self._hold()
+        name = hold.terms.name
+        ending = Ending("left", f"{name} has closed it") if error is None else ending_of(name, error)
+        hold.close(READER if hold.ends.keys() == {READER} else WRITER, ending)
+
+
+def check_capacity(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ConfigError(f"`{name}` must be a whole number of items above 0; got {value!r}.")
+    return int(value)
+
+
+def _check_timeout(value: Any) -> float | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0):
+        raise ConfigError(f"`timeout` must be None or a number of seconds from 0; got {value!r}.")
+    return None if value is None else float(value)
+
+
+def _arrived(token: bytes) -> Channel:
+    if token not in known:
+        raise TransferError("The call that brought this channel has returned.")
+    return known[token]
+
+
+def _leave_in_background(holds: list[Hold]) -> None:
+    for hold in holds:
+        finalisers.run_aside(functools.partial(hold.leave, Ending("left", f"{hold.terms.name} has dropped it")))

@@ -1,0 +1,163 @@
+"""A channel's two ends. The reader answers each item with a message, which makes room and returns blocks."""
+
+import contextlib
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from coexist.capture import items
+from coexist.channels import handoff
+from coexist.channels.endings import READER, WRITER, Ending, ending_of
+from coexist.channels.handoff import Probe, Shipper, Verdict
+from coexist.errors import WorkerDied
+from coexist.transport import slabs
+from coexist.transport.arenas import Block
+from coexist.transport.link import Link, Parcel
+from coexist.transport.mailbox import Mailbox
+from coexist.transport.pool import Pool
+
+
+class End:
+    """Any thread may use it, and any may close it under another."""
+
+    role: int
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self.thread = threading.current_thread()
+        #: Seconds spent waiting for the other end.
+        self.waited = 0.0
+        self._mailbox, self._link = mailbox, Link(mailbox)
+        self._lock = threading.RLock()
+        self._closed: Ending | None = None
+
+    def close(self, ending: Ending) -> None:
+        self._closed = self._closed or ending
+        self._mailbox.wake()
+        with self._lock:
+            self._release()
+            self._link.close(peer_may_hold_blocks=True)
+        slabs.unmap_dead()
+
+    def _release(self) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def _turn(self, timeout: float | None) -> Iterator[float]:
+        """Gives the deadline."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        if not self._lock.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)):
+            raise TimeoutError
+        try:
+            if self._closed:
+                raise self._closed.error_for(self.role)
+            slabs.unmap_dead()
+            yield deadline
+        finally:
+            self._lock.release()
+
+    def _ending(self) -> Ending | None:
+        notice: Ending | None = self._closed or self._mailbox.notice
+        return notice or (Ending("died", "the process that made it has gone") if self._mailbox.hung_up else None)
+
+    def _wait_until(self, ready: Callable[[], bool], deadline: float) -> bool:
+        """False if the time ran out. What arrived before the other end left still counts."""
+        while not ready():
+            if ending := self._ending():
+                raise ending.error_for(self.role)
+            now = time.monotonic()
+            self._mailbox.listen(max(0, deadline - now))
+            self.waited += time.monotonic() - now
+            if now >= deadline and not self._ending():
+                return ready()
+        return True
+
+
+class Writer(End):
+    role = WRITER
+
+    def __init__(self, mailbox: Mailbox, capacity: int, slab_allowance: int) -> None:
+        super().__init__(mailbox)
+        self.shipper = Shipper(slab_allowance)
+        #: How long the first GPU tensor waits for the reader's verdict. The reader may be waiting for this side.
+        self.patience = 2.0
+        self.host_bytes = self.gpu_bytes = 0
+        self._room = capacity
+        self._pool = Pool()
+
+    def put(self, item: Any, timeout: float | None) -> None:
+        with self._turn(timeout) as deadline:
+            self._mailbox.listen(0)
+            if (ending := self._ending()) and not ending.if_full:
+                raise ending.error_for(WRITER)
+            if not self._wait_until(lambda: self._hear() and self._room > 0, deadline):
+                raise TimeoutError
+            ask = functools.partial(self._ask, deadline)
+            try:
+                parcel = items.pack(item, self._pool, functools.partial(self.shipper.ship, ask))
+            finally:
+                self.shipper.finish()
+            self._count(parcel)
+            self._link.send(None, [parcel])
+            self._room -= 1
+
+    def _hear(self) -> bool:
+        while self._mailbox.has_message():
+            verdict: Verdict | None = self._link.receive().note
+            if verdict is None:
+                self._room += 1
+            else:
+                self.shipper.hear(verdict)
+        return True
+
+    def _ask(self, deadline: float, probe: Probe, block: Block) -> None:
+        self._link.send(probe, [Parcel(b"", [block])])
+        with contextlib.suppress(BrokenPipeError, WorkerDied):  # The next `put` will say so.
+            self._wait_until(
+                lambda: self._hear() and self.shipper.has_heard(probe.device),
+                min(deadline, time.monotonic() + self.patience),
+            )
+
+    def _count(self, parcel: Parcel) -> None:
+        self.host_bytes += len(parcel.data)
+        for block in parcel.attachments:
+            if isinstance(block, Block) and isinstance(block.arena, slabs.Slab):
+                self.gpu_bytes += block.filled
+            elif isinstance(block, Block) and not block.arena.shared:
+                self.host_bytes += block.filled
+
+    def _release(self) -> None:
+        self._pool.abandon()
+        self.shipper.close()
+
+
+class Reader(End):
+    role = READER
+
+    def __init__(self, mailbox: Mailbox, framework: str, in_caller: bool) -> None:
+        super().__init__(mailbox)
+        self._framework, self._in_caller = framework, in_caller
+        #: Set once it can read no more. An error from `get` is otherwise about one item, or the time.
+        self.ending: Ending | None = None
+
+    def get(self, timeout: float | None) -> Any:
+        with self._turn(timeout) as deadline:
+            try:
+                parcel = self._next_parcel(deadline)
+            except Exception as error:
+                ending = None if self._mailbox.has_message() else self._ending()
+                self.ending = self._closed = ending or ending_of("its reader", error)
+                raise
+            if parcel is None:
+                raise TimeoutError
+            return items.unpack(parcel, self._framework, self._in_caller)
+
+    def _next_parcel(self, deadline: float) -> Parcel | None:
+        while self._wait_until(self._mailbox.has_message, deadline):
+            probe, [parcel], _ = self._link.receive()
+            self._link.send(probe and handoff.answer(probe, parcel.attachments[0], self._framework))
+            if probe is None:
+                return parcel
+        return None

@@ -1,0 +1,149 @@
+"""Hands a GPU tensor to the reader with one copy on the GPU.
+
+writer                                        reader
+probe: a slab with random bytes in it   --->  maps it, and reads them back
+                                        <---  the dtypes that it takes, or why it takes none
+waits for the tensor's stream
+copies it into a slab, and waits        --->  wraps the block as its own kind of tensor
+reuses the block                        <---  the tensor has died, and all queued work is done
+"""
+
+import ctypes
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from coexist import registry
+from coexist.adapter import DLPACK_DTYPES, Adapter, Exported
+from coexist.capture.items import ItemPickler, arriving_as
+from coexist.errors import TransferError
+from coexist.sizes import format_size
+from coexist.transport import cuda, dlpack, slabs
+from coexist.transport.arenas import Block
+from coexist.transport.slabs import Slab, SlabPool
+
+_DTYPES = sorted(DLPACK_DTYPES | {"bfloat16"})
+
+
+class Probe(NamedTuple):
+    device: int
+    pattern: bytes
+
+
+class Verdict(NamedTuple):
+    #: As the writer numbers it.
+    device: int
+    dtypes: frozenset[str] = frozenset()
+    refusal: str = ""
+
+
+class _Detour(Exception):
+    """Its text says why a tensor has to go through the host."""
+
+
+class Shipper:
+    """The writer's side. `ask` sends a probe, and may wait for `hear` to be given the verdict."""
+
+    def __init__(self, allowance: int) -> None:
+        #: If set, no tensor is handed off, and this is why.
+        self.refusal = "" if allowance else "no GPU memory is set aside for slabs"
+        #: Why a tensor last went through the host.
+        self.last_detour = ""
+        self._allowance = allowance
+        self._pools: dict[int, SlabPool] = {}
+        self._verdicts: dict[int, Verdict | None] = {}
+        self._in_flight: list[Exported] = []
+
+    def ship(self, ask: Callable[[Probe, Block], None], pickler: ItemPickler, tensor: Any, owner: Adapter) -> Any:
+        try:
+            return self._ship(ask, pickler, tensor, owner)
+        except slabs.Full:
+            self.last_detour = (
+                f"the {format_size(self._allowance)} of slabs were full. Raise `slabs` in the config file"
+            )
+        except cuda.Refused as error:
+            self.last_detour = f"the driver refused: {error}"
+        except _Detour as detour:
+            self.last_detour = str(detour)
+        return None
+
+    def finish(self) -> None:
+        """Call this before the item is sent."""
+        for device in {exported.device for exported in self._in_flight}:
+            cuda.finish_copies(device)
+        self._in_flight.clear()  # Only now may the frameworks reuse their memory.
+
+    def hear(self, verdict: Verdict) -> None:
+        self._verdicts[verdict.device] = verdict
+        if verdict.refusal and verdict.device in self._pools:
+            self._pools.pop(verdict.device).abandon()
+
+    def has_heard(self, device: int) -> bool:
+        return self._verdicts[device] is not None
+
+    def close(self) -> None:
+        while self._pools:
+            self._pools.popitem()[1].abandon()
+
+    def _ship(self, ask: Callable[[Probe, Block], None], pickler: ItemPickler, tensor: Any, owner: Adapter) -> Any:
+        if self.refusal:
+            raise _Detour(self.refusal)
+        dtype = owner.dtype_name(tensor)
+        if dtype not in _DTYPES:
+            raise _Detour(f"{owner.name} cannot export such a tensor{dtype and f' of {dtype}'} on the GPU")
+        if not all(tensor.shape):
+            return None
+        exported = owner.export_on_gpu(tensor)
+        device, place = exported.device, dlpack.locate(exported)
+        if place is None:
+            raise _Detour(f"{owner.name} does not keep the tensor in C order on the GPU")
+        if device not in self._verdicts:
+            self._probe(device, ask)
+        verdict = self._verdicts[device]
+        if verdict is None or verdict.refusal:
+            raise _Detour(verdict.refusal if verdict else "the reader had not yet begun to read")
+        if dtype not in verdict.dtypes:
+            raise _Detour(f"the reader's framework takes no {dtype} on the GPU")
+        address, size, layout = place
+        block = self._pools[device].allocate(size)
+        self._in_flight.append(exported)
+        cuda.copy(device, block.address, address, size)
+        return _tensor, (pickler.attach(block), tuple(layout), dtype)
+
+    def _probe(self, device: int, ask: Callable[[Probe, Block], None]) -> None:
+        probe, pool = Probe(device, os.urandom(16)), SlabPool(device, self._allowance)
+        try:
+            block = pool.allocate(len(probe.pattern))
+            source = ctypes.create_string_buffer(probe.pattern)
+            cuda.copy(device, block.address, ctypes.addressof(source), len(probe.pattern))
+            cuda.finish_copies(device)
+        except cuda.Refused as error:
+            self.hear(Verdict(device, refusal=f"the probe failed: {error}"))
+        else:
+            self._pools[device], self._verdicts[device] = pool, None
+            ask(probe, block)
+
+
+def answer(probe: Probe, block: Any, framework: str) -> Verdict:
+    """The reader's side of a probe."""
+    adapter, slab = registry.adapter_for(framework), block.arena
+    assert isinstance(slab, Slab)
+    dtypes = frozenset(filter(adapter.takes_from_gpu, _DTYPES)) if adapter.imported() else frozenset()
+    if not dtypes:
+        return Verdict(probe.device, refusal="the reader does not use a GPU")
+    if slab.uuid not in slabs.gpus():
+        return Verdict(probe.device, refusal="the reader is on another GPU")
+    seen = ctypes.create_string_buffer(len(probe.pattern))
+    try:
+        cuda.copy(slab.device, ctypes.addressof(seen), block.address, len(seen))
+    except cuda.Refused as error:
+        return Verdict(probe.device, refusal=f"the probe failed: {error}")
+    return Verdict(probe.device, dtypes, "" if seen.raw == probe.pattern else "the probe gave wrong values")
+
+
+def _tensor(block: Block, layout: tuple[Any, ...], dtype: str) -> Any:
+    adapter, slab = registry.adapter_for(arriving_as.get()), block.arena
+    assert isinstance(slab, Slab)
+    if not adapter.takes_from_gpu(dtype):
+        raise TransferError(f"{adapter.name} took {dtype} when the channel was opened, and does no longer.")
+    return adapter.from_gpu(dlpack.export(block, slab.device, dlpack.Layout(*layout)), copy=False)

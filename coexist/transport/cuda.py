@@ -1,0 +1,105 @@
+"""The driver's calls for GPU memory that processes share. Each works in its device's primary context."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+from coexist import driver
+
+_PINNED = _BY_DESCRIPTOR = _ON_DEVICE = 1
+_READ_WRITE = 3
+
+
+class Refused(Exception):
+    """The driver returned an error."""
+
+
+class _Properties(ctypes.Structure):
+    """CUmemAllocationProp."""
+
+    _fields_ = [*((name, c_int) for name in ("type", "handles", "place", "device")), ("rest", ctypes.c_byte * 16)]
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(driver.library(), name)(*arguments):
+        text = ctypes.c_char_p()
+        driver.library().cuGetErrorName(status, byref(text))
+        raise Refused(f"{name} gave {text.value.decode() if text.value else status}")
+
+
+@functools.cache
+def _primary_context(device: int) -> c_void_p:
+    context = c_void_p()
+    _call("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context
+
+
+@contextlib.contextmanager
+def _on(device: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", _primary_context(device))
+    try:
+        yield
+    finally:
+        driver.library().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+@functools.cache
+def granule(device: int) -> int:
+    size = c_size_t()
+    _call(
+        "cuMemGetAllocationGranularity", byref(size), byref(_Properties(_PINNED, _BY_DESCRIPTOR, _ON_DEVICE, device)), 0
+    )
+    return size.value
+
+
+def create(device: int, size: int) -> int:
+    """A descriptor for new memory, which lasts until every copy of it is closed and every mapping gone."""
+    handle, fd = c_uint64(), c_int()
+    properties = _Properties(_PINNED, _BY_DESCRIPTOR, _ON_DEVICE, device)
+    with _on(device):
+        _call("cuMemCreate", byref(handle), c_size_t(size), byref(properties), c_uint64())
+        try:
+            _call("cuMemExportToShareableHandle", byref(fd), handle, _BY_DESCRIPTOR, c_uint64())
+        finally:
+            _call("cuMemRelease", handle)
+    return fd.value
+
+
+def copy(device: int, target: int, source: int, size: int) -> None:
+    """Within the GPU this only queues the copy. Either address may be the host's."""
+    with _on(device):
+        _call("cuMemcpy", c_uint64(target), c_uint64(source), c_size_t(size))
+
+
+def finish_copies(device: int) -> None:
+    with _on(device):
+        _call("cuStreamSynchronize", None)
+
+
+def finish_all_work(device: int) -> None:
+    """Of every stream. From any thread but the user's own, this could break a CUDA graph that is being captured."""
+    with _on(device):
+        _call("cuCtxSynchronize")
+
+
+def map_memory(device: int, fd: int, size: int) -> int:
+    handle, address, length = c_uint64(), c_uint64(), c_size_t(size)
+    with _on(device), contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
+        _call("cuMemImportFromShareableHandle", byref(handle), c_void_p(fd), _BY_DESCRIPTOR)
+        always.callback(_call, "cuMemRelease", handle)
+        _call("cuMemAddressReserve", byref(address), length, c_size_t(), c_uint64(), c_uint64())
+        on_failure.callback(_call, "cuMemAddressFree", address, length)
+        _call("cuMemMap", address, length, c_size_t(), handle, c_uint64())
+        on_failure.callback(_call, "cuMemUnmap", address, length)
+        _call("cuMemSetAccess", address, length, (c_int * 3)(_ON_DEVICE, device, _READ_WRITE), c_size_t(1))
+        on_failure.pop_all()
+    return address.value
+
+
+def unmap_memory(device: int, address: int, size: int) -> None:
+    with _on(device):
+        _call("cuMemUnmap", c_uint64(address), c_size_t(size))
+        _call("cuMemAddressFree", c_uint64(address), c_size_t(size))

@@ -1,0 +1,118 @@
+"""A connection on which sending never blocks, however much is unread, and which outlives its sender.
+
+A socket holds a few hundred messages. So these are appended to an anonymous file, one for each direction, and
+the socket is only a bell: it wakes the peer, and carries descriptors and a third party's notices.
+"""
+
+import contextlib
+import os
+import pickle
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from coexist.transport import arenas, wire
+from coexist.transport.wire import HEADER
+
+_RING = b"\0"
+_LONGEST_PACKET = 1 << 16
+_KEPT_AFTER_READING = 1 << 18
+
+
+class Post:
+    """Both ends of a connection, in the hands of the third party that gives them out."""
+
+    def __init__(self) -> None:
+        self._bells = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._files = [open(os.memfd_create("coexist-mail"), "rb", 0) for _ in self._bells]  # noqa: SIM115
+        wire.close_in_children(self)
+
+    def end(self, side: int) -> list[int]:
+        """The descriptors for a `Mailbox`."""
+        return [self._bells[side].fileno(), self._files[side].fileno(), self._files[1 - side].fileno()]
+
+    def notify(self, side: int, notice: object) -> None:
+        with contextlib.suppress(OSError):
+            self._bells[1 - side].send(pickle.dumps(notice), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+    def close(self) -> None:
+        for bell, file in zip(self._bells, self._files, strict=True):
+            bell.close()
+            file.close()
+
+
+class Mailbox:
+    """One end. It has `Wire`'s `send` and `receive`, but receive only once `has_message`."""
+
+    def __init__(self, bell: int, inbox: int, outbox: int) -> None:
+        self._bell = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=bell)
+        self._bell.setblocking(True)
+        self._inbox, self._outbox = open(inbox, "rb", 0), open(outbox, "wb", 0)  # noqa: SIM115
+        self._read = self._freed = 0
+        self._fds: list[int] = []
+        #: The third party's latest.
+        self.notice: Any = None
+        self.hung_up = False
+        wire.close_in_children(self)
+
+    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+        import fcntl  # Here, since `import coexist` must work on Windows.
+        import termios
+
+        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        with contextlib.suppress(ConnectionError, BlockingIOError):
+            wire.send_fds(self._bell, fds)
+            unwritten = memoryview(HEADER.pack(len(body), len(fds)) + body)
+            while unwritten:
+                unwritten = unwritten[self._outbox.write(unwritten) :]
+            # One unheard ring is enough, and more would fill the socket.
+            if not any(fcntl.ioctl(self._bell, termios.TIOCOUTQ, bytes(4))):
+                self._bell.send(_RING, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+    def listen(self, timeout: float) -> None:
+        """Wait that long at most for the bell. Look for messages after this, never only before it."""
+        while not self.hung_up and wire.readable([self._bell], timeout):
+            timeout = 0
+            with contextlib.suppress(ConnectionResetError):  # What was sent before can still be read.
+                packet, fds = wire.receive_packet(self._bell, _LONGEST_PACKET)
+                self._fds += fds
+                self.hung_up = not packet
+                if packet not in (_RING, b""):
+                    self.notice = pickle.loads(packet)
+
+    def has_message(self) -> bool:
+        # A sender that was killed may have left half of one.
+        header = os.pread(self._inbox.fileno(), HEADER.size, self._read)
+        if len(header) < HEADER.size:
+            return False
+        return bool(os.fstat(self._inbox.fileno()).st_size >= self._read + HEADER.size + HEADER.unpack(header)[0])
+
+    def receive(self) -> tuple[Any, list[int]]:
+        length, count = HEADER.unpack(self._take(HEADER.size))
+        message = pickle.loads(self._take(length))
+        if count > len(self._fds):
+            self.listen(0)
+        fds, self._fds = self._fds[:count], self._fds[count:]
+        if self._read - self._freed > _KEPT_AFTER_READING:
+            self._freed = self._read
+            arenas.free_file_start(self._inbox.fileno(), self._read)
+        return message, fds
+
+    def wake(self) -> None:
+        """Safe while another thread listens, which then finds the line hung up."""
+        with contextlib.suppress(OSError):
+            self._bell.shutdown(socket.SHUT_RD)
+
+    def close(self) -> None:
+        for each in (self._bell, self._inbox, self._outbox):
+            each.close()
+        while self._fds:
+            os.close(self._fds.pop())
+
+    def _take(self, length: int) -> bytes:
+        chunks = []
+        while length:
+            chunks.append(os.pread(self._inbox.fileno(), length, self._read))
+            self._read += len(chunks[-1])
+            length -= len(chunks[-1])
+        return b"".join(chunks)
