@@ -22,6 +22,8 @@ _SETTINGS: dict[str, Callable[[Any], Any]] = {
     "context": sizes.parse_size,
     "slabs": sizes.parse_size,
     "wait": sizes.parse_duration,
+    "startup": sizes.parse_duration,
+    "grace": sizes.parse_duration,
 }
 _FRAMEWORK_KEYS = ("memory", FRACTION, "allow_growth", "device", "python", "env", "timeout")
 
@@ -33,6 +35,8 @@ class Config:
     context: int = 512 * MiB
     slabs: int = 256 * MiB
     wait: float = 600.0
+    startup: float = 600.0
+    grace: float = 2.0
     tables: dict[str, Options] = dataclasses.field(default_factory=dict)
     #: Where each table's `python` was set, for the error if it is missing.
     python_sources: dict[str, str] = dataclasses.field(default_factory=dict)

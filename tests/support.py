@@ -68,6 +68,9 @@ def holdings():
     kept_pids = {template.process.pid for template in kept}
     pooled = [space.arena for space in shared._pool._spaces.values()]
     kept_fds = {template.control.fileno() for template in kept} | {arena.fd for arena in pooled}
+    for template in kept:
+        files = [*template.relay._pipes, template.relay.notes._tail, template.relay.notes._stacks, template._lifeline]
+        kept_fds |= {file.fileno() for file in files if not file.closed}
     kept_inodes = {os.fstat(arena.fd).st_ino for arena in pooled}
     children = psutil.Process().children(recursive=True)
     return {
@@ -77,7 +80,7 @@ def holdings():
         *(
             f"descriptor {fd} {target}"
             for fd, target in descriptors().items()
-            if fd not in kept_fds and target.startswith(("socket:", "/memfd:coexist"))
+            if fd not in kept_fds and target.startswith(("socket:", "pipe:", "/memfd:coexist"))
         ),
     }
 

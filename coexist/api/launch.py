@@ -39,6 +39,9 @@ def launch(*fns: Callable[[], Any], mode: str | None = None, timeout: float | No
     team = Team(_members(fns, settings, limit), settings)
     try:
         results = _results(team.outcomes)
+    except BaseException as error:
+        team.close(error)
+        raise
     finally:
         team.close()
         team.give_warnings()

@@ -26,6 +26,7 @@ from coexist.api.stats import StageStats, Stats
 from coexist.api.task import split_options
 from coexist.api.team import Member, Team, settings_for
 from coexist.broker.plans import Plan
+from coexist.capture.failures import with_note
 from coexist.channels.channel import Channel, check_capacity
 from coexist.channels.endings import Ending, is_knock_on
 from coexist.config import Config
@@ -68,14 +69,13 @@ class Pipeline(Iterator[Any]):
 
     def close(self) -> None:
         """Stop the stages, and return once they have been reaped."""
-        self._chain.close()
-        self._chain.team.give_warnings()
+        self.__exit__(None, None, None)
 
     def __next__(self) -> Any:
         try:
             return self._chain.next_result()
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            self.__exit__(None, error, None)
             raise
 
     def __len__(self) -> int:
@@ -89,8 +89,9 @@ class Pipeline(Iterator[Any]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._chain.close(error)
+        self._chain.team.give_warnings()
 
     def __repr__(self) -> str:
         chain = self._chain
@@ -132,7 +133,7 @@ class _Chain:
             if self.is_closed:  # By another thread.
                 raise StopIteration from None
             if not (isinstance(error, EOFError) or is_knock_on(error)):
-                _add_note(error, f"It came from {self._describe(-1)} of the pipeline, as item {self.delivered}.")
+                with_note(error, f"It came from {self._describe(-1)} of the pipeline, as item {self.delivered}.")
                 raise
         else:
             self.delivered += 1
@@ -140,7 +141,7 @@ class _Chain:
         self._raise_any_failure()
         raise StopIteration
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         if os.getpid() != self._pid:
             return
         with self._closing:
@@ -149,7 +150,7 @@ class _Chain:
                 try:
                     self._leave_channels()
                 finally:
-                    self.team.close()
+                    self.team.close(error)
                     self._feeding = []
                     self.meters = [Meter.from_buffer_copy(meter) for meter in self.meters]
 
@@ -186,7 +187,7 @@ class _Chain:
             for place in reversed(range(len(outcomes))):
                 if (error := outcomes[place].exception()) is not None:
                     shared = self.team.plan.mode == "partition" and place == len(outcomes) - 1
-                    _add_note(error, self._blame(range(place, len(self.names) if shared else place + 1)))
+                    with_note(error, self._blame(range(place, len(self.names) if shared else place + 1)))
                     if isinstance(error, StopIteration):  # It would pass for the end of the results.
                         raise RuntimeError("A stage raised StopIteration.") from error
                     raise error
@@ -238,6 +239,3 @@ def _feed(work: Callable[[], None], outcome: Future[None]) -> None:
         del outcome, work  # The exception refers to this frame.
 
 
-def _add_note(error: BaseException, note: str) -> None:
-    # Past `__setattr__`, which a frozen dataclass forbids.
-    BaseException.__setattr__(error, "__notes__", [*getattr(error, "__notes__", ()), note])

@@ -1,7 +1,11 @@
 """Runs calls in a worker process, and starts a new process whenever the last one is gone."""
 
+import contextlib
+import contextvars
 import functools
+import math
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +17,12 @@ from coexist.capture import failures, frameworks, parcels, settings
 from coexist.capture.pickler import Reducers
 from coexist.channels import tickets
 from coexist.config import Config
+from coexist.errors import WorkerDied
 from coexist.options import Options
-from coexist.process import enforcer, interpreters, threads
-from coexist.process.handle import Process
-from coexist.process.messages import Allowance, Lane, Request
+from coexist.process import enforcer, interpreters, relay, threads
+from coexist.process.handle import Patience, Process, Watch, too_slow_to_start
+from coexist.process.messages import Allowance, Lane, Reply, Request
+from coexist.sizes import format_size
 from coexist.transport.link import Parcel
 from coexist.transport.pool import Pool
 from coexist.transport.values import Destination
@@ -29,10 +35,12 @@ class Job(NamedTuple):
     parcels: list[Parcel]
     settings: settings.Settings
     tickets: list[tickets.Ticket]
+    #: A notebook tells by this which cell the output belongs to.
+    context: contextvars.Context
     keeps: bool = False
     lanes: tuple[Lane, ...] = ()
-    #: In place of the timeout: raises, or returns the seconds until it should be asked again.
-    watch: Callable[[], float] | None = None
+    #: In place of the timeout.
+    watch: Watch | None = None
 
     def discard(self) -> None:
         """Once it has been sent, or never will be. A future or a traceback would otherwise keep all this."""
@@ -41,15 +49,22 @@ class Job(NamedTuple):
             ticket.wire.close()
 
 
+class Lifespan(NamedTuple):
+    """When a process is replaced."""
+
+    calls: int | None = None
+    host_memory: int | None = None
+
+
 class Runner:
-    """Any thread may `prepare` or `kill`. The rest is for one thread at a time."""
+    """Any thread may `prepare`, `interrupt` or `kill`. The rest is for one thread at a time."""
 
     def __init__(
         self,
         name: str,
         options: Options,
         config: Config,
-        max_calls: int | None = None,
+        lifespan: Lifespan | None = None,
         reducers: Reducers | None = None,
     ) -> None:
         self.options, self._config = options, config
@@ -62,7 +77,8 @@ class Runner:
         self.released: deque[int] = deque()
         #: `launch` replaces this, so that warnings come from the thread, and the line, that called it.
         self.warn: Callable[[str], None] = remarks.warn
-        self._max_calls, self._reducers = max_calls, reducers
+        self.patience = Patience(config.startup or math.inf, config.grace)
+        self._lifespan, self._reducers = lifespan or Lifespan(), reducers
         self._pool = Pool()
         self._allowance: Allowance | None = None
         self._first_settings: settings.Settings = {}
@@ -71,7 +87,9 @@ class Runner:
         self._warned: set[str] = set()
         self._calls = 0
         self._queue = os.urandom(8)
-        self._killed = False
+        self._running: Job | None = None
+        self._switching = threading.Lock()
+        self._is_spent = False
 
     def decide(self, *roots: Any, built: Any = None) -> None:
         """Take the frameworks that these use, unless the worker has some."""
@@ -106,7 +124,7 @@ class Runner:
             self._seeds = settings.draw_seeds()
         now = self._settings(self.frameworks or None)
         issued = tickets.issue(channels.values(), what, (destination.lane or (registry.NUMPY,))[0], queue)
-        return Job(what, [parcel], now, issued, keeps)
+        return Job(what, [parcel], now, issued, contextvars.copy_context(), keeps)
 
     def start(self, environment: Mapping[str, str] | None = None) -> Process:
         """The present process, or a new one that may still be starting."""
@@ -118,42 +136,37 @@ class Runner:
                 self._warn_once(plan.warnings)
             self._allowance = allowances.allowance_of(self.booking, self._config)
             imports = tuple(name for name in self.frameworks if name != registry.NUMPY)
-            self.process = Process(imports, environment or self._settings(())["environment"], self.request.python)
-            self._applied, self._calls = {}, 0
-            if self._killed:
-                self.process.kill()
+            environment = environment or self._settings(())["environment"]
+            self.process = Process(imports, environment, self.request.python, self.patience)
+            self._applied, self._calls, self._is_spent = {}, 0, False
         return self.process
 
     def run(self, job: Job) -> Any:
+        outer, self._running = self._running, job
+        warm = self.process if self._calls else None
         try:
+            try:
+                return self._run(job)
+            except WorkerDied:
+                if not (warm and warm.died_idle):
+                    raise
             return self._run(job)
         finally:
+            with self._switching:
+                self._running = outer
             job.discard()
 
-    def _run(self, job: Job) -> Any:
-        process = self.start(job.settings["environment"])
-        if not self._applied and (self.options.setup or self._allowance):
-            try:  # By itself, since no call may run in a process where either has failed.
-                setup = self.prepare(run_setup, [self.options.setup], what="setup", keeps=True, shown=1)
-                self._exchange(process, setup._replace(settings=job.settings), None)
-            except BaseException:
-                self.end_process()
-                raise
-        timeout = self.request.timeout
-        try:
-            return self._exchange(
-                process, job, job.watch or (threads.countdown(job.what, timeout) if timeout else None)
-            )
-        finally:
-            self._calls += 1
-            if self._calls == self._max_calls or process.ended:
-                self.end_process()
+    def interrupt(self, job: Job) -> None:
+        """If that job is running. It may be between two steps, so go on until it has ended. Does not wait."""
+        with self._switching:
+            if self._running is job and (process := self.process):
+                process.interrupt()
 
-    def kill(self) -> None:
-        """Stop the present call, and fail all later ones. Does not wait."""
-        self._killed = True
-        if process := self.process:
-            process.kill()
+    def kill(self, job: Job) -> None:
+        """As `interrupt`."""
+        with self._switching:
+            if self._running is job and (process := self.process):
+                process.kill()
 
     def end_process(self) -> None:
         if process := self.process:
@@ -168,6 +181,31 @@ class Runner:
             if self.booking is not None:
                 self.booking.release()
 
+    def _run(self, job: Job) -> Any:
+        process = self.start(job.settings["environment"])
+        if not self._applied and (self.options.setup or self._allowance):
+            self._set_up(process, job)
+        watch, timeout = job.watch, self.request.timeout
+        if timeout and not watch:
+            watch = threads.countdown(timeout, functools.partial(threads.timed_out, job.what, timeout))
+        try:
+            return self._exchange(process, job, watch)
+        finally:
+            self._calls += 1
+            if self._calls == self._lifespan.calls or self._is_spent or process.ended:
+                self.end_process()
+
+    def _set_up(self, process: Process, first: Job) -> None:
+        """Budgets and `setup` are a call by themselves, since no other may run in a process where either failed."""
+        limit = self.patience.startup
+        watch = threads.countdown(limit, lambda: TimeoutError(f"Setting up {first.what} {too_slow_to_start(limit)}"))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.end_process)
+            setup = self.prepare(run_setup, [self.options.setup], what="setup", keeps=True, shown=1)
+            on_failure.callback(setup.discard)
+            self._exchange(process, setup._replace(settings=first.settings, context=first.context), watch)
+            on_failure.pop_all()
+
     def _request(self, name: str) -> requests.Request:
         request = requests.make(name, self.frameworks, self.options, self._config)
         interpreters.check(request.python, self.frameworks)
@@ -178,7 +216,7 @@ class Runner:
             {**enforcer.replaced, **self.request.env}, interpreters.module_path(self.request.python), of
         )
 
-    def _exchange(self, process: Process, job: Job, watch: Callable[[], float] | None) -> Any:
+    def _exchange(self, process: Process, job: Job, watch: Watch | None) -> Any:
         assert self.booking is not None and self._seeds is not None
         wanted, seeds, allowance = job.settings, None, None
         if not self._applied:
@@ -189,14 +227,17 @@ class Runner:
         self._applied |= wanted
         released = [self.released.popleft() for _ in range(len(self.released))]
         stubs = [ticket.stub.with_slabs(bookings.slabs_of(self.booking, self._config)) for ticket in job.tickets]
-        request = Request(job.what, self.frameworks, changed, seeds, allowance, released, job.keeps, job.lanes, stubs)
-        try:
-            reply, packed, _ = process.exchange(request, job.parcels, [t.wire for t in job.tickets], job.what, watch)
-        finally:
-            job.discard()
+        request = Request(
+            job.what, self.frameworks, changed, seeds, allowance, released, job.keeps, job.lanes, stubs, relay.before_call()
+        )
+        wires = [ticket.wire for ticket in job.tickets]
+        reply, packed, _ = process.exchange(request, job.parcels, wires, job.what, watch, job.context)
+        job.discard()
         self.booking.pid = process.pid
         self.frameworks = self.frameworks or reply.frameworks
-        self._warn_once(reply.warnings)
+        self._is_spent = bool(reply.poison) or self._has_outgrown(process, reply)
+        broken = reply.poison and f"{reply.poison} has broken the worker's CUDA context, so its process is replaced."
+        self._warn_once([*reply.warnings, *([broken] if broken and reply.failure is None else [])])
         if reply.failure is None:
             return parcels.unpack(packed[0], f"{job.what}'s result")
         if reply.out_of_memory and self._allowance:
@@ -204,7 +245,20 @@ class Runner:
             raise allowances.out_of_memory(
                 job.what, reply.out_of_memory, self.booking, grant, self._config
             ) from failures.unpack(reply.failure, packed)
-        raise failures.unpack(reply.failure, packed)
+        raise failures.with_note(failures.unpack(reply.failure, packed), broken)
+
+    def _has_outgrown(self, process: Process, reply: Reply) -> bool:
+        most = self._lifespan.host_memory
+        if most is None or process.host_memory() <= most:
+            return False
+        if reply.has_state:
+            self._warn_once(
+                [
+                    f"The worker has grown past max_host_memory={format_size(most)}, but its process is kept for "
+                    "as long as it holds objects from `create`, or channels. Drop their proxies."
+                ]
+            )
+        return not reply.has_state
 
     def _warn_once(self, messages: Sequence[str]) -> None:
         for message in messages:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -15,8 +16,12 @@ from coexist.api.runner import Job, Runner, run_setup
 from coexist.broker import bookings
 from coexist.config import Config
 from coexist.options import Options, parse_mode, parse_named
+from coexist.process.handle import Watch
 from coexist.process.messages import Lane
 from coexist.transport.values import Destination
+
+# For the others when one has failed: enough to run their `finally` blocks, and hardly a delay to the error.
+_SHORT_GRACE = 0.5
 
 
 class Member(NamedTuple):
@@ -24,8 +29,7 @@ class Member(NamedTuple):
     function: Callable[..., Any]
     #: With these, `function` is coexist's own, and the first is what the user gave.
     args: tuple[Any, ...] = ()
-    #: Raises `TimeoutError`, or returns the seconds until it should be asked again.
-    watch: Callable[[], float] | None = None
+    watch: Watch | None = None
 
 
 def settings_for(mode: str | None) -> Config:
@@ -41,6 +45,7 @@ class Team:
 
     def __init__(self, members: Sequence[Member], settings: Config, chained: bool = False) -> None:
         self._remarks: list[str] = []
+        self._grace = settings.grace
         self._threads: list[threading.Thread] = []
         with contextlib.ExitStack() as cleanup:
             self.plan, booked = bookings.book([each.runner.request for each in members], settings, settings.mode)
@@ -49,7 +54,7 @@ class Team:
             for remark in self.plan.warnings:
                 warn(remark)
             shares = self.plan.mode == "partition"
-            self._runners = [_shared_runner(members, booked[0])] if shares else [each.runner for each in members]
+            self._runners = [_shared_runner(members, booked[0], settings)] if shares else [each.runner for each in members]
             for runner, booking in zip(self._runners, booked, strict=True):
                 runner.booking, runner.warn = booking, self._remarks.append
                 cleanup.callback(runner.close)
@@ -61,15 +66,17 @@ class Team:
                 jobs = [_merge(jobs, members, self._runners[0].request.name, chained)]
             #: One for each process, which has been reaped by the time that it has a result.
             self.outcomes: list[Future[Any]] = [Future() for _ in jobs]
-            cleanup.callback(self._stop)
+            cleanup.callback(self._stop, jobs)
             for work in zip(self._runners, jobs, self.outcomes, strict=True):
                 thread = threading.Thread(target=_run, args=work, name="coexist-launch", daemon=True)
                 thread.start()
                 self._threads.append(thread)
             self._cleanup = cleanup.pop_all()
 
-    def close(self) -> None:
+    def close(self, cause: BaseException | None = None) -> None:
         """Stop what still runs, and return once every process has been reaped."""
+        if not isinstance(cause, KeyboardInterrupt):
+            self._grace = min(self._grace, _SHORT_GRACE)
         self._cleanup.close()
         self.outcomes = []  # An exception in one refers to the frame that raised it, and so to this.
 
@@ -79,12 +86,17 @@ class Team:
         for remark in remarks:
             warn(remark)
 
-    def _stop(self) -> None:
-        for runner, outcome in zip(self._runners, self.outcomes, strict=True):
-            if not outcome.done():
-                runner.kill()
-        for thread in self._threads:
-            thread.join()
+    def _stop(self, jobs: list[Job]) -> None:
+        try:
+            self._repeat(Runner.interrupt, jobs, time.monotonic() + self._grace)
+        finally:  # Also at a second Ctrl-C.
+            self._repeat(Runner.kill, jobs, math.inf)
+
+    def _repeat(self, action: Callable[[Runner, Job], None], jobs: list[Job], deadline: float) -> None:
+        while (running := [thread for thread in self._threads if thread.is_alive()]) and time.monotonic() < deadline:
+            for runner, job in zip(self._runners, jobs, strict=True):
+                action(runner, job)
+            running[0].join(0.02)
 
 
 def _run(runner: Runner, job: Job, outcome: Future[Any]) -> None:
@@ -105,13 +117,14 @@ def _prepare(member: Member, runner: Runner) -> Job:
     return job._replace(watch=member.watch)
 
 
-def _shared_runner(members: Sequence[Member], booking: bookings.Booking) -> Runner:
+def _shared_runner(members: Sequence[Member], booking: bookings.Booking, settings: Config) -> Runner:
     request, runners = booking.placement.request, [member.runner for member in members]
     frameworks = tuple(dict.fromkeys(name for runner in runners for name in runner.frameworks))
     setups = dict.fromkeys(runner.options.setup for runner in runners if runner.options.setup)
     setup = functools.partial(run_setup, *setups) if setups else None
     # The options that must agree have been checked, so the config file has no more to say.
-    shared = Runner(request.name, Options(frameworks or None, python=request.python, setup=setup), Config())
+    settings = dataclasses.replace(settings, tables={})
+    shared = Runner(request.name, Options(frameworks or None, python=request.python, setup=setup), settings)
     # The worker times each function. This is for one that never lets go of the GIL.
     shared.request = dataclasses.replace(request, timeout=max(each.request.timeout or math.inf for each in runners))
     return shared
@@ -124,6 +137,7 @@ def _merge(jobs: Sequence[Job], members: Sequence[Member], name: str, chained: b
         [job.parcels.pop() for job in jobs],
         jobs[-1].settings,
         [each._replace(stub=each.stub._replace(lane=lane)) for lane, job in enumerate(jobs) for each in job.tickets],
+        jobs[-1].context,
         lanes=tuple(Lane(each.runner.request.name, each.runner.request.timeout, chained) for each in members),
         watch=(lambda: min(watch() for watch in watches)) if watches else None,
     )

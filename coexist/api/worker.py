@@ -6,17 +6,17 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from typing import Any
 
-from coexist import config, finalisers
+from coexist import config, finalisers, sizes
+from coexist.api.calls import Calls
 from coexist.api.proxy import Held, Proxy, reduce_proxy
-from coexist.api.runner import Job, Runner, name_of
+from coexist.api.runner import Job, Lifespan, Runner, name_of
 from coexist.api.task import split_options
 from coexist.capture.pickler import Reducers
-from coexist.channels import tickets
 from coexist.errors import ConfigError
-from coexist.options import Options
+from coexist.options import Options, parse_named
 from coexist.process import held
 
 _keys = itertools.count()
@@ -26,27 +26,26 @@ class Worker(Executor):
     """A warm process that runs calls in order. It is safe to share between threads.
 
     With `framework`, the process starts now, in the background; without, at the first call, which then
-    decides. If it dies, the next call gets a new one. `max_calls` replaces it after that many calls.
+    decides. If it dies, the next call gets a new one. `max_calls` replaces it after that many calls, and
+    `max_host_memory` once it has grown past that size.
     """
 
     __module__ = "coexist"
 
     def __init__(
-        self, framework: str | Sequence[str] | None = None, *, max_calls: int | None = None, **options: Any
+        self, framework: str | Sequence[str] | None = None, *, max_calls: int | None = None, max_host_memory: str | int | None = None, **options: Any
     ) -> None:
         if max_calls is not None and (type(max_calls) is not int or max_calls < 1):
             raise ConfigError(f"`max_calls` must be a whole number above 0; got {max_calls!r}.")
-        self._max_calls = max_calls
+        most = None if max_host_memory is None else parse_named("max_host_memory", sizes.parse_size, max_host_memory)
+        self._lifespan = Lifespan(max_calls, most)
         self._identity = object()
         reducers: Reducers = {Proxy: functools.partial(reduce_proxy, self._identity)}
         self._runner = Runner(
-            "a Worker", Options.parse({"framework": framework, **options}), config.load(), max_calls, reducers
+            "a Worker", Options.parse({"framework": framework, **options}), config.load(), self._lifespan, reducers
         )
         self._owner_pid = os.getpid()
-        self._turn = threading.RLock()
-        self._queued: dict[Future[Any], Job] = {}
-        self._in_queue_thread = threading.local()
-        self._queue = ThreadPoolExecutor(1, "coexist-worker", setattr, (self._in_queue_thread, "here", True))
+        self._calls = Calls(self._runner)
         self._closed = False
         weakref.finalize(self, _close_in_background, self._runner).atexit = False
         if self._runner.frameworks:
@@ -58,7 +57,7 @@ class Worker(Executor):
         process = self._runner.process
         if process is not None and process.pid is not None and not process.has_died():
             return process.pid
-        with self._turn:
+        with self._calls.turn:
             self._check_open()
             try:
                 return self._runner.start().wait_until_started()
@@ -74,12 +73,12 @@ class Worker(Executor):
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queue a call. It is packed now, so later changes to its arguments do not reach it."""
         self._check_open()
-        return self._enqueue(self._runner.prepare(self._plain(fn), args, kwargs))
+        return self._calls.submit(self._runner.prepare(self._plain(fn), args, kwargs), self)
 
     def create(self, cls: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Build `cls(*args, **kwargs)` in the worker, and return a proxy for it."""
         self._check_open()
-        if self._max_calls is not None:
+        if self._lifespan.calls is not None:
             raise ConfigError("`max_calls` would replace the process that holds the object. Drop one of the two.")
         if not callable(cls):
             raise TypeError(f"create takes a class, and got an instance of {type(cls).__name__}.")
@@ -94,21 +93,7 @@ class Worker(Executor):
         """Finish the calls already made, then end the process. With `wait`, it has been reaped on return."""
         self._shut_down(wait, cancel_futures, None)
 
-    def _shut_down(self, wait: bool, cancel_futures: bool, error: BaseException | None) -> None:
-        if os.getpid() != self._owner_pid:
-            return
-        self._closed = True
-        self._queue.shutdown(wait=False, cancel_futures=cancel_futures)
-        if wait and not hasattr(self._in_queue_thread, "here"):
-            channels = {ticket.stub.token for job in list(self._queued.values()) for ticket in job.tickets}
-            with tickets.standing_aside(channels, error):
-                self._close()
-        else:
-            threading.Thread(target=self._close, name="coexist-shutdown").start()
-
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            self._abort()
         self._shut_down(True, False, error)
 
     def __reduce__(self) -> Any:
@@ -124,38 +109,31 @@ class Worker(Executor):
         return self._call(self._runner.prepare(held.apply, args, kwargs, what=what, shown=4))
 
     def _call(self, job: Job) -> Any:
-        # Going through the queue's thread costs more than the call itself, so do it only to keep the order.
-        # That thread itself comes here from a future's callback, and must not wait for itself.
-        if self._queued and not hasattr(self._in_queue_thread, "here"):
-            return self._enqueue(job).result()
-        with self._turn:
+        if self._calls.must_queue():
+            return self._calls.submit(job, self).result()
+        with self._calls.turn:
             self._check_open()
             return self._runner.run(job)
 
-    def _enqueue(self, job: Job) -> Future[Any]:
-        future = self._queue.submit(self._run_in_turn, job)
-        queued = self._queued  # Not `self`, which the future would keep alive.
-        queued[future] = job
-        future.add_done_callback(lambda done: queued.pop(done).discard())
-        return future
+    def _shut_down(self, wait: bool, cancel_futures: bool, error: BaseException | None) -> None:
+        if os.getpid() != self._owner_pid:
+            return
+        self._closed = True
+        if cancel_futures:
+            self._calls.cancel_queued()
+        if wait and not self._calls.in_callback:
+            self._close(error)
+        else:
+            threading.Thread(target=self._close, args=(None,), name="coexist-shutdown").start()
 
-    def _run_in_turn(self, job: Job) -> Any:
-        with self._turn:
-            return self._runner.run(job)
-
-    def _close(self) -> None:
+    def _close(self, error: BaseException | None) -> None:
         try:
-            self._queue.shutdown()
-        except KeyboardInterrupt:
-            self._abort()
-            raise
+            if isinstance(error, KeyboardInterrupt):
+                self._calls.stop()
+            self._calls.finish(error)
         finally:
-            with self._turn:
+            with self._calls.turn:
                 self._runner.close()
-
-    def _abort(self) -> None:
-        self._queue.shutdown(wait=False, cancel_futures=True)
-        self._runner.kill()
 
     def _plain(self, fn: Any) -> Any:
         function, options = split_options(fn)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from coexist import driver
 from coexist.broker import nvml
 from coexist.broker.nvml import Card, Holder
-from coexist.transport.pool import available_memory
+from coexist.transport import memory
 
 _PROBE_SECONDS = 60
 
@@ -128,7 +128,7 @@ def _gpu(index: int, device: driver.Device, cards: list[Card], trouble: str) -> 
     )
     if card.free is None:
         note = f"NVML gives no memory figures for {gpu}, as with unified memory, so the host's free memory stands in."
-        return dataclasses.replace(gpu, free=min(gpu.total, available_memory())), note
+        return dataclasses.replace(gpu, free=min(gpu.total, memory.available())), note
     note = f"NVML does not say which process holds what on {gpu}, as in a container or WSL, so only totals count."
     return dataclasses.replace(gpu, free=card.free), "" if gpu.is_attributed else note
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 from coexist import registry
 from coexist.capture import frameworks, parcels
-from coexist.errors import RemoteError, TransferError
+from coexist.errors import RemoteError
 from coexist.transport.link import Parcel
 from coexist.transport.pool import Pool
 from coexist.transport.values import CALLER, Call
@@ -54,7 +54,7 @@ def pack(error: BaseException, pool: Pool) -> tuple[list[Any], list[Parcel]]:
         record = _Record(
             type_name=f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.").removeprefix("__main__."),
             text=_text(each),
-            notes=[str(note) for note in getattr(each, "__notes__", ())],
+            notes=_notes(each),
             frames=_frames(each),
             frameworks=frameworks.loaded_by(cls if members else each, None),
             cause=place(each.__cause__),
@@ -92,6 +92,17 @@ def unpack(records: list[_Record], packed: list[Parcel]) -> BaseException:
     return first
 
 
+def with_note(error: BaseException, note: str) -> BaseException:
+    if note:  # Past `__setattr__`, which a frozen dataclass forbids.
+        BaseException.__setattr__(error, "__notes__", [*_notes(error), note])
+    return error
+
+
+def _notes(error: BaseException) -> list[str]:
+    notes = vars(error).get("__notes__", ())
+    return list(map(_text, notes if isinstance(notes, list | tuple) else [notes]))
+
+
 def _frames(error: BaseException) -> list[_Frame]:
     return [
         (frame.f_code.co_filename, frame.f_code.co_name, frame.f_code.co_firstlineno, line or 0)
@@ -115,7 +126,7 @@ def _empty() -> Iterator[None]:
 def _rebuild(record: _Record, ways: list[Parcel], members: list[BaseException] | None) -> BaseException:
     if all(registry.adapter_for(name).imported() for name in record.frameworks):
         for way in ways:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception, SystemExit):
                 error = way.open()
                 if members is not None:
                     error = BaseExceptionGroup.__new__(error[0], error[1], members)
@@ -129,9 +140,14 @@ def _rebuild(record: _Record, ways: list[Parcel], members: list[BaseException] |
 
 def _bare(error: BaseException, pool: Pool) -> Call:
     """The exception without a call of its constructor, and less what cannot travel."""
-    args = tuple(arg if _try_pack(arg, pool).data else _Text(repr(arg)) for arg in error.args)
+    args = tuple(arg if _try_pack(arg, pool).data else _Text(_text(arg, repr)) for arg in _args(error))
     state = {name: value if _try_pack(value, pool).data else None for name, value in vars(error).items()}
     return Call(_from_parts, type(error), args, state)
+
+
+def _args(error: BaseException) -> tuple[Any, ...]:
+    """Whatever its class has made of that name."""
+    return tuple(vars(BaseException)["args"].__get__(error))
 
 
 class _Text(str):
@@ -143,7 +159,7 @@ class _Text(str):
 def _from_parts(cls: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> BaseException:
     builtin = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     error: BaseException = builtin.__new__(cls, *args)
-    BaseException.__setattr__(error, "args", args)
+    vars(BaseException)["args"].__set__(error, args)
     vars(error).update(state)
     return error
 
@@ -151,12 +167,12 @@ def _from_parts(cls: type[BaseException], args: tuple[Any, ...], state: dict[str
 def _try_pack(value: Any, pool: Pool) -> Parcel:
     try:
         return parcels.pack(value, pool, CALLER, {"the exception": value})
-    except TransferError:
+    except BaseException:  # Whatever a `__reduce__` may raise.
         return Parcel(b"", [])
 
 
-def _text(error: BaseException) -> str:
+def _text(value: object, how: Callable[[object], str] = str) -> str:
     try:
-        return str(error)
-    except Exception:
+        return str.__str__(how(value))
+    except BaseException:
         return "(its text cannot be read)"

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
-from coexist.capture import origins
+from coexist.capture import nesting, origins
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ def read(path: list[str]) -> dict[str, dict[str, Any]]:
             "folder": folder,
             "path": path,
             "argv": list(sys.argv),
-            "recursion limit": sys.getrecursionlimit(),
+            "recursion limit": nesting.recursion_limit(),
             "warnings": _filters.get(warnings.filters),
         },
         "logging": _logging.get([(logger.propagate, *logger.handlers) for logger in _own_loggers()], stale),

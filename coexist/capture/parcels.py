@@ -7,7 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from coexist import registry
-from coexist.capture import origins, reach
+from coexist.capture import nesting, origins, reach
 from coexist.capture.namespaces import Stamp
 from coexist.capture.pickler import CodePickler, Reducers
 from coexist.errors import Error, TransferError
@@ -37,13 +37,14 @@ def pack(
     new_pickler = functools.partial(new_pickler, pool, destination, reducers or {}, pack_late, stamp)
     pickler = new_pickler()
     try:
-        parcel = pickler.pack(value)
-        if pickler.converted_too_soon:
-            # A tensor is written once, so those that a model shares must first be met inside it.
-            natives, pickler = pickler.natives, new_pickler()
-            parcel = pickler.pack(Call(_last, natives, value))
+        with nesting.within_the_stack():
+            parcel = pickler.pack(value)
+            if pickler.converted_too_soon:
+                # A tensor is written once, so those that a model shares must first be met inside it.
+                natives, pickler = pickler.natives, new_pickler()
+                parcel = pickler.pack(Call(_last, natives, value))
         return parcel
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         message = _explain(error, list(pickler.recent), labels, destination)
         cause = None if isinstance(error, TransferError) else error.with_traceback(None)
     del pickler
@@ -57,7 +58,7 @@ def unpack(parcel: Parcel, what: str) -> Any:
         raise TransferError(f"Cannot receive {what}: {error}") from None
     except Error:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise TransferError(
             f"Cannot rebuild {what}: {type(error).__name__}: {error}\nSend plain data, and build the object from it."
         ) from error
@@ -67,7 +68,7 @@ def _last(*values: Any) -> Any:
     return values[-1]
 
 
-def _explain(error: Exception, recent: Sequence[Any], labels: Mapping[str, Any], destination: Destination) -> str:
+def _explain(error: BaseException, recent: Sequence[Any], labels: Mapping[str, Any], destination: Destination) -> str:
     verb = "return" if destination.is_caller else "send"
     if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
         return f"Cannot {verb} {' or '.join(labels)}. {TOO_DEEP}"

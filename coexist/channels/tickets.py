@@ -107,7 +107,10 @@ class Holdings:
             self._holds[stub.token] = hold
 
 
+def kept() -> list[Hold]:
+    return [hold for each in list(channel.known.values()) for hold in each._holds if hold.is_kept]
+
+
 def give_up_kept() -> None:
-    for each in list(channel.known.values()):
-        for hold in list(each._holds):
-            hold.leave(Ending("left", f"the worker of {hold.terms.name} has shut down"))
+    for hold in kept():
+        hold.leave(Ending("left", f"the worker of {hold.terms.name} has shut down"))

@@ -2,16 +2,20 @@
 
 import atexit
 import contextlib
+import contextvars
+import math
 import os
 import signal
 import socket
-import subprocess
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from coexist.errors import ConfigError, WorkerDied
-from coexist.process import output, templates
+from coexist.process import relay, templates
+from coexist.process.relay import Relay
+from coexist.transport import wire
 from coexist.transport.link import Link, Message, Parcel
 from coexist.transport.wire import Wire
 
@@ -20,23 +24,42 @@ EXIT_SECONDS = 10.0
 
 _processes: weakref.WeakSet["Process"] = weakref.WeakSet()
 
+#: Raises `TimeoutError`, or returns the seconds until it should be asked again.
+Watch = Callable[[], float]
+
+
+class Patience(NamedTuple):
+    """In seconds."""
+
+    startup: float
+    #: Between the interrupt and the kill.
+    grace: float
+
 
 class Process:
-    """Asks for the process and returns at once. One thread at a time uses it; any thread may `kill` it."""
+    """Asks for the process and returns at once. One thread at a time uses it; any may `interrupt` or `kill` it."""
 
-    def __init__(self, frameworks: tuple[str, ...], environment: Mapping[str, str], python: str | None) -> None:
+    def __init__(
+        self, frameworks: tuple[str, ...], environment: Mapping[str, str], python: str | None, patience: Patience
+    ) -> None:
         self.pid: int | None = None
         self.exit_code: int | None = None
         self.ended = False
+        #: Whether it died before it read its last request, which another process can therefore take.
+        self.died_idle = False
+        self._patience = patience
         self._killed = self._is_busy = self._has_had_channels = False
-        self._ending = threading.Lock()
+        self._calls = self._interrupted_call = 0
+        self._last_words = ""
+        self._ending, self._closing = threading.Lock(), threading.Lock()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             wires, fds = [], []
             for _ in ("status", "link"):
                 near, far = Wire.pair()
                 wires.append(ours.enter_context(contextlib.closing(near)))
                 fds.append(theirs.enter_context(contextlib.closing(far)).fileno())
-            fds += output.descriptors(theirs)
+            self._relay = ours.enter_context(contextlib.closing(Relay(theirs)))
+            fds += [*relay.own_descriptors(theirs), *self._relay.far_fds]
             self.template = templates.request_worker(frameworks, environment, python, fds)
             ours.pop_all()
         self._status, self._link = wires[0], Link(wires[1])
@@ -44,14 +67,19 @@ class Process:
 
     def wait_until_started(self) -> int:
         if self.pid is None:
+            if not self._status.wait(self._patience.startup):
+                raise TimeoutError(
+                    f"Importing {self.template.name} {too_slow_to_start(self._patience.startup)}{self.template.abandon()}"
+                )
+            self.template.relay.drain()
             try:
                 news = self._status.receive()[0]
             except EOFError:
-                raise WorkerDied(self._why_no_start()) from None
+                code, words = (None, "") if self._killed else self.template.last_words()
+                raise WorkerDied(f"The process that imports {self.template.name} {_describe_exit(code)}.{words}") from None
             if isinstance(news, str):
-                names = " and ".join(self.template.frameworks) or "NumPy"
-                raise ConfigError(f"A worker for {names} cannot start in {self.template.python}:\n{news}")
-            self.pid = news
+                raise ConfigError(f"A worker for {self.template.name} cannot start in {self.template.python}:\n{news}")
+            self.pid, self.template.has_forked = news, True
         if self._killed:
             raise WorkerDied("The worker was stopped as it started.")
         return self.pid
@@ -65,33 +93,63 @@ class Process:
         parcels: Sequence[Parcel],
         wires: Sequence[Wire],
         what: str,
-        watch: Callable[[], float] | None,
+        watch: Watch | None,
+        context: contextvars.Context,
     ) -> Message:
-        """Send a request and receive its answer. If this raises, the process has been reaped.
+        """Send a request and receive its answer. The wires go along, and are closed here.
 
-        The wires go along, and are closed here. `watch` raises, or says how long to wait before asking it again.
+        If the wait is cut short, the call is interrupted. After any exception, either the process is ready for
+        another call, or it has been reaped.
         """
-        self._is_busy = True
         self._has_had_channels |= bool(wires)
+        self._relay.context = context
+        is_ready = False
         try:
             self.wait_until_started()
-            output.flush()  # What the caller printed first must appear first.
-            self._link.send(note, parcels, [wire.fileno() for wire in wires])
-            for wire in wires:
-                wire.close()
-            while watch and not self._link.wire.wait(watch()):
-                pass
-            return self._link.receive()
+            if self._calls and self._interrupted_call == self._calls:
+                self._relay.notes.take_stacks()  # They must not pass for those of a later crash.
+            self._calls += 1
+            self._is_busy = True
+            # Copies, because sending empties them, and they may be needed for another process.
+            copies = [Parcel(data, list(attachments)) for data, attachments in parcels]
+            self._link.send(note, copies, [each.fileno() for each in wires])
+            for each in wires:
+                each.close()
+            try:
+                self._await_answer(watch)
+            except EOFError:
+                raise
+            except BaseException as error:
+                is_ready = self._stop_call()
+                stacks = self._relay.notes.take_stacks()
+                if isinstance(error, TimeoutError):
+                    error.args = (f"{error}{stacks}",)
+                raise
+            answer = self._link.receive()
+            is_ready = True
+            return answer
         except EOFError:
-            self.end(1.0)  # Its socket closes a moment before it has an exit code.
+            self.died_idle = not (self._killed or wires) and self._relay.notes.call_begun() < self._calls
+            self.end(0.5)  # Its socket closes a moment before it has an exit code.
             raise WorkerDied(
-                f"The worker (pid {self.pid}) {_describe_exit(self.exit_code)} while running {what}."
+                f"The worker (pid {self.pid}) {_describe_exit(self.exit_code)} while running {what}.{self._last_words}"
             ) from None
-        except BaseException:
-            self.end(0)
-            raise
         finally:
             self._is_busy = False
+            if is_ready:
+                self._relay.drain()
+            else:
+                self.end(0)
+
+    def interrupt(self) -> None:
+        """Raise `KeyboardInterrupt` in the present call, once. Does not wait."""
+        if self.pid is None:
+            self.kill()
+        with self._closing, contextlib.suppress(EOFError):
+            if self._is_busy and not self.ended and self._interrupted_call != self._calls:
+                self._interrupted_call = self._calls
+                self._relay.notes.ask_to_stop(self._calls)
+                self._status.send("interrupt")
 
     def kill(self) -> None:
         """Does not wait."""
@@ -103,6 +161,8 @@ class Process:
         with self._ending:
             if self.ended:
                 return
+            if self._calls and self._interrupted_call == self._calls:
+                grace = min(grace, self._patience.grace)
             try:
                 self._link.wire.shutdown(socket.SHUT_WR)
                 if self.pid is None and self._status.wait(0):
@@ -111,20 +171,50 @@ class Process:
                 if self.pid is not None:
                     self._status.wait(grace)
             finally:
-                self.kill()
-                if self.pid is not None:
-                    with contextlib.suppress(EOFError):
-                        self.exit_code = self._status.receive()[0]
-                self.ended = True
-                self._status.close()
-                self._link.close(peer_may_hold_blocks=self._has_had_channels)  # It may have passed them on.
+                self._reap()
 
-    def _why_no_start(self) -> str:
-        if not self._killed:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.template.process.wait(1)
-        names = " and ".join(self.template.frameworks) or "NumPy"
-        return f"The process that imports {names} {_describe_exit(self.template.process.returncode)}."
+    def host_memory(self) -> int:
+        """Resident or swapped out, less mapped files."""
+        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/status", "rb") as lines:
+            kinds = (b"RssAnon", b"RssShmem", b"VmSwap")
+            return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(kinds))
+        return 0
+
+    def _await_answer(self, watch: Watch | None) -> None:
+        # A child that native code forked may keep the link open after the worker's death.
+        while not (ready := wire.readable([self._link.wire, self._status], watch() if watch else math.inf)):
+            pass
+        if self._link.wire not in ready:
+            raise EOFError
+
+    def _stop_call(self) -> bool:
+        """Whether the worker answered the interrupt in time."""
+        self.interrupt()
+        with contextlib.suppress(EOFError):
+            if self._link.wire.wait(self._patience.grace):
+                self._link.receive()
+                return True
+        return False
+
+    def _reap(self) -> None:
+        was_stopped = self._killed and not self._status.wait(0)
+        self.kill()
+        if self.pid is not None:
+            with contextlib.suppress(EOFError):
+                code = self._status.receive()[0]
+                self.exit_code = None if was_stopped else code
+        if self.exit_code != 0 or self._is_busy:
+            self._relay.drain()
+            self._last_words = self._relay.notes.take_stacks() + self._relay.notes.last_lines()
+        with self._closing:
+            self.ended = True
+            self._status.close()
+            self._relay.close()
+            self._link.close(peer_may_hold_blocks=self._has_had_channels)  # It may have passed them on.
+
+
+def too_slow_to_start(seconds: float) -> str:
+    return f"took more than {seconds:g} seconds, and was stopped. If it needs longer, raise `startup` in the config file."
 
 
 def _describe_exit(code: int | None) -> str:
@@ -139,14 +229,17 @@ def _describe_exit(code: int | None) -> str:
 @atexit.register
 def _end_all() -> None:
     for process in list(_processes):
-        process.end(0 if process._is_busy else EXIT_SECONDS)
+        if process._is_busy:  # On a daemon thread, whose work nobody waits for.
+            process.kill()
+        else:
+            process.end()
     templates.stop_all()
 
 
 def _disown_all() -> None:
     for process in list(_processes):
-        process.ended = True
-        process._ending = threading.Lock()
+        process.ended, process._is_busy = True, False
+        process._ending, process._closing = threading.Lock(), threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

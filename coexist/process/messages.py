@@ -46,6 +46,8 @@ class Request(NamedTuple):
     lanes: tuple[Lane, ...]
     #: One for each of the message's descriptors.
     stubs: list[Stub]
+    #: Whether stdout and stderr go by way of the caller.
+    relayed: tuple[bool, bool]
 
 
 class Reply(NamedTuple):
@@ -56,3 +58,7 @@ class Reply(NamedTuple):
     out_of_memory: str
     frameworks: tuple[str, ...]
     warnings: list[str]
+    #: The error that every CUDA call in the process now gives, if any.
+    poison: str
+    #: Whether it holds objects or channels that would be lost with it.
+    has_state: bool

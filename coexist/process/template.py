@@ -2,14 +2,14 @@
 
     caller -- control: "fork", with the descriptors below --> template
            <-- status: the pid, and later the exit code ---      | fork
-           --- status: end of file, which means "kill" --->      v
+           --- status: "interrupt"; end of file, "kill" --->     v
            <============ link: calls and results ============> worker
 
-The caller's death closes every status wire, so it kills every worker too.
+The caller's death closes every status wire, so it kills every worker too. During the imports, when nothing here
+is listening, the kernel does that instead, by way of the lifeline.
 """
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import os
@@ -20,14 +20,14 @@ import subprocess
 import sys
 import traceback
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from coexist import driver, registry
 from coexist.capture import interpreter
-from coexist.process import interpreters, worker
+from coexist.process import descendants, interpreters, worker
+from coexist.process.notes import SHOW_STACKS, Notes
 from coexist.transport.wire import Wire
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Recipe(NamedTuple):
@@ -37,25 +37,36 @@ class Recipe(NamedTuple):
     idle_seconds: float
 
 
-def command(python: str | None, function: str, fd: int) -> list[str]:
+def command(python: str | None, function: str, fds: Sequence[int]) -> list[str]:
     """Runs a function of this module in a new interpreter that finds modules where this one does."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    program = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import {function}; {function}({fd})"
+    program = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import {function}; {function}(*{list(fds)})"
     path = interpreters.module_path(python)
     return [python or sys.executable, *flags, "-c", program, *path, *([] if python else [home])]
 
 
-def serve(control_fd: int) -> NoReturn:
-    control = Wire(control_fd)
+def serve(control_fd: int, lifeline_fd: int, *notes_fds: int) -> NoReturn:
+    for fd in (lifeline_fd, *notes_fds):
+        os.set_inheritable(fd, False)
+    control, notes = Wire(control_fd), Notes(*notes_fds)
+    notes.record_stacks()
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # It was inherited from whichever thread started this.
     with contextlib.suppress(EOFError):
-        _Template(control, control.receive()[0]).run()
+        template = _Template(control, control.receive()[0])
+        descendants.tie(lifeline_fd, None)
+        os.close(lifeline_fd)
+        notes.stop_recording()
+        notes.close()
+        template.run()
     os._exit(0)
 
 
-def work_alone(link_fd: int) -> NoReturn:
+def work_alone(*fds: int) -> NoReturn:
     """It imports its frameworks only once it knows its GPUs."""
-    worker.main(link_fd)
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    worker.main(*fds)
 
 
 def _import(frameworks: tuple[str, ...]) -> None:
@@ -71,12 +82,15 @@ class _Template:
         self._control, self._recipe = control, recipe
         self._environment = dict(os.environ)
         self._workers: dict[int, Wire] = {}
+        self._orphans: set[int] = set()
         self._failure = ""
         try:
             _import(recipe.frameworks)
         except BaseException:
             self._failure = traceback.format_exc()
         self._must_exec = driver.has_started()
+        self._helpers = descendants.children()  # Of the imports.
+        descendants.adopt_orphans()
         sys.stdout.flush()  # Or every worker would print it again.
         gc.freeze()  # A collection in a worker would otherwise copy every page that holds an object.
         os.chdir("/")
@@ -89,7 +103,7 @@ class _Template:
         signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
 
     def run(self) -> None:
-        while self._workers or self._control.fileno() >= 0:
+        while self._workers or self._orphans or self._control.fileno() >= 0:
             events = self._selector.select(None if self._workers else self._recipe.idle_seconds)
             if not events:
                 # Requests already sent can still be read, and later ones fail, so none is lost.
@@ -100,9 +114,10 @@ class _Template:
                 elif key.fileobj == self._signals:
                     os.read(self._signals, 4096)
                 else:
-                    self._selector.unregister(key.fileobj)
-                    _kill_with_descendants(key.data)
+                    self._take_order(key.data)
             self._reap()
+        for helper in self._helpers:
+            descendants.kill_with_group(helper)
 
     def _take_request(self) -> None:
         try:
@@ -117,7 +132,7 @@ class _Template:
                 self._control.shutdown(socket.SHUT_RD)
                 _report(status, self._failure)
             elif not status.wait(0):  # Otherwise the caller gave up during the import.
-                pid = self._fork(*fds)
+                pid = self._fork(fds)
                 self._workers[pid] = status
                 self._selector.register(status, selectors.EVENT_READ, pid)
                 _report(status, pid)
@@ -128,8 +143,20 @@ class _Template:
         if status not in self._workers.values():
             status.close()
 
-    def _fork(self, link_fd: int, stdout_fd: int, stderr_fd: int) -> int:
+    def _take_order(self, pid: int) -> None:
+        try:
+            self._workers[pid].receive()
+        except EOFError:
+            self._selector.unregister(self._workers[pid])
+            descendants.kill_with_group(pid)
+        else:
+            os.kill(pid, SHOW_STACKS)
+            os.kill(pid, signal.SIGINT)
+
+    def _fork(self, fds: list[int]) -> int:
         template = os.getpid()
+        # Held back until the worker has its handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, (SHOW_STACKS, signal.SIGINT))
         with warnings.catch_warnings(action="ignore"):  # The threads that it warns of are idle pools.
             pid = os.fork()
         if pid:
@@ -138,41 +165,39 @@ class _Template:
             return pid
         try:
             os.setpgid(0, 0)
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+            descendants.die_with_parent()
             if os.getppid() == template:
-                self._become_worker(link_fd, stdout_fd, stderr_fd)
+                self._become_worker(fds)
         except BaseException:
             traceback.print_exc()
         os._exit(1)
 
-    def _become_worker(self, link_fd: int, stdout_fd: int, stderr_fd: int) -> NoReturn:
+    def _become_worker(self, fds: list[int]) -> NoReturn:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.dup2(stdout_fd, 1)
-        os.dup2(stderr_fd, 2)
-        for fd in (stdout_fd, stderr_fd, self._signals, self._wakeup):
-            os.close(fd)
+        os.close(self._signals)
+        os.close(self._wakeup)
         if self._must_exec:  # A driver that has started is useless after a fork.
-            os.set_inheritable(link_fd, True)
-            arguments = command(None, "work_alone", link_fd)
+            for fd in fds:
+                os.set_inheritable(fd, True)
+            arguments = command(None, "work_alone", fds)
             os.execve(arguments[0], arguments, self._environment)
-        worker.main(link_fd)
+        worker.main(*fds)
 
     def _reap(self) -> None:
-        for pid, status in list(self._workers.items()):
-            # Until it is reaped, its pid cannot come to mean some other group of processes.
-            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                _kill_with_descendants(pid)
-                _report(status, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        while (pid := descendants.dead_child()) is not None:
+            descendants.kill_with_group(pid)
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            self._helpers.discard(pid)
+            if status := self._workers.pop(pid, None):
+                _report(status, code)
                 with contextlib.suppress(KeyError):
                     self._selector.unregister(status)
-                self._workers.pop(pid).close()
-
-
-def _kill_with_descendants(pid: int) -> None:
-    for kill in (os.kill, os.killpg):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            kill(pid, signal.SIGKILL)
+                status.close()
+        if not self._workers:  # Until then an orphan may belong to one that is still at work.
+            self._orphans = descendants.children() - self._helpers
+            for orphan in self._orphans:
+                descendants.kill_with_group(orphan)
 
 
 def _report(status: Wire, news: Any) -> None:

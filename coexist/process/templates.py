@@ -6,15 +6,20 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 
 from coexist import registry
-from coexist.process import template
+from coexist.process import descendants, template
+from coexist.process.notes import SHOW_STACKS
+from coexist.process.relay import Relay
+from coexist.transport import wire
 from coexist.transport.shared import require_linux
 from coexist.transport.wire import Wire
 
 IDLE_SECONDS = 600.0
 MOST_TEMPLATES = 8
+_STOP_SECONDS = 2.0
 
 # Prefixes of the variables that Python, the loader, NumPy or the maths libraries read only once.
 _START_UP_VARIABLES = (
@@ -27,19 +32,67 @@ class Template:
     """Starts the process and returns; requests wait in the socket until its imports are done."""
 
     def __init__(self, frameworks: tuple[str, ...], environment: Mapping[str, str], python: str | None) -> None:
-        self.frameworks, self.python = frameworks, python or sys.executable
+        self.name, self.python = " and ".join(frameworks) or "NumPy", python or sys.executable
         #: What a new worker has, apart from the variables that the imports set.
         self.environment = dict(environment)
-        self.control, theirs = Wire.pair()
-        with contextlib.closing(theirs):
+        self.has_forked = False
+        self._last_words: str | None = None
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            self.control, control = Wire.pair()
+            ours.callback(self.control.close)
+            theirs.callback(control.close)
+            lifeline, held_here = os.pipe()
+            theirs.callback(os.close, lifeline)
+            self._lifeline = ours.enter_context(open(held_here, "wb", 0))
+            wire.close_in_children(self._lifeline)
+            self.relay = ours.enter_context(contextlib.closing(Relay(theirs)))
+            stdout, stderr, *notes = self.relay.far_fds
+            fds = [control.fileno(), lifeline, *notes]
             self.process = subprocess.Popen(
-                template.command(python, "serve", theirs.fileno()),
+                template.command(python, "serve", fds),
                 stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
                 env=self.environment,
-                pass_fds=[theirs.fileno()],
+                pass_fds=fds,
                 start_new_session=True,  # Ctrl-C is for the caller, which decides what to stop.
             )
+            descendants.tie(lifeline, self.process.pid)
             self.control.send(template.Recipe(frameworks, IDLE_SECONDS))
+            self._resources = ours.pop_all()
+
+    def last_words(self) -> tuple[int | None, str]:
+        """The exit code of one that has hung up, with its stack and the end of its stderr."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+        with _lock:
+            return self.process.returncode, self._read_notes()
+
+    def abandon(self) -> str:
+        """Kill one whose import hangs, and say where it did."""
+        with _lock:
+            if self.process.poll() is None:
+                self.process.send_signal(SHOW_STACKS)
+                deadline = time.monotonic() + 1
+                while not self.relay.notes.has_stacks() and time.monotonic() < deadline:
+                    time.sleep(0.01)
+                time.sleep(0.05)  # It is written piece by piece.
+                descendants.kill_with_group(self.process.pid)
+        return self.last_words()[1]
+
+    def release(self) -> bool:
+        """Close all that is held for it, if it has exited."""
+        if self.process.poll() is None:
+            return False
+        self._read_notes()
+        self._resources.close()
+        return True
+
+    def _read_notes(self) -> str:
+        if self._last_words is None:
+            self.relay.drain()
+            self._last_words = self.relay.notes.take_stacks() + self.relay.notes.last_lines()
+        return self._last_words
 
 
 _lock = threading.Lock()
@@ -50,11 +103,11 @@ _retired: list[Template] = []
 def request_worker(
     frameworks: tuple[str, ...], environment: Mapping[str, str], python: str | None, fds: Sequence[int]
 ) -> Template:
-    """Have a worker forked with these descriptors: status, link, stdout and stderr."""
+    """Have a worker forked with these descriptors: its status wire, and those that `worker.main` takes."""
     require_linux()
     key = python, _key(frameworks, environment)
     with _lock:
-        _retired[:] = [old for old in _retired if old.process.poll() is None]
+        _retired[:] = [old for old in _retired if not old.release()]
         if key in _templates:
             chosen = _templates[key] = _templates.pop(key)
             try:
@@ -71,13 +124,20 @@ def request_worker(
 
 
 def stop_all() -> None:
-    """Kill the templates, and so their workers, and reap them."""
+    """End the templates, and so their workers, and reap them."""
     with _lock:
         for key in list(_templates):
             _retire(key)
+        deadline = time.monotonic() + _STOP_SECONDS
         while _retired:
-            _retired[-1].process.kill()
-            _retired.pop().process.wait()
+            old = _retired.pop()
+            if old.has_forked:  # It is listening, and has its workers' descendants to end.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    old.process.wait(deadline - time.monotonic())
+            if old.process.poll() is None:
+                descendants.kill_with_group(old.process.pid)
+                old.process.wait()
+            old.release()
 
 
 def _retire(key: object) -> None:

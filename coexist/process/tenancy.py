@@ -8,6 +8,7 @@ from coexist.adapter import Grant
 from coexist.errors import BudgetError
 from coexist.process import enforcer
 from coexist.process.messages import Allowance
+from coexist.transport import cuda
 
 
 class Tenancy:
@@ -68,6 +69,11 @@ class Tenancy:
                 refusal.__cause__ = error
                 return refusal, ""
         return error, ""
+
+    def poison(self) -> str:
+        """After some errors, such as an illegal address, a context answers every call with that error."""
+        devices = filter(driver.has_primary_context, range(len(self._allowance.uuids)))
+        return next(filter(None, map(cuda.lasting_error, devices)), "")
 
     def _check_identity(self, seen: list[str]) -> None:
         planned = list(self._allowance.uuids)

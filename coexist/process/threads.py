@@ -45,13 +45,13 @@ def run_together(calls: Sequence[Callable[[], Any]], lanes: Sequence[Lane], hold
     return tuple(results[index] for index in range(len(lanes)))
 
 
-def countdown(what: str, timeout: float) -> Callable[[], float]:
+def countdown(timeout: float, error: Callable[[], TimeoutError]) -> Callable[[], float]:
     """Gives the seconds left, counted from its first call, and raises when there are none."""
     deadline = functools.cache(lambda: time.monotonic() + timeout)
 
     def left() -> float:
         if (seconds := deadline() - time.monotonic()) < 0:
-            raise timed_out(what, timeout)
+            raise error()
         return seconds
 
     return left

@@ -1,11 +1,11 @@
 """The program of a worker: it answers one call at a time until its caller hangs up."""
 
 import atexit
-import faulthandler
 import functools
 import gc
-import io
+import importlib
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -16,7 +16,10 @@ from coexist import registry
 from coexist.adapter import Adapter
 from coexist.capture import failures, namespaces, origins, parcels, settings
 from coexist.channels import tickets
-from coexist.process import enforcer, held, output, threads
+from coexist.process import enforcer, held, threads
+from coexist.process.interrupts import Interrupts
+from coexist.process.notes import Notes
+from coexist.process.streams import Streams
 from coexist.process.messages import Reply, Request
 from coexist.process.tenancy import Tenancy
 from coexist.transport import graph, pool, slabs
@@ -25,22 +28,25 @@ from coexist.transport.values import CALLER, arriving_models
 from coexist.transport.wire import Wire
 
 
-def main(link_fd: int) -> NoReturn:
-    link = Link(Wire(link_fd))
-    pid, code = os.getpid(), 0
+def main(link_fd: int, stdout_fd: int, stderr_fd: int, out_pipe: int, err_pipe: int, *notes_fds: int) -> NoReturn:
+    link, notes = Link(Wire(link_fd)), Notes(*notes_fds)
+    streams = Streams(stdout_fd, stderr_fd, out_pipe, err_pipe, notes)
+    pid, code, exit_now = os.getpid(), 0, os._exit
     try:
-        faulthandler.enable()
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(line_buffering=True)
+        _note_every_end(notes)
+        interrupts = Interrupts(notes)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         sys.modules["__main__"] = ModuleType("__main__")
         origins.stand_ins.add(sys.modules["__main__"])
-        worker = _Worker()
+        worker = _Worker(interrupts)
         while True:
-            # In one expression, so that the arguments' blocks are dead, and go back, with the reply.
-            reply = worker.answer(*link.receive())
+            request, given, fds = link.receive()
+            interrupts.begin_call()
+            streams.route(request.relayed)
+            reply = worker.answer(request, given, fds)  # It empties `given`, so those blocks go back with the reply.
+            streams.flush()
             if os.getpid() != pid:  # A child that the function forked has come back through it.
-                os._exit(0)
-            output.flush()
+                exit_now(0)
             link.send(*reply)
             del reply
             slabs.unmap_dead()
@@ -57,13 +63,31 @@ def main(link_fd: int) -> NoReturn:
         held.objects.clear()
         namespaces.release_all()
         gc.collect()
-        output.flush()
+        streams.flush()
     finally:
-        os._exit(code)
+        exit_now(code)
+
+
+def _note_every_end(notes: Notes) -> None:
+    """Have the stacks written down, for `WorkerDied`, however the process ends. Only SIGKILL leaves none."""
+    exit_now = os._exit
+
+    def _exit(status: int) -> NoReturn:
+        notes.write_stacks()
+        exit_now(status)
+
+    def in_child() -> None:
+        os._exit = exit_now
+        notes.stop_recording()
+
+    notes.record_stacks()
+    os._exit = _exit
+    os.register_at_fork(after_in_child=in_child)
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, interrupts: Interrupts) -> None:
+        self._interrupts = interrupts
         self._pool = pool.Pool()
         self._settings = settings.Receiver()
         self._tenancy: Tenancy | None = None
@@ -89,9 +113,12 @@ class _Worker:
             if self._tenancy:
                 error, out_of_memory = self._tenancy.verdict(error, self._frameworks)
             failure, packed = failures.pack(error, self._pool)
+            traceback.clear_frames(error.__traceback__)  # Or a cycle would keep their tensors until a collection.
+            given.clear()
         frameworks = self._frameworks or self._first_used()
         warnings, self._warnings = self._warnings + (self._tenancy.remarks(frameworks) if self._tenancy else []), []
-        return Reply(failure, out_of_memory, frameworks, warnings), packed
+        poison = self._tenancy.poison() if self._tenancy else ""
+        return Reply(failure, out_of_memory, frameworks, warnings, poison, bool(held.objects or tickets.kept())), packed
 
     def _catch_up(self, request: Request) -> None:
         """All that must be in force before any of the user's code is loaded."""
@@ -109,6 +136,8 @@ class _Worker:
         if self._tenancy:
             if request.allowance:
                 self._warnings += self._tenancy.take_up(self._frameworks)
+                for name in self._frameworks:  # Where the template could not, and as part of the start-up.
+                    importlib.import_module(registry.adapter_for(name).modules[0])
             enforcer.check_context()
 
     def _run(self, request: Request, given: list[Parcel], holdings: list[tickets.Holdings]) -> Any:
@@ -128,9 +157,9 @@ class _Worker:
         if request.lanes:
             of_thread = self._settings.thread_settings()
             in_lanes = [functools.partial(self._in_lane, of_thread, *call) for call in calls]
-            result = threads.run_together(in_lanes, request.lanes, holdings)
-        else:
-            [(function, args, kwargs)] = calls
+            calls = [(threads.run_together, (in_lanes, request.lanes, holdings), {})]
+        [(function, args, kwargs)] = calls
+        with self._interrupts.allowed():
             result = function(*args, **kwargs)
 
         changed = [model for model, was in before if was is not None and _fingerprint(model) != was]

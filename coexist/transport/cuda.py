@@ -1,4 +1,4 @@
-"""The driver's calls for GPU memory that processes share. Each works in its device's primary context."""
+"""The driver's calls that need a context: each works in its device's primary one."""
 
 import contextlib
 import ctypes
@@ -11,10 +11,16 @@ from coexist import driver
 
 _PINNED = _BY_DESCRIPTOR = _ON_DEVICE = 1
 _READ_WRITE = 3
+# Those of which cuda.h says that the process must be relaunched, and an uncorrectable memory error.
+_LASTING = {214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911}
 
 
 class Refused(Exception):
-    """The driver returned an error."""
+    def __init__(self, function: str, status: int) -> None:
+        text = ctypes.c_char_p()
+        driver.library().cuGetErrorName(status, byref(text))
+        self.status, self.name = status, text.value.decode() if text.value else str(status)
+        super().__init__(f"{function} gave {self.name}")
 
 
 class _Properties(ctypes.Structure):
@@ -25,9 +31,7 @@ class _Properties(ctypes.Structure):
 
 def _call(name: str, *arguments: Any) -> None:
     if status := getattr(driver.library(), name)(*arguments):
-        text = ctypes.c_char_p()
-        driver.library().cuGetErrorName(status, byref(text))
-        raise Refused(f"{name} gave {text.value.decode() if text.value else status}")
+        raise Refused(name, status)
 
 
 @functools.cache
@@ -83,6 +87,16 @@ def finish_all_work(device: int) -> None:
     """Of every stream. From any thread but the user's own, this could break a CUDA graph that is being captured."""
     with _on(device):
         _call("cuCtxSynchronize")
+
+
+def lasting_error(device: int) -> str:
+    """It asks without waiting for any work."""
+    try:
+        with _on(device):
+            _call("cuStreamQuery", None)
+    except Refused as error:
+        return error.name if error.status in _LASTING else ""
+    return ""
 
 
 def map_memory(device: int, fd: int, size: int) -> int:

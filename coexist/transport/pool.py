@@ -7,10 +7,12 @@ import weakref
 from collections import deque
 
 from coexist.errors import TransferError
-from coexist.transport import arenas, janitor
+from coexist.transport import arenas, janitor, memory
 from coexist.transport.arenas import Arena, Block, Region
 
 SMALLEST_ARENA = 64 << 20
+# Asking how much memory is left is slow, so it is done once for this many fresh bytes.
+_CHECKED_AT_ONCE = 16 << 20
 
 _pools: weakref.WeakSet["Pool"] = weakref.WeakSet()
 
@@ -22,6 +24,8 @@ class _Space:
         self.arena = arena
         self.free = [(0, arena.size)]
         self.recent_top = 0
+        #: Free pages above this have no memory behind them.
+        self.warm_top = 0
 
     def take(self, size: int) -> int | None:
         for index, (start, stop) in enumerate(self.free):
@@ -45,6 +49,7 @@ class _Space:
     def give_back_idle(self) -> bool:
         """Free the pages above all recent activity, and say whether there was any."""
         top, self.recent_top = self.recent_top, 0
+        self.warm_top = min(self.warm_top, top)
         for start, stop in self.free:
             self.arena.give_back(max(start, top), stop)
         return top > 0
@@ -55,6 +60,7 @@ class Pool(janitor.Tidied):
 
     def __init__(self, shared: bool = False) -> None:
         self._shared = shared
+        self._unchecked = 0
         self._spaces: dict[bytes, _Space] = {}
         self._dead: deque[tuple[bytes, int, int]] = deque()
         _pools.add(self)
@@ -67,6 +73,9 @@ class Pool(janitor.Tidied):
                 if (offset := space.take(pages)) is not None:
                     block = Block(space.arena, offset, pages, self._bury)
                     block.filled = size
+                    if offset + pages > space.warm_top:
+                        self._check_room(min(pages, offset + pages - space.warm_top))
+                        space.warm_top = offset + pages
                     return block
             self._check_room(pages)
             region = self._new_region(pages, sum(space.arena.size for space in self._spaces.values()))
@@ -85,11 +94,15 @@ class Pool(janitor.Tidied):
         return any(active)
 
     def _check_room(self, size: int) -> None:
-        if size > SMALLEST_ARENA and size > (available := available_memory()):
+        self._unchecked += size
+        if self._unchecked < _CHECKED_AT_ONCE:
+            return
+        if size + _CHECKED_AT_ONCE > (available := memory.available()):
             raise TransferError(
-                f"It needs {size:,} bytes of shared memory, and the machine has {available:,} available. "
+                f"It needs {size:,} more bytes of shared memory, and the machine has {available:,} available. "
                 "Send it in parts."
             )
+        self._unchecked = 0
 
     def _new_region(self, size: int, held: int) -> Region:
         # Doubling keeps the number of arenas, and so of descriptors, logarithmic in the bytes held.
@@ -107,11 +120,6 @@ class Pool(janitor.Tidied):
             token, start, stop = self._dead.popleft()
             if space := self._spaces.get(token):
                 space.put(start, stop)
-
-
-def available_memory() -> int:
-    with open("/proc/meminfo") as lines:
-        return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(("MemAvailable", "SwapFree")))
 
 
 def abandon_all() -> None:

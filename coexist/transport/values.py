@@ -20,7 +20,10 @@ from coexist.transport.shared import shared_block_of
 #: Smaller arrays ride in the message, which is cheaper than keeping account of a block.
 INLINE_BYTES = 32 << 10
 
-TOO_DEEP = "It is nested too deeply. Flatten it, or raise `sys.setrecursionlimit`."
+TOO_DEEP = (
+    "It is nested too deeply: 200 levels always pass, and up to 1,000 with a higher `sys.setrecursionlimit`. "
+    "Flatten it."
+)
 
 #: While it is set, collects the models in the parcels that are opened.
 arriving_models: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("arriving_models")

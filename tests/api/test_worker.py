@@ -151,8 +151,7 @@ def test_a_timeout_stops_the_call_and_the_next_one_works():
         pid = worker.call(os.getpid)
         with pytest.raises(TimeoutError):
             worker.call(time.sleep, 600)
-        assert not psutil.pid_exists(pid)
-        assert worker.call(abs, -1) == 1
+        assert worker.call(os.getpid) == pid
 
 
 def test_a_proxy_stands_for_its_object(worker):

@@ -54,6 +54,72 @@ def test_an_exception_keeps_its_type_text_and_attributes(worker, make):
     assert (type(error), str(error), vars(error)) == (type(expected), str(expected), vars(expected))
 
 
+class Unprintable:
+    def __repr__(self):
+        raise SystemExit
+
+    __str__ = __reduce__ = __repr__
+
+
+class OwnArgs(Exception):
+    args = property(lambda self: 1 / 0)
+
+
+def with_odd_notes():
+    error = ValueError("noted")
+    error.__notes__ = 7
+    return error
+
+
+def in_a_cycle():
+    first, second = ValueError(1), KeyError(2)
+    first.__cause__, second.__cause__ = second, first
+    return first
+
+
+def long_chain():
+    error = None
+    for n in range(5000):
+        cause, error = error, ValueError(n)
+        error.__context__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    "make, kind",
+    [
+        (lambda: ValueError(Unprintable()), ValueError),
+        (OwnArgs, OwnArgs),
+        (with_odd_notes, ValueError),
+        (in_a_cycle, ValueError),
+        (long_chain, ValueError),
+        (lambda: type("Unnamed", (OSError,), {})(2, "gone"), OSError),
+        (lambda: BaseExceptionGroup("mixed", [SystemExit(1), ExceptionGroup("in", [KeyError()])]), BaseExceptionGroup),
+        (KeyboardInterrupt, coexist.RemoteError),
+        (GeneratorExit, coexist.RemoteError),
+    ],
+)
+def test_no_exception_is_too_odd_to_arrive(worker, make, kind):
+    assert isinstance(caught(worker, make), kind)
+
+
+def test_a_session_run_error_arrives_without_tensorflow(script):
+    script("""
+        import sys, coexist, pytest
+
+        def fail():
+            import tensorflow as tf
+            with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+                session.run(tf.compat.v1.placeholder(tf.float32, name="forgotten"))
+
+        with coexist.Worker("tensorflow") as worker:
+            pid = worker.pid
+            with pytest.raises(coexist.RemoteError, match="(?s)InvalidArgumentError.*forgotten"):
+                worker.call(fail)
+            assert worker.pid == pid and "tensorflow" not in sys.modules
+    """)
+
+
 def test_parts_that_cannot_travel_are_left_out(worker):
     error = caught(worker, lambda: NeedsArguments(1, detail=threading.Lock()))
     assert (type(error), str(error), error.detail) == (NeedsArguments, "failed with 1", None)

@@ -39,8 +39,15 @@ def test_an_import_that_fails_is_shown():
 
 
 def test_an_import_that_crashes_is_shown():
-    with pytest.raises(coexist.WorkerDied, match="imports toyflow was killed by SIGABRT"):
+    with pytest.raises(coexist.WorkerDied, match=r"(?s)imports toyflow was killed by SIGABRT.*os.abort.*no kernel image"):
         coexist.task(origin, env={"TOYFLOW_FLAVOUR": "crashing"})()
+
+
+def test_an_import_that_hangs_times_out_with_its_stack(config_file):
+    config_file("startup = 5")
+    with pytest.raises(TimeoutError, match=r"(?s)Importing toyflow took more than 5 .*`startup`.*sleep\(600\)") as caught:
+        coexist.task(origin, env={"TOYFLOW_FLAVOUR": "hanging"})()
+    assert "importlib" not in str(caught.value)
 
 
 def test_an_idle_template_exits_and_is_replaced(monkeypatch):
@@ -74,19 +81,3 @@ def test_templates_are_limited_but_never_cut_from_under_a_worker(script):
 
 def test_a_library_with_no_adapter_is_imported_ahead():
     assert coexist.task(lambda: "sqlite3" in sys.modules, framework="sqlite3")()
-
-
-@pytest.mark.parametrize("ending", ["exit", "kill"])
-def test_nothing_outlives_the_caller(ending):
-    source = """if True:
-        import os, sys, coexist
-        worker = coexist.Worker("numpy")
-        print(worker.pid, worker.call(os.getppid), flush=True)
-        sys.stdin.read()
-    """
-    with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
-        pids = [int(pid) for pid in caller.stdout.readline().split()]
-        assert len(pids) == 2 and all(map(psutil.pid_exists, pids))
-        if ending == "kill":
-            caller.kill()
-    assert support.eventually(lambda: all(map(support.is_gone, pids)))

@@ -1,6 +1,8 @@
 """A made-up framework, for tests in which a real one would add only seconds."""
 
+import ctypes
 import os
+import sys
 
 import numpy as np
 
@@ -11,7 +13,11 @@ precision = "single"
 if FLAVOUR == "broken":
     raise ImportError("toyflow's native library is missing")
 if FLAVOUR == "crashing":
+    print("toyflow: no kernel image", file=sys.stderr)
     os.abort()
+if FLAVOUR == "hanging":
+    print("hanging", IMPORTED_BY, flush=True)
+    ctypes.PyDLL(None).sleep(600)  # With the GIL.
 
 
 class Tensor:

@@ -1,0 +1,128 @@
+"""A worker's calls, in order: each runs on the thread that made it, or on one thread that works off the queue."""
+
+import contextlib
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from coexist.api.runner import Job, Runner
+from coexist.channels import tickets
+
+_queues: weakref.WeakSet["Calls"] = weakref.WeakSet()
+
+
+class Call(Future[Any]):
+    """Ctrl-C while it is awaited stops every call that this thread has given to its worker."""
+
+    def __init__(self, calls: "Calls") -> None:
+        super().__init__()
+        self._calls, self.thread = weakref.ref(calls), threading.current_thread()
+
+    def result(self, timeout: float | None = None) -> Any:
+        try:
+            self.exception(timeout)
+            return super().result()
+        finally:
+            del self  # The exception refers to this frame.
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        try:
+            return super().exception(timeout)
+        except KeyboardInterrupt:
+            if calls := self._calls():
+                calls.stop(threading.current_thread())
+            raise
+
+
+class Calls:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        #: Held by whoever uses the runner.
+        self.turn = threading.RLock()
+        self._pending: dict[Call, Job] = {}
+        self._in_queue_thread = threading.local()
+        self._queue = ThreadPoolExecutor(1, "coexist-worker", setattr, (self._in_queue_thread, "here", True))
+        _queues.add(self)
+
+    @property
+    def in_callback(self) -> bool:
+        """Whether this is the queue's own thread, which must not wait for itself."""
+        return hasattr(self._in_queue_thread, "here")
+
+    def must_queue(self) -> bool:
+        # Going through the queue's thread costs more than the call itself, so do it only to keep the order.
+        return bool(self._pending) and not self.in_callback
+
+    def submit(self, job: Job, keep_alive: object) -> Call:
+        call = Call(self)
+        pending = self._pending
+        pending[call] = job
+        call.add_done_callback(lambda done: pending.pop(done).discard())
+        try:
+            self._queue.submit(self._run, call, job, keep_alive)
+        except BaseException:
+            call.cancel()
+            raise
+        return call
+
+    def cancel_queued(self) -> None:
+        for call in list(self._pending):
+            call.cancel()
+
+    def stop(self, thread: threading.Thread | None = None) -> None:
+        """Cancel the calls of that thread, or of all. Interrupt the one that runs, and kill it if it goes on."""
+        chosen = [(call, job) for call, job in list(self._pending.items()) if thread in (None, call.thread)]
+        deadline = time.monotonic() + self._runner.patience.grace
+        for call, job in [(call, job) for call, job in reversed(chosen) if not call.cancel()]:
+            try:
+                while not call.done() and time.monotonic() < deadline:
+                    self._runner.interrupt(job)
+                    wait([call], 0.05)
+            finally:  # Also at a second Ctrl-C.
+                self._runner.kill(job)
+                wait([call], 1)
+
+    def finish(self, error: BaseException | None) -> None:
+        """Wait for the queue. `error` is what made this thread give up on the worker, if anything did."""
+        try:
+            with self._standing_aside(error):
+                self._queue.shutdown()
+        except KeyboardInterrupt:
+            self.stop()
+            raise
+
+    @contextlib.contextmanager
+    def _standing_aside(self, error: BaseException | None) -> Iterator[None]:
+        channels = {ticket.stub.token for job in list(self._pending.values()) for ticket in job.tickets}
+        with tickets.standing_aside(channels, error):
+            yield
+
+    def _run(self, call: Call, job: Job, _keep_alive: object) -> None:
+        if call.set_running_or_notify_cancel():
+            try:
+                with self.turn:
+                    result = self._runner.run(job)
+            except BaseException as error:
+                call.set_exception(error)
+                del call, _keep_alive  # The exception refers to this frame.
+            else:
+                call.set_result(result)
+
+
+def _before_threads_are_joined() -> None:
+    """At exit a queue is worked off, as any executor's is. But not after Ctrl-C, nor while it waits for this thread."""
+    error = getattr(sys, "last_value", None)
+    for calls in list(_queues):
+        if isinstance(error, KeyboardInterrupt):
+            calls.stop()
+        elif calls._pending:
+            with calls._standing_aside(error):
+                wait(list(calls._pending))
+
+
+with contextlib.suppress(RuntimeError):  # Imported by a thread while the interpreter exits.
+    threading._register_atexit(_before_threads_are_joined)  # type: ignore[attr-defined]

@@ -1,0 +1,242 @@
+"""Each kind of failure in each phase of a call, and the end of the caller."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import coexist
+import support
+from support import MiB
+
+
+def native_complaint():
+    os.write(2, b"native: giving up\n")
+
+
+def segfault():
+    native_complaint()
+    ctypes.string_at(0)
+
+
+def abort():
+    native_complaint()
+    os.abort()
+
+
+def exit_at_once():
+    native_complaint()
+    os._exit(3)
+
+
+def terminate():
+    native_complaint()
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(600)
+
+
+def get_killed():
+    """As by the kernel's OOM killer, which sends this same signal."""
+    native_complaint()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def throw():
+    raise ValueError("no good")
+
+
+def exit_politely():
+    sys.exit(4)
+
+
+DEATHS = {
+    segfault: "killed by SIGSEGV",
+    abort: "killed by SIGABRT",
+    exit_at_once: "exited with code 3",
+    terminate: "killed by SIGTERM",
+    get_killed: "killed by SIGKILL, as when the machine runs out of memory",
+}
+PHASES = ["start-up", "packing an argument", "loading it", "running", "packing the result", "loading the result"]
+
+
+class WhenPacked:
+    def __init__(self, action):
+        self.action = action
+
+    def __reduce__(self):
+        self.action()
+        return int, ()
+
+
+class WhenLoaded(WhenPacked):
+    def __reduce__(self):
+        return self.action, ()
+
+
+def work(phase, failure):
+    return {
+        "running": failure,
+        "packing the result": lambda: WhenPacked(failure),
+        "loading the result": lambda: WhenLoaded(failure),
+    }.get(phase, int)()
+
+
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("failure", [*DEATHS, throw, exit_politely])
+def test_each_failure_in_each_phase(phase, failure, tmp_path):
+    def set_up():
+        if phase == "start-up" and not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            failure()
+
+    with coexist.Worker("numpy", setup=set_up) as worker:
+        pid = worker.pid
+        in_caller = phase in ("packing an argument", "loading the result")
+        action = failure
+        if in_caller and failure in DEATHS:  # These phases run here, so the worker's death comes from outside.
+            number = {segfault: "SEGV", abort: "ABRT", terminate: "TERM"}.get(failure, "KILL")
+
+            def action():
+                os.kill(pid, signal.Signals[f"SIG{number}"])
+                assert support.eventually(lambda: support.is_gone(pid))
+
+        argument = {"packing an argument": WhenPacked(action), "loading it": WhenLoaded(action)}.get(phase)
+        try:
+            worker.call(lambda _: work(phase, action), argument)
+            error = None
+        except Exception as caught:
+            error = caught
+
+        if failure not in DEATHS:
+            own = ValueError if failure is throw else coexist.RemoteError
+            assert type(error) is (own if phase in ("start-up", "running") else coexist.TransferError)
+            assert ("no good" if failure is throw else "SystemExit: 4") in str(error)
+        elif in_caller:
+            assert error is None
+        else:
+            assert type(error) is coexist.WorkerDied
+            head, *details = str(error).splitlines()
+            assert DEATHS[failure] in head and ("setup" if phase == "start-up" else "<lambda>") in head
+            assert details[-1] == "  native: giving up"
+            assert any(line.endswith(f"in {failure.__name__}") for line in details) == (failure is not get_killed)
+        assert (worker.call(os.getpid) == pid) == (failure not in DEATHS and phase != "start-up")
+
+
+def test_the_report_has_the_stack_with_its_source_and_the_end_of_stderr(script):
+    printed = script("""
+        import ctypes, sys, coexist
+
+        def crash():
+            for n in range(20_000):
+                print("step", n, file=sys.stderr)
+            print("\\\\r10%\\\\r90% \\\\x1b[31m", file=sys.stderr)
+            ctypes.string_at(0)
+
+        try:
+            coexist.launch(crash)
+        except coexist.WorkerDied as error:
+            print(error)
+    """.replace("\\\\", "\\"))
+    assert "in crash\n    ctypes.string_at(0)\n" in printed and "coexist/process" not in printed
+    assert printed.endswith("stderr:\n" + "".join(f"  step {n}\n" for n in range(19_991, 20_000)) + "  90%  [31m\n")
+
+
+def test_a_crash_in_a_shared_process_shows_the_thread_that_crashed():
+    with pytest.raises(coexist.WorkerDied, match=r"(?s)stack.*in abort.*Another thread.*in <lambda>"):
+        coexist.launch(lambda: time.sleep(600), lambda: (time.sleep(0.2), abort()), mode="partition")
+
+
+def test_queued_calls_go_on_and_proxies_say_that_their_object_is_gone(worker):
+    kept = worker.create(list)
+    futures = [worker.submit(each) for each in (os.getpid, abort, os.getpid, segfault, os.getpid)]
+    assert [type(each.exception()) for each in futures[1::2]] == [coexist.WorkerDied] * 2
+    assert len({each.result() for each in futures[::2]}) == 3
+    with pytest.raises(coexist.WorkerDied, match="went with the process that held it"):
+        kept.append(1)
+
+
+def test_a_call_made_just_as_an_idle_worker_dies_gets_a_new_one(worker):
+    array = np.arange(MiB)
+    for _ in range(30):
+        os.kill(worker.call(os.getpid), signal.SIGKILL)
+        assert worker.call(np.sum, array) == array.sum()
+
+
+@pytest.mark.parametrize("direction", ["in", "out"])
+def test_a_kill_in_mid_transfer(worker, monkeypatch, direction):
+    """The message is far larger than its socket, so the kill comes with part of it sent."""
+    from coexist.transport.wire import Wire
+
+    pid, read = worker.call(os.getpid), Wire._read
+    if direction == "in":
+        os.kill(pid, signal.SIGSTOP)
+        threading.Timer(0.5, os.kill, (pid, signal.SIGKILL)).start()
+        assert worker.call(len, bytes(20 * MiB)) == 20 * MiB  # Nothing of it had run.
+    else:
+        with monkeypatch.context() as patch, pytest.raises(coexist.WorkerDied, match="SIGKILL"):
+            patch.setattr(Wire, "_read", lambda wire, n: (n > MiB and os.kill(pid, signal.SIGKILL), read(wire, n))[1])
+            worker.call(bytes, 20 * MiB)
+    assert worker.call(os.getpid) != pid
+
+
+def test_a_child_that_keeps_the_socket_open_hides_no_death(worker):
+    def fork_natively_and_die():
+        libc = ctypes.PyDLL(None)
+        if libc.fork() == 0:
+            libc.setsid()
+            libc.sleep(600)
+        time.sleep(0.1)
+        os.abort()
+
+    with pytest.raises(coexist.WorkerDied, match="SIGABRT"):
+        worker.call(fork_natively_and_die)
+
+
+CALLER = """
+    import ctypes, os, subprocess, sys, threading, time, coexist
+
+    def announce(*pids):
+        os.write(1, f"{' '.join(map(str, pids))}\\n".encode())
+
+    def hold_the_gil():
+        announce(os.getpid(), os.getppid())
+        ctypes.PyDLL(None).sleep(600)
+
+    def raise_a_family():
+        child = subprocess.Popen(["sleep", "600"])
+        daemon = subprocess.check_output("setsid sleep 600 >/dev/null & echo $!", shell=True)
+        announce(child.pid, subprocess.Popen(["sleep", "600"], start_new_session=True).pid, int(daemon))
+        threading.Thread(target=coexist.launch, args=[hold_the_gil], daemon=True).start()
+        time.sleep(600)
+
+    idle = coexist.Worker("numpy")
+    announce(idle.pid)
+    importing = coexist.Worker("toyflow", env={"TOYFLOW_FLAVOUR": "hanging"})
+    channel = coexist.Channel()
+    for functions in ([hold_the_gil, raise_a_family], [lambda: (announce(os.getpid()), channel.get())]):
+        threading.Thread(target=coexist.launch, args=functions, daemon=True).start()
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("ending", ["exit", signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_nothing_outlives_the_caller(ending, tmp_path):
+    environment = os.environ | {"PYTHONPATH": str(support.TESTS / "toyflow"), "TMPDIR": str(tmp_path)}
+    command = [sys.executable, "-c", textwrap.dedent(CALLER)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as caller:
+        pids = {int(word) for _ in range(6) for word in caller.stdout.readline().split() if word.isdigit()}
+        assert len(pids) == 10 and pids <= {each.pid for each in psutil.Process(caller.pid).children(recursive=True)}
+        maps = "".join(open(f"/proc/{pid}/maps").read() for pid in {*pids, caller.pid})  # noqa: SIM115
+        if ending != "exit":
+            caller.send_signal(ending)
+            caller.wait()
+    assert support.eventually(lambda: all(map(support.is_gone, pids)))
+    assert not list(tmp_path.iterdir()) and "/dev/shm" not in maps

@@ -1,0 +1,203 @@
+"""Timeouts and Ctrl-C."""
+
+import contextlib
+import ctypes
+import dataclasses
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+
+import psutil
+import pytest
+
+import coexist
+import support
+
+
+@pytest.fixture
+def busy(tmp_path):
+    """A function that says when it has begun, and then blocks."""
+
+    def block(how=lambda: time.sleep(600)):
+        try:
+            (tmp_path / "begun").touch()
+            how()
+        finally:
+            (tmp_path / "unwound").touch()
+
+    return block
+
+
+@pytest.fixture
+def ctrl_c(tmp_path):
+    """Presses it once the function has begun, and expects one KeyboardInterrupt."""
+
+    def press(times):
+        assert support.eventually((tmp_path / "begun").exists)
+        for _ in range(times):
+            time.sleep(0.2)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    @contextlib.contextmanager
+    def expect(times=1):
+        threading.Thread(target=press, args=[times]).start()
+        with pytest.raises(KeyboardInterrupt) as caught:
+            yield
+        assert times > 1 or caught.value.__context__ is None
+
+    return expect
+
+
+def spin():
+    while True:
+        pass
+
+
+def receive():
+    left, _right = socket.socketpair()
+    left.recv(1)
+
+
+def stay_in_native_code():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    ctypes.PyDLL(None).system(b"sleep 600")
+
+
+def ignore_interrupts():
+    while True:
+        with contextlib.suppress(KeyboardInterrupt):
+            time.sleep(600)
+
+
+@pytest.mark.parametrize("how", [spin, receive, lambda: threading.Event().wait(), lambda: time.sleep(600)])
+def test_a_worker_that_answers_a_timeout_keeps_its_state(busy, how, tmp_path):
+    with coexist.Worker("numpy", timeout=0.5) as worker:
+        kept = worker.create(list, "ab")
+        with pytest.raises(TimeoutError, match=r"(?s)took more than timeout=0.5.*Python stack.*in block\n    how\(\)"):
+            worker.call(busy, how)
+        assert (tmp_path / "unwound").exists() and kept[1] == "b"
+
+
+@pytest.mark.parametrize("how", [stay_in_native_code, ignore_interrupts])
+def test_one_that_does_not_is_killed_after_the_grace(how, config_file):
+    config_file("grace = 0.3")
+    with coexist.Worker("numpy", timeout=0.5) as worker:
+        pid = worker.pid
+        with pytest.raises(TimeoutError, match=f"in {how.__name__}"):
+            worker.call(how)
+        assert not psutil.pid_exists(pid) and worker.call(abs, -1) == 1
+
+
+def test_an_interrupt_that_comes_too_late_hits_no_other_call():
+    def race(seconds):
+        time.sleep(seconds)
+        return seconds
+
+    with coexist.Worker("numpy") as worker:
+        pid = worker.pid
+        for n in range(150):
+            worker._runner.request = dataclasses.replace(worker._runner.request, timeout=0.002)
+            with contextlib.suppress(TimeoutError):
+                assert worker.call(race, n * 2e-5) == n * 2e-5
+            worker._runner.request = dataclasses.replace(worker._runner.request, timeout=None)
+            assert worker.call(race, 0.002) == 0.002
+        assert worker.pid == pid
+
+
+def test_a_setup_that_hangs_times_out_with_its_stack(config_file):
+    coexist.launch(coexist.task(int, framework="numpy"))
+    config_file("startup = 1")
+    with pytest.raises(TimeoutError, match=r"(?s)Setting up int took more than 1 seconds.*in spin"):
+        coexist.task(int, framework="numpy", setup=spin)()
+
+
+@pytest.mark.parametrize("way", ["call", "result", "map", "queued"])
+def test_ctrl_c_stops_a_warm_workers_calls_and_keeps_its_state(worker, busy, ctrl_c, way, tmp_path):
+    kept, later = worker.create(list, "ab"), tmp_path / "later"
+    with coexist.Worker("numpy") as idle:
+        idle_pid = idle.pid
+        with ctrl_c():
+            if way == "call":
+                worker.call(busy)
+            elif way == "map":
+                list(worker.map(lambda each: each(), [busy, later.touch]))
+            else:
+                first, _ = worker.submit(busy), worker.submit(later.touch)
+                first.result() if way == "result" else worker.call(later.touch)
+        assert idle.call(os.getpid) == idle_pid
+    assert (tmp_path / "unwound").exists() and kept[1] == "b" and not later.exists()
+
+
+def test_ctrl_c_leaves_another_threads_call_alone(worker, ctrl_c, tmp_path):
+    def theirs():
+        (tmp_path / "begun").touch()
+        return support.eventually((tmp_path / "go on").exists)
+
+    futures = []
+    thread = threading.Thread(target=lambda: futures.append(worker.submit(theirs)))
+    thread.start()
+    thread.join()
+    with ctrl_c():
+        worker.call(int)
+    (tmp_path / "go on").touch()
+    assert futures[0].result() is True
+
+
+@pytest.mark.parametrize("way", ["call", "result", "launch"])
+def test_a_second_ctrl_c_kills_at_once(busy, ctrl_c, config_file, way):
+    config_file("grace = '1h'")
+    with coexist.Worker("numpy") as worker:
+        with ctrl_c(times=2):
+            if way == "launch":
+                coexist.launch(lambda: busy(ignore_interrupts))
+            else:
+                (worker.call if way == "call" else worker.submit)(busy, ignore_interrupts).result()
+        assert worker.call(abs, -1) == 1
+
+
+@pytest.mark.parametrize("way", ["launch", "task", "pipeline"])
+def test_ctrl_c_lets_a_fresh_process_unwind(busy, ctrl_c, way, tmp_path):
+    with ctrl_c():
+        if way == "pipeline":
+            list(coexist.pipeline([0], lambda _: busy()))
+        else:
+            coexist.launch(busy) if way == "launch" else coexist.task(busy)()
+    assert (tmp_path / "unwound").exists()
+
+
+def test_a_failure_lets_the_others_unwind(busy, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        coexist.launch(busy, lambda: support.eventually((tmp_path / "begun").exists) / 0)
+    assert (tmp_path / "unwound").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "coexist.launch(busy, busy, busy)",
+        "coexist.launch(busy, busy, mode='partition')",
+        "list(coexist.pipeline(range(9), int, busy, int))",
+        "w = coexist.Worker(); concurrent.futures.wait([w.submit(busy) for _ in range(5)])",
+        "coexist.task(int, framework='toyflow', env={'TOYFLOW_FLAVOUR': 'hanging'})()",
+    ],
+)
+def test_a_terminals_ctrl_c_gives_one_traceback(line):
+    source = textwrap.dedent("""
+        import concurrent.futures, time, coexist
+        def busy(*_):
+            print("busy", flush=True)
+            time.sleep(600)
+    """)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    environment = os.environ | {"PYTHONPATH": str(support.TESTS / "toyflow")}
+    with subprocess.Popen([sys.executable, "-c", source + line], env=environment, **pipes) as caller:
+        caller.stdout.readline()
+        time.sleep(0.2)
+        os.killpg(caller.pid, signal.SIGINT)
+        errors = caller.communicate(timeout=60)[1]
+    assert errors.count("Traceback") == errors.count("KeyboardInterrupt") == 1, errors

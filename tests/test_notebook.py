@@ -1,0 +1,171 @@
+"""Cells, run in a real ipykernel."""
+
+import dataclasses
+import os
+import re
+import sys
+import textwrap
+
+import psutil
+import pytest
+from jupyter_client import KernelManager
+from jupyter_client.kernelspec import KernelSpec
+
+import support
+
+
+@dataclasses.dataclass
+class Cell:
+    stdout: str = ""
+    stderr: str = ""
+    errors: list = dataclasses.field(default_factory=list)
+
+
+class Notebook:
+    def __init__(self, folder):
+        self.folder = folder
+        self.manager = KernelManager(transport="ipc", ip=str(folder / "k"), connection_file=str(folder / "k.json"))
+        self.manager._kernel_spec = KernelSpec(argv=[sys.executable, "-m", "ipykernel", "-f", "{connection_file}"])
+        # Under pytest ipykernel would leave out its own capture of the descriptors.
+        environment = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+        environment |= {"IPYTHONDIR": str(folder), "PYTHONPATH": str(support.TESTS)}
+        self.manager.start_kernel(cwd=folder, env=environment)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(120)
+
+    def run(self, source, when=None, then=None, fails=False):
+        """Calls `then` as soon as the cell has shown the text `when`."""
+        cell = Cell()
+
+        def show(message):
+            nonlocal then
+            content = message["content"]
+            if message["msg_type"] == "stream":
+                setattr(cell, content["name"], getattr(cell, content["name"]) + content["text"])
+            elif message["msg_type"] == "error":
+                cell.errors.append(re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(content["traceback"])))
+            if then and all(text in cell.stdout + cell.stderr for text in when):
+                then()
+                then = None
+
+        self.client.execute_interactive(textwrap.dedent(source), output_hook=show, timeout=120, stop_on_error=False)
+        assert bool(cell.errors) == fails and then is None, cell
+        return cell
+
+    def close(self):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture
+def notebook(tmp_path_factory):
+    opened = Notebook(tmp_path_factory.mktemp("k"))  # A socket's path must be short.
+    opened.run("import os, sys, time, coexist, support; worker = coexist.Worker('numpy')")
+    yield opened
+    opened.close()
+
+
+def test_definitions_can_be_changed_and_rerun(notebook):
+    definitions = """
+        import dataclasses
+        RATE = {rate}
+        @dataclasses.dataclass
+        class Result:
+            value: int
+            def doubled(self): return self.value * {factor}
+        def compute(): return Result(RATE + {offset})
+    """
+    use = """
+        for result in (worker.call(compute), *coexist.launch(compute), *coexist.pipeline([0], lambda _: compute())):
+            assert isinstance(result, Result) and worker.call(lambda r: isinstance(r, Result), result)
+            print(result.value, worker.call(result.doubled))
+    """
+    notebook.run(definitions.format(rate=1, factor=2, offset=0))
+    assert notebook.run(use).stdout == "1 2\n" * 3
+    notebook.run(definitions.format(rate=10, factor=3, offset=5))
+    assert notebook.run(use).stdout == "15 45\n" * 3
+    notebook.run("RATE = 20")
+    assert notebook.run(use).stdout == "25 75\n" * 3
+
+
+def test_every_kind_of_output_appears_live_in_the_calling_cell(notebook):
+    notebook.run("""
+        import ctypes, logging, warnings
+        from tqdm.auto import tqdm
+        logging.basicConfig(level=logging.INFO, format="log: %(message)s", force=True)
+
+        def talk(gate):
+            print("a print")
+            ctypes.CDLL(None).puts(b"C stdout")
+            os.write(2, b"C stderr\\n")
+            logging.info("a record")
+            warnings.warn(f"a warning {gate}")
+            for _ in tqdm(range(1), desc="a bar"):
+                assert support.eventually(lambda: os.path.exists(gate), 60)
+            print("last words", end="")
+    """)
+    calls = ["worker.call(talk, {})", *["worker.submit(talk, {}).result()"] * 2, "coexist.launch(lambda: talk({}))"]
+    for number, call in enumerate([*calls, "list(coexist.pipeline([{}], talk))"]):
+        cell = notebook.run(
+            call.format(repr(f"gate{number}")) + "; print('|after')",
+            when=["a print", "C stdout", "C stderr", "log: a record", "UserWarning: a warning", "a bar:   0%"],
+            then=(notebook.folder / f"gate{number}").touch,
+        )
+        assert cell.stdout == "a print\nC stdout\nlast words|after\n"
+        assert "a bar: 100%" in cell.stderr and cell.stderr.count("C stderr") == 1
+
+
+def test_a_submitted_call_writes_to_its_own_cell(notebook):
+    notebook.run("later = worker.submit(lambda: support.eventually(lambda: os.path.exists('gate')) and print('late'))")
+    assert notebook.run("open('gate', 'w').close(); later.result(); print('mine')").stdout == "mine\n"
+
+
+def test_tracebacks_and_crashes_show_the_cells_source(notebook):
+    notebook.run("""
+        def fail(how):
+            nothing = 0
+            return os.abort() if how == "abort" else 1 / nothing
+    """)
+    for how, kind in (("raise", "ZeroDivisionError"), ("abort", "WorkerDied")):
+        [error] = notebook.run(f"worker.call(fail, {how!r})", fails=True).errors
+        assert 'return os.abort() if how == "abort" else 1 / nothing' in error and kind in error
+    assert notebook.run("print(worker.call(abs, -1))").stdout == "1\n"
+
+
+def test_interrupting_a_cell_keeps_loaded_models(notebook):
+    notebook.run("""
+        import numpy as np
+        class Model:
+            def __init__(self): self.weights = np.arange(4)
+            def train(self):
+                self.weights += 1
+                print("training")
+                time.sleep(600)
+        model, idle = worker.create(Model), coexist.Worker("numpy")
+        other = idle.create(Model)
+    """)
+    for source in ("model.train()", "worker.submit(Model.train, model).result()", "coexist.launch(Model().train)"):
+        cell = notebook.run(source, when=["training"], then=notebook.manager.interrupt_kernel, fails=True)
+        assert [error.count("Traceback") for error in cell.errors] == [1] and not cell.stderr
+    assert notebook.run("print(model.weights, other.weights)").stdout == "[2 3 4 5] [0 1 2 3]\n"
+
+
+def test_restarting_the_kernel_ends_its_workers(notebook):
+    pid = int(notebook.run("print(worker.pid); _ = worker.submit(time.sleep, 600)").stdout)
+    template = psutil.Process(pid).ppid()
+    notebook.manager.restart_kernel(now=True)
+    assert support.eventually(lambda: support.is_gone(pid) and support.is_gone(template))
+
+
+def test_the_default_graph_grows_at_each_rerun_but_not_under_launch(notebook):
+    notebook.run("""
+        import tensorflow as tf
+        tf.compat.v1.disable_eager_execution()
+
+        def build():
+            (tf.constant(1) + tf.constant(2)) * tf.constant(3)
+            return len(tf.compat.v1.get_default_graph().get_operations())
+    """)
+    assert [notebook.run("print(build())").stdout for _ in range(3)] == ["5\n", "10\n", "15\n"]
+    assert [notebook.run("print(*coexist.launch(build))").stdout for _ in range(3)] == ["5\n"] * 3
