@@ -48,7 +48,10 @@ def check(work: Callable[[], Any], expected: Any, kind: str) -> None:
 
 def one_call(worker: coexist.Worker, n: int) -> None:
     array = np.arange(n, n + chance.choice([1, 1, 100, 5_000, 100_000]))
-    ways: list[Callable[[], Any]] = [lambda: worker.call(np.negative, array), lambda: worker.submit(np.negative, array).result()]
+    ways: list[Callable[[], Any]] = [
+        lambda: worker.call(np.negative, array),
+        lambda: worker.submit(np.negative, array).result(),
+    ]
     check(chance.choice(ways), -array, "calls")
 
 
@@ -71,7 +74,8 @@ def footprint() -> tuple[int, int, int]:
     """Private memory, descriptors and threads."""
     gc.collect()
     caller = psutil.Process()
-    return caller.memory_info().rss - caller.memory_info().shared, caller.num_fds(), caller.num_threads()
+    descriptors = min(caller.num_fds() for _ in range(200))  # The killer opens a file now and then.
+    return caller.memory_info().rss - caller.memory_info().shared, descriptors, caller.num_threads()
 
 
 def run_tenth(tenth: int) -> tuple[int, int, int]:
@@ -82,13 +86,15 @@ def run_tenth(tenth: int) -> tuple[int, int, int]:
         one_launch(n)
     finished.wait(0.5)  # Dropped channels are closed in the background.
     memory, descriptors, threads = now = footprint()
-    print(f"{counts['calls']:7,} calls {counts['launches']:5,} launches: {memory / 2**20:5.1f} MiB, {descriptors} descriptors, {threads} threads")
+    done = f"{counts['calls']:7,} calls {counts['launches']:5,} launches"
+    print(f"{done}: {memory / 2**20:5.1f} MiB, {descriptors} descriptors, {threads} threads")
     return now
 
 
 coexist.launch(int)
 threading.Thread(target=kill_at_random, daemon=True).start()
-_, settled, *_, last = [run_tenth(tenth) for tenth in range(10)]
+footprints = [run_tenth(tenth) for tenth in range(10)]
+settled, last = footprints[1], footprints[-1]
 finished.set()
 faulthandler.cancel_dump_traceback_later()
 is_flat = last[0] - settled[0] < MOST_GROWTH and last[1] <= settled[1] and last[2] <= settled[2]

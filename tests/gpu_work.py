@@ -68,7 +68,7 @@ def upload(framework, array):
         return made
     import jax
 
-    return jax.device_put(array)
+    return jax.device_put(array).block_until_ready()
 
 
 def describe(tensor):

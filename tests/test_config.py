@@ -67,7 +67,7 @@ def test_a_clean_file(config_file):
         "tensorflow": Options(memory=FractionOfTotal(0.4), allow_growth=True),
         "torch": Options(memory=Size(1_500_000_000)),
     }
-    assert config.load() == config.Config("partition", 128 * MiB, 512 * MiB, 120, tables)
+    assert config.load() == config.Config("partition", 128 * MiB, 512 * MiB, wait=120, tables=tables)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """Cells, run in a real ipykernel."""
 
+import asyncio
 import dataclasses
 import os
 import re
+import signal
 import sys
 import textwrap
 
@@ -10,6 +12,7 @@ import psutil
 import pytest
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
+from jupyter_core.utils import run_sync
 
 import support
 
@@ -53,9 +56,19 @@ class Notebook:
         assert bool(cell.errors) == fails and then is None, cell
         return cell
 
+    def interrupt(self):
+        """As Jupyter's stop button does."""
+        os.killpg(self.manager.provisioner.pgid, signal.SIGINT)
+
     def close(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _event_loop():
+    """The client's blocking calls keep one for good, with its sockets."""
+    run_sync(asyncio.sleep)(0)
 
 
 @pytest.fixture
@@ -146,7 +159,7 @@ def test_interrupting_a_cell_keeps_loaded_models(notebook):
         other = idle.create(Model)
     """)
     for source in ("model.train()", "worker.submit(Model.train, model).result()", "coexist.launch(Model().train)"):
-        cell = notebook.run(source, when=["training"], then=notebook.manager.interrupt_kernel, fails=True)
+        cell = notebook.run(source, when=["training"], then=notebook.interrupt, fails=True)
         assert [error.count("Traceback") for error in cell.errors] == [1] and not cell.stderr
     assert notebook.run("print(model.weights, other.weights)").stdout == "[2 3 4 5] [0 1 2 3]\n"
 

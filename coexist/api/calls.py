@@ -1,13 +1,13 @@
 """A worker's calls, in order: each runs on the thread that made it, or on one thread that works off the queue."""
 
 import contextlib
+import os
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, cast
 
 from coexist.api.runner import Job, Runner
 from coexist.channels import tickets
@@ -61,7 +61,7 @@ class Calls:
         call = Call(self)
         pending = self._pending
         pending[call] = job
-        call.add_done_callback(lambda done: pending.pop(done).discard())
+        call.add_done_callback(lambda done: pending.pop(cast(Call, done)).discard())
         try:
             self._queue.submit(self._run, call, job, keep_alive)
         except BaseException:
@@ -95,11 +95,17 @@ class Calls:
             self.stop()
             raise
 
-    @contextlib.contextmanager
-    def _standing_aside(self, error: BaseException | None) -> Iterator[None]:
-        channels = {ticket.stub.token for job in list(self._pending.values()) for ticket in job.tickets}
-        with tickets.standing_aside(channels, error):
-            yield
+    def _standing_aside(self, error: BaseException | None) -> contextlib.AbstractContextManager[None]:
+        """From the channels of these calls, and of other workers' calls that these may wait for."""
+        channels, others = self._channels(), [calls._channels() for calls in list(_queues)]
+        while joined := [each for each in others if each & channels and not each <= channels]:
+            channels = channels.union(*joined)
+        return tickets.standing_aside(channels, error)
+
+    def _channels(self) -> set[bytes]:
+        jobs = list(self._pending.values())
+        given = {ticket.stub.token for job in jobs for ticket in job.tickets}
+        return given | self._runner.kept_channels if jobs else given
 
     def _run(self, call: Call, job: Job, _keep_alive: object) -> None:
         if call.set_running_or_notify_cancel():
@@ -124,5 +130,7 @@ def _before_threads_are_joined() -> None:
                 wait(list(calls._pending))
 
 
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_queues.clear)
 with contextlib.suppress(RuntimeError):  # Imported by a thread while the interpreter exits.
     threading._register_atexit(_before_threads_are_joined)  # type: ignore[attr-defined]

@@ -6,6 +6,8 @@ A stage that fails leaves both its channels. Those after it finish the items tha
 every earlier result. It then asks each stage how it ended, from the last back, and raises the first failure.
 """
 
+import atexit
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -13,7 +15,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -34,6 +36,11 @@ from coexist.process.threads import timed_out
 from coexist.transport.pool import Pool
 
 _DROP_SECONDS = 15.0
+# How long a source in the caller may take to come back with the item that it is fetching.
+_SOURCE_SECONDS = 2.0
+
+_feeders: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_chains: weakref.WeakSet["_Chain"] = weakref.WeakSet()
 
 
 def pipeline(
@@ -47,14 +54,17 @@ def pipeline(
     The source is an iterable, read on a thread of the caller, or a generator function, run in a process. A stage
     is a function, or a class that is built once and then called. At most `buffer` items wait between two stages.
     """
-    return Pipeline(_Chain(source, stages, check_capacity("buffer", buffer), settings_for(mode)), source)
+    length = None
+    with contextlib.suppress(TypeError, NotImplementedError):
+        length = len(source)  # type: ignore[arg-type]
+    return Pipeline(_Chain(source, stages, check_capacity("buffer", buffer), settings_for(mode)), length)
 
 
 class Pipeline(Iterator[Any]):
     """The results, in order. It stops its processes when it ends, is closed or is dropped."""
 
-    def __init__(self, chain: "_Chain", source: object) -> None:
-        self._chain, self._source = chain, source
+    def __init__(self, chain: "_Chain", length: int | None) -> None:
+        self._chain, self._length = chain, length
         # It waits, so that the memory is free by the line after a `break`.
         weakref.finalize(self, finalisers.run_aside, chain.close, _DROP_SECONDS).atexit = False
 
@@ -79,9 +89,9 @@ class Pipeline(Iterator[Any]):
             raise
 
     def __len__(self) -> int:
-        if not isinstance(self._source, Sized):
+        if self._length is None:
             raise TypeError("This pipeline has no length, because its source has none.")
-        return len(self._source)
+        return self._length
 
     def __bool__(self) -> bool:
         return True
@@ -119,10 +129,15 @@ class _Chain:
             self._leave_channels()
             raise
         self._feeding: list[Future[None]] = []
+        self._feeder: threading.Thread | None = None
         if items is not None:
             self._feeding.append(Future())
             work = functools.partial(stages.run_iterable, items, self._channels[0], memory[0])
-            threading.Thread(target=_feed, args=(work, *self._feeding), name="coexist-source", daemon=True).start()
+            feeder = threading.Thread(target=_feed, args=(work, *self._feeding), name="coexist-source", daemon=True)
+            feeder.start()
+            self._feeder = feeder
+            _feeders.add(feeder)
+        _chains.add(self)
 
     def next_result(self) -> Any:
         if self.is_closed:
@@ -152,7 +167,15 @@ class _Chain:
                 finally:
                     self.team.close(error)
                     self._feeding = []
-                    self.meters = [Meter.from_buffer_copy(meter) for meter in self.meters]
+                    self.meters = list(map(stages.stopped, self.meters))
+                if self._feeder not in (None, threading.current_thread()):
+                    self._wait_for_source()
+
+    def _wait_for_source(self) -> None:
+        assert self._feeder is not None
+        self._feeder.join(_SOURCE_SECONDS)
+        if self._feeder.is_alive():
+            self.team.remarks.append("The pipeline is closed, but its source is still fetching an item, which is lost.")
 
     def _members(self, steps: list[Any], first: int, memory: Array, settings: Config) -> list[Member]:
         runners, functions = {}, {}
@@ -239,3 +262,10 @@ def _feed(work: Callable[[], None], outcome: Future[None]) -> None:
         del outcome, work  # The exception refers to this frame.
 
 
+@atexit.register
+def _close_all() -> None:
+    # A daemon thread that comes back from C++ while the interpreter exits aborts the process.
+    for chain in list(_chains):
+        chain.close()
+    for feeder in list(_feeders):
+        feeder.join(_SOURCE_SECONDS)

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from coexist import registry
+from coexist import registry, shield
 from coexist.api import allowances, remarks
 from coexist.broker import bookings, requests
 from coexist.capture import failures, frameworks, parcels, settings
@@ -23,7 +23,7 @@ from coexist.process import enforcer, interpreters, relay, threads
 from coexist.process.handle import Patience, Process, Watch, too_slow_to_start
 from coexist.process.messages import Allowance, Lane, Reply, Request
 from coexist.sizes import format_size
-from coexist.transport.link import Parcel
+from coexist.transport.link import Message, Parcel
 from coexist.transport.pool import Pool
 from coexist.transport.values import Destination
 
@@ -75,6 +75,8 @@ class Runner:
         self.process: Process | None = None
         #: Keys of held objects that the worker can drop. Finalisers add to it.
         self.released: deque[int] = deque()
+        #: Tokens of the channels that were given to its objects, or to `setup`.
+        self.kept_channels: set[bytes] = set()
         #: `launch` replaces this, so that warnings come from the thread, and the line, that called it.
         self.warn: Callable[[str], None] = remarks.warn
         self.patience = Patience(config.startup or math.inf, config.grace)
@@ -123,7 +125,9 @@ class Runner:
             self._first_settings = self._settings(None)
             self._seeds = settings.draw_seeds()
         now = self._settings(self.frameworks or None)
-        issued = tickets.issue(channels.values(), what, (destination.lane or (registry.NUMPY,))[0], queue)
+        issued = tickets.issue(channels.values(), what, destination.lane, queue)
+        if keeps:
+            self.kept_channels.update(channels)
         return Job(what, [parcel], now, issued, contextvars.copy_context(), keeps)
 
     def start(self, environment: Mapping[str, str] | None = None) -> Process:
@@ -216,7 +220,7 @@ class Runner:
             {**enforcer.replaced, **self.request.env}, interpreters.module_path(self.request.python), of
         )
 
-    def _exchange(self, process: Process, job: Job, watch: Watch | None) -> Any:
+    def _send(self, process: Process, job: Job, watch: Watch | None) -> Message:
         assert self.booking is not None and self._seeds is not None
         wanted, seeds, allowance = job.settings, None, None
         if not self._applied:
@@ -228,10 +232,24 @@ class Runner:
         released = [self.released.popleft() for _ in range(len(self.released))]
         stubs = [ticket.stub.with_slabs(bookings.slabs_of(self.booking, self._config)) for ticket in job.tickets]
         request = Request(
-            job.what, self.frameworks, changed, seeds, allowance, released, job.keeps, job.lanes, stubs, relay.before_call()
+            job.what,
+            self.frameworks,
+            changed,
+            seeds,
+            allowance,
+            released,
+            job.keeps,
+            job.lanes,
+            stubs,
+            relay.before_call(),
         )
         wires = [ticket.wire for ticket in job.tickets]
-        reply, packed, _ = process.exchange(request, job.parcels, wires, job.what, watch, job.context)
+        return process.exchange(request, job.parcels, wires, job.what, watch, job.context)
+
+    def _exchange(self, process: Process, job: Job, watch: Watch | None) -> Any:
+        assert self.booking is not None
+        with shield.Up():
+            reply, packed, _ = self._send(process, job, watch)
         job.discard()
         self.booking.pid = process.pid
         self.frameworks = self.frameworks or reply.frameworks

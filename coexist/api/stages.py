@@ -28,6 +28,14 @@ class Meter(ctypes.Structure):
     ]
 
 
+def stopped(meter: Meter) -> Meter:
+    """A copy that needs no shared memory, and on which no more time passes."""
+    copy = Meter.from_buffer_copy(meter)
+    if copy.call_began:
+        copy.busy, copy.call_began = copy.busy + time.monotonic() - copy.call_began, 0
+    return copy
+
+
 def class_in(stage: Any) -> type | None:
     """The class whose instance does the work. One such as `float`, whose instances cannot be called, is none."""
     while isinstance(stage, functools.partial):

@@ -1,5 +1,6 @@
 """Where a pipeline's time goes."""
 
+import time
 from typing import NamedTuple
 
 from coexist.api.stages import Meter
@@ -29,7 +30,8 @@ class StageStats(NamedTuple):
     @classmethod
     def read(cls, name: str, meter: Meter) -> "StageStats":
         figures = (getattr(meter, field) for field in cls._fields[1:-1])
-        return cls._make((name, *figures, meter.detour.decode(errors="replace")))
+        stats, began = cls._make((name, *figures, meter.detour.decode(errors="replace"))), meter.call_began
+        return stats._replace(busy=stats.busy + time.monotonic() - began) if began else stats
 
 
 class Stats(tuple[StageStats, ...]):

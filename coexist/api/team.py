@@ -44,7 +44,7 @@ class Team:
     """
 
     def __init__(self, members: Sequence[Member], settings: Config, chained: bool = False) -> None:
-        self._remarks: list[str] = []
+        self.remarks: list[str] = []
         self._grace = settings.grace
         self._threads: list[threading.Thread] = []
         with contextlib.ExitStack() as cleanup:
@@ -54,9 +54,11 @@ class Team:
             for remark in self.plan.warnings:
                 warn(remark)
             shares = self.plan.mode == "partition"
-            self._runners = [_shared_runner(members, booked[0], settings)] if shares else [each.runner for each in members]
+            self._runners = (
+                [_shared_runner(members, booked[0], settings)] if shares else [each.runner for each in members]
+            )
             for runner, booking in zip(self._runners, booked, strict=True):
-                runner.booking, runner.warn = booking, self._remarks.append
+                runner.booking, runner.warn = booking, self.remarks.append
                 cleanup.callback(runner.close)
             jobs = []
             for member in members:
@@ -82,7 +84,7 @@ class Team:
 
     def give_warnings(self) -> None:
         """On the user's own thread, so that they point at the user's line."""
-        remarks, self._remarks[:] = dict.fromkeys(self._remarks), []
+        remarks, self.remarks[:] = dict.fromkeys(self.remarks), []
         for remark in remarks:
             warn(remark)
 

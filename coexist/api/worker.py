@@ -33,7 +33,12 @@ class Worker(Executor):
     __module__ = "coexist"
 
     def __init__(
-        self, framework: str | Sequence[str] | None = None, *, max_calls: int | None = None, max_host_memory: str | int | None = None, **options: Any
+        self,
+        framework: str | Sequence[str] | None = None,
+        *,
+        max_calls: int | None = None,
+        max_host_memory: str | int | None = None,
+        **options: Any,
     ) -> None:
         if max_calls is not None and (type(max_calls) is not int or max_calls < 1):
             raise ConfigError(f"`max_calls` must be a whole number above 0; got {max_calls!r}.")
@@ -84,7 +89,11 @@ class Worker(Executor):
             raise TypeError(f"create takes a class, and got an instance of {type(cls).__name__}.")
         cls, key = self._plain(cls), next(_keys)
         job = self._runner.prepare(held.create, (key, cls, *args), kwargs, what=name_of(cls), keeps=True, shown=2)
-        name, methods = self._call(job)
+        try:
+            name, methods = self._call(job)
+        except BaseException:
+            self._runner.released.append(key)  # An interrupt may come just after it was built.
+            raise
         record = Held(key, name, cls if isinstance(cls, type) else None, methods, self._identity, self._apply)
         weakref.finalize(record, self._runner.released.append, key).atexit = False
         return record.proxy()

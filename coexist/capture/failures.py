@@ -14,6 +14,7 @@ from coexist.transport.pool import Pool
 from coexist.transport.values import CALLER, Call
 
 _MOST_EXCEPTIONS = 200
+_LINE_ONLY = 0xE8  # In a code object's line table: one instruction with no columns, whose change of line follows.
 
 _Frame = tuple[str, str, int, int]  # File, function, the function's first line, and line.
 
@@ -115,8 +116,19 @@ def _traceback(frames: list[_Frame]) -> TracebackType | None:
     rebuilt = None
     for file, name, first_line, line in reversed(frames):
         code = _empty.__code__.replace(co_filename=file, co_name=name, co_qualname=name, co_firstlineno=first_line)
-        rebuilt = TracebackType(rebuilt, FunctionType(code, {})().gi_frame, -1, line)
+        # IPython needs a real instruction, and on the right line.
+        code = code.replace(co_linetable=_line_table(line - first_line, len(code.co_code) // 2))
+        rebuilt = TracebackType(rebuilt, FunctionType(code, {})().gi_frame, 0, line)
     return rebuilt
+
+
+def _line_table(offset: int, instructions: int) -> bytes:
+    """Puts all the instructions that many lines below the function's first."""
+    number, digits = abs(offset) << 1 | (offset < 0), []
+    while number >= 64:
+        number, digit = divmod(number, 64)
+        digits.append(64 | digit)
+    return bytes([_LINE_ONLY, *digits, number, *(_LINE_ONLY, 0) * (instructions - 1)])
 
 
 def _empty() -> Iterator[None]:

@@ -5,6 +5,9 @@ import threading
 import weakref
 from typing import Any
 
+#: In a worker, the classes that the present call has brought up to date.
+of_this_call: weakref.WeakSet[type] = weakref.WeakSet()
+
 _lock = threading.Lock()
 _tokens: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 _objects: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()

@@ -28,6 +28,10 @@ class Stamp(NamedTuple):
     late: bool
 
 
+#: From a channel's writer, whose messages are in no order with the caller's.
+FROM_A_CHANNEL = Stamp(-1, late=False)
+
+
 class Deferred:
     """A value that would load a guest framework, and so stays packed until it is used."""
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from coexist.capture import identities
-from coexist.capture.namespaces import Deferred, Deliveries, Namespace, Stamp
+from coexist.capture.namespaces import FROM_A_CHANNEL, Deferred, Deliveries, Namespace, Stamp
 from coexist.errors import TransferError
 
 _PLAIN_DESCRIPTORS = (types.FunctionType, property, staticmethod, classmethod, functools.cached_property)
@@ -154,6 +154,10 @@ class _LateAttribute:
 def set_attribute(cls: type, name: str, value: Any, source: int, stamp: Stamp) -> None:
     """`source` is the identity of the sender's value."""
     record: Any = vars(cls).get(_RECORD)
+    if stamp != FROM_A_CHANNEL:
+        identities.of_this_call.add(cls)
+    elif cls in identities.of_this_call:
+        return
     if identities.is_made_here(cls) or not record.accepts(name, value, vars(cls), stamp):
         return
     # A descriptor such as a `tf.function` holds state for each instance, which a fresh copy would lose.

@@ -14,7 +14,7 @@ import numpy as np
 
 from coexist import registry
 from coexist.capture import frameworks, namespaces, origins, reach, rebuild
-from coexist.capture.namespaces import Deferred, Namespace, Stamp
+from coexist.capture.namespaces import FROM_A_CHANNEL, Deferred, Namespace, Stamp
 from coexist.errors import TransferError
 from coexist.transport.arenas import Block
 from coexist.transport.link import Constant, Parcel
@@ -96,7 +96,7 @@ class ScopePickler(ValuePickler):
 
     def _late(self, value: Any, label: str) -> "Late":
         try:
-            data, attachments = self._pack_late(value, label, self._stamp._replace(late=True))
+            data, attachments = self._pack_late(value, label, self._stamp._replace(late=self._stamp != FROM_A_CHANNEL))
         except TransferError as error:
             return Late(Deferred, b"", [], str(error))
         return Late(Deferred, data, [self.attach(attachment) for attachment in attachments])

@@ -12,7 +12,7 @@ from typing import Any, Self, cast
 from coexist import finalisers
 from coexist.channels import keeper
 from coexist.channels.endings import READER, WRITER, Ending, ending_of
-from coexist.channels.ends import Reader, Writer
+from coexist.channels.ends import End, Reader, Writer
 from coexist.channels.holds import Hold, Terms
 from coexist.errors import ConfigError, TransferError
 from coexist.transport.shared import require_linux
@@ -57,15 +57,14 @@ class Channel:
         After the last, raises `EOFError`; or `RemoteError` if the writer raised, and `WorkerDied` if it died.
         """
         timeout = _check_timeout(timeout)
-        hold = self._hold(READER)
-        reader = cast(Reader, hold.end(READER))
+        reader = self._reader()
         try:
             return reader.get(timeout)
         except TimeoutError:
             raise TimeoutError(f"The channel stayed empty for timeout={timeout:g} seconds.") from None
         finally:
             if reader.ending:
-                hold.close(READER, reader.ending)
+                self._hold(READER).close(READER, reader.ending)
 
     def close(self) -> None:
         """Take no more items. Those already put can still be read, unless it is the reader that closes."""
@@ -101,18 +100,44 @@ class Channel:
     def _set_up(self, token: bytes, capacity: int, made_here: bool) -> None:
         self.capacity, self._token, self._made_here = capacity, token, made_here
         self._holds: list[Hold] = []
+        self._thread = threading.current_thread()
+        #: Set once an end has gone to a thread that may belong to any of several functions in this process.
+        self._is_entangled = False
+        self._returned: list[Hold] = []
         known[token] = self
         weakref.finalize(self, _leave_in_background, self._holds).atexit = False
 
     def _writer(self) -> Writer:
-        return cast(Writer, self._hold(WRITER).end(WRITER))
+        return cast(Writer, self._end(WRITER))
 
     def _reader(self) -> Reader:
-        return cast(Reader, self._hold(READER).end(READER))
+        return cast(Reader, self._end(READER))
+
+    def _end(self, role: int) -> End:
+        hold = self._hold(role)
+        if role not in hold.ends and self._token not in holds_here.get({}):
+            with _lock:
+                self._is_entangled |= len(self._holds) > 1
+            hold = self._hold(role)
+        return hold.end(role)
+
+    def _give_up(self, hold: Hold, ending: Ending) -> None:
+        """The function with this hold has ended."""
+        with _lock:
+            self._returned.append(hold)
+            running = [each for each in self._holds if each not in self._returned]
+            leaving = [] if self._is_entangled and running else self._returned
+            if leaving:
+                self._holds[:], self._returned = running, []
+        for each in leaving:
+            each.leave(ending)
+        if not leaving and len(running) == 1:  # Whichever end the last one has, the other has gone.
+            hold.close(WRITER, ending)
 
     def _hold(self, role: int = WRITER) -> Hold:
-        if hold := holds_here.get({}).get(self._token):
-            return hold
+        own = holds_here.get({}).get(self._token)
+        if own and not self._is_entangled:
+            return own
         if self._made_here and not self._holds:
             with _lock:
                 if not self._holds:
@@ -121,7 +146,7 @@ class Channel:
             raise RuntimeError(
                 "The call that brought this channel has returned. Give it to `Worker.create` to keep it."
             )
-        return max(self._holds, key=lambda hold: (role in hold.ends, not hold.ends))
+        return max(self._holds, key=lambda hold: (role in hold.ends, hold is own, not hold.ends))
 
     def _close(self, error: BaseException | None) -> None:
         hold = self._hold()
@@ -151,3 +176,12 @@ def _arrived(token: bytes) -> Channel:
 def _leave_in_background(holds: list[Hold]) -> None:
     for hold in holds:
         finalisers.run_aside(functools.partial(hold.leave, Ending("left", f"{hold.terms.name} has dropped it")))
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from coexist import shield
 from coexist.capture import items
 from coexist.channels import handoff
 from coexist.channels.endings import READER, WRITER, Ending, ending_of
@@ -53,8 +54,9 @@ class End:
         try:
             if self._closed:
                 raise self._closed.error_for(self.role)
-            slabs.unmap_dead()
-            yield deadline
+            with shield.Up():
+                slabs.unmap_dead()
+                yield deadline
         finally:
             self._lock.release()
 
@@ -68,7 +70,9 @@ class End:
             if ending := self._ending():
                 raise ending.error_for(self.role)
             now = time.monotonic()
-            self._mailbox.listen(max(0, deadline - now))
+            with shield.Down():
+                self._mailbox.wait(max(0, deadline - now))
+            self._mailbox.listen()
             self.waited += time.monotonic() - now
             if now >= deadline and not self._ending():
                 return ready()
@@ -85,18 +89,18 @@ class Writer(End):
         self.patience = 2.0
         self.host_bytes = self.gpu_bytes = 0
         self._room = capacity
-        self._pool = Pool()
+        self._pool, self._definitions = Pool(), items.Definitions()
 
     def put(self, item: Any, timeout: float | None) -> None:
         with self._turn(timeout) as deadline:
-            self._mailbox.listen(0)
+            self._mailbox.listen()
             if (ending := self._ending()) and not ending.if_full:
                 raise ending.error_for(WRITER)
             if not self._wait_until(lambda: self._hear() and self._room > 0, deadline):
                 raise TimeoutError
             ask = functools.partial(self._ask, deadline)
             try:
-                parcel = items.pack(item, self._pool, functools.partial(self.shipper.ship, ask))
+                parcel = items.pack(item, self._pool, functools.partial(self.shipper.ship, ask), self._definitions)
             finally:
                 self.shipper.finish()
             self._count(parcel)
@@ -136,9 +140,9 @@ class Writer(End):
 class Reader(End):
     role = READER
 
-    def __init__(self, mailbox: Mailbox, framework: str, in_caller: bool) -> None:
+    def __init__(self, mailbox: Mailbox, frameworks: tuple[str, ...], in_caller: bool) -> None:
         super().__init__(mailbox)
-        self._framework, self._in_caller = framework, in_caller
+        self._frameworks, self._in_caller = frameworks, in_caller
         #: Set once it can read no more. An error from `get` is otherwise about one item, or the time.
         self.ending: Ending | None = None
 
@@ -152,12 +156,12 @@ class Reader(End):
                 raise
             if parcel is None:
                 raise TimeoutError
-            return items.unpack(parcel, self._framework, self._in_caller)
+            return items.unpack(parcel, self._frameworks, self._in_caller)
 
     def _next_parcel(self, deadline: float) -> Parcel | None:
         while self._wait_until(self._mailbox.has_message, deadline):
             probe, [parcel], _ = self._link.receive()
-            self._link.send(probe and handoff.answer(probe, parcel.attachments[0], self._framework))
+            self._link.send(probe and handoff.answer(probe, parcel.attachments[0], self._frameworks))
             if probe is None:
                 return parcel
         return None

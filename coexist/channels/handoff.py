@@ -10,12 +10,12 @@ reuses the block                        <---  the tensor has died, and all queue
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from coexist import registry
 from coexist.adapter import DLPACK_DTYPES, Adapter, Exported
-from coexist.capture.items import ItemPickler, arriving_as
+from coexist.capture.items import ItemPickler, kind_for
 from coexist.errors import TransferError
 from coexist.sizes import format_size
 from coexist.transport import cuda, dlpack, slabs
@@ -33,8 +33,11 @@ class Probe(NamedTuple):
 class Verdict(NamedTuple):
     #: As the writer numbers it.
     device: int
-    dtypes: frozenset[str] = frozenset()
     refusal: str = ""
+    #: For each of the reader's frameworks.
+    dtypes: Mapping[str, frozenset[str]] = {}
+    #: Bytes of earlier channels' slabs that the reader's tensors keep alive. They count against the allowance.
+    kept: int = 0
 
 
 class _Detour(Exception):
@@ -77,6 +80,8 @@ class Shipper:
         self._verdicts[verdict.device] = verdict
         if verdict.refusal and verdict.device in self._pools:
             self._pools.pop(verdict.device).abandon()
+        elif verdict.kept:
+            self._pools[verdict.device].allowance -= verdict.kept
 
     def has_heard(self, device: int) -> bool:
         return self._verdicts[device] is not None
@@ -102,13 +107,13 @@ class Shipper:
         verdict = self._verdicts[device]
         if verdict is None or verdict.refusal:
             raise _Detour(verdict.refusal if verdict else "the reader had not yet begun to read")
-        if dtype not in verdict.dtypes:
+        if dtype not in verdict.dtypes[kind_for(owner.backend(), list(verdict.dtypes))]:
             raise _Detour(f"the reader's framework takes no {dtype} on the GPU")
         address, size, layout = place
         block = self._pools[device].allocate(size)
         self._in_flight.append(exported)
         cuda.copy(device, block.address, address, size)
-        return _tensor, (pickler.attach(block), tuple(layout), dtype)
+        return _tensor, (owner.backend(), pickler.attach(block), tuple(layout), dtype)
 
     def _probe(self, device: int, ask: Callable[[Probe, Block], None]) -> None:
         probe, pool = Probe(device, os.urandom(16)), SlabPool(device, self._allowance)
@@ -124,12 +129,14 @@ class Shipper:
             ask(probe, block)
 
 
-def answer(probe: Probe, block: Any, framework: str) -> Verdict:
+def answer(probe: Probe, block: Any, frameworks: tuple[str, ...]) -> Verdict:
     """The reader's side of a probe."""
-    adapter, slab = registry.adapter_for(framework), block.arena
-    assert isinstance(slab, Slab)
-    dtypes = frozenset(filter(adapter.takes_from_gpu, _DTYPES)) if adapter.imported() else frozenset()
-    if not dtypes:
+    slab: Slab = block.arena
+    dtypes = {
+        adapter.name: frozenset(filter(adapter.takes_from_gpu, _DTYPES if adapter.imported() else ()))
+        for adapter in map(registry.adapter_for, frameworks)
+    }
+    if not any(dtypes.values()):
         return Verdict(probe.device, refusal="the reader does not use a GPU")
     if slab.uuid not in slabs.gpus():
         return Verdict(probe.device, refusal="the reader is on another GPU")
@@ -138,11 +145,12 @@ def answer(probe: Probe, block: Any, framework: str) -> Verdict:
         cuda.copy(slab.device, ctypes.addressof(seen), block.address, len(seen))
     except cuda.Refused as error:
         return Verdict(probe.device, refusal=f"the probe failed: {error}")
-    return Verdict(probe.device, dtypes, "" if seen.raw == probe.pattern else "the probe gave wrong values")
+    refusal = "" if seen.raw == probe.pattern else "the probe gave wrong values"
+    return Verdict(probe.device, refusal, dtypes, slabs.outlived_channels(slab.uuid))
 
 
-def _tensor(block: Block, layout: tuple[Any, ...], dtype: str) -> Any:
-    adapter, slab = registry.adapter_for(arriving_as.get()), block.arena
+def _tensor(origin: str, block: Block, layout: tuple[Any, ...], dtype: str) -> Any:
+    adapter, slab = registry.adapter_for(kind_for(origin)), block.arena
     assert isinstance(slab, Slab)
     if not adapter.takes_from_gpu(dtype):
         raise TransferError(f"{adapter.name} took {dtype} when the channel was opened, and does no longer.")

@@ -4,7 +4,7 @@ import os
 import threading
 from typing import Any, NamedTuple
 
-from coexist import registry
+from coexist import shield
 from coexist.channels.endings import WRITER, Ending
 from coexist.channels.ends import End, Reader, Writer
 from coexist.transport.mailbox import Mailbox
@@ -14,8 +14,8 @@ from coexist.transport.wire import Wire
 class Terms(NamedTuple):
     name: str
     capacity: int
-    #: The framework that tensors arrive as.
-    framework: str = registry.NUMPY
+    #: Those that tensors arrive as.
+    frameworks: tuple[str, ...] = ()
     slab_allowance: int = 0
     in_caller: bool = False
 
@@ -51,9 +51,9 @@ class Hold:
                     self.ends[role].close(ending)
                 self._ask("close", role, ending)
 
-    def tell_writer(self, ending: Ending | None) -> None:
-        """That this reader has stopped reading for now or, with None, that it reads again."""
-        self._ask("wait", ending)
+    def step_away(self, ending: Ending | None) -> None:
+        """Say that nobody should wait for this holder for now or, with None, that it is back."""
+        self._ask("step_away", ending)
 
     def leave(self, ending: Ending | None) -> None:
         with self._lock:
@@ -68,10 +68,10 @@ class Hold:
         mailbox, terms = Mailbox(*self._ask("claim", role)), self.terms
         if role == WRITER:
             return Writer(mailbox, terms.capacity, terms.slab_allowance)
-        return Reader(mailbox, terms.framework, terms.in_caller)
+        return Reader(mailbox, terms.frameworks, terms.in_caller)
 
     def _ask(self, *request: Any) -> list[int]:
-        with self._lock:
+        with self._lock, shield.Up():
             if self._ticket is None:
                 raise RuntimeError(f"{self.terms.name} has returned, and no longer holds this channel.")
             try:

@@ -26,6 +26,8 @@ class _Holder:
     ticket: Wire
     #: Holders with the same one are calls of one worker, which run one after another.
     queue: bytes | None = None
+    #: Why nobody should wait for it, if nobody should.
+    away: Ending | None = None
 
     def fileno(self) -> int:
         return self.ticket.fileno()
@@ -49,7 +51,6 @@ class _Keeper:
         self._told: dict[int, Ending | None] = {}
         #: Of the functions that came and went without taking an end, the one that fared worst.
         self._passed_by: Ending | None = None
-        self._reader_is_waiting: Ending | None = None
 
     def serve(self) -> None:
         with contextlib.closing(self._post):
@@ -90,12 +91,13 @@ class _Keeper:
     def _close(self, _holder: _Holder, role: int, ending: Ending) -> None:
         self._gone.setdefault(role, ending)
 
-    def _wait(self, _holder: _Holder, ending: Ending | None) -> None:
-        self._reader_is_waiting = ending
+    def _step_away(self, holder: _Holder, ending: Ending | None) -> None:
+        holder.away = ending
 
     def _leave(self, holder: _Holder, ending: Ending | None) -> None:
         """With no ending, it is as if it had never held the channel."""
         self._holders.remove(holder)
+        holder.away = ending
         self._after_answer.callback(holder.ticket.close)
         roles = [role for role, owner in self._owners.items() if owner is holder]
         if ending is not None:
@@ -117,15 +119,16 @@ class _Keeper:
     def _notice_for(self, role: int) -> Ending | None:
         if role == READER:
             return self._gone.get(WRITER)
-        for_now = self._reader_is_waiting if READER in self._owners else self._deserted(WRITER)
+        for_now = self._owners[READER].away if READER in self._owners else self._deserted(WRITER)
         return self._gone.get(READER) or self._gone.get(WRITER) or (for_now and for_now._replace(if_full=True))
 
     def _deserted(self, role: int) -> Ending | None:
         """Why no function is left to take the other end, if none is."""
         owner = self._owners[role]
-        others = [holder for holder in self._holders if holder not in (owner, self._maker)]
+        others = [holder for holder in self._holders if holder not in (owner, self._maker) and not holder.away]
         if not others:
-            return self._passed_by
+            away = (holder.away for holder in (self._maker, *self._holders) if holder is not owner)
+            return self._passed_by or next(filter(None, away), None)
         if owner.queue is not None and all(other.queue == owner.queue for other in others):
             return Ending("stuck", f"{others[0].name} waits behind {owner.name} in one Worker. Give each its own")
         return None

@@ -44,9 +44,9 @@ def collecting() -> Iterator[dict[bytes, Channel]]:
         channel.departing.reset(token)
 
 
-def issue(channels: Iterable[Channel], name: str, framework: str, queue: bytes | None) -> list[Ticket]:
+def issue(channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue: bytes | None) -> list[Ticket]:
     return [
-        Ticket(Stub(each._token, Terms(name, each.capacity, framework)), each._hold().admit(name, queue))
+        Ticket(Stub(each._token, Terms(name, each.capacity, frameworks)), each._hold().admit(name, queue))
         for each in channels
     ]
 
@@ -60,10 +60,16 @@ def standing_aside(tokens: Iterable[bytes], error: BaseException | None) -> Iter
             mine = {role for role, end in hold.ends.items() if end.thread is threading.current_thread()}
             if WRITER in mine or (error is not None and not hold.ends):
                 each._close(error)
-            elif READER in mine:
-                hold.tell_writer(Ending("stuck", f"{hold.terms.name} is waiting for its worker to shut down"))
-                afterwards.callback(hold.tell_writer, None)
+            elif READER in mine or (not hold.ends and each._thread is threading.current_thread() and _is_alone()):
+                hold.step_away(Ending("left", f"{hold.terms.name} is waiting for its worker to shut down"))
+                afterwards.callback(hold.step_away, None)
         yield
+
+
+def _is_alone() -> bool:
+    """Whether the user has no other thread that may yet take an end."""
+    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    return all(thread.daemon or thread.name.startswith("coexist-") or not thread.is_alive() for thread in others)
 
 
 # In the worker
@@ -91,8 +97,7 @@ class Holdings:
             hold = self._holds[each._token]
             hold.is_kept = self._keeps and error is None
             if not hold.is_kept:
-                each._holds.remove(hold)
-                hold.leave(ending_of(hold.terms.name, error))
+                each._give_up(hold, ending_of(hold.terms.name, error))
 
     def _take(self, stub: Stub, hold: Hold) -> None:
         arrived = channel.known.get(stub.token)

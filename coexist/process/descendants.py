@@ -1,4 +1,4 @@
-"""Sees to it that no process outlives the one that it came from."""
+"""The kernel's means to reach a process's descendants, so that none outlives it."""
 
 import contextlib
 import ctypes
@@ -47,6 +47,14 @@ def dead_child() -> int | None:
         if found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             return found.si_pid
     return None
+
+
+def signal_main_thread(child: int, number: int) -> None:
+    """Sent to the process, it may go to another thread, and leave the main one asleep in its system call."""
+    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+        tgkill(child, child, number)
+    else:  # Before glibc 2.30.
+        os.kill(child, number)
 
 
 def kill_with_group(child: int) -> None:

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from coexist import shield
 from coexist.errors import ConfigError, WorkerDied
 from coexist.process import relay, templates
 from coexist.process.relay import Relay
@@ -67,16 +68,19 @@ class Process:
 
     def wait_until_started(self) -> int:
         if self.pid is None:
-            if not self._status.wait(self._patience.startup):
-                raise TimeoutError(
-                    f"Importing {self.template.name} {too_slow_to_start(self._patience.startup)}{self.template.abandon()}"
-                )
+            with shield.Down():
+                in_time = self._status.wait(self._patience.startup)
+            if not in_time:
+                words = self.template.abandon()
+                raise TimeoutError(f"Importing {self.template.name} {too_slow_to_start(self._patience.startup)}{words}")
             self.template.relay.drain()
             try:
                 news = self._status.receive()[0]
             except EOFError:
                 code, words = (None, "") if self._killed else self.template.last_words()
-                raise WorkerDied(f"The process that imports {self.template.name} {_describe_exit(code)}.{words}") from None
+                raise WorkerDied(
+                    f"The process that imports {self.template.name} {_describe_exit(code)}.{words}"
+                ) from None
             if isinstance(news, str):
                 raise ConfigError(f"A worker for {self.template.name} cannot start in {self.template.python}:\n{news}")
             self.pid, self.template.has_forked = news, True
@@ -116,7 +120,8 @@ class Process:
             for each in wires:
                 each.close()
             try:
-                self._await_answer(watch)
+                with shield.Down():
+                    self._await_answer(watch)
             except EOFError:
                 raise
             except BaseException as error:
@@ -190,8 +195,10 @@ class Process:
     def _stop_call(self) -> bool:
         """Whether the worker answered the interrupt in time."""
         self.interrupt()
+        with shield.Down():
+            has_answered = self._link.wire.wait(self._patience.grace)
         with contextlib.suppress(EOFError):
-            if self._link.wire.wait(self._patience.grace):
+            if has_answered:
                 self._link.receive()
                 return True
         return False
@@ -214,7 +221,9 @@ class Process:
 
 
 def too_slow_to_start(seconds: float) -> str:
-    return f"took more than {seconds:g} seconds, and was stopped. If it needs longer, raise `startup` in the config file."
+    return (
+        f"took more than {seconds:g} seconds, and was stopped. If it needs longer, raise `startup` in the config file."
+    )
 
 
 def _describe_exit(code: int | None) -> str:

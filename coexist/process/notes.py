@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import importlib
 import linecache
 import os
 import re
@@ -21,7 +22,12 @@ _TAIL_BYTES, _LINES, _LINE_LENGTH = 1 << 16, 10, 300
 _MOST_THREADS, _MOST_FRAMES = 4, 20
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_NOT_THE_USERS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, threading.__file__, "<frozen importlib")
+_NOT_THE_USERS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    threading.__file__,
+    importlib.__file__,
+    "<frozen importlib",
+)
 
 
 class Notes:
@@ -33,7 +39,12 @@ class Notes:
 
     @classmethod
     def create(cls) -> Self:
-        made = cls(os.memfd_create("coexist-stderr"), os.memfd_create("coexist-stacks"))
+        tail_fd = os.memfd_create("coexist-stderr")
+        try:
+            made = cls(tail_fd, os.memfd_create("coexist-stacks"))
+        except OSError:
+            os.close(tail_fd)
+            raise
         made._stacks.write(bytes(_STACKS_AT))
         wire.close_in_children(made)
         return made

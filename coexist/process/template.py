@@ -150,8 +150,8 @@ class _Template:
             self._selector.unregister(self._workers[pid])
             descendants.kill_with_group(pid)
         else:
-            os.kill(pid, SHOW_STACKS)
-            os.kill(pid, signal.SIGINT)
+            descendants.signal_main_thread(pid, SHOW_STACKS)
+            descendants.signal_main_thread(pid, signal.SIGINT)
 
     def _fork(self, fds: list[int]) -> int:
         template = os.getpid()

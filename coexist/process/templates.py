@@ -95,7 +95,7 @@ class Template:
         return self._last_words
 
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _templates: dict[object, Template] = {}  # The least recently used first.
 _retired: list[Template] = []
 
@@ -163,7 +163,7 @@ def _location(module: str) -> tuple[str, object]:
 
 def _forget_parents() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
     for inherited in (*_templates.values(), *_retired):
         inherited.process.returncode = 0  # It is no child of this process.
     _templates.clear()
@@ -171,4 +171,7 @@ def _forget_parents() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parents)
+    # A child forked in the middle of `Popen` would keep its pipe open, and `Popen` would wait for that child.
+    os.register_at_fork(
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_forget_parents
+    )

@@ -14,13 +14,13 @@ from typing import Any, NoReturn
 
 from coexist import registry
 from coexist.adapter import Adapter
-from coexist.capture import failures, namespaces, origins, parcels, settings
+from coexist.capture import failures, identities, namespaces, origins, parcels, settings
 from coexist.channels import tickets
 from coexist.process import enforcer, held, threads
 from coexist.process.interrupts import Interrupts
+from coexist.process.messages import Reply, Request
 from coexist.process.notes import Notes
 from coexist.process.streams import Streams
-from coexist.process.messages import Reply, Request
 from coexist.process.tenancy import Tenancy
 from coexist.transport import graph, pool, slabs
 from coexist.transport.link import Link, Parcel
@@ -123,6 +123,7 @@ class _Worker:
     def _catch_up(self, request: Request) -> None:
         """All that must be in force before any of the user's code is loaded."""
         self._frameworks = request.frameworks or self._frameworks
+        identities.of_this_call.clear()
         for key in request.released:
             held.objects.pop(key, None)
         if request.seeds:

@@ -55,6 +55,8 @@ class Region:
     def __init__(self, token: bytes, fd: int, size: int, shared: bool = False) -> None:
         self.token, self.fd, self.size, self.shared = token, fd, size, shared
         self.frozen = False
+        #: Whether it was borrowed, and has outlived the link that brought it.
+        self.is_orphan = False
 
     @classmethod
     def receive(cls, token: bytes, fd: int, size: int, detail: Any) -> Self:

@@ -102,6 +102,7 @@ class _Borrowings(janitor.Tidied):
             if not arena.shared:
                 in_use[arena] += [start, stop]
         for arena, edges in in_use.items():
+            arena.is_orphan = True
             gaps = [0, *sorted(edges), arena.size]
             for start, stop in zip(gaps[::2], gaps[1::2], strict=True):
                 arena.give_back(start, stop)

@@ -69,10 +69,12 @@ class Mailbox:
             if not any(fcntl.ioctl(self._bell, termios.TIOCOUTQ, bytes(4))):
                 self._bell.send(_RING, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
-    def listen(self, timeout: float) -> None:
-        """Wait that long at most for the bell. Look for messages after this, never only before it."""
-        while not self.hung_up and wire.readable([self._bell], timeout):
-            timeout = 0
+    def wait(self, timeout: float) -> None:
+        wire.readable([self._bell], timeout)
+
+    def listen(self) -> None:
+        """Take in what the bell has brought. Look for messages after this, never only before it."""
+        while not self.hung_up and wire.readable([self._bell], 0):
             with contextlib.suppress(ConnectionResetError):  # What was sent before can still be read.
                 packet, fds = wire.receive_packet(self._bell, _LONGEST_PACKET)
                 self._fds += fds
@@ -91,7 +93,7 @@ class Mailbox:
         length, count = HEADER.unpack(self._take(HEADER.size))
         message = pickle.loads(self._take(length))
         if count > len(self._fds):
-            self.listen(0)
+            self.listen()
         fds, self._fds = self._fds[:count], self._fds[count:]
         if self._read - self._freed > _KEPT_AFTER_READING:
             self._freed = self._read

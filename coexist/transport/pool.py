@@ -69,14 +69,9 @@ class Pool(janitor.Tidied):
         pages = max(1, -(-size // mmap.PAGESIZE)) * mmap.PAGESIZE
         with arenas.lock:
             self._collect()
-            for space in self._spaces.values():
-                if (offset := space.take(pages)) is not None:
-                    block = Block(space.arena, offset, pages, self._bury)
-                    block.filled = size
-                    if offset + pages > space.warm_top:
-                        self._check_room(min(pages, offset + pages - space.warm_top))
-                        space.warm_top = offset + pages
-                    return block
+            if block := self._take(pages):
+                block.filled = size
+                return block
             self._check_room(pages)
             region = self._new_region(pages, sum(space.arena.size for space in self._spaces.values()))
             self._spaces[region.token] = _Space(region)
@@ -92,6 +87,19 @@ class Pool(janitor.Tidied):
         self._collect()
         active = [space.give_back_idle() for space in self._spaces.values()]
         return any(active)
+
+    def _take(self, size: int) -> Block | None:
+        for space in self._spaces.values():
+            if (offset := space.take(size)) is not None:
+                block = Block(space.arena, offset, size, self._bury)
+                if offset + size > space.warm_top:
+                    self._check_room(min(size, offset + size - space.warm_top))
+                    space.warm_top = offset + size
+                return block
+        return None
+
+    def _drop_empty_regions(self) -> None:
+        self._spaces = {token: each for token, each in self._spaces.items() if each.free != [(0, each.arena.size)]}
 
     def _check_room(self, size: int) -> None:
         self._unchecked += size

@@ -11,13 +11,14 @@ from collections import deque
 from typing import Any, Self
 
 from coexist import driver
-from coexist.transport import cuda
+from coexist.transport import cuda, wire
 from coexist.transport.arenas import Region
 from coexist.transport.pool import Pool
 
 SMALLEST_SLAB = 8 << 20
 
 _made_here: weakref.WeakSet["Slab"] = weakref.WeakSet()
+_received: weakref.WeakSet["Slab"] = weakref.WeakSet()
 _dead: deque[tuple[int, int, int]] = deque()
 
 
@@ -40,10 +41,12 @@ class Slab(Region):
         self.uuid = uuid
         self._mapping: tuple[int, int, int] | None = None
         self._close, self._dead = os.close, _dead  # Module globals may be gone when `__del__` runs.
+        wire.close_in_children(self)  # Or a `DataLoader`'s workers would keep the memory.
 
     @classmethod
     def receive(cls, token: bytes, fd: int, size: int, detail: Any) -> Self:
-        return cls(token, fd, size, detail)
+        _received.add(slab := cls(token, fd, size, detail))
+        return slab
 
     @property
     def detail(self) -> str:
@@ -63,10 +66,15 @@ class Slab(Region):
         if self._mapping is not None:
             cuda.finish_all_work(self.device)
 
+    def close(self) -> None:
+        if self.fd >= 0:
+            self._close(self.fd)
+            self.fd = -1
+
     def __del__(self) -> None:
         if self._mapping is not None:
             self._dead.append(self._mapping)
-        self._close(self.fd)
+        self.close()
 
 
 class SlabPool(Pool):
@@ -74,20 +82,30 @@ class SlabPool(Pool):
 
     def __init__(self, device: int, allowance: int) -> None:
         super().__init__()
-        self._device, self._allowance = device, allowance
+        self._device, self.allowance = device, allowance
 
     def _new_region(self, size: int, held: int) -> Region:
         uuid, granule = gpus()[self._device], cuda.granule(self._device)
-        left = (self._allowance - sum(slab.size for slab in _made_here if slab.uuid == uuid)) // granule * granule
-        if size > left:
+        if size > self._left(uuid, granule):  # Those that are empty are all too small.
+            self._drop_empty_regions()
+            unmap_dead()
+        if size > (left := self._left(uuid, granule)):
             raise Full
         size = min(left, -(-max(size, held, SMALLEST_SLAB) // granule) * granule)
         slab = Slab(os.urandom(8), cuda.create(self._device, size), size, uuid)
         _made_here.add(slab)
         return slab
 
+    def _left(self, uuid: str, granule: int) -> int:
+        return (self.allowance - sum(slab.size for slab in _made_here if slab.uuid == uuid)) // granule * granule
+
     def _check_room(self, size: int) -> None:
         """Slabs take nothing of the host's."""
+
+
+def outlived_channels(uuid: str) -> int:
+    """The bytes of slabs that only this process's tensors keep alive."""
+    return sum(slab.size for slab in list(_received) if slab.is_orphan and slab.uuid == uuid)
 
 
 def unmap_dead() -> None:

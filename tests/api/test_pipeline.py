@@ -291,3 +291,37 @@ def test_100_000_items_leave_memory_and_descriptors_flat():
         later_handles, later_memory = footprint()
     assert {pid: handles[pid] for pid in later_handles} == later_handles
     assert later_memory - memory < 4 * MiB
+
+
+def test_closing_waits_for_the_source_to_be_let_go():
+    source = ((time.sleep(0.1), n)[1] for n in itertools.count())
+    with coexist.pipeline(source, same) as results:
+        assert next(results) == 0
+    assert next(source) > 0
+
+    blocked = threading.Event()
+    with pytest.warns(UserWarning, match="still fetching"), coexist.pipeline(iter(blocked.wait, None), same):
+        time.sleep(0.2)
+    blocked.set()
+
+
+def test_a_script_may_end_while_its_source_is_in_torch(script):
+    script("""
+        import torch, coexist
+        source = ((torch.ones(600, 600) @ torch.ones(600, 600)).sum().item() for _ in iter(int, 1))
+        results = coexist.pipeline(source, int, buffer=10_000)
+        next(results)
+    """)
+
+
+def test_closing_a_pipeline_lets_go_of_the_one_that_feeds_it():
+    with coexist.pipeline(coexist.pipeline(itertools.count(), lambda _: os.getpid()), same) as results:
+        pid = next(results)
+    assert support.eventually(lambda: not psutil.pid_exists(pid))
+
+
+def test_a_stage_that_is_stuck_is_the_bottleneck():
+    with coexist.pipeline(range(2), same, lambda _: time.sleep(600)) as results:
+        assert support.eventually(lambda: results.stats()[2].busy > 0.5)
+        assert results.stats().bottleneck.name == results.stats()[2].name
+    assert results.stats() == results.stats()

@@ -141,6 +141,16 @@ def test_causes_groups_and_notes_arrive_with_their_source(worker):
     assert '{}["missing"]' in "".join(traceback.format_exception(info.value))
 
 
+@pytest.mark.parametrize("blank_lines", [0, 31, 5000])
+def test_a_frame_from_a_worker_knows_its_line(worker, blank_lines):
+    names = {}
+    exec("def fail():" + "\n" * (blank_lines + 1) + "    raise ValueError", names)
+    with pytest.raises(ValueError) as info:
+        worker.call(names["fail"])
+    frame, line = list(traceback.walk_tb(info.tb))[-1]
+    assert frame.f_lineno == line == traceback.extract_tb(info.tb)[-1].lineno == blank_lines + 2
+
+
 def test_a_deep_recursion_is_just_an_exception(worker):
     def dive():
         dive()

@@ -475,3 +475,104 @@ def test_what_only_torch_can_hold_reaches_only_torch():
     coexist.task(write_sparse)(channel)
     with pytest.raises(coexist.TransferError, match="to_dense"):
         channel.get()
+
+
+def test_functions_and_classes_bring_the_globals_of_the_moment(script):
+    printed = script("""
+        import coexist
+
+        class Sample:
+            def limit(self): return LIMIT
+
+        def policy(): return LIMIT
+
+        with coexist.Worker("numpy") as worker:
+            for LIMIT in (0, 5):
+                channel = coexist.Channel(3)
+                channel.put(Sample())
+                channel.put(policy)
+                LIMIT += 1
+                channel.put(policy)
+                print(*worker.call(lambda: (channel.get().limit(), channel.get()(), channel.get()())))
+    """)
+    assert printed == "0 0 1\n5 5 6\n"
+
+
+def test_a_class_that_came_with_the_call_keeps_what_setup_assigned(script):
+    script("""
+        import coexist
+        MODEL = None
+
+        class Sample:
+            def score(self): return MODEL
+
+        def load():
+            global MODEL
+            MODEL = "loaded"
+
+        stage = coexist.task(lambda sample: isinstance(sample, Sample) and sample.score(), setup=load)
+        assert list(coexist.pipeline([Sample()], stage)) == ["loaded"]
+    """)
+
+
+@both_modes
+@pytest.mark.parametrize("threaded", ["writer", "reader", "writer reader"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_function_may_use_its_channel_from_a_thread(mode, threaded, order):
+    channel = coexist.Channel(4)
+
+    def run(role, action):
+        with ThreadPoolExecutor() as threads:
+            return threads.submit(action).result() if role in threaded else action()
+
+    def reader():
+        return run("reader", lambda: [(time.sleep(0.02), n)[1] for n in channel])
+
+    functions = [lambda: run("writer", lambda: write(channel, range(10))), reader]
+    assert coexist.launch(*functions[::order], mode=mode)[::order] == (None, list(range(10)))
+
+
+def test_a_reader_with_several_frameworks_keeps_a_tensors_own():
+    def source():
+        import toyflow
+
+        yield toyflow.Tensor([1])
+
+    kinds = coexist.pipeline(source, coexist.task(lambda t: type(t).__name__, framework=("sqlite3", "toyflow")))
+    assert list(kinds) == ["Tensor"]
+
+
+def test_shutting_down_frees_calls_that_wait_for_the_caller_in_other_ways():
+    with coexist.Worker("numpy") as worker:
+        never_written = coexist.Channel()
+        nothing = worker.submit(list, never_written)
+    assert nothing.result() == []
+
+    first, second = coexist.Channel(), coexist.Channel()
+    with coexist.Worker("numpy") as near, coexist.Worker("numpy") as far:
+        near.submit(lambda: write(second, first))
+        relayed = far.submit(list, second)
+        write(first, "ab")
+    assert relayed.result() == ["a", "b"]
+
+    channel = coexist.Channel()
+    with pytest.raises(ZeroDivisionError), coexist.Worker("numpy") as worker:
+        reading = worker.submit(list, worker.create(iter, channel))
+        channel.put(1)
+        channel.put(1 / 0)
+    assert type(reading.exception()) is coexist.RemoteError
+
+
+def test_a_channel_that_its_maker_drops_unwritten_ends(worker):
+    reading = worker.submit(list, coexist.Channel())
+    assert reading.result() == []
+
+
+def test_a_script_exits_though_a_call_waits_for_it(tmp_path):
+    source = """
+        import coexist
+        channel, worker = coexist.Channel(), coexist.Worker()
+        worker.submit(lambda: [channel.put(n) for n in range(100)])
+        raise ValueError(channel.get())
+    """
+    assert "ValueError: 0" in support.python(support.write(tmp_path / "a.py", source), check=False).stderr

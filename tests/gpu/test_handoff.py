@@ -123,6 +123,43 @@ def test_slabs_are_freed_when_either_side_dies(simgpu, victim):
         assert support.eventually(lambda: gpu.used()[0] == expected), gpu.used()
 
 
+def test_slabs_that_a_reader_keeps_count_against_later_channels(simgpu, config_file):
+    gpu = simgpu()
+    config_file("slabs = '64MiB'")
+    with coexist.Worker("cupy") as writer, coexist.Worker("cupy", memory="32MiB") as reader:
+        with pytest.raises(coexist.OutOfMemory):
+            for _ in range(20):
+                channel = coexist.Channel()
+                kept = reader.submit(lambda channel: gpu_work.kept.append(channel.get()), channel)
+                writer.call(lambda channel: channel.put(gpu_work.allocate("cupy", 20)), channel)
+                kept.result()
+        assert gpu.used()[0] <= 2 * 300 + 20 + 32 + 64
+
+
+def test_empty_slabs_make_way_for_larger_tensors(simgpu, config_file):
+    simgpu()
+    config_file("slabs = '64MiB'")
+    tensors, done = coexist.Channel(), coexist.Channel()
+
+    def write():
+        for size in (6, 12, 24, 60):
+            tensors.put(gpu_work.allocate("cupy", size))
+            done.get()
+            tensors.put(None)  # The answer to this returns the tensor's block.
+            done.get()
+
+    def read():
+        kinds = []
+        for _ in range(4):
+            kinds.append(type(tensors.get().data.mem).__name__)
+            done.put(None)
+            tensors.get()
+            done.put(None)
+        return kinds
+
+    assert coexist.launch(*(coexist.task(each, framework="cupy") for each in (write, read)))[1] == ["DLPackMemory"] * 4
+
+
 def test_a_tensor_outlives_its_killed_writer(gpu):
     gpu.needs("cupy")
     channel = coexist.Channel()

@@ -131,7 +131,8 @@ def test_each_failure_in_each_phase(phase, failure, tmp_path):
 
 
 def test_the_report_has_the_stack_with_its_source_and_the_end_of_stderr(script):
-    printed = script("""
+    printed = script(
+        """
         import ctypes, sys, coexist
 
         def crash():
@@ -144,7 +145,8 @@ def test_the_report_has_the_stack_with_its_source_and_the_end_of_stderr(script):
             coexist.launch(crash)
         except coexist.WorkerDied as error:
             print(error)
-    """.replace("\\\\", "\\"))
+    """.replace("\\\\", "\\")
+    )
     assert "in crash\n    ctypes.string_at(0)\n" in printed and "coexist/process" not in printed
     assert printed.endswith("stderr:\n" + "".join(f"  step {n}\n" for n in range(19_991, 20_000)) + "  90%  [31m\n")
 

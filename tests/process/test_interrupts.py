@@ -109,6 +109,19 @@ def test_an_interrupt_that_comes_too_late_hits_no_other_call():
         assert worker.pid == pid
 
 
+def test_the_interrupt_reaches_the_function_among_many_threads():
+    def start_threads():
+        for _ in range(8):
+            threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+
+    with coexist.Worker("numpy", timeout=0.02, setup=start_threads) as worker:
+        pid = worker.pid
+        for _ in range(20):
+            with pytest.raises(TimeoutError):
+                worker.call(time.sleep, 600)
+        assert worker.pid == pid
+
+
 def test_a_setup_that_hangs_times_out_with_its_stack(config_file):
     coexist.launch(coexist.task(int, framework="numpy"))
     config_file("startup = 1")
@@ -131,6 +144,26 @@ def test_ctrl_c_stops_a_warm_workers_calls_and_keeps_its_state(worker, busy, ctr
                 first.result() if way == "result" else worker.call(later.touch)
         assert idle.call(os.getpid) == idle_pid
     assert (tmp_path / "unwound").exists() and kept[1] == "b" and not later.exists()
+
+
+def test_ctrl_c_at_any_moment_of_a_busy_loop_costs_no_state(script):
+    script("""
+        import os, random, signal, sys, numpy as np, coexist
+        random.seed(0)
+        sys.unraisablehook = lambda lost: signal.setitimer(signal.ITIMER_REAL, 1e-4)  # It hit a finaliser.
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+        with coexist.Worker("numpy") as worker:
+            kept, array = worker.create(list, "ab"), np.arange(20_000)
+            for n in range(300):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 4e-3))
+                    while True:
+                        os.environ["TURN"] = str(n)
+                        assert (worker.call(np.negative, array) == -array).all()
+                except KeyboardInterrupt:
+                    pass
+                assert kept[1] == "b" and worker.call(os.getenv, "TURN") == os.getenv("TURN")
+    """)
 
 
 def test_ctrl_c_leaves_another_threads_call_alone(worker, ctrl_c, tmp_path):

@@ -6,7 +6,6 @@ import pty
 import subprocess
 import sys
 
-import coexist
 import support
 
 
@@ -68,5 +67,7 @@ def test_a_terminal_stays_a_terminal_and_keeps_the_order_of_both_streams():
 
 
 def test_a_caller_may_have_no_streams():
-    source = "import os, coexist; [os.close(fd) for fd in (0, 1, 2)]; assert coexist.launch(lambda: print(1) or 2) == (2,)"
+    source = (
+        "import os, coexist; [os.close(fd) for fd in (0, 1, 2)]; assert coexist.launch(lambda: print(1) or 2) == (2,)"
+    )
     support.python("-c", source)

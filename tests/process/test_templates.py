@@ -1,9 +1,7 @@
 import os
 import signal
-import subprocess
 import sys
 
-import psutil
 import pytest
 
 import coexist
@@ -39,13 +37,17 @@ def test_an_import_that_fails_is_shown():
 
 
 def test_an_import_that_crashes_is_shown():
-    with pytest.raises(coexist.WorkerDied, match=r"(?s)imports toyflow was killed by SIGABRT.*os.abort.*no kernel image"):
+    with pytest.raises(
+        coexist.WorkerDied, match=r"(?s)imports toyflow was killed by SIGABRT.*os.abort.*no kernel image"
+    ):
         coexist.task(origin, env={"TOYFLOW_FLAVOUR": "crashing"})()
 
 
 def test_an_import_that_hangs_times_out_with_its_stack(config_file):
     config_file("startup = 5")
-    with pytest.raises(TimeoutError, match=r"(?s)Importing toyflow took more than 5 .*`startup`.*sleep\(600\)") as caught:
+    with pytest.raises(
+        TimeoutError, match=r"(?s)Importing toyflow took more than 5 .*`startup`.*sleep\(600\)"
+    ) as caught:
         coexist.task(origin, env={"TOYFLOW_FLAVOUR": "hanging"})()
     assert "importlib" not in str(caught.value)
 

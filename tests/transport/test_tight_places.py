@@ -1,8 +1,8 @@
-import concurrent.futures
 import multiprocessing
 import subprocess
 import sys
 import textwrap
+from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import pytest
@@ -21,7 +21,8 @@ def test_a_64_mb_dev_shm_is_no_limit():
 
     usual = run("""
         from multiprocessing.shared_memory import SharedMemory
-        SharedMemory(create=True, size=200 << 20).buf[:] = bytes(200 << 20)
+        segment = SharedMemory(create=True, size=200 << 20)
+        segment.buf[:] = bytes(200 << 20)
     """)
     assert usual.returncode == -7, usual.stderr  # SIGBUS.
     ours = run("""
@@ -49,7 +50,7 @@ def test_256_descriptors_hold_thousands_of_arrays_from_hundreds_of_processes(scr
 
 def test_running_out_of_descriptors_is_an_error_that_costs_none(script):
     script("""
-        import os, resource, coexist, support
+        import gc, resource, coexist, support
         for _ in coexist.pipeline([1], abs): pass
         in_use = len(support.descriptors())
         for spare in range(1, 60):
@@ -59,7 +60,8 @@ def test_running_out_of_descriptors_is_an_error_that_costs_none(script):
             except (OSError, coexist.Error) as error:
                 assert "open files" in str(error) or "ulimit" in str(error), repr(error)
             resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-            assert support.eventually(lambda: len(support.descriptors()) <= in_use), (spare, support.descriptors())
+            settled = lambda: (gc.collect(), len(support.descriptors()) <= in_use)[1]
+            assert support.eventually(settled), (spare, support.descriptors())
         assert list(coexist.pipeline([-1], abs)) == [1]
     """)
 
@@ -135,8 +137,8 @@ def test_many_threads_call_launch_and_fork_at_once(worker):
         ]
         return (ways[n % 4]() == -n).all()
 
-    with concurrent.futures.ThreadPoolExecutor(32) as threads:
-        assert all(threads.map(job, range(96)))
+    with ThreadPool(32) as threads:
+        assert all(threads.map(job, range(96), 1))
 
 
 def test_a_value_too_large_for_memory_is_refused_in_every_direction(worker):

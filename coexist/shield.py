@@ -1,0 +1,60 @@
+"""Holds Ctrl-C back while a message is half sent or half read, which would cost the connection and its worker."""
+
+import signal
+import threading
+from typing import Any
+
+# `signal`'s own wrappers spend microseconds on enums, at every call.
+_native: Any = signal._signal  # type: ignore[attr-defined]
+
+_active: "Up | None" = None
+
+
+class Up:
+    """The signal is passed on when this ends or is let down. A second one gets through at once."""
+
+    def __init__(self) -> None:
+        self.outer: Any = None
+        self.is_down = self.is_pending = False
+
+    def __enter__(self) -> None:
+        global _active
+        if _on_main_thread() and callable(outer := _native.getsignal(signal.SIGINT)):
+            self.outer, self._around = outer, _active
+            _native.signal(signal.SIGINT, self._on_signal)
+            _active = self
+
+    def __exit__(self, *_: object) -> None:
+        global _active
+        if self.outer is not None:
+            _active = self._around
+            _native.signal(signal.SIGINT, self.outer)
+            self.pass_on()
+
+    def pass_on(self) -> None:
+        if self.is_pending:
+            self.is_pending = False
+            self.outer(signal.SIGINT, None)
+
+    def _on_signal(self, *_: object) -> None:
+        is_second, self.is_pending = self.is_pending, True
+        if is_second or self.is_down:
+            self.pass_on()
+
+
+class Down:
+    """For a wait inside `Up`."""
+
+    def __enter__(self) -> None:
+        self._shield = _active if _on_main_thread() else None
+        if self._shield is not None:
+            self._shield.is_down = True
+            self._shield.pass_on()
+
+    def __exit__(self, *_: object) -> None:
+        if self._shield is not None:
+            self._shield.is_down = False
+
+
+def _on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
