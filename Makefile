@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 REPORT ?= build/gpu-check/report.json
-GPU_CHECK_NEEDS := cloudpickle nvidia-ml-py platformdirs psutil pytest pytest-timeout
+GPU_CHECK_NEEDS := cloudpickle nvidia-ml-py platformdirs psutil pytest pytest-timeout rich typer
 OFFLINE_INSTALL = $(PYTHON) -m pip install --quiet --no-index --find-links build/wheels --target build/gpu-check/site
 
 .PHONY: demo test lint simgpu gpu-check gpu-wheels clean

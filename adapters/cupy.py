@@ -20,6 +20,11 @@ class CuPy(Adapter):
     name = "cupy"
     modules = ("cupy", "cupyx", "cupy_backends")
     import_variables = ("CUPY_",)
+    install_hint = "pip install cupy-cuda13x, or cupy-cuda12x"
+
+    def cuda_build(self) -> str:
+        version = sys.modules["cupy"].cuda.driver.get_build_version()
+        return f"{version // 1000}.{version % 1000 // 10}"
 
     def started(self) -> bool:
         return driver.has_started()

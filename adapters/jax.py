@@ -1,6 +1,7 @@
 """JAX."""
 
 import enum
+import importlib.util
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +22,11 @@ class Jax(Adapter):
     modules = ("jax", "jaxlib")
     libraries = ("equinox", "flax", "haiku", "optax")
     import_variables = ("JAX_", "XLA_", "TF_CPP_")
+    install_hint = "pip install 'jax[cuda13]', or 'jax[cuda12]'"
     immutable = preallocates = True
+
+    def cuda_build(self) -> str:
+        return next((major for major in ("13", "12") if importlib.util.find_spec(f"jax_cuda{major}_plugin")), "")
 
     def started(self) -> bool:
         return bool(sys.modules["jax._src.xla_bridge"].backends_are_initialized())

@@ -30,10 +30,15 @@ class TensorFlow(Adapter):
     libraries = ("tensorflow_datasets", "tensorflow_hub", "tensorflow_text")
     # Importing it imports Keras, and JAX where that is installed.
     import_variables = ("TF_", "XLA_", "KERAS_", "JAX_", "AUTOGRAPH_", "PROTOCOL_BUFFERS_")
+    install_hint = "pip install 'tensorflow[and-cuda]', in an environment with no CUDA build of torch"
     immutable = preallocates = needs_primary_context = True
 
     def __init__(self) -> None:
         self._limits: list[int | None] = []
+
+    def cuda_build(self) -> str:
+        tf = sys.modules["tensorflow"]
+        return str(tf.sysconfig.get_build_info().get("cuda_version", "yes")) if tf.test.is_built_with_cuda() else ""
 
     def started(self) -> bool:
         return bool(self.too_late(None))

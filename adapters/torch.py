@@ -52,6 +52,10 @@ class Torch(Adapter):
         *("timm", "torchaudio", "torchvision", "transformers"),
     )
     import_variables = ("TORCH", "PYTORCH_", "ATEN_")
+    install_hint = "pip install --force-reinstall torch"
+
+    def cuda_build(self) -> str:
+        return str(sys.modules["torch"].version.cuda or "")
 
     def started(self) -> bool:
         return bool(sys.modules["torch"].cuda.is_initialized())

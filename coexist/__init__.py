@@ -3,6 +3,7 @@
 from coexist.api.launch import launch, plan
 from coexist.api.partition import partition
 from coexist.api.pipeline import pipeline
+from coexist.api.status import status
 from coexist.api.task import task
 from coexist.api.worker import Worker
 from coexist.channels.channel import Channel
@@ -34,5 +35,6 @@ __all__ = [
     "partition",
     "pipeline",
     "plan",
+    "status",
     "task",
 ]

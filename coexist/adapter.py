@@ -46,6 +46,8 @@ class Adapter:
     libraries: tuple[str, ...] = ()
     #: Prefixes of the environment variables that it reads while it is imported.
     import_variables: tuple[str, ...] = ()
+    #: How to install its CUDA build, for `coexist doctor`.
+    install_hint = "see its own instructions"
     #: Whether its tensors promise never to change.
     immutable = False
     #: Whether it takes its memory at once and keeps it. Such a one has `allow_growth`, and as a guest uses the CPU.
@@ -90,7 +92,10 @@ class Adapter:
         return ""
 
     def limit(self, grant: Grant | None) -> None:
-        """Put the grant in force, with no CUDA context if that is possible. Overriding this promises a cap."""
+        """Put the grant in force, with no CUDA context if that is possible. Overriding this promises a cap.
+
+        Unless the framework `preallocates`, it may be called again with another cap, on any thread.
+        """
 
     def hide_gpu(self) -> None:
         """Beyond `limit(None)`, make code that asks whether there is a GPU choose the CPU."""
@@ -102,6 +107,10 @@ class Adapter:
     def reaches_gpu(self) -> bool | None:
         """None if it cannot be told yet without making a context."""
         return None
+
+    def cuda_build(self) -> str:
+        """The version of CUDA that the imported framework was built for, "yes" if it does not say, or empty."""
+        return ""
 
     def holds_gpu(self) -> bool:
         """Whether it has started on a GPU in this process."""

@@ -38,8 +38,8 @@ class Config:
     startup: float = 600.0
     grace: float = 2.0
     tables: dict[str, Options] = dataclasses.field(default_factory=dict)
-    #: Where each table's `python` was set, for the error if it is missing.
-    python_sources: dict[str, str] = dataclasses.field(default_factory=dict)
+    #: The file and key that set each value, by a name such as `wait` or `torch.memory`.
+    sources: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
 
 def load() -> Config:
@@ -64,11 +64,15 @@ def find_interpreter(python: str, source: str) -> str:
     raise ConfigError(f"{source}: there is no interpreter at {python!r}. Give the path of an environment's bin/python.")
 
 
-def _files() -> list[tuple[str, bool]]:
+def user_file() -> str:
     import platformdirs
 
+    return os.path.join(platformdirs.user_config_dir("coexist"), "config.toml")
+
+
+def _files() -> list[tuple[str, bool]]:
     files = [(SYSTEM_FILE, False)]
-    own = os.path.join(platformdirs.user_config_dir("coexist"), "config.toml")
+    own = user_file()
     if os.path.isabs(own):  # Never from the current folder, since a file can name a program to run.
         files.append((own, False))
     if named := os.environ.get("COEXIST_CONFIG"):
@@ -90,6 +94,7 @@ class _File:
         for key, value in entries.items():
             if key in _SETTINGS:
                 setattr(config, key, parse_named(_dotted(*place, key), _SETTINGS[key], _text(value, *place, key)))
+                config.sources[key] = self._source(*place, key)
             else:
                 frameworks.append(framework := _framework(key, value, place))
                 if frameworks.count(framework) > 1:
@@ -114,11 +119,14 @@ class _File:
                 raise ConfigError(f"`allow_growth`: {framework} always grows as needed. Remove it.")
         except ConfigError as error:
             raise ConfigError(f"in [{_dotted(*place)}], {error}") from None
-        if options.python is not None:
-            config.python_sources[framework] = f"{self._path}: `{_dotted(*place, 'python')}`"
-            if os.sep in options.python:
-                options = dataclasses.replace(options, python=os.path.join(os.path.dirname(self._path), options.python))
+        for keys in [*((key,) for key in given), *(("env", name) for name in options.env or ())]:
+            config.sources[".".join([framework, *keys])] = self._source(*place, *keys)
+        if options.python is not None and os.sep in options.python:
+            options = dataclasses.replace(options, python=os.path.join(os.path.dirname(self._path), options.python))
         config.tables[framework] = options.over(config.tables.get(framework, Options()))
+
+    def _source(self, *keys: str) -> str:
+        return f"{self._path}: `{_dotted(*keys)}`"
 
 
 def _normalised(table: Mapping[str, Any], place: tuple[str, ...]) -> dict[str, Any]:

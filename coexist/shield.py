@@ -28,7 +28,8 @@ class Up:
         global _active
         if self.outer is not None:
             _active = self._around
-            _native.signal(signal.SIGINT, self.outer)
+            if _native.getsignal(signal.SIGINT) == self._on_signal:  # The outer handler may have put in another.
+                _native.signal(signal.SIGINT, self.outer)
             self.pass_on()
 
     def pass_on(self) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 import coexist
 import support
+from coexist import ledger
 
 
 def pytest_addoption(parser):
@@ -29,6 +30,14 @@ def pytest_configure(config):
         settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def state_dir(tmp_path_factory, monkeypatch):
+    """Each test is a host of its own."""
+    folder = tmp_path_factory.mktemp("host") / "ledger"
+    monkeypatch.setenv("COEXIST_STATE_DIR", str(folder))
+    return folder
+
+
 @pytest.fixture
 def config_file(tmp_path, monkeypatch):
     """Writes the file that COEXIST_CONFIG names."""
@@ -43,7 +52,7 @@ def config_file(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def nothing_left_behind():
+def nothing_left_behind(state_dir):
     before = support.holdings()
 
     def clean():
@@ -51,6 +60,7 @@ def nothing_left_behind():
 
     yield
     assert support.eventually(clean, 5), support.holdings() - before
+    assert support.eventually(lambda: not ledger.scan(), 5), ledger.scan()
 
 
 @pytest.fixture

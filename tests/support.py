@@ -100,6 +100,13 @@ def python(*arguments, env=None, check=True, **options):
     return done
 
 
+def needs(privilege, has_it):
+    """A test that needs more than a developer may have. CI must have it."""
+    if not has_it:
+        assert not os.environ.get("CI"), f"This needs {privilege}."
+        __import__("pytest").skip(f"needs {privilege}")
+
+
 def write(path, source):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(source))

@@ -28,6 +28,11 @@ def test_the_manuals_examples_run(script, page, printed):
     assert printed in script("\n".join(examples))
 
 
+def test_the_documented_adapter_is_the_one_that_is_tested():
+    [example] = re.findall(r"```python\n(.*?)```", (support.ROOT / "docs/adapters.md").read_text(), re.DOTALL)
+    assert example == (support.TESTS / "toyflow/toyflow_adapter.py").read_text()
+
+
 def test_the_documented_config_file_is_valid(config_file):
     [example] = re.findall(r"```toml\n(.*?)```", (support.ROOT / "docs/config.md").read_text(), re.DOTALL)
     config_file(example)

@@ -23,7 +23,7 @@ except coexist.ConfigError as error:
 
 def test_the_public_names():
     assert set(coexist.__all__) == {
-        *("launch", "task", "Worker", "convert", "empty", "partition", "plan", "Channel", "pipeline"),
+        *("launch", "task", "Worker", "convert", "empty", "partition", "plan", "Channel", "pipeline", "status"),
         *("Error", "WorkerDied", "OutOfMemory", "BudgetError", "ConfigError", "TransferError", "RemoteError"),
     }
     for name in coexist.__all__:
@@ -82,6 +82,7 @@ def test_it_installs_and_runs_with_no_framework(tmp_path, source):
         [target] = tmp_path.glob("*.whl")
         listing = run(sys.executable, "-m", "zipfile", "-l", target)
         assert "coexist/py.typed" in listing and "LICENSE" in listing and "tests/" not in listing
+        assert "coexist/cli/site/sitecustomize.py" in listing
     else:
         run("git", "init", "-q", cwd=copy)
         run("git", "add", ".", cwd=copy)
@@ -91,3 +92,4 @@ def test_it_installs_and_runs_with_no_framework(tmp_path, source):
     run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "-q", target)
     shutil.rmtree(copy)
     assert "torch is not installed" in run(tmp_path / "env/bin/python", "-c", USE)
+    assert run(tmp_path / "env/bin/coexist", "--version").startswith("coexist ")

@@ -37,7 +37,13 @@ def allowance_of(booking: Booking, config: Config) -> Allowance | None:
             if isinstance(table.memory, Budget):
                 grants[framework] = grant_of(framework, table.memory, placement.gpus, config)
     required = frozenset(name for name, budgets in request.budgets.items() if budgets or request.device is not None)
-    return Allowance(booking.variables, tuple(gpu.uuid for gpu in placement.gpus), grants, required)
+    adjustable = frozenset(
+        name
+        for name in grants
+        if not request.has_budget and not config.tables.get(name, Options()).memory
+        if registry.is_cappable(name) and not registry.adapter_for(name).preallocates
+    )
+    return Allowance(booking.variables, tuple(gpu.uuid for gpu in placement.gpus), grants, required, adjustable)
 
 
 def out_of_memory(what: str, framework: str, booking: Booking, grant: Grant, config: Config) -> OutOfMemory:

@@ -6,11 +6,13 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, cast
 
 from coexist.api.runner import Job, Runner
 from coexist.channels import tickets
+from coexist.process import handle
 
 _queues: weakref.WeakSet["Calls"] = weakref.WeakSet()
 
@@ -24,16 +26,20 @@ class Call(Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         try:
-            self.exception(timeout)
+            if (error := self.exception(timeout)) is not None:  # `Future` would pass over one that is falsy.
+                raise error
             return super().result()
         finally:
-            del self  # The exception refers to this frame.
+            self = error = None  # type: ignore[assignment]  # The exception refers to this frame.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        calls = self._calls()
+        if calls and not self.done():
+            calls.refuse_to_reenter()
         try:
             return super().exception(timeout)
         except KeyboardInterrupt:
-            if calls := self._calls():
+            if calls:
                 calls.stop(threading.current_thread())
             raise
 
@@ -52,6 +58,18 @@ class Calls:
     def in_callback(self) -> bool:
         """Whether this is the queue's own thread, which must not wait for itself."""
         return hasattr(self._in_queue_thread, "here")
+
+    @property
+    def in_call(self) -> bool:
+        """Whether this thread is in the middle of a call, and so has come here by a signal handler or a finaliser."""
+        return self._runner.thread == threading.get_ident()
+
+    def refuse_to_reenter(self) -> None:
+        if self.in_call:
+            raise RuntimeError(
+                "A signal handler or a finaliser cannot wait for a worker while its thread is in a call of that "
+                "worker. Set a flag there and make the call afterwards, or `submit` it."
+            )
 
     def must_queue(self) -> bool:
         # Going through the queue's thread costs more than the call itself, so do it only to keep the order.
@@ -77,14 +95,17 @@ class Calls:
         """Cancel the calls of that thread, or of all. Interrupt the one that runs, and kill it if it goes on."""
         chosen = [(call, job) for call, job in list(self._pending.items()) if thread in (None, call.thread)]
         deadline = time.monotonic() + self._runner.patience.grace
-        for call, job in [(call, job) for call, job in reversed(chosen) if not call.cancel()]:
-            try:
-                while not call.done() and time.monotonic() < deadline:
-                    self._runner.interrupt(job)
-                    wait([call], 0.05)
-            finally:  # Also at a second Ctrl-C.
-                self._runner.kill(job)
-                wait([call], 1)
+        begun = [(call, job) for call, job in reversed(chosen) if not call.cancel()]
+        if thread is None and (direct := self._runner.running):
+            self._stop(direct, lambda: self._runner.running is not direct, deadline)
+        for call, job in begun:
+            self._stop(job, call.done, deadline)
+
+    def _stop(self, job: Job, has_ended: Callable[[], bool], deadline: float) -> None:
+        try:
+            _repeat(lambda: self._runner.interrupt(job), has_ended, deadline)
+        finally:  # Also at a second Ctrl-C.
+            _repeat(lambda: self._runner.kill(job), has_ended, time.monotonic() + 1)
 
     def finish(self, error: BaseException | None) -> None:
         """Wait for the queue. `error` is what made this thread give up on the worker, if anything did."""
@@ -119,6 +140,12 @@ class Calls:
                 call.set_result(result)
 
 
+def _repeat(action: Callable[[], None], has_ended: Callable[[], bool], deadline: float) -> None:
+    while not has_ended() and time.monotonic() < deadline:
+        action()
+        time.sleep(0.005)
+
+
 def _before_threads_are_joined() -> None:
     """At exit a queue is worked off, as any executor's is. But not after Ctrl-C, nor while it waits for this thread."""
     error = getattr(sys, "last_value", None)
@@ -128,6 +155,8 @@ def _before_threads_are_joined() -> None:
         elif calls._pending:
             with calls._standing_aside(error):
                 wait(list(calls._pending))
+    if isinstance(error, KeyboardInterrupt):
+        handle.interrupt_all()  # Those that other threads launched.
 
 
 if hasattr(os, "register_at_fork"):

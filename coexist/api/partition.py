@@ -36,10 +36,10 @@ def partition(**budgets: str | float) -> None:
         }
         for name, grant in grants.items():
             _check_in_time(name, grant)
-        request = Request("this program", {n: (b,) for n, b in (_budgets | changed).items() if b}, device=(0,))
-        booking = bookings.book_here(request, settings, survey, replacing=_booking)
+        request = Request(bookings.HERE, {n: (b,) for n, b in (_budgets | changed).items() if b}, device=(0,))
+        booking = bookings.book_here(request, settings, replacing=_booking)
         try:
-            remarks = enforcer.impose(grants, hide=True)
+            remarks = [*enforcer.impose(grants, hide=True), *filter(None, [booking.trouble])]
         except BaseException:
             booking.release()
             raise

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import math
 import os
@@ -12,16 +13,16 @@ from typing import Any, NamedTuple
 
 from coexist import registry, shield
 from coexist.api import allowances, remarks
-from coexist.broker import bookings, requests
+from coexist.broker import bookings, requests, watchdog
 from coexist.capture import failures, frameworks, parcels, settings
 from coexist.capture.pickler import Reducers
 from coexist.channels import tickets
 from coexist.config import Config
-from coexist.errors import WorkerDied
+from coexist.errors import OutOfMemory, WorkerDied
 from coexist.options import Options
-from coexist.process import enforcer, interpreters, relay, threads
-from coexist.process.handle import Patience, Process, Watch, too_slow_to_start
-from coexist.process.messages import Allowance, Lane, Reply, Request
+from coexist.process import enforcer, interpreters, threads
+from coexist.process.handle import EXIT_SECONDS, Patience, Process, Watch, too_slow_to_start
+from coexist.process.messages import Allowance, Lane, Request
 from coexist.sizes import format_size
 from coexist.transport.link import Message, Parcel
 from coexist.transport.pool import Pool
@@ -89,9 +90,14 @@ class Runner:
         self._warned: set[str] = set()
         self._calls = 0
         self._queue = os.urandom(8)
-        self._running: Job | None = None
+        self.running: Job | None = None
+        #: The identity of the thread that runs it.
+        self.thread: int | None = None
         self._switching = threading.Lock()
-        self._is_spent = False
+        self._is_spent = self._is_unwanted = self._has_state = False
+        self._ward: watchdog.Ward | None = None
+        #: Why the watchdog stopped the process, until the user has been told.
+        self._verdicts: list[str] = []
 
     def decide(self, *roots: Any, built: Any = None) -> None:
         """Take the frameworks that these use, unless the worker has some."""
@@ -136,17 +142,21 @@ class Runner:
             self.end_process()
         if self.process is None:
             if self.booking is None:
-                plan, [self.booking] = bookings.book([self.request], self._config, "isolate")
+                plan, [self.booking] = bookings.book(
+                    [self.request], self._config, "isolate", lambda: not self._is_unwanted
+                )
                 self._warn_once(plan.warnings)
             self._allowance = allowances.allowance_of(self.booking, self._config)
             imports = tuple(name for name in self.frameworks if name != registry.NUMPY)
             environment = environment or self._settings(())["environment"]
-            self.process = Process(imports, environment, self.request.python, self.patience)
+            if self.booking.placement.gpus and not all(map(registry.is_cappable, self.request.budgets)):
+                environment = interpreters.with_cuda_wheels(environment, self.request.python)
+            self.process = Process(imports, environment, self.request.python, self.patience, self.booking.record)
             self._applied, self._calls, self._is_spent = {}, 0, False
         return self.process
 
     def run(self, job: Job) -> Any:
-        outer, self._running = self._running, job
+        self.running, self.thread, self._is_unwanted = job, threading.get_ident(), False
         warm = self.process if self._calls else None
         try:
             try:
@@ -155,27 +165,39 @@ class Runner:
                 if not (warm and warm.died_idle):
                     raise
             return self._run(job)
+        except WorkerDied:
+            if not self._verdicts:
+                raise
+            others = self.booking.describe_others() if self.booking else ""
+            raise OutOfMemory(f"The watchdog stopped {job.what}, because {self._verdicts.pop()} {others}") from None
         finally:
             with self._switching:
-                self._running = outer
+                self.running = self.thread = None
             job.discard()
 
     def interrupt(self, job: Job) -> None:
         """If that job is running. It may be between two steps, so go on until it has ended. Does not wait."""
         with self._switching:
-            if self._running is job and (process := self.process):
+            self._is_unwanted |= self.running is job  # It may be waiting for memory.
+            if self.running is job and (process := self.process):
                 process.interrupt()
 
     def kill(self, job: Job) -> None:
         """As `interrupt`."""
         with self._switching:
-            if self._running is job and (process := self.process):
+            if self.running is job and (process := self.process):
                 process.kill()
 
     def end_process(self) -> None:
         if process := self.process:
             process.end()
             self.process = None
+            watchdog.dismiss(self._ward)
+            if process.overstayed:
+                self.warn(
+                    f"The worker for {self.request.name} was killed, because its threads or exit handlers were "
+                    f"still at work after {EXIT_SECONDS:g} seconds. Wait for them inside the function."
+                )
 
     def close(self) -> None:
         try:
@@ -187,6 +209,8 @@ class Runner:
 
     def _run(self, job: Job) -> Any:
         process = self.start(job.settings["environment"])
+        if self._verdicts and process.pid is None:
+            self.warn(f"The watchdog stopped the worker between two calls, because {self._verdicts.pop()}")
         if not self._applied and (self.options.setup or self._allowance):
             self._set_up(process, job)
         watch, timeout = job.watch, self.request.timeout
@@ -196,7 +220,7 @@ class Runner:
             return self._exchange(process, job, watch)
         finally:
             self._calls += 1
-            if self._calls == self._lifespan.calls or self._is_spent or process.ended:
+            if self._calls == self._lifespan.calls or self._is_spent or process.ended or self._has_outgrown(process):
                 self.end_process()
 
     def _set_up(self, process: Process, first: Job) -> None:
@@ -205,10 +229,20 @@ class Runner:
         watch = threads.countdown(limit, lambda: TimeoutError(f"Setting up {first.what} {too_slow_to_start(limit)}"))
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.end_process)
+            self._put_under_watch(process)
             setup = self.prepare(run_setup, [self.options.setup], what="setup", keeps=True, shown=1)
             on_failure.callback(setup.discard)
             self._exchange(process, setup._replace(settings=first.settings, context=first.context), watch)
             on_failure.pop_all()
+
+    def _put_under_watch(self, process: Process) -> None:
+        def stop(reason: str) -> None:
+            self._verdicts.append(reason)
+            process.kill()
+
+        assert self.booking is not None
+        self.booking.amend(pid=process.wait_until_started())
+        self._ward = watchdog.watch(self.booking, self._config, watchdog.Orders(stop, process.recap))
 
     def _request(self, name: str) -> requests.Request:
         request = requests.make(name, self.frameworks, self.options, self._config)
@@ -241,7 +275,7 @@ class Runner:
             job.keeps,
             job.lanes,
             stubs,
-            relay.before_call(),
+            process.streams.before_call(),
         )
         wires = [ticket.wire for ticket in job.tickets]
         return process.exchange(request, job.parcels, wires, job.what, watch, job.context)
@@ -251,32 +285,34 @@ class Runner:
         with shield.Up():
             reply, packed, _ = self._send(process, job, watch)
         job.discard()
-        self.booking.pid = process.pid
         self.frameworks = self.frameworks or reply.frameworks
-        self._is_spent = bool(reply.poison) or self._has_outgrown(process, reply)
+        self._is_spent = bool(reply.poison)
+        self._has_state = reply.has_state
         broken = reply.poison and f"{reply.poison} has broken the worker's CUDA context, so its process is replaced."
         self._warn_once([*reply.warnings, *([broken] if broken and reply.failure is None else [])])
         if reply.failure is None:
             return parcels.unpack(packed[0], f"{job.what}'s result")
         if reply.out_of_memory and self._allowance:
             grant = self._allowance.grants[reply.out_of_memory]
+            if self._ward and reply.out_of_memory in self._allowance.adjustable:
+                grant = dataclasses.replace(grant, caps=self._ward.caps if self._ward.is_capped else None)
             raise allowances.out_of_memory(
                 job.what, reply.out_of_memory, self.booking, grant, self._config
             ) from failures.unpack(reply.failure, packed)
         raise failures.with_note(failures.unpack(reply.failure, packed), broken)
 
-    def _has_outgrown(self, process: Process, reply: Reply) -> bool:
+    def _has_outgrown(self, process: Process) -> bool:
         most = self._lifespan.host_memory
         if most is None or process.host_memory() <= most:
             return False
-        if reply.has_state:
+        if self._has_state:
             self._warn_once(
                 [
                     f"The worker has grown past max_host_memory={format_size(most)}, but its process is kept for "
                     "as long as it holds objects from `create`, or channels. Drop their proxies."
                 ]
             )
-        return not reply.has_state
+        return not self._has_state
 
     def _warn_once(self, messages: Sequence[str]) -> None:
         for message in messages:

@@ -44,7 +44,7 @@ def class_in(stage: Any) -> type | None:
 
 
 def run_source(source: Callable[[], Any], outbox: Channel, meter: Array, refusal: str) -> None:
-    with _metered(meter) as own:
+    with _Metered(meter) as own:
         made = source()
         try:
             items = iter(made)
@@ -57,23 +57,27 @@ def run_source(source: Callable[[], Any], outbox: Channel, meter: Array, refusal
 
 
 def run_iterable(items: Iterator[Any], outbox: Channel, meter: Array) -> None:
-    with _metered(meter) as own, outbox:
+    with _Metered(meter) as own, outbox:
         _pump(lambda _: next(items, _NO_MORE), None, outbox, own, "the source is read in the caller")
 
 
 def run_stage(stage: Callable[..., Any], inbox: Channel, outbox: Channel, meter: Array, refusal: str) -> None:
-    with _metered(meter) as own:
+    with _Metered(meter) as own:
         _pump(stage() if class_in(stage) else stage, inbox, outbox, own, refusal)
 
 
-@contextlib.contextmanager
-def _metered(memory: Array) -> Iterator[Meter]:
-    meter = Meter.from_buffer(memory.data)
-    try:
-        yield meter
-    except BaseException:
-        meter.has_failed = True
-        raise
+class _Metered:
+    """No generator, since `contextmanager` assigns to the exception, which a frozen dataclass forbids."""
+
+    def __init__(self, memory: Array) -> None:
+        self._meter = Meter.from_buffer(memory.data)
+
+    def __enter__(self) -> Meter:
+        return self._meter
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is not None:
+            self._meter.has_failed = True
 
 
 def _pump(work: Callable[[Any], Any], inbox: Channel | None, outbox: Channel, meter: Meter, refusal: str) -> None:

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from coexist import config
@@ -46,7 +46,7 @@ class Team:
     def __init__(self, members: Sequence[Member], settings: Config, chained: bool = False) -> None:
         self.remarks: list[str] = []
         self._grace = settings.grace
-        self._threads: list[threading.Thread] = []
+        self._started = 0
         with contextlib.ExitStack() as cleanup:
             self.plan, booked = bookings.book([each.runner.request for each in members], settings, settings.mode)
             for booking in booked:
@@ -70,9 +70,8 @@ class Team:
             self.outcomes: list[Future[Any]] = [Future() for _ in jobs]
             cleanup.callback(self._stop, jobs)
             for work in zip(self._runners, jobs, self.outcomes, strict=True):
-                thread = threading.Thread(target=_run, args=work, name="coexist-launch", daemon=True)
-                thread.start()
-                self._threads.append(thread)
+                threading.Thread(target=_run, args=work, name="coexist-launch", daemon=True).start()
+                self._started += 1
             self._cleanup = cleanup.pop_all()
 
     def close(self, cause: BaseException | None = None) -> None:
@@ -95,10 +94,12 @@ class Team:
             self._repeat(Runner.kill, jobs, math.inf)
 
     def _repeat(self, action: Callable[[Runner, Job], None], jobs: list[Job], deadline: float) -> None:
-        while (running := [thread for thread in self._threads if thread.is_alive()]) and time.monotonic() < deadline:
+        # Not `Thread.join`, which takes a thread for finished once Ctrl-C has interrupted it.
+        started = self.outcomes[: self._started]
+        while not all(outcome.done() for outcome in started) and time.monotonic() < deadline:
             for runner, job in zip(self._runners, jobs, strict=True):
                 action(runner, job)
-            running[0].join(0.02)
+            wait(started, 0.02)
 
 
 def _run(runner: Runner, job: Job, outcome: Future[Any]) -> None:

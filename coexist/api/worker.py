@@ -118,6 +118,7 @@ class Worker(Executor):
         return self._call(self._runner.prepare(held.apply, args, kwargs, what=what, shown=4))
 
     def _call(self, job: Job) -> Any:
+        self._calls.refuse_to_reenter()
         if self._calls.must_queue():
             return self._calls.submit(job, self).result()
         with self._calls.turn:
@@ -130,14 +131,14 @@ class Worker(Executor):
         self._closed = True
         if cancel_futures:
             self._calls.cancel_queued()
-        if wait and not self._calls.in_callback:
+        if wait and not (self._calls.in_callback or self._calls.in_call):
             self._close(error)
         else:
             threading.Thread(target=self._close, args=(None,), name="coexist-shutdown").start()
 
     def _close(self, error: BaseException | None) -> None:
         try:
-            if isinstance(error, KeyboardInterrupt):
+            if _is_ctrl_c(error):
                 self._calls.stop()
             self._calls.finish(error)
         finally:
@@ -161,6 +162,12 @@ class Worker(Executor):
             raise RuntimeError("This worker has been shut down. Make a new one.")
         if os.getpid() != self._owner_pid:
             raise RuntimeError("This worker belongs to the parent of this process. Make a new one after a fork.")
+
+
+def _is_ctrl_c(error: BaseException | None) -> bool:
+    """`asyncio.run` turns it into a cancellation, and a script may turn it into an exit."""
+    cancelled = type(error).__module__.startswith("asyncio") and not isinstance(error, Exception)
+    return cancelled or isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt)
 
 
 def _close_in_background(runner: Runner) -> None:

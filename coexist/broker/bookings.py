@@ -1,114 +1,230 @@
-"""The GPU memory that this program's live workers have been promised."""
+"""This program's reservations: making them, after a wait if need be, and keeping them in the host's ledger.
 
+No lock decides who gets memory. A program writes its entries and reads the ledger again; if another's has appeared
+meanwhile, it withdraws and starts over. Of two that collide, at least one sees the other.
+"""
+
+import atexit
+import contextlib
 import dataclasses
+import logging
 import os
+import random
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from coexist import driver, registry
-from coexist.broker import devices, planner
+from coexist import driver, ledger, registry
+from coexist.broker import devices, entries
 from coexist.broker.devices import Survey
+from coexist.broker.entries import Entry
+from coexist.broker.host import Host, MustWait
 from coexist.broker.packer import slabs_that_fit
 from coexist.broker.plans import Placement, Plan
-from coexist.broker.requests import UNDECIDED, Request
-from coexist.broker.rooms import Room, Tenant, describe_holders
+from coexist.broker.requests import Request
+from coexist.broker.rooms import Room, describe_holders
 from coexist.config import Config
 from coexist.errors import BudgetError
 
+#: The name of the request that `partition` makes.
+HERE = "this program"
+
+_POLL_SECONDS = 0.1
+
 _lock = threading.RLock()
 _live: set["Booking"] = set()
+_jitter = random.SystemRandom()  # The script's own generator must not advance.
 
 
-@dataclasses.dataclass(eq=False)
-class Booking:
-    """A placement that later plans respect until it is released."""
+class Filed:
+    """An entry of this program's, with its file if the ledger can be used."""
 
-    placement: Placement
-    #: What hides the other GPUs from the process. None on a machine that has none.
-    variables: dict[str, str] | None
-    pid: int | None = None
+    def __init__(self, entry: Entry) -> None:
+        self.record: ledger.Record | None = None
+        self.trouble = ""
+        try:
+            self.record = ledger.Record(entry.dump()) if entry.reserved else None
+        except ledger.Unusable as error:
+            self.trouble = str(error)
+        self.entry = dataclasses.replace(entry, file=self.record.name if self.record else "")
+
+    def amend(self, **changes: Any) -> None:
+        self.entry = dataclasses.replace(self.entry, **changes)
+        if self.record is not None:
+            with contextlib.suppress(OSError, ValueError):  # It may have been released meanwhile.
+                self.record.write(self.entry.dump())
 
     def release(self) -> None:
+        if self.record is not None:
+            self.record.remove()
+
+
+class Booking(Filed):
+    """A placement that every program's plans respect until it is released."""
+
+    def __init__(self, placement: Placement, survey: Survey, **more: Any) -> None:
+        self.placement = placement
+        #: What hides the other GPUs from the process. None on a machine that has none.
+        self.variables = devices.selection(placement.gpus, survey.gpus) if survey.gpus else None
+        request, uuids = placement.request, [gpu.uuid for gpu in placement.gpus]
+        caps = [placement.caps[name] for name, budgets in request.budgets.items() if budgets and uuids]
+        entry = entries.new(
+            request.name,
+            dict(zip(uuids, placement.reserved, strict=True)),
+            budget=dict(zip(uuids, map(sum, zip(*caps, strict=True)), strict=False)),
+            framework=", ".join(request.budgets),
+            guard=placement.guard,
+            grows=not (request.has_budget or request.is_idle),
+            since=int(time.time()),
+            **more,
+        )
+        super().__init__(entry)
+        _live.add(self)
+
+    def release(self) -> None:
+        """Once its process has been reaped. It takes no lock, so a finaliser may call it."""
         _live.discard(self)
+        super().release()
 
     def describe_others(self) -> str:
-        uuids = {gpu.uuid for gpu in self.placement.gpus}
-        gpus = [gpu for gpu in devices.survey().gpus if gpu.uuid in uuids]
-        return " ".join([*(describe_holders(gpu, _tenants(), self.pid) for gpu in gpus), *_callers_grab()])
+        host = look()
+        gpus = [gpu for gpu in host.survey.gpus if gpu.uuid in self.entry.reserved]
+        return " ".join([*(describe_holders(gpu, host.tenants(), self.entry.pid) for gpu in gpus), *_callers_grab()])
 
 
-def plan(requests: Sequence[Request], config: Config, mode: str, survey: Survey | None = None) -> Plan:
+def look(survey: Survey | None = None, besides: Filed | None = None) -> Host:
     survey = survey or devices.survey()
-    grab = _callers_grab() if survey.gpus and any(r.wants_gpu and not r.is_idle for r in requests) else []
+    with _lock:
+        own = [booking.entry for booking in list(_live)]
+        found = entries.read() if survey.gpus else []
+    files = {entry.file for entry in own} | {besides.entry.file if besides else ""}
+    own = [entry for entry in own if besides is None or entry is not besides.entry]
+    return Host(survey, own, [entry for entry in found if entry.file not in files])
+
+
+def any_reserved() -> bool:
+    """Anywhere on the host. It does not ask NVML."""
+    found = [*(booking.entry for booking in list(_live)), *entries.read()]
+    return any(any(entry.reserved.values()) for entry in found if not entry.ticket)
+
+
+def plan(requests: Sequence[Request], config: Config, mode: str) -> Plan:
     try:
-        made = planner.plan(requests, survey, _tenants(), config, mode)
-    except BudgetError as error:
-        raise BudgetError(" ".join([str(error), *grab])) from None
-    uncapped = [
-        f"{framework} has no allocator that coexist can cap, so its budget is counted but not enforced."
-        for placement in made.placements
-        for framework, budgets in placement.request.budgets.items()
-        if budgets and placement.gpus and framework != UNDECIDED and not registry.is_cappable(framework)
-    ]
-    return dataclasses.replace(made, reasons=(*made.reasons, *uncapped, *grab), warnings=(*made.warnings, *grab))
+        return _admit(look(), requests, config, mode, None)
+    except MustWait as reason:
+        raise BudgetError(f"{reason} It would wait for up to {config.wait:g} seconds.") from None
 
 
-def book(requests: Sequence[Request], config: Config, mode: str) -> tuple[Plan, list[Booking]]:
-    """Plan and reserve in one step: all of the requests, or none."""
-    with _lock:
-        survey = devices.survey()
-        made = plan(requests, config, mode, survey)
-        bookings = [
-            Booking(placement, devices.selection(placement.gpus, survey.gpus) if survey.gpus else None)
-            for placement in made.placements
-        ]
-        _live.update(bookings)
-    return made, bookings
+def book(
+    requests: Sequence[Request],
+    config: Config,
+    mode: str,
+    is_wanted: Callable[[], bool] = lambda: True,
+    view: Callable[[], Host] = look,
+    **more: Any,
+) -> tuple[Plan, list[Booking]]:
+    """Plan and reserve: all of the requests, or none. `more` goes into their entries."""
+    deadline, has_gpus = time.monotonic() + config.wait, bool(devices.survey().gpus)
+    place: Filed | None = None
+    try:
+        while True:
+            try:
+                with _lock, ledger.turn() if has_gpus else contextlib.nullcontext():
+                    host = view()
+                    if done := _try_once(host, requests, config, mode, place, more):
+                        return done
+                time.sleep(_jitter.uniform(0, _POLL_SECONDS))
+            except MustWait as reason:
+                if time.monotonic() >= deadline or not is_wanted():
+                    raise BudgetError(f"{reason} It has waited for {config.wait:g} seconds, which is `wait`.") from None
+                place = place or _join_queue(host, requests, reason, config)
+                place.amend(reserved=reason.claims)  # Writing it also shows that this program is still waiting.
+                time.sleep(_POLL_SECONDS)
+    finally:
+        if place is not None:
+            place.release()
 
 
-def book_here(request: Request, config: Config, survey: Survey, replacing: Booking | None) -> Booking:
+def book_here(request: Request, config: Config, replacing: Booking | None) -> Booking:
     """Reserve for the calling process. What it already uses is part of what it asks for."""
-    with _lock:
-        mine = {gpu: sum(h.used or 0 for h in gpu.holders or () if h.pid == os.getpid()) for gpu in survey.gpus}
-        gpus = tuple(
-            dataclasses.replace(
-                gpu, free=gpu.free + used, holders=gpu.holders and tuple(h for h in gpu.holders if h.pid != os.getpid())
-            )
-            for gpu, used in mine.items()
-        )
-        tenants = _tenants(besides=replacing)
-        [placement] = planner.plan([request], Survey(gpus), tenants, config, "isolate").placements
-        booking = Booking(placement, {}, os.getpid())
-        _live.add(booking)
-        return booking
+
+    def look_past_itself() -> Host:
+        survey, gpus = devices.survey(), []
+        for gpu in survey.gpus:
+            used = sum(holder.used or 0 for holder in gpu.holders or () if holder.pid == os.getpid())
+            holders = gpu.holders and tuple(holder for holder in gpu.holders if holder.pid != os.getpid())
+            gpus.append(dataclasses.replace(gpu, free=gpu.free + used, holders=holders))
+        return look(Survey(tuple(gpus)), besides=replacing)
+
+    return book([request], config, "isolate", view=look_past_itself, pid=os.getpid())[1][0]
 
 
 def slabs_of(booking: Booking, config: Config) -> int:
     """What it may take for slabs. A worker that was planned before it had a channel gets what fits now."""
-    with _lock:
-        placement = booking.placement
-        if placement.request.hands_off is None and placement.gpus:
-            uuids = {gpu.uuid for gpu in placement.gpus}
-            rooms = [Room.now(gpu, _tenants(), config) for gpu in devices.survey().gpus if gpu.uuid in uuids]
-            size = slabs_that_fit(rooms, config) if rooms else 0
-            reserved = tuple(own and own + size for own in placement.reserved)
-            request = dataclasses.replace(placement.request, hands_off=True)
-            booking.placement = dataclasses.replace(placement, request=request, reserved=reserved, slabs=size)
-        return booking.placement.slabs
+    placement = booking.placement
+    if placement.request.hands_off is None and placement.gpus:
+        with _lock, ledger.turn():
+            host = look()
+            rooms = [
+                Room.now(gpu, host.tenants(), config) for gpu in host.survey.gpus if gpu.uuid in booking.entry.reserved
+            ]
+            size, before = slabs_that_fit(rooms, config) if rooms else 0, booking.entry.reserved
+            booking.amend(reserved={uuid: own and own + size for uuid, own in before.items()})
+            if _has_company(host):
+                size = 0
+                booking.amend(reserved=before)
+        request = dataclasses.replace(placement.request, hands_off=True)
+        booking.placement = dataclasses.replace(placement, request=request, slabs=size)
+    return booking.placement.slabs
 
 
-def _tenants(besides: Booking | None = None) -> list[Tenant]:
-    return [
-        Tenant(booking.placement.request.name, gpu.uuid, reserved, booking.pid)
-        for booking in list(_live)
-        if booking is not besides and not booking.placement.request.is_idle
-        for gpu, reserved in zip(booking.placement.gpus, booking.placement.reserved, strict=True)
-    ]
+def _try_once(
+    host: Host, requests: Sequence[Request], config: Config, mode: str, place: Filed | None, more: dict[str, Any]
+) -> tuple[Plan, list[Booking]] | None:
+    made = _admit(host, requests, config, mode, place.entry if place else None)
+    with contextlib.ExitStack() as withdrawal:
+        bookings = []
+        for placement in made.placements:
+            bookings.append(Booking(placement, host.survey, **more))
+            withdrawal.callback(bookings[-1].release)
+        if _has_company(host):
+            return None
+        withdrawal.pop_all()
+    troubles = {booking.trouble for booking in bookings} - {""}
+    return dataclasses.replace(made, warnings=(*made.warnings, *troubles)), bookings
+
+
+def _has_company(host: Host) -> bool:
+    """Whether another program has reserved anything since `host` was seen."""
+    seen = {entry.file: entry.reserved for entry in host.others}
+    return any(not entry.ticket and seen.get(entry.file) != entry.reserved for entry in look(host.survey).others)
+
+
+def _admit(host: Host, requests: Sequence[Request], config: Config, mode: str, place: Entry | None) -> Plan:
+    is_own = any(request.name == HERE for request in requests)
+    grab = (
+        _callers_grab()
+        if host.survey.gpus and not is_own and any(r.wants_gpu and not r.is_idle for r in requests)
+        else []
+    )
+    try:
+        made = host.admit(requests, config, mode, place)
+    except BudgetError as error:
+        raise BudgetError(" ".join([str(error), *grab])) from None
+    return dataclasses.replace(made, reasons=(*made.reasons, *grab), warnings=(*made.warnings, *grab))
+
+
+def _join_queue(host: Host, requests: Sequence[Request], reason: MustWait, config: Config) -> Filed:
+    name = " + ".join(request.name for request in requests)
+    ticket = 1 + max((entry.ticket for entry in host.queue()), default=0)
+    logging.getLogger("coexist").warning("%s waits for GPU memory, for up to %g seconds. %s", name, config.wait, reason)
+    return Filed(entries.new(name, reason.claims, ticket=min(ticket, 1 << 61), since=int(time.time())))
 
 
 def _callers_grab() -> list[str]:
     """A sentence for each framework that has started in this process with nothing to hold it back."""
-    capped = {name for booking in list(_live) if booking.pid == os.getpid() for name in booking.placement.caps}
+    capped = {name for booking in list(_live) if booking.entry.pid == os.getpid() for name in booking.placement.caps}
     return [
         f"This program's own {adapter.name} has started on the GPU, where it keeps memory until exit. "
         f'To keep it off, call coexist.partition({adapter.name}="cpu") before using it.'
@@ -118,9 +234,19 @@ def _callers_grab() -> list[str]:
     ]
 
 
+@atexit.register
+def _release_all() -> None:
+    """A file that a template still holds stays, since its worker may still be on the GPU."""
+    for booking in list(_live):
+        if booking.record is not None and not booking.record.file.closed:
+            booking.record.file.close()
+            ledger.remove_if_ended(booking.record.path)
+
+
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
+    _live.clear()  # To the child they are another program's.
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,8 +1,11 @@
 """What NVML says of the machine's GPUs. Asking it starts no CUDA context."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from coexist.text import printable
 
 _initialised = False
 
@@ -13,6 +16,8 @@ class Holder(NamedTuple):
     used: int | None
     #: Empty if the pid means nothing here, as in many containers.
     program: str
+    #: Its parent, and so on up.
+    ancestors: tuple[int, ...] = ()
 
 
 class Card(NamedTuple):
@@ -46,6 +51,27 @@ def cards() -> list[Card]:
         raise Unavailable(str(error)) from None
 
 
+def versions() -> dict[str, str]:
+    """The driver's, and the newest CUDA that it supports. Empty if NVML will not say."""
+    import pynvml
+
+    with contextlib.suppress(Unavailable, pynvml.NVMLError):
+        cards()
+        cuda = pynvml.nvmlSystemGetCudaDriverVersion_v2()
+        return {"version": pynvml.nvmlSystemGetDriverVersion(), "cuda": f"{cuda // 1000}.{cuda % 1000 // 10}"}
+    return {}
+
+
+def lineage(pid: int) -> tuple[int, ...]:
+    """The process, its parent, and so on up."""
+    found = [pid]
+    with contextlib.suppress(OSError, IndexError):
+        while len(found) < 100:
+            with open(f"/proc/{found[-1]}/stat", "rb") as file:
+                found.append(int(file.read().rpartition(b")")[2].split()[1]))
+    return tuple(filter(None, found))
+
+
 def _ask(question: Callable[..., Any], *arguments: Any) -> Any:
     import pynvml
 
@@ -75,7 +101,9 @@ def _card(handle: Any) -> Card:
         free=memory.free if memory else None,
         exclusive=_ask(pynvml.nvmlDeviceGetComputeMode, handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
         mig=(_ask(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE,
-        holders=None if rows is None else tuple(Holder(r.pid, r.usedGpuMemory, _program(r.pid)) for r in rows),
+        holders=None
+        if rows is None
+        else tuple(Holder(r.pid, r.usedGpuMemory, _program(r.pid), lineage(r.pid)[1:]) for r in rows),
     )
 
 
@@ -85,7 +113,7 @@ def _program(pid: int) -> str:
             name = file.read().removesuffix("\n")
     except OSError:
         return ""
-    return "".join(letter if letter.isprintable() else "?" for letter in name) or "?"
+    return printable(name) or "?"
 
 
 def _after_fork() -> None:

@@ -12,6 +12,10 @@ from coexist.config import Config
 from coexist.errors import BudgetError, ConfigError
 
 
+class NotNow(BudgetError):
+    """It would fit on empty GPUs."""
+
+
 def plan(requests: Sequence[Request], survey: Survey, tenants: Sequence[Tenant], config: Config, mode: str) -> Plan:
     if mode == "partition" and requests:
         shared = _place([merge(requests)], survey, tenants, config)
@@ -24,7 +28,7 @@ def plan(requests: Sequence[Request], survey: Survey, tenants: Sequence[Tenant],
         try:
             shared = _place([merge(requests)], survey, tenants, config)
         except ConfigError as error:
-            raise BudgetError(f"{refusal} Nor can they share a process: {error}") from None
+            raise type(refusal)(f"{refusal} Nor can they share a process: {error}") from None
         why = (
             "The GPU is in exclusive-process mode, so the functions share one process, and its state and fate. "
             "Pass mode='partition' to silence this."
@@ -47,6 +51,6 @@ def _place(requests: Sequence[Request], survey: Survey, tenants: Sequence[Tenant
         if (never := on_empty.pack()) is not None:
             raise BudgetError(f"This can never fit. {on_empty.explain(never)}")
         holders = " ".join(describe_holders(room.gpu, tenants) for room in packer.rooms_for(unplaced))
-        raise BudgetError(f"This does not fit now. {packer.explain(unplaced)} {holders}")
+        raise NotNow(f"This does not fit now. {packer.explain(unplaced)} {holders}")
     placements = packer.placements()
     return Plan("", placements, (*packer.reasons, *survey.notes))

@@ -3,10 +3,18 @@
 import dataclasses
 from collections.abc import Mapping
 
+from coexist import registry
 from coexist.broker.devices import Gpu
-from coexist.broker.requests import Request
+from coexist.broker.requests import UNDECIDED, Request
 from coexist.sizes import format_size
 from coexist.tables import format_table
+
+CAP, WATCHDOG, NOTHING = "allocator cap", "watchdog", "nothing"
+
+
+def guard_on(gpu: Gpu, guard: str) -> str:
+    """What is left of a guard on this GPU: the watchdog needs NVML's figures."""
+    return ", ".join(part for part in guard.split(", ") if part != WATCHDOG or gpu.is_attributed) or NOTHING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +29,19 @@ class Placement:
     reserved: tuple[int, ...] = ()
     #: For handing tensors to other processes, on each GPU.
     slabs: int = 0
+
+    @property
+    def guard(self) -> str:
+        """What holds the process to its budget or, with none, keeps it out of others' reservations."""
+        request, parts = self.request, set()
+        for framework, budgets in request.budgets.items():
+            is_fixed = registry.adapter_for(framework).preallocates or request.is_command
+            can_cap = framework == UNDECIDED or registry.is_cappable(framework)
+            if can_cap and (budgets or framework in self.caps or not is_fixed):
+                parts.add(CAP)
+            if not registry.is_cappable(framework) or request.is_command or (is_fixed and not request.has_budget):
+                parts.add(WATCHDOG)
+        return ", ".join(sorted(parts))
 
     def describe_cap(self, framework: str) -> str:
         caps = " / ".join(map(format_size, self.caps.get(framework, ())))
@@ -40,14 +61,15 @@ class Plan:
     warnings: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        rows = [("process", "framework", "device", "cap", "slabs", "reserved")]
+        rows = [("process", "framework", "device", "cap", "slabs", "reserved", "held by")]
         for placement in self.placements:
             name, reserved = placement.request.name, " / ".join(format_size(n) for n in placement.reserved if n)
             device = ", ".join(f"GPU {gpu.index}" for gpu in placement.gpus) or "CPU"
             slabs = format_size(placement.slabs) if placement.slabs else ""
+            guard = guard_on(placement.gpus[0], placement.guard) if placement.gpus else ""
             for framework in placement.request.budgets or ["numpy"]:
-                rows.append((name, framework, device, placement.describe_cap(framework), slabs, reserved))
-                name = slabs = reserved = ""
+                rows.append((name, framework, device, placement.describe_cap(framework), slabs, reserved, guard))
+                name = slabs = reserved = guard = ""
         has_slabs = any(placement.slabs for placement in self.placements)
-        table = format_table([row if has_slabs else (*row[:4], row[5]) for row in rows])
+        table = format_table([row if has_slabs else (*row[:4], *row[5:]) for row in rows])
         return "\n".join([f"mode: {self.mode}", table, *(f"- {reason}" for reason in self.reasons)])

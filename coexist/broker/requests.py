@@ -29,6 +29,8 @@ class Request:
     loner: str = ""
     #: Whether it may write GPU tensors to a channel, and so needs slabs. None until its calls show that.
     hands_off: bool | None = None
+    #: Whether it is for `coexist run`, whose command may be any program.
+    is_command: bool = False
 
     @property
     def wants_gpu(self) -> bool:
@@ -41,7 +43,7 @@ class Request:
     @property
     def is_idle(self) -> bool:
         """Whether nothing shows that it will use a GPU at all."""
-        return self.budgets == {UNDECIDED: ()} and self.device is None
+        return self.budgets == {UNDECIDED: ()} and self.device is None and not self.is_command
 
 
 def make(name: str, frameworks: tuple[str, ...], options: Options, config: Config) -> Request:
@@ -71,7 +73,7 @@ def make(name: str, frameworks: tuple[str, ...], options: Options, config: Confi
         return next(iter(values), None)
 
     if python := agreed("python"):
-        from_file = (config.python_sources[key] for key, table in tables.items() if table.python)
+        from_file = (config.sources[f"{key}.python"] for key, table in tables.items() if table.python)
         python = find_interpreter(python, "`python`" if options.python else next(from_file))
     env = {key: text for source in (*tables.values(), options) for key, text in (source.env or {}).items()}
     merged = {framework: options.over(tables.get(framework, Options())) for framework in users}

@@ -1,23 +1,42 @@
 """How much of a GPU can still be handed out, and who has the rest."""
 
+import collections
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from coexist.broker.devices import Gpu
+from coexist.broker.nvml import Holder
 from coexist.config import Config
 from coexist.sizes import format_size
 
 
 class Tenant(NamedTuple):
-    """A process of this program that has been given a GPU."""
+    """A process that has been given a GPU, or a request that is ahead in the queue for one."""
 
     name: str
     uuid: str
     #: Zero for best effort.
     reserved: int
-    pid: int | None = None
+    #: Zero until it has started, or if it is in another container.
+    pid: int = 0
+    #: Whether it has no budget, and yet is expected to take memory.
+    grows: bool = False
+    is_waiting: bool = False
+
+
+def owner_of(holder: Holder, tenants: Container[int]) -> int:
+    """The tenant that a process is, or most nearly descends from. Failing that, the process itself."""
+    return next((pid for pid in (holder.pid, *holder.ancestors) if pid in tenants), holder.pid)
+
+
+def usage(gpu: Gpu, tenants: Sequence[Tenant]) -> dict[int, int]:
+    """Bytes in use, by `owner_of`."""
+    pids, used = {tenant.pid for tenant in tenants}, collections.Counter[int]()
+    for holder in gpu.holders or ():
+        used[owner_of(holder, pids)] += holder.used or 0
+    return used
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,7 +45,7 @@ class Room:
     available: int
     #: Processes that are on it, or will be.
     processes: int = 0
-    #: Of those, this program's that have no budget and may yet grow.
+    #: Of those, the ones that have no budget and may yet grow.
     growing: int = 0
     has_reservations: bool = False
 
@@ -36,15 +55,15 @@ class Room:
 
     @classmethod
     def now(cls, gpu: Gpu, tenants: Sequence[Tenant], config: Config) -> "Room":
-        ours = [tenant for tenant in tenants if tenant.uuid == gpu.uuid]
+        ours = [each for each in tenants if each.uuid == gpu.uuid and (each.reserved or each.grows or each.is_waiting)]
         reserved = sum(tenant.reserved for tenant in ours)
         # What a tenant has used of its reservation is already missing from the free memory.
-        used = {holder.pid: holder.used or 0 for holder in gpu.holders or ()}
-        unspent = sum(max(0, tenant.reserved - used.get(tenant.pid or 0, 0)) for tenant in ours)
+        used = usage(gpu, tenants)
+        unspent = sum(max(0, tenant.reserved - used.get(tenant.pid, 0)) for tenant in ours)
         # Half the reserve absorbs the few MiB that even an idle card has in use, so that two halves fit.
         free = gpu.free - config.reserve // 2 - (unspent if gpu.is_attributed else 0)
         available = max(0, min(gpu.total - config.reserve - reserved, free))
-        return cls(gpu, available, max(len(used), len(ours)), sum(not tenant.reserved for tenant in ours), reserved > 0)
+        return cls(gpu, available, max(len(used), len(ours)), sum(tenant.grows for tenant in ours), reserved > 0)
 
     def admits(self, reserved: int) -> bool:
         return reserved <= self.available and not (self.gpu.exclusive and self.processes)
@@ -58,7 +77,7 @@ class Room:
 
 def describe_holders(gpu: Gpu, tenants: Sequence[Tenant], besides: int | None = None) -> str:
     """A sentence on who holds the card, other than the process `besides`."""
-    ours = [tenant for tenant in tenants if tenant.uuid == gpu.uuid and (besides is None or tenant.pid != besides)]
+    ours = [tenant for tenant in tenants if tenant.uuid == gpu.uuid and (not besides or tenant.pid != besides)]
     names = {tenant.pid: tenant.name for tenant in ours} | {os.getpid(): "this program"}
     users = [
         f"{names.get(holder.pid) or holder.program or 'a process'} (pid {holder.pid}) uses "
@@ -66,6 +85,11 @@ def describe_holders(gpu: Gpu, tenants: Sequence[Tenant], besides: int | None = 
         for holder in gpu.holders or ()
         if holder.pid != besides
     ]
-    users += [f"{tenant.name} has reserved {format_size(tenant.reserved)}" for tenant in ours if tenant.reserved]
+    users += [
+        f"{tenant.name} {'is ahead in the queue for' if tenant.is_waiting else 'has reserved'} "
+        + format_size(tenant.reserved)
+        for tenant in ours
+        if tenant.reserved
+    ]
     others = "; ".join(users) or ("NVML does not say who uses it" if gpu.holders is None else "nobody else uses it")
     return f"{gpu} has {format_size(gpu.free)} free of {format_size(gpu.total)}: {others}."

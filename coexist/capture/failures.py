@@ -4,7 +4,7 @@ import contextlib
 import traceback
 from collections.abc import Callable, Iterator
 from types import FunctionType, TracebackType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from coexist import registry
 from coexist.capture import frameworks, parcels
@@ -50,12 +50,15 @@ def pack(error: BaseException, pool: Pool) -> tuple[list[Any], list[Parcel]]:
         members = None
         if isinstance(each, BaseExceptionGroup):
             members = [index for index in map(place, each.exceptions) if index is not None]
+        notes = _notes(each)
+        if members is not None and (missing := len(cast(Any, each).exceptions) - len(members)):
+            notes.append(f"{missing} more of its exceptions stayed in the worker.")
         ways = (cls, each.message) if isinstance(each, BaseExceptionGroup) else each, _bare(each, pool)
         packed += [_try_pack(way, pool) for way in ways]
         record = _Record(
             type_name=f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.").removeprefix("__main__."),
             text=_text(each),
-            notes=_notes(each),
+            notes=notes,
             frames=_frames(each),
             frameworks=frameworks.loaded_by(cls if members else each, None),
             cause=place(each.__cause__),
@@ -143,7 +146,7 @@ def _rebuild(record: _Record, ways: list[Parcel], members: list[BaseException] |
                 if members is not None:
                     error = BaseExceptionGroup.__new__(error[0], error[1], members)
                 # SystemExit and its kin would end the caller. Other text means that arguments were lost.
-                if isinstance(error, Exception) and (_text(error) == record.text or way is ways[-1]):
+                if isinstance(error, Exception) and (_text(error) == record.text or members or way is ways[-1]):
                     return error
     remote = RemoteError(f"{record.type_name}: {record.text}" if record.text else record.type_name)
     remote.type_name = record.type_name

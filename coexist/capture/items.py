@@ -6,15 +6,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from coexist import registry
 from coexist.adapter import Adapter, Array, keep_off_gpu
 from coexist.capture import identities, origins, parcels
 from coexist.capture.namespaces import FROM_A_CHANNEL, Deferred
 from coexist.capture.pickler import CodePickler
 from coexist.errors import TransferError
-from coexist.transport.arenas import Block
 from coexist.transport.link import Constant, Parcel
 from coexist.transport.pool import Pool
 from coexist.transport.values import Call, Destination
@@ -78,12 +75,10 @@ class ItemPickler(CodePickler):
 def _define(value: Any, pool: Pool) -> Deferred:
     """The whole of a class, for a reader whose own call did not bring it. Other readers never open this."""
     try:
-        data, attachments = parcels.pack(value, pool, ANYONE, {value.__qualname__: value}, stamp=FROM_A_CHANNEL)
-        if any(isinstance(each, Block) and each.arena.shared for each in attachments):
-            raise TransferError(f"{value.__qualname__} uses an array from `coexist.empty`.")
+        parcel = parcels.pack(value, pool, ANYONE, {value.__qualname__: value}, stamp=FROM_A_CHANNEL)
+        return Deferred(*parcels.detached(parcel))
     except TransferError as error:
         return Deferred(b"", [], f"{error} Or name {value.__qualname__} in the function that reads the channel.")
-    return Deferred(data, [np.array(each) if isinstance(each, Block) else each for each in attachments])
 
 
 def _definition(token: bytes, place: tuple[str, str], whole: Constant) -> Any:

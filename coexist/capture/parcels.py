@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from coexist import registry
 from coexist.capture import nesting, origins, reach
 from coexist.capture.namespaces import Stamp
 from coexist.capture.pickler import CodePickler, Reducers
 from coexist.errors import Error, TransferError
+from coexist.transport.arenas import Block
 from coexist.transport.graph import ATOMS
 from coexist.transport.link import Parcel
 from coexist.transport.pool import Pool
@@ -49,6 +52,13 @@ def pack(
         cause = None if isinstance(error, TransferError) else error.with_traceback(None)
     del pickler
     raise TransferError(message) from cause
+
+
+def detached(parcel: Parcel) -> tuple[bytes, list[Any]]:
+    """Its data and attachments, with copies for its blocks, so that plain `pickle` can carry them."""
+    if any(isinstance(each, Block) and each.arena.shared for each in parcel.attachments):
+        raise TransferError("It uses an array from `coexist.empty`.")
+    return parcel.data, [np.array(each) if isinstance(each, Block) else each for each in parcel.attachments]
 
 
 def unpack(parcel: Parcel, what: str) -> Any:

@@ -3,7 +3,8 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 
 from coexist import driver, registry
 from coexist.adapter import Adapter, Grant
@@ -20,6 +21,7 @@ before_limit: list[Callable[[Adapter], None]] = []
 _imposed: dict[str, str | None] = {}
 _waiting: dict[str, bool] = {}  # Each with whether to hide the GPU from it too.
 _watching = False
+_lock = threading.RLock()
 
 
 def watch_imports() -> None:
@@ -31,6 +33,21 @@ def watch_imports() -> None:
 
 def impose(new: Mapping[str, Grant | None], hide: bool = False) -> list[str]:
     """Returns a warning for each of the user's variables that had to give way."""
+    remarks = _set_grants(new, hide)
+    watch_imports()
+    _limit_imported(_waiting)
+    return remarks
+
+
+def change(new: Mapping[str, Grant]) -> None:
+    """From another thread. A framework that is being imported gets its grant when that has finished."""
+    with _lock:
+        in_force = new.keys() - _waiting.keys()
+        _set_grants(new, hide=False)
+        _limit_imported(in_force)
+
+
+def _set_grants(new: Mapping[str, Grant | None], hide: bool) -> list[str]:
     remarks = []
     for framework, grant in new.items():
         own = {name: text for name, text in (dict(os.environ) | replaced).items() if text is not None}
@@ -43,13 +60,11 @@ def impose(new: Mapping[str, Grant | None], hide: bool = False) -> list[str]:
     restore_variables()
     grants.update(new)
     _waiting.update({framework: hide and grant is None for framework, grant in new.items()})
-    watch_imports()
-    _limit_imported()
     return remarks
 
 
 def restore_variables() -> None:
-    for name, value in _imposed.items():
+    for name, value in list(_imposed.items()):
         if value is None:
             os.environ.pop(name, None)
         else:
@@ -70,10 +85,7 @@ def confirm(framework: str) -> None:
 
 
 def unreachable(framework: str) -> str:
-    return (
-        f"{framework} cannot reach the GPU from {sys.executable}. "
-        "Install its CUDA build, and check that the driver is new enough for it."
-    )
+    return f"{framework} cannot reach the GPU from {sys.executable}. Run `coexist doctor` to learn why."
 
 
 def check_context() -> None:
@@ -98,11 +110,12 @@ def with_totals(grant: Grant, devices: list[driver.Device]) -> Grant:
 def _on_import(adapter: Adapter) -> None:
     for callback in before_limit:
         callback(adapter)
-    _limit_imported()
+    with _lock:
+        _limit_imported(_waiting)
 
 
-def _limit_imported() -> None:
-    for framework in sorted(_waiting):
+def _limit_imported(frameworks: Iterable[str]) -> None:
+    for framework in sorted(frameworks):
         adapter = registry.adapter_for(framework)
         if adapter.imported():
             hide = _waiting.pop(framework, False)

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from coexist import shield
+from coexist import ledger, shield
 from coexist.errors import ConfigError, WorkerDied
 from coexist.process import relay, templates
 from coexist.process.relay import Relay
@@ -38,16 +38,24 @@ class Patience(NamedTuple):
 
 
 class Process:
-    """Asks for the process and returns at once. One thread at a time uses it; any may `interrupt` or `kill` it."""
+    """Asks for the process, and does not wait. One thread at a time uses it; any may `interrupt`, `recap` or `kill`."""
 
     def __init__(
-        self, frameworks: tuple[str, ...], environment: Mapping[str, str], python: str | None, patience: Patience
+        self,
+        frameworks: tuple[str, ...],
+        environment: Mapping[str, str],
+        python: str | None,
+        patience: Patience,
+        reservation: ledger.Record | None,
     ) -> None:
+        """The template shares the reservation, so that it lasts until the process has been reaped."""
         self.pid: int | None = None
         self.exit_code: int | None = None
         self.ended = False
         #: Whether it died before it read its last request, which another process can therefore take.
         self.died_idle = False
+        #: Whether it was killed while it was exiting in good order.
+        self.overstayed = False
         self._patience = patience
         self._killed = self._is_busy = self._has_had_channels = False
         self._calls = self._interrupted_call = 0
@@ -55,15 +63,16 @@ class Process:
         self._ending, self._closing = threading.Lock(), threading.Lock()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             wires, fds = [], []
-            for _ in ("status", "link"):
+            for _ in ("status", "link", "caps"):
                 near, far = Wire.pair()
                 wires.append(ours.enter_context(contextlib.closing(near)))
                 fds.append(theirs.enter_context(contextlib.closing(far)).fileno())
             self._relay = ours.enter_context(contextlib.closing(Relay(theirs)))
             fds += [*relay.own_descriptors(theirs), *self._relay.far_fds]
-            self.template = templates.request_worker(frameworks, environment, python, fds)
+            self.template = templates.request_worker(frameworks, environment, python, fds, reservation)
             ours.pop_all()
-        self._status, self._link = wires[0], Link(wires[1])
+        self._status, self._link, self._caps = wires[0], Link(wires[1]), wires[2]
+        self.streams = relay.OwnStreams()
         _processes.add(self)
 
     def wait_until_started(self) -> int:
@@ -156,6 +165,14 @@ class Process:
                 self._relay.notes.ask_to_stop(self._calls)
                 self._status.send("interrupt")
 
+    def recap(self, caps: tuple[int, ...]) -> bool:
+        """Whether they were sent. Does not wait."""
+        with self._closing, contextlib.suppress(EOFError):
+            if not self.ended and self._caps.has_room():
+                self._caps.send(caps)
+                return True
+        return False
+
     def kill(self) -> None:
         """Does not wait."""
         self._killed = True  # First, so that a pid that is arriving now leads to no call.
@@ -174,14 +191,14 @@ class Process:
                     with contextlib.suppress(WorkerDied, ConfigError):
                         self.wait_until_started()
                 if self.pid is not None:
-                    self._status.wait(grace)
+                    self.overstayed = not self._status.wait(grace) and grace == EXIT_SECONDS
             finally:
                 self._reap()
 
     def host_memory(self) -> int:
-        """Resident or swapped out, less mapped files."""
+        """Resident or swapped out, less mapped files and shared memory."""
         with contextlib.suppress(OSError), open(f"/proc/{self.pid}/status", "rb") as lines:
-            kinds = (b"RssAnon", b"RssShmem", b"VmSwap")
+            kinds = (b"RssAnon", b"VmSwap")
             return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(kinds))
         return 0
 
@@ -216,6 +233,7 @@ class Process:
         with self._closing:
             self.ended = True
             self._status.close()
+            self._caps.close()
             self._relay.close()
             self._link.close(peer_may_hold_blocks=self._has_had_channels)  # It may have passed them on.
 
@@ -233,6 +251,17 @@ def _describe_exit(code: int | None) -> str:
         return f"exited with code {code}"
     name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
     return f"was killed by {name}" + (", as when the machine runs out of memory," if name == "SIGKILL" else "")
+
+
+def interrupt_all() -> None:
+    """Every call in progress. One that goes on past its grace is killed."""
+    for process in list(_processes):
+        if process._is_busy:
+            process.interrupt()
+            timer = threading.Timer(min(process._patience.grace, EXIT_SECONDS), process.kill)
+            timer.daemon = True
+            with contextlib.suppress(RuntimeError):  # From Python 3.12, no thread may start this late.
+                timer.start()
 
 
 @atexit.register

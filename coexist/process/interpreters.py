@@ -1,10 +1,12 @@
 """Where a worker's interpreter finds its modules, be it this one or the one that `python=` names."""
 
 import functools
+import glob
 import json
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 
 from coexist import registry
 from coexist.capture import origins
@@ -41,6 +43,19 @@ def module_path(python: str | None) -> list[str]:
     if python is None:
         return path
     return [entry for entry in path if not origins.is_installed_at(os.path.join(entry, "_"))] + _probe(python)[2]
+
+
+def with_cuda_wheels(environment: Mapping[str, str], python: str | None) -> dict[str, str]:
+    """Lets a library find the CUDA libraries from PyPI. In one process it got them because torch had loaded them."""
+    folders = [folder for entry in module_path(python) for folder in _cuda_folders(os.path.abspath(entry))]
+    paths = dict.fromkeys([*filter(None, environment.get("LD_LIBRARY_PATH", "").split(os.pathsep)), *folders])
+    return {**environment, "LD_LIBRARY_PATH": os.pathsep.join(paths)} if folders else dict(environment)
+
+
+@functools.cache
+def _cuda_folders(entry: str) -> list[str]:
+    libraries = [*glob.glob("nvidia/*/lib/*.so*", root_dir=entry), *glob.glob("*/lib/libcudnn*.so*", root_dir=entry)]
+    return sorted({os.path.join(entry, os.path.dirname(library)) for library in libraries})
 
 
 @functools.cache

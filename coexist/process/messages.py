@@ -17,6 +17,8 @@ class Allowance(NamedTuple):
     grants: dict[str, Grant]
     #: The frameworks for which missing the GPU is an error.
     required: frozenset[str]
+    #: Those whose cap follows the room that reservations leave.
+    adjustable: frozenset[str]
 
 
 class Lane(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Self
 
 from coexist.transport import arenas, wire
 
-#: Makes a process write down its stacks. SIGINT cannot do that too: `faulthandler` would restart system calls.
+#: Makes a process write down its stacks. It is not SIGINT, whose handler a function may replace.
 SHOW_STACKS = getattr(signal, "SIGRTMIN", 0) + 7
 
 _NUMBER = struct.Struct("<Q")
@@ -93,6 +93,7 @@ class Notes:
         """From now on: at a crash, at SIGTERM, and when asked."""
         faulthandler.enable(self._stacks)
         faulthandler.register(SHOW_STACKS, self._stacks)
+        signal.siginterrupt(SHOW_STACKS, True)  # Or a blocking call would restart, and miss the SIGINT that follows.
         faulthandler.register(signal.SIGTERM, self._stacks, chain=True)
 
     def stop_recording(self) -> None:

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import contextvars
+import io
 import os
 import select
 import sys
@@ -13,8 +14,9 @@ from coexist.transport import wire
 
 _NAMES = ("stdout", "stderr")
 _PIPE_BYTES = 1 << 16
+_DRAIN_SECONDS = 3.0
 
-_lock = threading.RLock()
+_lock = threading.Condition()
 _relays: dict[int, "Relay"] = {}
 _poller: "select.epoll | None" = None
 
@@ -26,6 +28,7 @@ class Relay:
         """`theirs` closes the far ends, once the process has them."""
         #: A notebook tells by this which cell the output belongs to.
         self.context = contextvars.copy_context()
+        self._passes, self._is_writing = 0, False
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in _NAMES]
         with contextlib.ExitStack() as ours:
             self.notes = ours.enter_context(contextlib.closing(Notes.create()))
@@ -45,23 +48,39 @@ class Relay:
             ours.pop_all()
 
     def drain(self) -> None:
-        """Return once all that has been written so far has been passed on."""
+        """Return once all that has been written so far has been passed on, unless the stream is stuck."""
         with _lock:
-            for pipe in wire.readable([pipe for pipe in self._pipes if not pipe.closed], 0):
+            enough = self._passes + 2  # The one under way may have begun too early.
+            _lock.wait_for(lambda: self._passes >= enough or not (self._is_writing or self._ready()), _DRAIN_SECONDS)
+
+    def close(self) -> None:
+        self.drain()
+        with _lock:
+            for index in range(len(self._pipes)):
+                self._drop(index)
+            self.notes.close()
+
+    def pass_on(self) -> None:
+        """On the relaying thread alone, and with no lock held while it writes: that may block, or run any code."""
+        texts = []
+        with _lock:
+            for pipe in self._ready():
                 index, data = self._pipes.index(pipe), pipe.read(_PIPE_BYTES)
                 if data == b"":
                     self._drop(index)
                 elif data:
                     if _NAMES[index] == "stderr":
                         self.notes.remember(data)
-                    self.context.copy().run(_write, _NAMES[index], self._decoders[index].decode(data))
-
-    def close(self) -> None:
+                    texts.append((_NAMES[index], self._decoders[index].decode(data)))
+            self._is_writing = True
+        for name, text in texts:
+            self.context.copy().run(_write, name, text)
         with _lock:
-            self.drain()
-            for index in range(len(self._pipes)):
-                self._drop(index)
-            self.notes.close()
+            self._is_writing, self._passes = False, self._passes + 1
+            _lock.notify_all()
+
+    def _ready(self) -> list[io.FileIO]:
+        return wire.readable([pipe for pipe in self._pipes if not pipe.closed], 0)
 
     def _drop(self, index: int) -> None:
         if not (pipe := self._pipes[index]).closed:
@@ -75,13 +94,29 @@ def own_descriptors(cleanup: contextlib.ExitStack) -> list[int]:
     return [fd if _is_open(fd) else cleanup.enter_context(open(os.devnull, "wb")).fileno() for fd in (1, 2)]
 
 
-def before_call() -> tuple[bool, bool]:
-    """Whether each stream has been replaced here, as in a notebook. If not, what it holds must appear first."""
-    replaced = sys.stdout is not sys.__stdout__, sys.stderr is not sys.__stderr__
-    for name, is_replaced in zip(_NAMES, replaced, strict=True):
-        if not is_replaced:
-            _write(name, "")
-    return replaced
+class OwnStreams:
+    """What this process's stdout and stderr were when a worker was given them."""
+
+    def __init__(self) -> None:
+        self._files = [_identity(fd) for fd in (1, 2)]
+
+    def before_call(self) -> tuple[bool, bool]:
+        """Whether each has been replaced since, as in a notebook. If not, what it holds must appear first."""
+        replaced = (
+            sys.stdout is not sys.__stdout__ or _identity(1) != self._files[0],
+            sys.stderr is not sys.__stderr__ or _identity(2) != self._files[1],
+        )
+        for name, is_replaced in zip(_NAMES, replaced, strict=True):
+            if not is_replaced:
+                _write(name, "")
+        return replaced
+
+
+def _identity(fd: int) -> object:
+    try:
+        return os.fstat(fd)[1:3]  # Inode and device.
+    except OSError:
+        return None
 
 
 def _write(name: str, text: str) -> None:
@@ -113,7 +148,7 @@ def _run(poller: "select.epoll") -> None:
     while True:
         for fd, _ in poller.poll():
             if relay := _relays.get(fd):
-                relay.drain()
+                relay.pass_on()
             del relay  # Its context may hold on to much.
 
 
@@ -121,7 +156,7 @@ def _forget_parents() -> None:
     global _lock, _poller
     if _poller is not None:
         _poller.close()
-    _lock, _poller = threading.RLock(), None
+    _lock, _poller = threading.Condition(), None
     _relays.clear()
 
 

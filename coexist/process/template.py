@@ -1,6 +1,6 @@
 """The program of a template: it imports its frameworks, runs nothing, and forks workers.
 
-    caller -- control: "fork", with the descriptors below --> template
+    caller -- control: a request, with these descriptors ---> template
            <-- status: the pid, and later the exit code ---      | fork
            --- status: "interrupt"; end of file, "kill" --->     v
            <============ link: calls and results ============> worker
@@ -12,6 +12,7 @@ is listening, the kernel does that instead, by way of the lifeline.
 import contextlib
 import gc
 import importlib
+import io
 import os
 import selectors
 import signal
@@ -23,11 +24,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from coexist import driver, registry
+from coexist import driver, ledger, registry
 from coexist.capture import interpreter
 from coexist.process import descendants, interpreters, worker
 from coexist.process.notes import SHOW_STACKS, Notes
-from coexist.transport.wire import Wire
+from coexist.transport.wire import Wire, close_in_children
 
 
 class Recipe(NamedTuple):
@@ -82,6 +83,7 @@ class _Template:
         self._control, self._recipe = control, recipe
         self._environment = dict(os.environ)
         self._workers: dict[int, Wire] = {}
+        self._until_reaped: dict[int, contextlib.ExitStack] = {}
         self._orphans: set[int] = set()
         self._failure = ""
         try:
@@ -121,23 +123,27 @@ class _Template:
 
     def _take_request(self) -> None:
         try:
-            _, (status_fd, *fds) = self._control.receive()
+            path, (status_fd, *fds) = self._control.receive()
         except EOFError:
             self._selector.unregister(self._control)
             self._control.close()
             return
-        status = Wire(status_fd)
+        status, until_reaped = Wire(status_fd), contextlib.ExitStack()
+        if path:
+            until_reaped.callback(ledger.remove_if_ended, path)  # If the caller has died, nobody else will.
+            close_in_children(until_reaped.enter_context(io.FileIO(fds.pop())))
         try:
             if self._failure:
                 self._control.shutdown(socket.SHUT_RD)
                 _report(status, self._failure)
             elif not status.wait(0):  # Otherwise the caller gave up during the import.
-                pid = self._fork(fds)
-                self._workers[pid] = status
+                pid = self._fork(fds, until_reaped)
+                self._workers[pid], self._until_reaped[pid] = status, until_reaped.pop_all()
                 self._selector.register(status, selectors.EVENT_READ, pid)
                 _report(status, pid)
         except OSError as error:
             _report(status, f"{error!r}\n")
+        until_reaped.close()
         for fd in fds:
             os.close(fd)
         if status not in self._workers.values():
@@ -153,19 +159,23 @@ class _Template:
             descendants.signal_main_thread(pid, SHOW_STACKS)
             descendants.signal_main_thread(pid, signal.SIGINT)
 
-    def _fork(self, fds: list[int]) -> int:
+    def _fork(self, fds: list[int], until_reaped: contextlib.ExitStack) -> int:
         template = os.getpid()
+        lifeline, held_here = os.pipe()  # If this process is killed, so is the worker's whole group.
+        close_in_children(until_reaped.enter_context(io.FileIO(held_here, "w")))
         # Held back until the worker has its handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, (SHOW_STACKS, signal.SIGINT))
         with warnings.catch_warnings(action="ignore"):  # The threads that it warns of are idle pools.
             pid = os.fork()
         if pid:
+            os.close(lifeline)
             with contextlib.suppress(OSError):  # Both sides set it, so that neither has to be first.
                 os.setpgid(pid, pid)
             return pid
         try:
             os.setpgid(0, 0)
-            descendants.die_with_parent()
+            os.set_inheritable(lifeline, self._must_exec)
+            descendants.tie(lifeline, os.getpid())
             if os.getppid() == template:
                 self._become_worker(fds)
         except BaseException:
@@ -190,6 +200,7 @@ class _Template:
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             self._helpers.discard(pid)
             if status := self._workers.pop(pid, None):
+                self._until_reaped.pop(pid).close()
                 _report(status, code)
                 with contextlib.suppress(KeyError):
                     self._selector.unregister(status)

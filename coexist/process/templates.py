@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 
-from coexist import registry
+from coexist import ledger, registry
 from coexist.process import descendants, template
 from coexist.process.notes import SHOW_STACKS
 from coexist.process.relay import Relay
@@ -19,6 +19,8 @@ from coexist.transport.wire import Wire
 
 IDLE_SECONDS = 600.0
 MOST_TEMPLATES = 8
+#: Caps a script under `coexist run`. Its workers have budgets of their own.
+RUN_VARIABLE = "COEXIST_RUN"
 _STOP_SECONDS = 2.0
 
 # Prefixes of the variables that Python, the loader, NumPy or the maths libraries read only once.
@@ -34,7 +36,7 @@ class Template:
     def __init__(self, frameworks: tuple[str, ...], environment: Mapping[str, str], python: str | None) -> None:
         self.name, self.python = " and ".join(frameworks) or "NumPy", python or sys.executable
         #: What a new worker has, apart from the variables that the imports set.
-        self.environment = dict(environment)
+        self.environment = {name: text for name, text in environment.items() if name != RUN_VARIABLE}
         self.has_forked = False
         self._last_words: str | None = None
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -101,17 +103,24 @@ _retired: list[Template] = []
 
 
 def request_worker(
-    frameworks: tuple[str, ...], environment: Mapping[str, str], python: str | None, fds: Sequence[int]
+    frameworks: tuple[str, ...],
+    environment: Mapping[str, str],
+    python: str | None,
+    fds: Sequence[int],
+    reservation: ledger.Record | None,
 ) -> Template:
     """Have a worker forked with these descriptors: its status wire, and those that `worker.main` takes."""
     require_linux()
+    request: tuple[str, Sequence[int]] = (
+        (reservation.path, [*fds, reservation.file.fileno()]) if reservation else ("", fds)
+    )
     key = python, _key(frameworks, environment)
     with _lock:
         _retired[:] = [old for old in _retired if not old.release()]
         if key in _templates:
             chosen = _templates[key] = _templates.pop(key)
             try:
-                chosen.control.send("fork", fds)
+                chosen.control.send(*request)
                 return chosen
             except EOFError:
                 _retire(key)
@@ -119,7 +128,7 @@ def request_worker(
             _retire(next(iter(_templates)))
         chosen = _templates[key] = Template(frameworks, environment, python)
         with contextlib.suppress(EOFError):  # The status wire will tell of its death.
-            chosen.control.send("fork", fds)
+            chosen.control.send(*request)
         return chosen
 
 

@@ -1,7 +1,10 @@
 """A worker's side of its GPU allowance: taking it up, and noticing what its frameworks then do."""
 
+import contextlib
+import dataclasses
 import importlib
 import os
+import threading
 
 from coexist import driver, registry
 from coexist.adapter import Grant
@@ -9,6 +12,9 @@ from coexist.errors import BudgetError
 from coexist.process import enforcer
 from coexist.process.messages import Allowance
 from coexist.transport import cuda
+from coexist.transport.wire import Wire
+
+_GRANULE = 2 << 20
 
 
 class Tenancy:
@@ -35,6 +41,24 @@ class Tenancy:
             importlib.import_module(registry.adapter_for(name).modules[0])
             enforcer.confirm(name)
         return remarks
+
+    def follow(self, orders: Wire, frameworks: tuple[str, ...]) -> None:
+        """With no budget: take each new cap that the caller sends, in the frameworks that allow that."""
+
+        def run() -> None:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    room = orders.receive()[0]
+                    caps = tuple(max(_GRANULE, cap // max(1, len(frameworks)) // _GRANULE * _GRANULE) for cap in room)
+                    caps = room if room == self._allowance.grants[names[0]].totals else caps
+                    with contextlib.suppress(Exception):  # The watchdog still holds.
+                        enforcer.change({name: dataclasses.replace(grants[name], caps=caps) for name in names})
+
+        grants = {
+            name: grant for name, grant in enforcer.grants.items() if grant and name in self._allowance.adjustable
+        }
+        if names := list(grants):
+            threading.Thread(target=run, name="coexist-caps", daemon=True).start()
 
     def remarks(self, frameworks: tuple[str, ...]) -> list[str]:
         """Warnings, each given once, about what the last call showed."""

@@ -9,14 +9,13 @@ import signal
 import sys
 import threading
 import traceback
-from types import ModuleType
 from typing import Any, NoReturn
 
 from coexist import registry
 from coexist.adapter import Adapter
-from coexist.capture import failures, identities, namespaces, origins, parcels, settings
+from coexist.capture import failures, identities, namespaces, parcels, settings, spawning
 from coexist.channels import tickets
-from coexist.process import enforcer, held, threads
+from coexist.process import ending, enforcer, held, threads
 from coexist.process.interrupts import Interrupts
 from coexist.process.messages import Reply, Request
 from coexist.process.notes import Notes
@@ -28,25 +27,25 @@ from coexist.transport.values import CALLER, arriving_models
 from coexist.transport.wire import Wire
 
 
-def main(link_fd: int, stdout_fd: int, stderr_fd: int, out_pipe: int, err_pipe: int, *notes_fds: int) -> NoReturn:
+def main(
+    link_fd: int, caps_fd: int, stdout_fd: int, stderr_fd: int, out_pipe: int, err_pipe: int, *notes_fds: int
+) -> NoReturn:
     link, notes = Link(Wire(link_fd)), Notes(*notes_fds)
     streams = Streams(stdout_fd, stderr_fd, out_pipe, err_pipe, notes)
-    pid, code, exit_now = os.getpid(), 0, os._exit
+    code, exit_now = 0, os._exit
     try:
-        _note_every_end(notes)
+        ending.record_stacks(notes)
         interrupts = Interrupts(notes)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        sys.modules["__main__"] = ModuleType("__main__")
-        origins.stand_ins.add(sys.modules["__main__"])
-        worker = _Worker(interrupts)
+        spawning.make_way_for_main()
+        spawning.send_definitions_along()
+        worker = _Worker(interrupts, Wire(caps_fd))
         while True:
             request, given, fds = link.receive()
             interrupts.begin_call()
             streams.route(request.relayed)
             reply = worker.answer(request, given, fds)  # It empties `given`, so those blocks go back with the reply.
             streams.flush()
-            if os.getpid() != pid:  # A child that the function forked has come back through it.
-                exit_now(0)
             link.send(*reply)
             del reply
             slabs.unmap_dead()
@@ -64,30 +63,14 @@ def main(link_fd: int, stdout_fd: int, stderr_fd: int, out_pipe: int, err_pipe: 
         namespaces.release_all()
         gc.collect()
         streams.flush()
+        ending.close_files()
     finally:
         exit_now(code)
 
 
-def _note_every_end(notes: Notes) -> None:
-    """Have the stacks written down, for `WorkerDied`, however the process ends. Only SIGKILL leaves none."""
-    exit_now = os._exit
-
-    def _exit(status: int) -> NoReturn:
-        notes.write_stacks()
-        exit_now(status)
-
-    def in_child() -> None:
-        os._exit = exit_now
-        notes.stop_recording()
-
-    notes.record_stacks()
-    os._exit = _exit
-    os.register_at_fork(after_in_child=in_child)
-
-
 class _Worker:
-    def __init__(self, interrupts: Interrupts) -> None:
-        self._interrupts = interrupts
+    def __init__(self, interrupts: Interrupts, caps: Wire) -> None:
+        self._interrupts, self._caps = interrupts, caps
         self._pool = pool.Pool()
         self._settings = settings.Receiver()
         self._tenancy: Tenancy | None = None
@@ -137,6 +120,7 @@ class _Worker:
         if self._tenancy:
             if request.allowance:
                 self._warnings += self._tenancy.take_up(self._frameworks)
+                self._tenancy.follow(self._caps, self._frameworks)
                 for name in self._frameworks:  # Where the template could not, and as part of the start-up.
                     importlib.import_module(registry.adapter_for(name).modules[0])
             enforcer.check_context()
@@ -160,7 +144,7 @@ class _Worker:
             in_lanes = [functools.partial(self._in_lane, of_thread, *call) for call in calls]
             calls = [(threads.run_together, (in_lanes, request.lanes, holdings), {})]
         [(function, args, kwargs)] = calls
-        with self._interrupts.allowed():
+        with ending.OfForkedChildren(), self._interrupts:
             result = function(*args, **kwargs)
 
         changed = [model for model, was in before if was is not None and _fingerprint(model) != was]

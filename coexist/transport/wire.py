@@ -63,6 +63,12 @@ class Wire:
         """Whether a message, or the end, came within `timeout` seconds."""
         return bool(readable([self._socket], timeout))
 
+    def has_room(self) -> bool:
+        """Whether a short message can be sent without waiting."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLOUT)
+        return bool(poller.poll(0))
+
     def shutdown(self, how: int) -> None:
         """Unlike `close`, this is safe while another thread uses the wire, and wakes it."""
         with contextlib.suppress(OSError):

@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+import time
 
 import numpy as np
 import psutil
@@ -57,6 +58,15 @@ def test_a_worker_is_replaced_between_calls_once_it_has_grown():
         pids = [each.result() for each in [worker.submit(leak) for _ in range(7)]]
         assert [pids.index(pid) for pid in pids] == [0, 0, 0, 3, 3, 3, 6]
         assert worker.call(os.getenv, "READY") == "yes"
+
+
+def test_arguments_and_results_do_not_count_but_interrupted_calls_do():
+    with coexist.Worker("numpy", max_host_memory="100MiB", timeout=1) as worker:
+        pid = worker.pid
+        assert worker.call(np.max, np.ones(120 * MiB, "u1")) == 1 and worker.pid == pid
+        with pytest.raises(TimeoutError):
+            worker.call(lambda: ([leak() for _ in range(6)], time.sleep(600)))
+        assert worker.pid != pid
 
 
 def test_but_never_under_a_live_proxy():

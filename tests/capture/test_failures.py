@@ -103,6 +103,37 @@ def test_no_exception_is_too_odd_to_arrive(worker, make, kind):
     assert isinstance(caught(worker, make), kind)
 
 
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    row: int
+
+
+class Falsy(Exception):
+    def __len__(self):
+        return 0
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Frozen(3), Falsy, lambda: ExceptionGroup("", list(map(KeyError, range(300))))]
+)
+def test_it_keeps_its_type_by_every_route(worker, make):
+    def fail():
+        raise make()
+
+    for route in (
+        worker.call,
+        lambda f: worker.submit(f).result(),
+        coexist.launch,
+        lambda f: list(coexist.pipeline(f)),
+    ):
+        try:
+            route(fail)
+        except Exception as arrived:
+            assert type(arrived) is type(make())
+        else:
+            pytest.fail("Nothing was raised.")
+
+
 def test_a_session_run_error_arrives_without_tensorflow(script):
     script("""
         import sys, coexist, pytest

@@ -1,13 +1,17 @@
 """A test that takes `gpu` runs on the simulated GPU, or with --real-gpu on the hardware. `simgpu` is never real."""
 
+import contextlib
 import ctypes
 import dataclasses
 import importlib.metadata
 import importlib.util
 import json
 import os
+import shutil
+import subprocess
 import sys
 import sysconfig
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -86,6 +90,33 @@ def gpu(request, monkeypatch):
 def framework(request, gpu):
     gpu.needs(request.param)
     return request.param
+
+
+@pytest.fixture(scope="session")
+def toycaffe(tmp_path_factory):
+    """The folder of a C library that calls `cudaMalloc` itself, with its Python module and a program."""
+    folder, source = tmp_path_factory.mktemp("toycaffe"), Path(__file__).parent / "toycaffe"
+    for output, flags in (("libtoycaffe.so", ["-shared", "-fPIC"]), ("toycaffe-train", [])):
+        linked = [BUILT / "lib/libcudart.so.13", f"-Wl,-rpath-link,{BUILT / 'lib'}"]
+        subprocess.run(["cc", *flags, source / "toycaffe.c", *linked, "-o", folder / output], check=True)
+    shutil.copy(source / "toycaffe.py", folder)
+    return folder
+
+
+@pytest.fixture
+def program():
+    """Starts another Python program, with pipes, and kills it after the test."""
+    with contextlib.ExitStack() as started:
+
+        def start(source, *arguments, **options):
+            command = [sys.executable, *(["-c", textwrap.dedent(source)] if source else []), *map(str, arguments)]
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+            process = started.enter_context(subprocess.Popen(command, env=environment, text=True, **(pipes | options)))
+            started.callback(process.kill)
+            return process
+
+        yield start
 
 
 def pytest_terminal_summary(terminalreporter, exitstatus, config):

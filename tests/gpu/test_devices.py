@@ -76,11 +76,12 @@ def test_live_workers_count_once_whether_or_not_they_have_allocated(simgpu):
     assert seen(memory="3GiB") == [A]
 
 
-def test_another_programs_memory_counts(simgpu):
+def test_another_programs_memory_counts(simgpu, config_file):
     import subprocess
     import sys
 
     simgpu(4096)
+    config_file("wait = 0")
     program = "import sys, gpu_work; print(gpu_work.hold('cupy', 2000), flush=True); sys.stdin.read()"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen([sys.executable, "-c", program], stdin=-1, stdout=-1, env=environment) as other:
@@ -120,7 +121,7 @@ def test_a_plan_starts_nothing(simgpu):
     assert plan.mode == "isolate" and not machine.trace.exists()
     assert str(plan).splitlines()[:4] == [
         "mode: isolate",
-        "process  framework   device  cap                           reserved",
-        "abort    tensorflow  GPU 0   2,048 MiB                     2,560 MiB",
-        "abort    torch       GPU 0   best effort, up to 4,864 MiB",
+        "process  framework   device  cap                           reserved   held by",
+        "abort    tensorflow  GPU 0   2,048 MiB                     2,560 MiB  allocator cap",
+        "abort    torch       GPU 0   best effort, up to 4,864 MiB             allocator cap",
     ]

@@ -1,6 +1,7 @@
 """Each kind of failure in each phase of a call, and the end of the caller."""
 
 import ctypes
+import gzip
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 
 import coexist
 import support
+from coexist.process import handle
 from support import MiB
 
 
@@ -242,3 +244,37 @@ def test_nothing_outlives_the_caller(ending, tmp_path):
             caller.wait()
     assert support.eventually(lambda: all(map(support.is_gone, pids)))
     assert not list(tmp_path.iterdir()) and "/dev/shm" not in maps
+
+
+def test_a_killed_template_takes_its_workers_children_too():
+    with coexist.Worker("toyflow", env={"TOYFLOW_FLAVOUR": "bereaved"}) as worker:
+        child = worker.call(lambda: subprocess.Popen(["sleep", "600"]).pid)
+        os.kill(worker.call(os.getppid), signal.SIGKILL)
+        assert support.eventually(lambda: support.is_gone(child))
+
+
+@pytest.mark.parametrize("end, code", [(int, 0), (exit_politely, 4), (throw, 1)])
+def test_a_forked_child_that_leaves_the_function_exits_as_from_a_script(worker, end, code):
+    def fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) if (pid := os.fork()) else end()
+
+    assert worker.call(fork) == code
+
+
+def test_files_that_a_module_holds_are_written_out_at_exit(user_module, tmp_path):
+    logs = user_module("logs", "FILES = []")
+
+    def write():
+        logs.FILES += [open(tmp_path / "plain", "w"), gzip.open(tmp_path / "packed", "wt")]  # noqa: SIM115
+        for file in logs.FILES:
+            file.write("loss 0.1")
+
+    coexist.launch(write)
+    assert (tmp_path / "plain").read_bytes() == gzip.decompress((tmp_path / "packed").read_bytes()) == b"loss 0.1"
+
+
+def test_a_worker_that_is_killed_on_its_way_out_says_so(monkeypatch):
+    monkeypatch.setattr(handle, "EXIT_SECONDS", 0.3)
+    monkeypatch.setattr(handle.Process.end, "__defaults__", (0.3,))
+    with pytest.warns(UserWarning, match="threads or exit handlers were still at work"):
+        coexist.launch(lambda: threading.Thread(target=time.sleep, args=[600]).start())

@@ -1,9 +1,11 @@
 """Timeouts and Ctrl-C."""
 
+import asyncio
 import contextlib
 import ctypes
 import dataclasses
 import os
+import queue
 import signal
 import socket
 import subprocess
@@ -150,7 +152,8 @@ def test_ctrl_c_at_any_moment_of_a_busy_loop_costs_no_state(script):
     script("""
         import os, random, signal, sys, numpy as np, coexist
         random.seed(0)
-        sys.unraisablehook = lambda lost: signal.setitimer(signal.ITIMER_REAL, 1e-4)  # It hit a finaliser.
+        # One that hits a finaliser is lost, and is sent again.
+        sys.unraisablehook = lambda e: e.exc_type is KeyboardInterrupt and signal.setitimer(signal.ITIMER_REAL, 1e-3)
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         with coexist.Worker("numpy") as worker:
             kept, array = worker.create(list, "ab"), np.arange(20_000)
@@ -181,6 +184,7 @@ def test_ctrl_c_leaves_another_threads_call_alone(worker, ctrl_c, tmp_path):
     assert futures[0].result() is True
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("way", ["call", "result", "launch"])
 def test_a_second_ctrl_c_kills_at_once(busy, ctrl_c, config_file, way):
     config_file("grace = '1h'")
@@ -203,6 +207,19 @@ def test_ctrl_c_lets_a_fresh_process_unwind(busy, ctrl_c, way, tmp_path):
     assert (tmp_path / "unwound").exists()
 
 
+def test_a_cancelled_coroutine_stops_its_workers_calls(busy, tmp_path):
+    async def main():
+        with coexist.Worker("numpy") as worker:
+            running = asyncio.wrap_future(worker.submit(busy))
+            assert support.eventually((tmp_path / "begun").exists)
+            asyncio.current_task().cancel()
+            await running
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(main())
+    assert (tmp_path / "unwound").exists()
+
+
 def test_a_failure_lets_the_others_unwind(busy, tmp_path):
     with pytest.raises(ZeroDivisionError):
         coexist.launch(busy, lambda: support.eventually((tmp_path / "begun").exists) / 0)
@@ -216,12 +233,17 @@ def test_a_failure_lets_the_others_unwind(busy, tmp_path):
         "coexist.launch(busy, busy, mode='partition')",
         "list(coexist.pipeline(range(9), int, busy, int))",
         "w = coexist.Worker(); concurrent.futures.wait([w.submit(busy) for _ in range(5)])",
+        "with coexist.Worker() as w: threading.Thread(target=quietly, args=[w.call, busy]).start(); time.sleep(600)",
+        "concurrent.futures.ThreadPoolExecutor().submit(coexist.task(busy)).result()",
         "coexist.task(int, framework='toyflow', env={'TOYFLOW_FLAVOUR': 'hanging'})()",
     ],
 )
 def test_a_terminals_ctrl_c_gives_one_traceback(line):
     source = textwrap.dedent("""
-        import concurrent.futures, time, coexist
+        import concurrent.futures, contextlib, threading, time, coexist
+        def quietly(call, function):
+            with contextlib.suppress(coexist.Error):
+                call(function)
         def busy(*_):
             print("busy", flush=True)
             time.sleep(600)
@@ -234,3 +256,58 @@ def test_a_terminals_ctrl_c_gives_one_traceback(line):
         os.killpg(caller.pid, signal.SIGINT)
         errors = caller.communicate(timeout=60)[1]
     assert errors.count("Traceback") == errors.count("KeyboardInterrupt") == 1, errors
+
+
+def read_a_pipe():
+    os.read(os.pipe()[0], 1)
+
+
+class SlowToGo:
+    def __del__(self):
+        time.sleep(600)
+
+
+def deafen():
+    try:
+        time.sleep(600)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+@pytest.mark.parametrize(
+    "how", [read_a_pipe, lambda: queue.Queue().get(), lambda: (SlowToGo(), 1)[1] and spin(), deafen]
+)
+def test_no_interrupt_is_lost(how):
+    with coexist.Worker("numpy", timeout=0.1) as worker:
+        pid = worker.pid
+        for _ in range(6):
+            with pytest.raises(TimeoutError):
+                worker.call(how)
+        assert worker.pid == pid
+
+
+def test_a_signal_handler_cannot_take_another_calls_result(script):
+    script("""
+        import signal, sys, time, pytest, coexist
+        worker, later = coexist.Worker("numpy"), []
+
+        def checkpoint(*_):
+            for wait in (lambda: worker.call(str, "theirs"), lambda: worker.submit(int).result()):
+                with pytest.raises(RuntimeError, match="signal handler"):
+                    wait()
+            later.append(worker.submit(str, "later"))
+            worker.shutdown()
+
+        worker.call(int)
+        signal.signal(signal.SIGALRM, checkpoint)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        assert worker.call(lambda: time.sleep(0.5) or "mine") == "mine" and later[0].result() == "later"
+    """)
+
+
+def test_a_handler_may_replace_itself_during_a_call(worker):
+    before = signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.SIG_IGN))
+    try:
+        worker.call(lambda caller: (os.kill(caller, signal.SIGINT), time.sleep(0.2)), os.getpid())
+    finally:
+        assert signal.signal(signal.SIGINT, before) is signal.SIG_IGN

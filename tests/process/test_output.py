@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 import sys
+import threading
 
 import support
 
@@ -71,3 +72,30 @@ def test_a_caller_may_have_no_streams():
         "import os, coexist; [os.close(fd) for fd in (0, 1, 2)]; assert coexist.launch(lambda: print(1) or 2) == (2,)"
     )
     support.python("-c", source)
+
+
+def test_a_warm_worker_follows_a_redirected_descriptor(script, tmp_path):
+    printed = script(f"""
+        import os, coexist
+        with coexist.Worker("numpy") as worker:
+            worker.call(print, "before")
+            saved = os.dup(1)
+            os.dup2(os.open("{tmp_path}/log", os.O_WRONLY | os.O_CREAT), 1)
+            worker.call(print, "during")
+            os.dup2(saved, 1)
+            worker.call(print, "after")
+    """)
+    assert (printed, (tmp_path / "log").read_text()) == ("before\nafter\n", "during\n")
+
+
+def test_a_stream_that_is_stuck_holds_up_no_call_for_ever(worker):
+    class Stuck(io.StringIO):
+        def write(self, text):
+            unstuck.wait()
+            return super().write(text)
+
+    unstuck = threading.Event()
+    with contextlib.redirect_stdout(Stuck()) as out:
+        worker.call(print, "late")
+        unstuck.set()
+        assert support.eventually(lambda: out.getvalue() == "late\n")

@@ -9,6 +9,9 @@ import numpy as np
 FLAVOUR = os.environ.get("TOYFLOW_FLAVOUR", "plain")
 IMPORTED_BY = os.getpid()
 precision = "single"
+#: The most bytes that `allocate` gives, in all.
+limit = None
+_held = 0
 
 if FLAVOUR == "broken":
     raise ImportError("toyflow's native library is missing")
@@ -32,3 +35,16 @@ class Model:
 
 class ToyError(Exception):
     pass
+
+
+class Full(ToyError):
+    pass
+
+
+def allocate(size):
+    global _held
+    if limit is not None and _held + size > limit:
+        raise Full(f"{_held + size} bytes are past the limit")
+    if ctypes.CDLL("libcudart.so.13").cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(size)):
+        raise Full("the GPU is full")
+    _held += size

@@ -8,6 +8,13 @@ class ToyFlow(Adapter):
     modules = ("toyflow",)
     import_variables = ("TOYFLOW_",)
 
+    def limit(self, grant):
+        # No grant means that it is a guest, and a grant with no caps that it has no budget.
+        sys.modules["toyflow"].limit = 0 if grant is None else grant.caps and min(grant.caps)
+
+    def is_out_of_memory(self, error):
+        return isinstance(error, sys.modules["toyflow"].Full)
+
     def is_tensor(self, value):
         return isinstance(value, sys.modules["toyflow"].Tensor)
 

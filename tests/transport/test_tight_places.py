@@ -19,6 +19,7 @@ def test_a_64_mb_dev_shm_is_no_limit():
         inside = ["sh", "-c", shell, "sh", sys.executable, "-c", textwrap.dedent(source)]
         return subprocess.run(["unshare", "--map-root-user", "--mount", *inside], capture_output=True, text=True)
 
+    support.needs("a mount namespace", run("").returncode == 0)
     usual = run("""
         from multiprocessing.shared_memory import SharedMemory
         segment = SharedMemory(create=True, size=200 << 20)
@@ -116,6 +117,27 @@ def test_the_caller_may_be_a_pools_worker(script, method):
             print([each[:2] for each in results])
     """)
     assert printed == f"{[(n * 100_000, str(n)) for n in range(4)]}\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_function_may_start_a_pool_with_the_scripts_definitions(script, method):
+    printed = script(f"""
+        import multiprocessing, numpy as np, coexist
+        print("top")
+        OFFSETS = np.arange(100_000)
+
+        class Square:
+            def __init__(self, n): self.value = n * n + int(OFFSETS[1])
+
+        def square(n): return Square(n)
+
+        def work():
+            with multiprocessing.get_context("{method}").Pool(2) as pool:
+                return [each.value for each in pool.map(square, range(3)) if isinstance(each, Square)]
+
+        print(*coexist.launch(work, timeout=100))
+    """)
+    assert printed == "top\n[1, 2, 5]\n"
 
 
 def test_many_threads_call_launch_and_fork_at_once(worker):

@@ -1,0 +1,5 @@
+"""`python -m coexist`."""
+
+from coexist.cli.main import main
+
+main()

@@ -1,0 +1,70 @@
+"""`status`: who holds the GPUs, and who waits."""
+
+import contextlib
+import os
+import time
+from typing import Any
+
+from coexist import config, ledger
+from coexist.broker import bookings, entries
+from coexist.broker.devices import Gpu
+from coexist.broker.host import Host
+from coexist.broker.plans import NOTHING, guard_on
+from coexist.broker.rooms import Room, owner_of, usage
+
+
+def status() -> dict[str, Any]:
+    """The visible GPUs with their holders, and the queue, as plain data. Sizes are bytes, or None if unknown."""
+    host, settings = bookings.look(), config.load()
+    indices = {gpu.uuid: gpu.index for gpu in host.survey.gpus}
+    gpus = [
+        {name: getattr(gpu, name) for name in ("index", "uuid", "name", "total", "free", "exclusive")}
+        | {"available": Room.now(gpu, host.tenants(), settings).available, "holders": _holders(gpu, host)}
+        for gpu in host.survey.gpus
+    ]
+    queue = [
+        {
+            **{name: getattr(entry, name) for name in ("user", "program", "name")},
+            "pid": entry.program_pid,
+            "wants": [
+                {"gpu": indices[uuid], "bytes": size} for uuid, size in entry.reserved.items() if uuid in indices
+            ],
+            "seconds": max(0, int(time.time()) - entry.since),
+        }
+        for entry in host.queue()
+        if indices.keys() & entry.reserved.keys()
+    ]
+    return {"gpus": gpus, "queue": queue, "notes": list(host.survey.notes), "ledger": ledger.folder()}
+
+
+def _holders(gpu: Gpu, host: Host) -> list[dict[str, Any]]:
+    here = [
+        each
+        for each in (*host.own, *host.others)
+        if not each.ticket and each.reserved.get(gpu.uuid, gpu.total + 1) <= gpu.total
+    ]
+    tenants = [tenant for tenant in host.tenants() if tenant.uuid == gpu.uuid]
+    used, pids = usage(gpu, tenants), {tenant.pid for tenant in tenants}
+    rows = [
+        {
+            **{name: getattr(entry, name) for name in ("user", "program", "name", "framework")},
+            "pid": entry.pid or None,
+            "budget": entry.budget.get(gpu.uuid),
+            "reserved": entry.reserved[gpu.uuid],
+            "used": used.get(entry.pid, 0) if gpu.is_attributed and entry.is_here else None,
+            "guard": guard_on(gpu, entry.guard),
+        }
+        for entry in sorted(here, key=lambda entry: (entry.since, entry.pid))
+    ]
+    return rows + [
+        {"user": _user_of(holder.pid), "program": holder.program, "name": "", "framework": "", "pid": holder.pid}
+        | {"budget": None, "reserved": 0, "used": holder.used, "guard": NOTHING}
+        for holder in gpu.holders or ()
+        if owner_of(holder, pids) not in pids
+    ]
+
+
+def _user_of(pid: int) -> str:
+    with contextlib.suppress(OSError):
+        return entries.user_name(os.stat(f"/proc/{pid}").st_uid)
+    return ""

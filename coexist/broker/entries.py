@@ -1,0 +1,117 @@
+"""What the ledger's files say: one JSON object each. Another user may have written it, so every field is checked."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from coexist import ledger
+from coexist.text import printable
+
+#: A later version may add fields, but these keep their meaning: older programs on the host still read them.
+VERSION = 1
+
+# A waiting program touches its entry all the time. One that has stopped doing so must not hold up the queue.
+_STALE_SECONDS = 10.0
+_LONGEST_TEXT = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A process's part of the GPUs or, with a `ticket`, what a program is waiting for."""
+
+    name: str
+    program: str
+    #: Bytes for each GPU, by UUID. Zero is best effort.
+    reserved: Mapping[str, int]
+    budget: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    framework: str = ""
+    guard: str = ""
+    #: Whether it has no budget, and yet is expected to take memory.
+    grows: bool = False
+    #: Its place in the queue, from 1.
+    ticket: int = 0
+    since: int = 0
+    #: Of the program and of the process. They are for matching and showing, never for signals.
+    program_pid: int = 0
+    pid: int = 0
+    #: Which pid namespace those are in.
+    namespace: int = 0
+
+    # Not stored.
+    file: str = ""
+    user: str = ""
+
+    @property
+    def is_here(self) -> bool:
+        """Whether its pids mean the same to this process."""
+        return self.namespace == own_namespace()
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.user}'s {self.program}"
+
+    def dump(self) -> bytes:
+        fields = {name: value for name, value in vars(self).items() if name not in ("file", "user")}
+        fields |= {name: printable(value, _LONGEST_TEXT) for name, value in fields.items() if isinstance(value, str)}
+        return json.dumps({"version": VERSION, **fields}, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def new(name: str, reserved: Mapping[str, int], **more: Any) -> Entry:
+    program = os.path.basename(next(iter(getattr(sys, "argv", ())), ""))
+    program = program if program and not program.startswith("-") else "python"
+    own: dict[str, Any] = {
+        "program": program,
+        "program_pid": os.getpid(),
+        "namespace": own_namespace(),
+        "user": user_name(os.geteuid()),
+    }
+    return Entry(name, reserved=reserved, **(own | more))
+
+
+def read() -> list[Entry]:
+    entries = ((parse(found), found.age) for found in ledger.scan())
+    return [entry for entry, age in entries if entry and (not entry.ticket or abs(age) < _STALE_SECONDS)]
+
+
+def parse(found: ledger.Found) -> Entry | None:
+    """None if it is damaged."""
+    try:
+        given = json.loads(found.data)
+        _number(given["version"])
+        fields: dict[str, Any] = {name: _text(given[name]) for name in ("name", "program", "framework", "guard")}
+        fields |= {name: _sizes(given[name]) for name in ("reserved", "budget")}
+        fields |= {name: _number(given[name]) for name in ("ticket", "since", "program_pid", "pid", "namespace")}
+        return Entry(**fields, grows=given["grows"] is True, file=found.name, user=user_name(found.uid))
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return None
+
+
+def user_name(uid: int) -> str:
+    import pwd
+
+    with contextlib.suppress(KeyError):
+        return printable(pwd.getpwuid(uid).pw_name)
+    return f"user {uid}"
+
+
+def own_namespace() -> int:
+    with contextlib.suppress(OSError):
+        return os.stat("/proc/self/ns/pid").st_ino
+    return 0
+
+
+def _text(value: Any) -> str:
+    return printable(str.__str__(value), _LONGEST_TEXT)
+
+
+def _number(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 1 << 62:
+        raise ValueError
+    return value
+
+
+def _sizes(value: Any) -> dict[str, int]:
+    return {uuid: _number(size) for uuid, size in value.items()}

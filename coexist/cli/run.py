@@ -1,0 +1,142 @@
+"""`coexist run`: reserves, starts the command as a child on the same terminal, and watches it."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from coexist import config, registry
+from coexist.adapter import Grant
+from coexist.api import allowances
+from coexist.broker import bookings, requests, watchdog
+from coexist.broker.bookings import Booking
+from coexist.broker.rooms import usage
+from coexist.config import Config
+from coexist.options import Options
+from coexist.process import descendants
+from coexist.process.templates import RUN_VARIABLE
+from coexist.sizes import MiB, format_size
+from coexist.text import printable
+
+STOPPED_FOR_MEMORY = 137
+_PASSED_ON = {getattr(signal, f"SIG{name}", signal.SIGINT) for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2")}
+_FROM_TERMINAL = 0x80  # SI_KERNEL
+
+
+def supervise(command: list[str], given: Mapping[str, Any], as_json: bool) -> int:
+    """Returns the exit code, or minus the signal."""
+    settings, options = config.load(), Options.parse(given)
+    name = " ".join([os.path.basename(command[0]), *command[1:2]])
+    request = requests.make(name, options.framework or (), options, settings)
+    # Growth, so that the peak says what was needed and not what was allowed.
+    growth = dict.fromkeys(request.budgets, True) | dict(request.growth)
+    request = dataclasses.replace(request, growth=growth, is_command=True, hands_off=False)
+    plan, [booking] = bookings.book([request], settings, "isolate", pid=os.getpid(), program="coexist run")
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(booking.release)
+        for warning in plan.warnings:
+            _say(warning)
+        try:
+            child = _start(command, {**os.environ, **request.env, **_variables(booking, settings)}, booking)
+        except OSError as error:
+            _say(f"cannot run {command[0]}: {error.strerror}.")
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        reasons: list[str] = []
+        cleanup.callback(watchdog.dismiss, watchdog.watch(booking, settings, watchdog.Orders(reasons.append)))
+        peak = _wait(child, booking, reasons)
+    code = STOPPED_FOR_MEMORY if reasons else child.returncode
+    budget = max(booking.entry.budget.values(), default=None)
+    if as_json:
+        report = {"exit_code": code, "peak": peak, "budget": budget, "stopped": next(iter(reasons), None)}
+        print(json.dumps(report), file=sys.stderr)
+    else:
+        for reason in reasons:
+            _say(f"out of GPU memory. The command was stopped, because {reason.replace('`memory`', '--memory')}")
+        _say(_describe_peak(peak, booking))
+    return code
+
+
+def exit_as(code: int) -> NoReturn:
+    """By the same signal, so that a shell's loop ends at Ctrl-C."""
+    if code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
+        signal.raise_signal(-code)
+    sys.exit(code if code >= 0 else 128 - code)
+
+
+def _variables(booking: Booking, settings: Config) -> dict[str, str]:
+    """Those that choose the GPUs, and make any Python in the command cap its frameworks."""
+    allowance = allowances.allowance_of(booking, settings)
+    if allowance is None:
+        return {}
+    grants: dict[str, Grant | None] = dict.fromkeys(registry.adapters()) | allowance.grants
+    orders = {
+        "modules": [adapter.modules[0] for adapter in registry.adapters().values()],
+        "grants": {name: grant and dataclasses.astuple(grant) for name, grant in grants.items()},
+        "variables": allowance.variables,
+    }
+    path = [os.path.join(os.path.dirname(__file__), "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**allowance.variables, RUN_VARIABLE: json.dumps(orders), "PYTHONPATH": os.pathsep.join(path)}
+
+
+def _start(command: list[str], environment: dict[str, str], booking: Booking) -> subprocess.Popen[bytes]:
+    descendants.adopt_orphans()  # So that what they use still counts as the command's.
+    if booking.record is not None:  # The reservation then outlasts a SIGKILL here for as long as the command does.
+        os.set_inheritable(os.dup(booking.record.file.fileno()), True)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+
+    def in_child() -> None:
+        descendants.die_with_parent()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=in_child)
+    for number in _PASSED_ON:  # For one that lands on a library's thread, where it is not blocked.
+        signal.signal(number, lambda number, _: child.send_signal(number))
+    return child
+
+
+def _wait(child: subprocess.Popen[bytes], booking: Booking, reasons: list[str]) -> int | None:
+    """Returns the most that it was seen to use of any one GPU."""
+    peak: int | None = None
+    while child.poll() is None:
+        host = bookings.look() if booking.placement.gpus else None
+        for gpu in host.survey.gpus if host else ():
+            if host and gpu.uuid in booking.entry.reserved and gpu.is_attributed:
+                peak = max(peak or 0, usage(gpu, host.tenants()).get(os.getpid(), 0))
+        if reasons:
+            child.kill()
+        news = signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, watchdog.PERIOD_SECONDS)
+        # The terminal signals the child itself.
+        if news and news.si_signo != signal.SIGCHLD and news.si_code != _FROM_TERMINAL:
+            child.send_signal(news.si_signo)
+        while (orphan := descendants.dead_child()) not in (None, child.pid):
+            os.waitpid(orphan or 0, 0)
+    while reasons and (orphans := descendants.children()):
+        for orphan in orphans:
+            os.kill(orphan, signal.SIGKILL)
+            os.waitpid(orphan, 0)
+    return peak
+
+
+def _describe_peak(peak: int | None, booking: Booking) -> str:
+    if not booking.placement.gpus:
+        return "it ran with no GPU."
+    if peak is None:
+        return "its peak use is unknown: NVML does not say which process holds what."
+    if not peak:
+        return "it was not seen to use the GPU."
+    step = 64 * MiB
+    return f"its peak use was {format_size(peak)}, context included. --memory {-(-peak // step) * 64}MiB covers that."
+
+
+def _say(text: str) -> None:
+    print("coexist:", printable(text, 4096), file=sys.stderr)

@@ -1,0 +1,271 @@
+"""The `coexist` command, run as a user runs it."""
+
+import contextlib
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+from rich.terminal_theme import DIMMED_MONOKAI
+
+import coexist
+import support
+from coexist import ledger
+from coexist.broker import entries
+from coexist.cli import views
+from support import MiB
+
+COMMAND = "-mcoexist"
+
+
+def command(*arguments, code=0, **options):
+    done = support.python(COMMAND, *arguments, check=False, env={"COLUMNS": "200", **options.pop("env", {})}, **options)
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def test_help_version_and_wrong_usage():
+    assert all(name in command("--help").stdout for name in ("run", "status", "doctor", "config"))
+    assert re.fullmatch(r"coexist \d+\.\d+\.\d+\n", command("--version").stdout)
+    assert "Missing argument" in command("run", code=2).stderr
+    assert "unknown unit" in command("run", "--memory", "2 lots", "true", code=125).stderr
+
+
+def test_run_passes_arguments_input_and_exit_codes_through(simgpu, tmp_path):
+    simgpu()
+    done = command(
+        "run", "--", "sh", "-c", 'cat; echo "$@"; exit 7', "sh", "--json", "$HOME; x", input="typed\n", code=7
+    )
+    assert (done.stdout, done.stderr) == ("typed\n--json $HOME; x\n", "coexist: it was not seen to use the GPU.\n")
+    assert command("run", "echo", "--memory").stdout == "--memory\n"
+    command("run", "sh", "-c", "kill -SEGV $$", code=-signal.SIGSEGV)
+    assert "cannot run no-such?program" in command("run", "no-such\x1bprogram", code=127).stderr
+    command("run", support.write(tmp_path / "data", ""), code=126)
+    assert "can never fit" in command("run", "--memory", "1TiB", "true", code=125).stderr
+
+
+def test_with_no_gpu_it_runs_all_the_same():
+    assert "ran with no GPU" in command("run", "--memory", "900GiB", "true").stderr
+    assert "hides every GPU" in command("status").stdout
+
+
+def test_run_tells_a_programs_peak_and_stops_it_past_its_budget(simgpu, toycaffe):
+    gpu = simgpu(4096, 4096)
+    train = toycaffe / "toycaffe-train"
+    done = command("run", "--memory", "1GiB", "--device", "1", train, 640, 3, code=3)
+    assert done.stderr == "coexist: its peak use was 940 MiB, context included. --memory 960MiB covers that.\n"
+    done = command("run", "--memory", "256MiB", "--json", "sh", "-c", f"{train} 3500 0; echo after", code=137)
+    report = json.loads(done.stderr)
+    assert not done.stdout and "past its budget of 256 MiB" in report["stopped"] and gpu.used() == [0, 0]
+    assert report["budget"] == 256 * MiB and 768 * MiB < report["peak"] < 3500 * MiB
+
+
+def test_run_caps_an_unchanged_scripts_framework_as_it_is_imported(gpu, framework, tmp_path):
+    script = support.write(
+        tmp_path / "train.py",
+        f"""
+        import sys
+        assert not {{"numpy", "coexist"}} & sys.modules.keys()
+        import gpu_work
+        print(gpu_work.fill("{framework}"))
+        """,
+    )
+    assert 384 <= int(command("run", "--memory", "512MiB", sys.executable, script).stdout) <= 512
+
+
+def test_run_keeps_the_scripts_gpu_guests_and_own_sitecustomize(simgpu, tmp_path, monkeypatch):
+    simgpu(4096, 4096)
+    support.write(tmp_path / "sitecustomize.py", "print('their own')")
+    monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{tmp_path}")
+    source = """if True:
+        import os; os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+        import toyflow, coexist, gpu_work
+        print(toyflow.limit, os.environ["CUDA_VISIBLE_DEVICES"], gpu_work.fill("cupy"))
+        print(coexist.task(lambda: toyflow.limit >> 20, memory="1GiB")())
+    """
+    done = command("run", "--memory", "64MiB", "--device", "1", "--framework", "cupy", sys.executable, "-c", source)
+    assert done.stdout.split("\n")[1:3] == ["their own", "0 1 64"] and done.stdout.endswith("1024\n")
+    assert "CUDA_VISIBLE_DEVICES would leave its reservation" in done.stderr
+
+
+ECHO = """if True:
+    import signal, sys, time
+    for number in (signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, lambda number, _: print("got", number, flush=True))
+    print("ready", sys.stdin.isatty(), __import__("os").getpid(), flush=True)
+    while True:
+        time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("last", [signal.SIGTERM, signal.SIGKILL])
+def test_run_passes_signals_on(simgpu, program, last):
+    simgpu()
+    running = program(None, COMMAND, "run", "--memory", "1GiB", sys.executable, "-c", ECHO)
+    pid = int(running.stdout.readline().split()[2])
+    for number in (signal.SIGUSR1, signal.SIGINT):
+        running.send_signal(number)
+        assert running.stdout.readline() == f"got {number:d}\n"
+    running.send_signal(last)
+    assert running.wait() == -last and support.eventually(lambda: support.is_gone(pid))
+
+
+def test_run_leaves_the_terminal_to_the_command(simgpu):
+    simgpu()
+    near, far = pty.openpty()
+    arguments = ["setsid", "--ctty", sys.executable, COMMAND, "run", sys.executable, "-c", ECHO]
+    with subprocess.Popen(arguments, stdin=far, stdout=subprocess.PIPE, text=True) as running:
+        assert running.stdout.readline().startswith("ready True")
+        os.write(near, b"\x03")
+        assert running.stdout.readline() == "got 2\n"
+        running.send_signal(signal.SIGUSR1)
+        assert running.stdout.readline() == "got 10\n"  # And no second Ctrl-C before it.
+        running.terminate()
+    os.close(near)
+    os.close(far)
+
+
+def test_status_shows_each_holder_and_the_queue(simgpu, program, toycaffe, tmp_path):
+    """With STATUS_PICTURE set to a path, this draws the README's picture."""
+    simgpu(24576)
+    scripts = {
+        "serve.py": "w = coexist.Worker('cupy', memory='6GiB'); w.call(gpu_work.hold, 'cupy', 4200)",
+        "explore.py": "w = coexist.Worker('torch'); w.call(gpu_work.hold, 'torch', 1500)",
+        "legacy.py": "gpu_work.hold('cupy', 2000)",
+        "train.py": "gpu_work.hold('torch', 5000)",
+        "sweep.py": "print(flush=True); coexist.task(gpu_work.hold, framework='cupy', memory='10GiB')('cupy', 1)",
+    }
+    for name, line in scripts.items():
+        support.write(tmp_path / name, f"import sys, coexist, gpu_work\n{line}\nprint(flush=True); sys.stdin.read()")
+        under = (
+            [COMMAND, "run", "--memory", "8GiB", "--framework", "torch", sys.executable] if name == "train.py" else []
+        )
+        program(None, *under, name, cwd=tmp_path).stdout.readline()
+    assert support.eventually(lambda: coexist.status()["queue"])
+
+    report = json.loads(command("status", "--json").stdout)
+    rows = {
+        (each["program"], each["budget"], each["used"] // MiB, each["guard"]) for each in report["gpus"][0]["holders"]
+    }
+    assert rows == {
+        ("serve.py", 6144 * MiB, 4500, "allocator cap"),
+        ("explore.py", None, 1800, "allocator cap"),
+        ("python", None, 2300, "nothing"),
+        ("coexist run", 8192 * MiB, 5300, "allocator cap, watchdog"),
+    }
+    shown = command("status").stdout
+    assert re.search(r"serve\.py: a Worker \(\d+\) +cupy +6,144 MiB +4,500 MiB +allocator cap", shown)
+    assert re.search(r"Waiting\n.*\n1 .*sweep\.py: hold .*10,752 MiB of GPU 0", shown)
+    bar = shown.splitlines()[1]
+    assert len(bar) == 100 and abs(bar.count("█") - 57) <= 2 and abs(bar.count("▒") - 23) <= 2
+
+    watching = program(None, COMMAND, "status", "--watch", "--json")
+    assert all(json.loads(watching.stdout.readline())["queue"] for _ in range(2))
+    watching.send_signal(signal.SIGINT)
+    assert watching.wait() == 0
+
+    if path := os.environ.get("STATUS_PICTURE"):
+        console = Console(record=True, width=108)
+        console.print(views.status(report, 108))
+        picture = console.export_svg(title="coexist status", theme=DIMMED_MONOKAI)
+        Path(path).write_text(re.sub(r"@font-face \{.*?\}\s*", "", picture, flags=re.DOTALL))  # They would be fetched.
+
+
+def test_other_users_text_is_only_text(simgpu):
+    simgpu()
+    uuid, nasty = coexist.status()["gpus"][0]["uuid"], "[red]x[/b]\x1b]0;t\x07\n\u202e:smile:"
+    fields = json.loads(entries.new("", {uuid: MiB}).dump()) | dict.fromkeys(["name", "program", "guard"], nasty)
+    with contextlib.ExitStack() as cleanup:
+        for ticket in (0, 1):
+            cleanup.callback(ledger.Record(json.dumps(fields | {"ticket": ticket}).encode()).remove)
+        shown = command("status").stdout
+    assert shown.count("[red]x[/b]?]0;t???:smile:") == 5 and "\x1b" not in shown
+
+
+def fake_wheel(site, name, *files):
+    support.write(site / f"{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
+    support.write(site / f"{name}-1.dist-info/RECORD", "".join(f"{file},sha256=x,1\n" for file in files))
+
+
+def test_doctor_probes_each_framework_and_finds_clashing_wheels(simgpu, tmp_path, monkeypatch, config_file):
+    simgpu(exclusive=True)
+    site = tmp_path / "site-packages"
+    for major in (12, 13):
+        fake_wheel(site, f"nvidia_cudnn_cu{major}", "nvidia/__init__.py", "nvidia/cudnn/lib/libcudnn.so.9")
+        fake_wheel(site, f"nvidia_cublas_cu{major}", "nvidia/__init__.py", f"nvidia/cu{major}/lib/libcublas.so.{major}")
+    monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{site}")
+    config_file("""
+        [jax]
+        env = { JAX_PLATFORMS = "cpu" }
+        [torch]
+        memory = "1TiB"
+        [toyflow]
+        env = { TOYFLOW_FLAVOUR = "crashing" }
+    """)
+    report = json.loads(command("doctor", "--json", code=1).stdout)
+    assert report["driver"]["cuda"] == "13.0" and report["gpus"][0]["compute_mode"] == "exclusive process"
+    found = {each["name"]: (each["version"], each["cuda"], each["reaches_gpu"]) for each in report["frameworks"]}
+    assert found == {
+        "cupy": ("14.2.0", "13.2", True),
+        "jax": ("0.10.2", "13", False),
+        "tensorflow": ("2.22.0", "yes", True),
+        "torch": ("2.14.1+cu130", "13.0", True),
+        "toyflow": (None, None, None),
+    }
+    crash, unreached, clash = sorted((f"{each['problem']} {each['fix']}" for each in report["problems"]), reverse=True)
+    assert "toyflow does not start" in crash and "SIGABRT" in crash and "no kernel image" in crash
+    assert "jax does not reach the GPU" in unreached and "jax[cuda13]" in unreached
+    assert "nvidia_cudnn_cu12 and nvidia_cudnn_cu13" in clash and "cublas" not in clash and "of its own" in clash
+
+    console = Console(record=True, width=200)
+    console.print(views.doctor(report))
+    assert re.search(r"(?s)torch +2.14.1\+cu130 +13.0 +yes.*Problem: .*Fix: .*\[tensorflow\]", console.export_text())
+
+
+def test_doctor_names_a_bad_config_and_a_missing_gpu(config_file):
+    config_file("mood = 'auto'")
+    shown = command("doctor", code=1).stdout
+    assert "Did you mean 'mode'" in shown and "Unset CUDA_VISIBLE_DEVICES" in shown
+
+
+def test_config_init_writes_budgets_that_fit_and_replaces_nothing(simgpu, tmp_path, config_file):
+    simgpu(16384, 8192)
+    home = {"XDG_CONFIG_HOME": str(tmp_path / "new home")}
+    path = Path(json.loads(command("config", "init", "--json", env=home).stdout)["path"])
+    text = path.read_text()
+    assert (
+        path == tmp_path / "new home/coexist/config.toml" and "Simulated 8192 MiB" in text and not tomllib.loads(text)
+    )
+    assert "is left as it is" in command("config", "init", env=home, code=1).stderr and path.read_text() == text
+
+    config_file(re.sub(r"^#(?!python)(?=\S)", "", text, flags=re.MULTILINE).replace("device = 0", "device = 1"))
+    settings = coexist.config.load()
+    assert coexist.config.Config(tables=settings.tables) == settings and len(settings.tables) == 5
+    assert all(
+        each.reserved[0] > 1024 * MiB
+        for each in coexist.plan(*(coexist.task(int, framework=n) for n in settings.tables)).placements
+    )
+
+
+def test_config_show_gives_each_value_with_its_source(tmp_path, config_file):
+    own = support.write(tmp_path / "coexist/config.toml", "wait = '1m'\n[pytorch]\nmemory = '2G'\nenv = { A = 'b' }")
+    named = config_file(
+        "[host.'*'.torch]\nmemory = '50%'\ndevice = [0, 1]\n[tf]\nper_process_gpu_memory_fraction = 0.4"
+    )
+    home = {"XDG_CONFIG_HOME": str(tmp_path)}
+    rows = {
+        each.pop("key"): tuple(each.values())
+        for each in json.loads(command("config", "show", "--json", env=home).stdout)
+    }
+    assert rows["reserve"] == ("256MiB", "default") and rows["wait"] == ("60s", f"{own}: `wait`")
+    assert rows["torch.memory"] == ("50%", f"{named}: `host.'*'.torch.memory`") and rows["torch.device"][0] == [0, 1]
+    assert rows["torch.env.A"] == ("b", f"{own}: `pytorch.env.A`")
+    assert rows["tensorflow.per_process_gpu_memory_fraction"] == (0.4, f"{named}: `tf.per_process_gpu_memory_fraction`")
+    assert re.search(r'mode +"auto" +default', command("config", "show").stdout)

@@ -1,0 +1,167 @@
+"""Libraries with no cap, and workers with no budget."""
+
+import os
+import time
+
+import pytest
+
+import coexist
+import gpu_work
+import support
+import toyflow
+from coexist.broker import watchdog
+from gpu_work import MiB
+
+
+@pytest.fixture
+def library(toycaffe, monkeypatch):
+    monkeypatch.syspath_prepend(toycaffe)
+
+
+def grow(mebibytes):
+    return __import__("toycaffe").grow(mebibytes)
+
+
+def row_of(worker):
+    return next(each for each in coexist.status()["gpus"][0]["holders"] if each["pid"] == worker.pid)
+
+
+def test_a_c_library_runs_beside_tensorflow_and_torch(simgpu, library):
+    gpu = simgpu()
+    jobs = [
+        coexist.task(lambda n=name: gpu_work.hold(n, 900), framework=name, memory="1GiB")
+        for name in ("tensorflow", "torch")
+    ]
+    jobs.append(coexist.task(lambda: (grow(960), gpu_work.used_here()), framework="toycaffe", memory="1GiB"))
+    assert [each.guard for each in coexist.plan(*jobs).placements] == ["allocator cap"] * 2 + ["watchdog"]
+    *capped, own = coexist.launch(*jobs)
+    assert all(capped) and own == (0, 1260) and gpu.used() == [0]
+
+
+@pytest.mark.parametrize("framework", ["toycaffe", None])
+def test_it_is_stopped_past_its_budget_and_context(simgpu, library, framework):
+    simgpu()
+    with coexist.Worker(framework, memory="256MiB") as worker:
+        assert worker.call(grow, 448) == 0
+        time.sleep(3 * watchdog.PERIOD_SECONDS)
+        assert row_of(worker)["used"] == 748 * MiB and "watchdog" in row_of(worker)["guard"]
+        with pytest.raises(
+            coexist.OutOfMemory, match=r"watchdog stopped grow.*budget of 256 MiB and 512 MiB of context"
+        ):
+            worker.call(grow, 7000)
+        assert worker.call(grow, 64) == 0
+
+
+def test_what_its_children_use_counts(simgpu, toycaffe):
+    simgpu()
+    train = coexist.task(lambda: os.system(f"{toycaffe}/toycaffe-train 7000 0"), framework="ctypes", memory="256MiB")
+    with pytest.raises(coexist.OutOfMemory, match="watchdog"):
+        train()
+
+
+def test_a_capped_framework_is_not_stopped_for_a_large_context(simgpu, monkeypatch):
+    monkeypatch.setenv("SIMGPU_CONTEXT_MIB", "700")
+    simgpu()
+    with coexist.Worker(memory="256MiB") as worker:
+        worker.call(int)  # So it is planned with no framework known, and is watched.
+        worker.call(lambda: (gpu_work.hold("cupy", 250), time.sleep(0.5)))
+        assert (row_of(worker)["used"], row_of(worker)["guard"]) == (950 * MiB, "allocator cap, watchdog")
+
+
+def test_where_nvml_gives_no_figure_nothing_holds_it_and_that_is_said(simgpu, library):
+    simgpu(nvml="no-usage")
+    with coexist.Worker("toycaffe", memory="256MiB") as worker:
+        assert worker.call(grow, 1024) == 0
+        assert (row_of(worker)["guard"], row_of(worker)["used"]) == ("nothing", None)
+        assert (
+            str(coexist.plan(coexist.task(int, framework="toycaffe", memory="1GiB")))
+            .splitlines()[2]
+            .endswith("nothing")
+        )
+
+
+def test_a_library_finds_the_cuda_libraries_that_torch_would_have_loaded(simgpu, script):
+    simgpu()
+    script("""
+        import ctypes, pytest, coexist
+        borrow = lambda: bool(ctypes.CDLL("libnccl.so.2"))
+        with pytest.raises(OSError):
+            borrow()
+        assert coexist.launch(borrow, coexist.task(borrow, framework="ctypes")) == (True, True)
+        import torch
+        assert borrow()
+    """)
+
+
+def test_a_third_partys_adapter_holds_its_framework_to_a_budget(simgpu):
+    simgpu()
+    with coexist.Worker("toyflow", memory="256MiB") as worker:
+        worker.call(toyflow.allocate, 256 * MiB)
+        with pytest.raises(coexist.OutOfMemory, match=r"toyflow ran out of GPU memory.*Its budget is 256 MiB"):
+            worker.call(toyflow.allocate, 1)
+        assert row_of(worker)["guard"] == "allocator cap"
+
+
+RESERVER = """
+    import sys, coexist, toyflow
+    with coexist.Worker("toyflow", memory="5GiB") as worker:
+        print(worker.call(int), flush=True)
+        sys.stdin.readline()
+        worker.call(toyflow.allocate, 5 << 30)
+        print("filled", flush=True)
+"""
+
+
+def cap_in(framework):
+    return coexist.registry.adapter_for(framework).read_limits()[0] or 8192 * MiB
+
+
+@pytest.mark.parametrize("framework", ["torch", "cupy"])
+def test_a_later_reservation_lowers_the_cap_of_a_worker_with_no_budget(simgpu, program, framework):
+    simgpu()
+    with coexist.Worker(framework) as worker:
+        worker.call(gpu_work.hold, framework, 1000)
+        assert coexist.status()["gpus"][0]["available"] == (8192 - 128 - 1300) * MiB  # It is charged what it uses.
+        other = program(RESERVER)
+        other.stdout.readline()
+
+        def fill_once_capped():
+            assert support.eventually(lambda: cap_in(framework) < 4096 * MiB)  # In the middle of a call.
+            return gpu_work.fill(framework, 8192)
+
+        assert 800 < worker.call(fill_once_capped) < 1200
+        with pytest.raises(coexist.OutOfMemory, match=r"no budget, and may use the 1,9\d\d MiB.*has reserved 5,632"):
+            worker.call(gpu_work.allocate, framework, 500)
+        assert other.communicate("\n")[0] == "filled\n"
+        assert support.eventually(lambda: worker.call(cap_in, framework) == 8192 * MiB)
+        assert worker.call(gpu_work.hold, framework, 4000)
+
+
+@pytest.mark.parametrize("framework", ["tensorflow", "toycaffe"])
+def test_one_whose_cap_cannot_change_is_stopped_when_it_grows_into_a_reservation(simgpu, program, library, framework):
+    simgpu()
+
+    def take(mebibytes):
+        for _ in range(mebibytes // 64):
+            grow(64) if framework == "toycaffe" else (gpu_work.hold(framework, 64), time.sleep(0.05))
+
+    with coexist.Worker(framework) as worker:
+        worker.call(take, 512)
+        other = program(RESERVER)
+        other.stdout.readline()
+        worker.call(take, 256)
+        with pytest.raises(coexist.OutOfMemory, match=r"watchdog stopped .*no budget, and grew .* reserved"):
+            worker.call(take, 7000)
+        assert other.communicate("\n")[0] == "filled\n"
+
+
+def test_it_does_not_pay_for_an_outsider_that_grew(simgpu, program, library):
+    simgpu()
+    with coexist.Worker("toycaffe") as worker:
+        worker.call(grow, 128)
+        pid = worker.pid
+        program(RESERVER).stdout.readline()
+        time.sleep(3 * watchdog.PERIOD_SECONDS)
+        program("import sys, toyflow; toyflow.allocate(5 << 30); print(flush=True); sys.stdin.read()").stdout.readline()
+        time.sleep(3 * watchdog.PERIOD_SECONDS)
+        assert worker.call(os.getpid) == pid
