@@ -1,5 +1,6 @@
 """`partition`: budgets for the frameworks of the calling process."""
 
+import os
 import threading
 from typing import Any
 
@@ -29,7 +30,8 @@ def partition(**budgets: str | float) -> None:
     with _lock:
         changed = {name: budget for name, budget in wanted.items() if _budgets.get(name, "unset") != budget}
         survey, settings = devices.survey(), config.load()
-        if not changed or not survey.gpus:
+        is_inherited = _booking is not None and _booking.entry.pid != os.getpid()  # The caps are, but not the memory.
+        if not (changed or is_inherited) or not survey.gpus:
             return
         grants = {
             name: grant_of(name, budget, survey.gpus, settings) if budget else None for name, budget in changed.items()
@@ -37,7 +39,7 @@ def partition(**budgets: str | float) -> None:
         for name, grant in grants.items():
             _check_in_time(name, grant)
         request = Request(bookings.HERE, {n: (b,) for n, b in (_budgets | changed).items() if b}, device=(0,))
-        booking = bookings.book_here(request, settings, replacing=_booking)
+        booking = bookings.book_here(request, settings, replacing=None if is_inherited else _booking)
         try:
             remarks = [*enforcer.impose(grants, hide=True), *filter(None, [booking.trouble])]
         except BaseException:

@@ -42,10 +42,14 @@ class Job(NamedTuple):
     lanes: tuple[Lane, ...] = ()
     #: In place of the timeout.
     watch: Watch | None = None
+    #: Kept alive, or their objects could be dropped while the call is still queued.
+    proxies: list[Any] | None = None
 
     def discard(self) -> None:
         """Once it has been sent, or never will be. A future or a traceback would otherwise keep all this."""
         self.parcels.clear()
+        if self.proxies:
+            self.proxies.clear()
         for ticket in self.tickets:
             ticket.wire.close()
 
@@ -125,8 +129,10 @@ class Runner:
         labels |= {f"{what}'s argument {name}": value for name, value in kwargs.items()}
         queue = None if destination else self._queue  # Functions that are given a destination run side by side.
         destination = destination or Destination(self.frameworks, lane=self.frameworks)
+        proxies: list[Any] = []
+        reducers = {cls: functools.partial(_noting, proxies, each) for cls, each in (self._reducers or {}).items()}
         with tickets.collecting() as channels:
-            parcel = parcels.pack((function, args, kwargs), self._pool, destination, labels, self._reducers)
+            parcel = parcels.pack((function, args, kwargs), self._pool, destination, labels, reducers)
         if self._seeds is None:
             self._first_settings = self._settings(None)
             self._seeds = settings.draw_seeds()
@@ -134,7 +140,7 @@ class Runner:
         issued = tickets.issue(channels.values(), what, destination.lane, queue)
         if keeps:
             self.kept_channels.update(channels)
-        return Job(what, [parcel], now, issued, contextvars.copy_context(), keeps)
+        return Job(what, [parcel], now, issued, contextvars.copy_context(), keeps, proxies=proxies)
 
     def start(self, environment: Mapping[str, str] | None = None) -> Process:
         """The present process, or a new one that may still be starting."""
@@ -327,6 +333,11 @@ def name_of(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__qualname__", None) or type(function).__qualname__)
+
+
+def _noting(met: list[Any], reducer: Callable[[Any], Any], value: Any) -> Any:
+    met.append(value)
+    return reducer(value)
 
 
 def run_setup(*setups: Callable[[], object] | None) -> None:

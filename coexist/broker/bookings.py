@@ -23,7 +23,7 @@ from coexist.broker.host import Host, MustWait
 from coexist.broker.packer import slabs_that_fit
 from coexist.broker.plans import Placement, Plan
 from coexist.broker.requests import Request
-from coexist.broker.rooms import Room, describe_holders
+from coexist.broker.rooms import Room, describe_holders, outside
 from coexist.config import Config
 from coexist.errors import BudgetError
 
@@ -63,16 +63,17 @@ class Filed:
 class Booking(Filed):
     """A placement that every program's plans respect until it is released."""
 
-    def __init__(self, placement: Placement, survey: Survey, **more: Any) -> None:
+    def __init__(self, placement: Placement, host: Host, **more: Any) -> None:
         self.placement = placement
         #: What hides the other GPUs from the process. None on a machine that has none.
-        self.variables = devices.selection(placement.gpus, survey.gpus) if survey.gpus else None
+        self.variables = devices.selection(placement.gpus, host.survey.gpus) if host.survey.gpus else None
         request, uuids = placement.request, [gpu.uuid for gpu in placement.gpus]
         caps = [placement.caps[name] for name, budgets in request.budgets.items() if budgets and uuids]
         entry = entries.new(
             request.name,
             dict(zip(uuids, placement.reserved, strict=True)),
             budget=dict(zip(uuids, map(sum, zip(*caps, strict=True)), strict=False)),
+            outside={gpu.uuid: max(0, outside(gpu, host.tenants())) for gpu in placement.gpus},
             framework=", ".join(request.budgets),
             guard=placement.guard,
             grows=not (request.has_budget or request.is_idle),
@@ -186,7 +187,7 @@ def _try_once(
     with contextlib.ExitStack() as withdrawal:
         bookings = []
         for placement in made.placements:
-            bookings.append(Booking(placement, host.survey, **more))
+            bookings.append(Booking(placement, host, **more))
             withdrawal.callback(bookings[-1].release)
         if _has_company(host):
             return None

@@ -67,6 +67,20 @@ def survey() -> Survey:
     return Survey(tuple(gpu for gpu, _ in found), tuple(dict.fromkeys(note for _, note in found if note)))
 
 
+def whole_machine() -> Survey:
+    """Every card that NVML has figures for, whatever the environment now shows."""
+    try:
+        cards = [card for card in nvml.cards() if not card.mig]
+    except nvml.Unavailable:
+        cards = []
+    gpus = (
+        Gpu(index, card.uuid, card.name, card.total, card.free, card.exclusive, card.holders)
+        for index, card in enumerate(cards)
+        if card.total is not None and card.free is not None
+    )
+    return Survey(tuple(gpus))
+
+
 def selection(gpus: Sequence[Gpu], among: Sequence[Gpu]) -> dict[str, str]:
     """The variables that show a worker only `gpus`. Indices where possible: some libraries parse them."""
     if list(gpus) == list(among):

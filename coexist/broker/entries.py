@@ -28,6 +28,8 @@ class Entry:
     #: Bytes for each GPU, by UUID. Zero is best effort.
     reserved: Mapping[str, int]
     budget: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    #: What was in use outside every reservation when this one was made.
+    outside: Mapping[str, int] = dataclasses.field(default_factory=dict)
     framework: str = ""
     guard: str = ""
     #: Whether it has no budget, and yet is expected to take memory.
@@ -82,8 +84,12 @@ def parse(found: ledger.Found) -> Entry | None:
         given = json.loads(found.data)
         _number(given["version"])
         fields: dict[str, Any] = {name: _text(given[name]) for name in ("name", "program", "framework", "guard")}
-        fields |= {name: _sizes(given[name]) for name in ("reserved", "budget")}
+        fields |= {name: _sizes(given[name]) for name in ("reserved", "budget", "outside")}
         fields |= {name: _number(given[name]) for name in ("ticket", "since", "program_pid", "pid", "namespace")}
+        if fields["namespace"] == own_namespace() and not _is_process_of(
+            fields["pid"], found.uid, fields["program_pid"]
+        ):
+            fields["pid"] = 0  # Or it could claim another user's processes.
         return Entry(**fields, grows=given["grows"] is True, file=found.name, user=user_name(found.uid))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
@@ -101,6 +107,12 @@ def own_namespace() -> int:
     with contextlib.suppress(OSError):
         return os.stat("/proc/self/ns/pid").st_ino
     return 0
+
+
+def _is_process_of(pid: int, uid: int, program_pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return os.stat(f"/proc/{pid}").st_uid == uid and (pid != 1 or program_pid == 1)
+    return False
 
 
 def _text(value: Any) -> str:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Sequence
 
 from coexist.broker import nvml, planner
 from coexist.broker.devices import Gpu, Survey
-from coexist.broker.entries import Entry
+from coexist.broker.entries import Entry, own_namespace
 from coexist.broker.planner import NotNow
 from coexist.broker.plans import Plan
 from coexist.broker.requests import Request
@@ -35,7 +36,14 @@ class Host:
         totals = {gpu.uuid: gpu.total for gpu in self.survey.gpus}
         return [
             Tenant(
-                self._name(entry), uuid, reserved, entry.pid if entry.is_here else 0, entry.grows, bool(entry.ticket)
+                self._name(entry),
+                uuid,
+                reserved,
+                entry.pid if entry.is_here else 0,
+                entry.grows,
+                bool(entry.ticket),
+                entry.is_here,
+                entry.outside.get(uuid, 0),
             )
             for entry in entries
             for uuid, reserved in entry.reserved.items()
@@ -60,35 +68,51 @@ class Host:
             return planner.plan(requests, self.survey, self.tenants() + self.tenants(ahead), config, mode)
         except NotNow as refusal:
             why = str(refusal)
-        held += {each.file: each for waiter in stuck for each in self._held_by(waiter) if each not in held}.values()
+        held += {
+            each.file: each
+            for waiter in stuck
+            for each in self._held_by(waiter.namespace, waiter.program_pid)
+            if each not in held
+        }.values()
         try:
             at_best = planner.plan(requests, self._with_only(held), self.tenants(held), config, mode)
         except NotNow:
             whose = "this program, or one that is waiting for this one," if stuck else "this program itself"
             raise BudgetError(f"{why} Waiting cannot help, because {whose} holds what is missing.") from None
+        raise MustWait(why, self._claims(at_best, config))
+
+    def _claims(self, plan: Plan, config: Config) -> dict[str, int]:
+        """On every GPU that it could use, since nobody knows which will have room first."""
         claims: dict[str, int] = {}
-        for placement in at_best.placements:
-            for gpu, reserved in zip(placement.gpus, placement.reserved, strict=True):
-                claims[gpu.uuid] = claims.get(gpu.uuid, 0) + reserved
-        raise MustWait(why, claims)
+        for placement in plan.placements:
+            for own, reserved in zip(placement.gpus, placement.reserved, strict=True):
+                for gpu in self.survey.gpus if placement.request.device is None else [own]:
+                    if reserved <= (most := gpu.total - config.reserve):
+                        claims[gpu.uuid] = min(most, claims.get(gpu.uuid, 0) + reserved)
+        return claims
 
     def _name(self, entry: Entry) -> str:
         return entry.name if entry in self.own else str(entry)
 
     def _held_here(self) -> list[Entry]:
-        """By this program, or by the worker or `coexist run` that it runs in."""
-        lineage = nvml.lineage(os.getpid())
-        return [*self.own, *(each for each in self.others if each.is_here and each.pid in lineage and not each.ticket)]
+        """By this program, which for a `multiprocessing` child includes its parent, or by what it runs in."""
+        parent = "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()
+        return [*self.own, *self._held_by(own_namespace(), parent.pid if parent else os.getpid())]
 
-    def _held_by(self, waiter: Entry) -> list[Entry]:
-        program = waiter.namespace, waiter.program_pid
-        return [each for each in self.others if not each.ticket and (each.namespace, each.program_pid) == program]
+    def _held_by(self, namespace: int, program: int) -> list[Entry]:
+        """By that program, or by the worker or `coexist run` that it runs in."""
+        lineage = nvml.lineage(program) if namespace == own_namespace() else ()
+        holding = [each for each in self.others if not each.ticket and each.namespace == namespace]
+        return [each for each in holding if each.program_pid == program or each.pid in lineage]
 
     def _needs_any_of(self, waiter: Entry, held: Sequence[Entry], config: Config) -> bool:
         for gpu in self._with_only(held).gpus:
             ours = [entry.reserved[gpu.uuid] for entry in held if gpu.uuid in entry.reserved]
             taken = max(sum(ours), gpu.total - gpu.free)
-            needed = sum(entry.reserved.get(gpu.uuid, 0) for entry in (waiter, *self._held_by(waiter)))
+            needed = sum(
+                entry.reserved.get(gpu.uuid, 0)
+                for entry in (waiter, *self._held_by(waiter.namespace, waiter.program_pid))
+            )
             is_short = taken and needed + taken > gpu.total - config.reserve
             if gpu.uuid in waiter.reserved and (is_short or (gpu.exclusive and ours)):
                 return True

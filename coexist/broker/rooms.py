@@ -24,6 +24,10 @@ class Tenant(NamedTuple):
     #: Whether it has no budget, and yet is expected to take memory.
     grows: bool = False
     is_waiting: bool = False
+    #: False if it is in another container.
+    is_here: bool = True
+    #: What `outside` gave when it was admitted.
+    outside: int = 0
 
 
 def owner_of(holder: Holder, tenants: Container[int]) -> int:
@@ -37,6 +41,22 @@ def usage(gpu: Gpu, tenants: Sequence[Tenant]) -> dict[int, int]:
     for holder in gpu.holders or ():
         used[owner_of(holder, pids)] += holder.used or 0
     return used
+
+
+def unspent(gpu: Gpu, tenants: Sequence[Tenant]) -> int:
+    """What is reserved and not yet seen in use. The rest is already missing from the free memory."""
+    used = usage(gpu, tenants) if gpu.is_attributed else {}
+    return sum(max(0, tenant.reserved - used.get(tenant.pid, 0)) for tenant in tenants if tenant.uuid == gpu.uuid)
+
+
+def outside(gpu: Gpu, tenants: Sequence[Tenant]) -> int:
+    """What is in use and is part of no reservation."""
+    here, used = [tenant for tenant in tenants if tenant.uuid == gpu.uuid and tenant.reserved], gpu.total - gpu.free
+    reserved = sum(tenant.reserved for tenant in here)
+    if gpu.is_attributed and all(tenant.is_here or tenant.is_waiting for tenant in here):
+        return used - (reserved - unspent(gpu, tenants))
+    # Nothing shows whose it is. What was there before the reservations is taken to be there still.
+    return max(used - reserved, min(used, max((tenant.outside for tenant in here), default=0)))
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,13 +77,11 @@ class Room:
     def now(cls, gpu: Gpu, tenants: Sequence[Tenant], config: Config) -> "Room":
         ours = [each for each in tenants if each.uuid == gpu.uuid and (each.reserved or each.grows or each.is_waiting)]
         reserved = sum(tenant.reserved for tenant in ours)
-        # What a tenant has used of its reservation is already missing from the free memory.
-        used = usage(gpu, tenants)
-        unspent = sum(max(0, tenant.reserved - used.get(tenant.pid, 0)) for tenant in ours)
         # Half the reserve absorbs the few MiB that even an idle card has in use, so that two halves fit.
-        free = gpu.free - config.reserve // 2 - (unspent if gpu.is_attributed else 0)
+        free = min(gpu.free, gpu.total - reserved - outside(gpu, tenants)) - config.reserve // 2
         available = max(0, min(gpu.total - config.reserve - reserved, free))
-        return cls(gpu, available, max(len(used), len(ours)), sum(tenant.grows for tenant in ours), reserved > 0)
+        processes = max(len(usage(gpu, tenants)), len(ours))
+        return cls(gpu, available, processes, sum(tenant.grows for tenant in ours), reserved > 0)
 
     def admits(self, reserved: int) -> bool:
         return reserved <= self.available and not (self.gpu.exclusive and self.processes)

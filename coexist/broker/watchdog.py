@@ -13,13 +13,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from coexist import registry
-from coexist.broker import bookings
+from coexist.broker import bookings, devices
 from coexist.broker.bookings import Booking
-from coexist.broker.devices import Gpu
+from coexist.broker.devices import Gpu, Survey
 from coexist.broker.host import Host
 from coexist.broker.packer import GRANULE
 from coexist.broker.plans import WATCHDOG
-from coexist.broker.rooms import Tenant, owner_of, usage
+from coexist.broker.rooms import Tenant, owner_of, unspent, usage
 from coexist.config import Config
 from coexist.sizes import MiB, format_size
 
@@ -52,17 +52,18 @@ class Ward:
         return self.caps not in (None, tuple(gpu.total for gpu in self.booking.placement.gpus))
 
     def check(self, host: Host) -> None:
-        gpus = [gpu for uuid in self.booking.entry.reserved for gpu in host.survey.gpus if gpu.uuid == uuid]
-        tenants = {gpu: [tenant for tenant in host.tenants() if tenant.uuid == gpu.uuid] for gpu in gpus}
-        has_budget = self.booking.placement.request.has_budget
-        for gpu in gpus:
-            judge = self._over_budget if has_budget else self._in_the_way
-            if gpu.is_attributed and (reason := judge(gpu, tenants[gpu])):
+        request, everyone = self.booking.placement.request, host.tenants()
+        now = {gpu.uuid: gpu for gpu in host.survey.gpus}
+        # Each under the index that the user knows it by.
+        gpus = [dataclasses.replace(now.pop(gpu.uuid, gpu), index=gpu.index) for gpu in self.booking.placement.gpus]
+        for gpu in [*gpus, *(now.values() if request.is_command else ())]:  # A command can change its own environment.
+            judge = self._over_budget if request.has_budget else self._in_the_way
+            if gpu.is_attributed and (reason := judge(gpu, everyone)):
                 dismiss(self)
                 self.orders.stop(reason)
                 return
-        if not has_budget:
-            caps = tuple(self._room(gpu, tenants[gpu]) for gpu in gpus)
+        if not request.has_budget:
+            caps = tuple(self._room(gpu, everyone) for gpu in gpus)
             before = self.caps or tuple(gpu.total for gpu in gpus)
             changes = (abs(new - old) for new, old in zip(caps, before, strict=False))
             if max(changes, default=0) >= _WORTH_TELLING and self.orders.recap(caps):
@@ -70,7 +71,9 @@ class Ward:
 
     def _over_budget(self, gpu: Gpu, tenants: list[Tenant]) -> str:
         entry = self.booking.entry
-        used, limit = usage(gpu, tenants).get(entry.pid, 0), entry.reserved[gpu.uuid]
+        used, limit = usage(gpu, tenants).get(entry.pid, 0), entry.reserved.get(gpu.uuid, 0)
+        if used and not limit:
+            return f"it used {gpu.uuid}, on which it has no reservation. Choose its GPUs with --device."
         if used <= limit or (used <= limit + self.config.context and _runs_under_a_cap(gpu, tenants, entry.pid)):
             return ""
         return (
@@ -80,9 +83,9 @@ class Ward:
 
     def _in_the_way(self, gpu: Gpu, tenants: list[Tenant]) -> str:
         """Only if it has grown: it must not pay for a program outside coexist that did."""
-        used = usage(gpu, tenants)
-        own = used.get(self.booking.entry.pid, 0)
-        if gpu.free >= sum(max(0, tenant.reserved - used.get(tenant.pid, 0)) for tenant in tenants):
+        own = usage(gpu, tenants).get(self.booking.entry.pid, 0)
+        # What one in another container has spent is unknown, and nobody is stopped on a guess.
+        if gpu.free >= unspent(gpu, [tenant for tenant in tenants if tenant.is_here]):
             self.harmless[gpu.uuid] = own
         if own <= self.harmless.get(gpu.uuid, 0):
             return ""
@@ -93,14 +96,14 @@ class Ward:
 
     def _room(self, gpu: Gpu, tenants: list[Tenant]) -> int:
         """What its allocator has, and an even part of what is neither used nor reserved."""
-        reserved, context, pid = sum(tenant.reserved for tenant in tenants), self.config.context, self.booking.entry.pid
-        if not reserved:
+        here, context, pid = [t for t in tenants if t.uuid == gpu.uuid], self.config.context, self.booking.entry.pid
+        if not any(tenant.reserved for tenant in here):
             return gpu.total
         used = usage(gpu, tenants) if gpu.is_attributed else {}
-        growers = [t.pid for t in tenants if not t.reserved and (t.grows or t.pid == pid or used.get(t.pid))] or [pid]
-        unspent = sum(max(0, tenant.reserved - used.get(tenant.pid, 0)) for tenant in tenants)
-        spare = gpu.free - self.config.reserve // 2 if gpu.is_attributed else gpu.total - self.config.reserve
-        spare -= unspent + sum(max(0, context - used.get(grower, 0)) for grower in growers)
+        growers = [t.pid for t in here if not t.reserved and (t.grows or t.pid == pid or used.get(t.pid))] or [pid]
+        # Where its own use is unknown, the cap must not shrink as it is filled.
+        spare = (gpu.free if gpu.is_attributed else gpu.total) - self.config.reserve
+        spare -= unspent(gpu, tenants) + sum(max(0, context - used.get(grower, 0)) for grower in growers)
         return max(GRANULE, (max(0, used.get(pid, 0) - context) + spare // len(growers)) // GRANULE * GRANULE)
 
 
@@ -140,10 +143,19 @@ def _run() -> None:
                 return
         with contextlib.suppress(Exception):  # A driver's hiccup must not end the watch.
             if tick % _QUIET_TICKS == 0 or bookings.any_reserved():
-                host = bookings.look()
-                for ward in list(_wards):
+                wards = list(_wards)
+                host = bookings.look(_survey_for(wards))
+                for ward in wards:
                     ward.check(host)
         time.sleep(PERIOD_SECONDS)
+
+
+def _survey_for(wards: list[Ward]) -> Survey:
+    """Whatever CUDA_VISIBLE_DEVICES has become. A GPU of which NVML says nothing is there, with no holders known."""
+    planned = {
+        gpu.uuid: dataclasses.replace(gpu, holders=None) for ward in wards for gpu in ward.booking.placement.gpus
+    }
+    return Survey(tuple((planned | {gpu.uuid: gpu for gpu in devices.whole_machine().gpus}).values()))
 
 
 def _runs_under_a_cap(gpu: Gpu, tenants: list[Tenant], pid: int) -> bool:

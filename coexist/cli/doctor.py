@@ -15,7 +15,7 @@ from coexist import config, ledger, registry
 from coexist.api.runner import Runner
 from coexist.broker import devices, nvml
 from coexist.config import Config
-from coexist.errors import ConfigError
+from coexist.errors import BudgetError, ConfigError
 from coexist.options import Options
 from coexist.process import interpreters
 
@@ -53,7 +53,10 @@ def examine() -> dict[str, Any]:
             problems += _clashes(python)
     notes = [*(survey.notes if survey.gpus else ())]
     notes += [
-        f"{gpu} is in exclusive-process mode, so a launch shares one process." for gpu in survey.gpus if gpu.exclusive
+        f"{gpu} is in exclusive-process mode, so a launch shares one process, "
+        "and no framework can be tried on it while it is in use."
+        for gpu in survey.gpus
+        if gpu.exclusive
     ]
     return {
         "driver": versions,
@@ -105,8 +108,12 @@ def _frameworks(settings: Config) -> Iterator[dict[str, Any]]:
 
 def _run_probe(name: str, options: Options, settings: Config) -> dict[str, Any]:
     bare = dataclasses.replace(settings, tables={}, wait=0, startup=_PROBE_SECONDS)
-    with contextlib.closing(Runner(f"doctor's {name}", options, bare)) as runner:
+    # A BudgetError means that the GPU admits no other process now.
+    with contextlib.closing(Runner(f"doctor's {name}", options, bare)) as runner, contextlib.suppress(BudgetError):
         return dict(runner.run(runner.prepare(probe, [name])))
+    if options.device == "cpu":
+        return {}
+    return _run_probe(name, dataclasses.replace(options, device="cpu"), settings) | {"reaches_gpu": None}
 
 
 def _problems_of(found: dict[str, Any], drivers_cuda: str | None, has_gpu: bool) -> list[Problem]:

@@ -7,17 +7,29 @@ from typing import Any
 from coexist.adapter import Grant
 from coexist.process import enforcer
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
 
 def take_up(orders: dict[str, Any]) -> None:
-    remarks = []
-    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() not in ("", "-1"):  # A script may always choose the CPU.
-        for name, value in orders["variables"].items():
-            if os.environ.get(name) != value:
-                remarks.append(f"The script's {name} would leave its reservation, so it stays {value!r}. Use --device.")
-                os.environ[name] = value
+    given, chosen = (each.get(_VISIBLE, "").replace(" ", "").split(",") for each in (orders["variables"], os.environ))
+    remarks, places = [], None
+    if _VISIBLE in os.environ and chosen in ([""], ["-1"]):
+        pass  # A script may always choose the CPU.
+    elif _VISIBLE in orders["variables"] and set(chosen) <= set(given):  # As each rank of a launcher does.
+        places = list(map(given.index, chosen))
+    elif _VISIBLE in orders["variables"]:
+        remarks.append(
+            f"The script's {_VISIBLE} would leave its reservation, so it stays {','.join(given)!r}. Use --device."
+        )
+        os.environ.update(orders["variables"])
+
+    def narrowed(sizes: list[int]) -> tuple[int, ...]:
+        return tuple(sizes if places is None else (sizes[place] for place in places if place < len(sizes)))
+
     grants = {
-        name: fields and Grant(tuple(fields[0]), fields[1] and tuple(fields[1]), fields[2])
+        name: fields and Grant(narrowed(fields[0]), fields[1] and narrowed(fields[1]), fields[2])
         for name, fields in orders["grants"].items()
+        if name not in enforcer.grants  # The script has called `partition` for it.
     }
     for remark in remarks + enforcer.impose(grants):
         print("coexist:", remark, file=sys.stderr)

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import json
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -68,7 +69,8 @@ def _run(
     The exit code is the command's own; or 137 if it was stopped for its memory, 125 if it got none,
     126 if it cannot be run, and 127 if it is not found.
     """
-    with _failing_with(125):
+    code = -int(signal.SIGINT)
+    with _failing_with(125), contextlib.suppress(KeyboardInterrupt):  # While it waits its turn.
         code = run.supervise(command, {"memory": memory, "device": device, "framework": framework or None}, as_json)
     run.exit_as(code)
 

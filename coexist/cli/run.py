@@ -2,21 +2,24 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import resource
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from coexist import config, registry
 from coexist.adapter import Grant
 from coexist.api import allowances
-from coexist.broker import bookings, requests, watchdog
+from coexist.broker import bookings, devices, requests, watchdog
 from coexist.broker.bookings import Booking
 from coexist.broker.rooms import usage
+from coexist.cli.signals import Signals
 from coexist.config import Config
 from coexist.options import Options
 from coexist.process import descendants
@@ -25,8 +28,6 @@ from coexist.sizes import MiB, format_size
 from coexist.text import printable
 
 STOPPED_FOR_MEMORY = 137
-_PASSED_ON = {getattr(signal, f"SIG{name}", signal.SIGINT) for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2")}
-_FROM_TERMINAL = 0x80  # SI_KERNEL
 
 
 def supervise(command: list[str], given: Mapping[str, Any], as_json: bool) -> int:
@@ -42,19 +43,21 @@ def supervise(command: list[str], given: Mapping[str, Any], as_json: bool) -> in
         cleanup.callback(booking.release)
         for warning in plan.warnings:
             _say(warning)
+        signals = cleanup.enter_context(contextlib.closing(Signals()))
         try:
             child = _start(command, {**os.environ, **request.env, **_variables(booking, settings)}, booking)
         except OSError as error:
             _say(f"cannot run {command[0]}: {error.strerror}.")
             return 127 if isinstance(error, FileNotFoundError) else 126
+        signals.catch()
         reasons: list[str] = []
         cleanup.callback(watchdog.dismiss, watchdog.watch(booking, settings, watchdog.Orders(reasons.append)))
-        peak = _wait(child, booking, reasons)
+        peak = _wait(child, booking, signals, reasons)
     code = STOPPED_FOR_MEMORY if reasons else child.returncode
     budget = max(booking.entry.budget.values(), default=None)
     if as_json:
         report = {"exit_code": code, "peak": peak, "budget": budget, "stopped": next(iter(reasons), None)}
-        print(json.dumps(report), file=sys.stderr)
+        _report(json.dumps(report))
     else:
         for reason in reasons:
             _say(f"out of GPU memory. The command was stopped, because {reason.replace('`memory`', '--memory')}")
@@ -82,7 +85,8 @@ def _variables(booking: Booking, settings: Config) -> dict[str, str]:
     orders = {
         "modules": [adapter.modules[0] for adapter in registry.adapters().values()],
         "grants": {name: grant and dataclasses.astuple(grant) for name, grant in grants.items()},
-        "variables": allowance.variables,
+        "variables": allowance.variables
+        or {name: os.environ[name] for name in ["CUDA_VISIBLE_DEVICES"] if name in os.environ},
     }
     path = [os.path.join(os.path.dirname(__file__), "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {**allowance.variables, RUN_VARIABLE: json.dumps(orders), "PYTHONPATH": os.pathsep.join(path)}
@@ -92,39 +96,38 @@ def _start(command: list[str], environment: dict[str, str], booking: Booking) ->
     descendants.adopt_orphans()  # So that what they use still counts as the command's.
     if booking.record is not None:  # The reservation then outlasts a SIGKILL here for as long as the command does.
         os.set_inheritable(os.dup(booking.record.file.fileno()), True)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
-
-    def in_child() -> None:
-        descendants.die_with_parent()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=in_child)
-    for number in _PASSED_ON:  # For one that lands on a library's thread, where it is not blocked.
-        signal.signal(number, lambda number, _: child.send_signal(number))
-    return child
+    return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=descendants.die_with_parent)
 
 
-def _wait(child: subprocess.Popen[bytes], booking: Booking, reasons: list[str]) -> int | None:
-    """Returns the most that it was seen to use of any one GPU."""
-    peak: int | None = None
-    while child.poll() is None:
-        host = bookings.look() if booking.placement.gpus else None
-        for gpu in host.survey.gpus if host else ():
-            if host and gpu.uuid in booking.entry.reserved and gpu.is_attributed:
-                peak = max(peak or 0, usage(gpu, host.tenants()).get(os.getpid(), 0))
-        if reasons:
-            child.kill()
-        news = signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, watchdog.PERIOD_SECONDS)
-        # The terminal signals the child itself.
-        if news and news.si_signo != signal.SIGCHLD and news.si_code != _FROM_TERMINAL:
-            child.send_signal(news.si_signo)
-        while (orphan := descendants.dead_child()) not in (None, child.pid):
-            os.waitpid(orphan or 0, 0)
-    while reasons and (orphans := descendants.children()):
-        for orphan in orphans:
-            os.kill(orphan, signal.SIGKILL)
-            os.waitpid(orphan, 0)
-    return peak
+def _wait(child: subprocess.Popen[bytes], booking: Booking, signals: Signals, reasons: list[str]) -> int | None:
+    """Until the command, and all that it has left on the GPU, has ended. Returns its peak on any one GPU."""
+    peak, ending = None, set[int]()
+    while True:
+        has_ended, used = child.poll() is not None, _used(booking)
+        peak = peak if used is None else max(peak or 0, used)
+        while (dead := descendants.dead_child()) not in (None, child.pid):
+            os.waitpid(dead or 0, 0)
+        targets = descendants.children() - {signals.witness.pid} if has_ended else {child.pid}
+        if has_ended and not (targets and (used or reasons)):
+            return peak
+        numbers = [signal.SIGKILL] if reasons else signals.take()
+        if not has_ended:
+            ending.update(numbers)
+        elif -child.returncode in ending:  # A shell that dies of a signal does not pass it on.
+            numbers, ending = [*numbers, -child.returncode], set()
+        for target, number in itertools.product(targets, numbers):
+            os.kill(target, number)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            time.sleep(watchdog.PERIOD_SECONDS) if has_ended else child.wait(watchdog.PERIOD_SECONDS)
+
+
+def _used(booking: Booking) -> int | None:
+    """None if NVML does not say."""
+    if not booking.placement.gpus:
+        return None
+    host = bookings.look(devices.whole_machine())
+    known = [gpu for gpu in host.survey.gpus if gpu.is_attributed]
+    return max((usage(gpu, host.tenants()).get(os.getpid(), 0) for gpu in known), default=None)
 
 
 def _describe_peak(peak: int | None, booking: Booking) -> str:
@@ -139,4 +142,9 @@ def _describe_peak(peak: int | None, booking: Booking) -> str:
 
 
 def _say(text: str) -> None:
-    print("coexist:", printable(text, 4096), file=sys.stderr)
+    _report(f"coexist: {printable(text, 4096)}")
+
+
+def _report(line: str) -> None:
+    with contextlib.suppress(OSError):  # A closed pipe must not change the exit code.
+        os.write(2, f"{line}\n".encode(errors="replace"))

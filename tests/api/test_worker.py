@@ -192,6 +192,14 @@ def test_an_object_goes_when_its_proxy_does(worker, tmp_path):
     assert (tmp_path / "dropped").exists()
 
 
+def test_an_object_lasts_for_a_queued_call_whose_proxy_has_gone(worker):
+    kept = worker.create(list, "ab")
+    worker.submit(time.sleep, 0.2)
+    queued = worker.submit(len, kept)
+    del kept
+    assert queued.result() == 2
+
+
 def test_a_task_runs_in_the_worker_unless_its_options_differ(worker):
     assert worker.call(coexist.task(os.getpid)) == worker.pid
     with pytest.raises(coexist.ConfigError, match="timeout=5"):

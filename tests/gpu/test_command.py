@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import tomllib
 from pathlib import Path
 
@@ -19,7 +20,7 @@ import coexist
 import support
 from coexist import ledger
 from coexist.broker import entries
-from coexist.cli import views
+from coexist.cli import doctor, views
 from support import MiB
 
 COMMAND = "-mcoexist"
@@ -95,6 +96,56 @@ def test_run_keeps_the_scripts_gpu_guests_and_own_sitecustomize(simgpu, tmp_path
     assert "CUDA_VISIBLE_DEVICES would leave its reservation" in done.stderr
 
 
+def test_a_script_under_run_keeps_its_own_partition_and_its_choice_among_its_gpus(simgpu):
+    simgpu(8192, 8192, 8192)
+    source = "import coexist; coexist.partition(toyflow='1GiB'); import toyflow; print(toyflow.limit >> 20)"
+    assert command("run", sys.executable, "-c", source).stdout == "1024\n"
+    source = "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '1'; import gpu_work as w; print(w.fill('cupy'))"
+    done = command(
+        "run",
+        "--memory",
+        "64MiB",
+        "--device",
+        "0,1",
+        sys.executable,
+        "-c",
+        f"{source}, os.environ['CUDA_VISIBLE_DEVICES'] == '1' or 1 / 0",
+    )
+    assert done.stdout == "64\n" and "would leave" not in done.stderr
+
+
+def test_run_stops_a_command_that_leaves_its_gpu(simgpu, toycaffe):
+    simgpu(8192, 8192)
+    line = f"CUDA_VISIBLE_DEVICES=1 {toycaffe}/toycaffe-train 6000 0"
+    assert (
+        "on which it has no reservation"
+        in command("run", "--memory", "1GiB", "--device", "0", "sh", "-c", line, code=137).stderr
+    )
+
+
+def test_run_holds_on_while_the_commands_children_use_the_gpu(simgpu, toycaffe, program):
+    gpu = simgpu()
+    done = command("run", "--memory", "256MiB", "sh", "-c", f"{toycaffe}/toycaffe-train 6000 0 & sleep 0.2", code=137)
+    assert "past its budget" in done.stderr and gpu.used() == [0]
+
+    running = program(
+        None,
+        COMMAND,
+        "run",
+        "sh",
+        "-c",
+        f"{sys.executable} -c 'import toyflow; toyflow.allocate(1); input()'; echo after",
+    )
+    assert support.eventually(lambda: gpu.used() != [0], 60)
+    running.terminate()
+    assert running.wait() == -signal.SIGTERM and gpu.used() == [0]
+
+
+def test_a_report_that_cannot_be_written_changes_no_exit_code():
+    with open("/dev/full", "w") as full:
+        assert subprocess.call([sys.executable, COMMAND, "run", "sh", "-c", "exit 7"], stderr=full) == 7
+
+
 ECHO = """if True:
     import signal, sys, time
     for number in (signal.SIGINT, signal.SIGUSR1):
@@ -108,10 +159,11 @@ ECHO = """if True:
 @pytest.mark.parametrize("last", [signal.SIGTERM, signal.SIGKILL])
 def test_run_passes_signals_on(simgpu, program, last):
     simgpu()
-    running = program(None, COMMAND, "run", "--memory", "1GiB", sys.executable, "-c", ECHO)
+    running = program(None, COMMAND, "run", "--memory", "1GiB", sys.executable, "-c", ECHO, start_new_session=True)
     pid = int(running.stdout.readline().split()[2])
-    for number in (signal.SIGUSR1, signal.SIGINT):
-        running.send_signal(number)
+    for send, number in ((os.kill, signal.SIGUSR1), (os.killpg, signal.SIGINT), *((os.kill, n) for n in (10, 2, 10))):
+        time.sleep(0.3)  # Long enough for a second copy of the last to show.
+        send(running.pid, number)
         assert running.stdout.readline() == f"got {number:d}\n"
     running.send_signal(last)
     assert running.wait() == -last and support.eventually(lambda: support.is_gone(pid))
@@ -227,6 +279,13 @@ def test_doctor_probes_each_framework_and_finds_clashing_wheels(simgpu, tmp_path
     console = Console(record=True, width=200)
     console.print(views.doctor(report))
     assert re.search(r"(?s)torch +2.14.1\+cu130 +13.0 +yes.*Problem: .*Fix: .*\[tensorflow\]", console.export_text())
+
+
+def test_a_busy_exclusive_gpu_is_no_fault_of_a_framework(simgpu):
+    simgpu(exclusive=True)
+    with coexist.Worker("toyflow", memory="1GiB"):
+        found = doctor._run_probe("cupy", coexist.options.Options(("cupy",)), coexist.config.Config())
+    assert (found["version"], found["reaches_gpu"]) == ("14.2.0", None)
 
 
 def test_doctor_names_a_bad_config_and_a_missing_gpu(config_file):

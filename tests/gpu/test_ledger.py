@@ -19,7 +19,9 @@ import psutil
 import pytest
 
 import coexist
+import gpu_work
 import support
+import toyflow
 from coexist import ledger
 from coexist.broker import bookings, entries
 from support import MiB
@@ -35,6 +37,7 @@ HOLDER = """
 # What version 1 wrote. Every later release must read it.
 VERSION_1 = (
     '{"version":1,"name":"train","program":"train.py","reserved":{"UUID":2684354560},"budget":{"UUID":2147483648},'
+    '"outside":{"UUID":0},'
     '"framework":"torch","guard":"allocator cap","grows":false,"ticket":0,"since":1798156800,"program_pid":4242,'
     '"pid":4243,"namespace":1}'
 )
@@ -301,6 +304,73 @@ def test_two_users_with_umask_077_see_each_other(simgpu, program, monkeypatch, t
         assert [each["user"] for each in holders()] == ["user 60002"]
     finally:
         shutil.rmtree(shared)
+
+
+@pytest.mark.parametrize("fault", ["no-usage", "foreign-pids"])
+def test_an_outsider_still_counts_where_nvml_does_not_say_who_holds_what(simgpu, program, fault):
+    simgpu(nvml=fault)
+    program("import sys, toyflow; toyflow.allocate(4000 << 20); print(flush=True); sys.stdin.read()").stdout.readline()
+    with coexist.Worker("toyflow", memory="2500MiB") as worker:
+        for _ in range(2):
+            assert coexist.status()["gpus"][0]["available"] == (8192 - 128 - 4300 - 3012) * MiB
+            worker.call(toyflow.allocate, 1000 * MiB)
+
+
+def test_another_containers_reservation_counts_once_and_gets_nobody_stopped(simgpu, program, written):
+    simgpu()
+    written(VERSION_1.replace("2684354560", str(4608 * MiB)))
+    program("import sys, toyflow; toyflow.allocate(3700 << 20); print(flush=True); sys.stdin.read()").stdout.readline()
+    assert coexist.status()["gpus"][0]["available"] == (8192 - 256 - 4608) * MiB
+    assert coexist.task(lambda: (gpu_work.make_own_context(), time.sleep(0.5), 1)[2], framework="ctypes")() == 1
+
+
+def test_an_entry_cannot_claim_everyones_processes(simgpu, program, written):
+    simgpu()
+    written(
+        json.dumps(json.loads(VERSION_1) | {"pid": 1, "namespace": entries.own_namespace(), "reserved": {"UUID": 0}})
+    )
+    program("import sys, toyflow; toyflow.allocate(4000 << 20); print(flush=True); sys.stdin.read()").stdout.readline()
+    with pytest.raises(coexist.BudgetError, match="would wait"):
+        coexist.plan(job("6GiB"))
+
+
+def test_a_waiter_is_not_overtaken_on_another_gpu(simgpu, holder):
+    simgpu(8192, 8192)
+    holder("7GiB")
+    short = holder("2GiB")
+    large = holder("6GiB", waits=True)
+    holder("2GiB", waits=True)
+    short.stdin.close()
+    assert large.stdout.readline()
+
+
+def test_a_pools_child_does_not_wait_for_its_parent(simgpu, script):
+    simgpu()
+    assert "Waiting cannot help" in script("""
+        import multiprocessing, coexist
+
+        def launch():
+            try:
+                coexist.task(int, framework="toyflow", memory="4GiB")()
+            except coexist.BudgetError as error:
+                return error
+
+        with coexist.Worker("toyflow", memory="4GiB"), multiprocessing.get_context("fork").Pool(1) as pool:
+            print(pool.apply(launch))
+    """)
+
+
+def test_a_forked_child_that_partitions_reserves_for_itself(simgpu, script):
+    simgpu()
+    assert "2" in script("""
+        import os, coexist
+        coexist.partition(toyflow="2GiB")
+        if not os.fork():
+            coexist.partition(toyflow="2GiB")
+            print(len(coexist.status()["gpus"][0]["holders"]))
+        else:
+            os.wait()
+    """)
 
 
 RACER = """

@@ -39,16 +39,18 @@ def test_a_c_library_runs_beside_tensorflow_and_torch(simgpu, library):
 
 
 @pytest.mark.parametrize("framework", ["toycaffe", None])
-def test_it_is_stopped_past_its_budget_and_context(simgpu, library, framework):
+def test_it_is_stopped_past_its_budget_and_context(simgpu, library, framework, monkeypatch):
     simgpu()
     with coexist.Worker(framework, memory="256MiB") as worker:
         assert worker.call(grow, 448) == 0
         time.sleep(3 * watchdog.PERIOD_SECONDS)
         assert row_of(worker)["used"] == 748 * MiB and "watchdog" in row_of(worker)["guard"]
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # As a caller that keeps itself on the CPU does.
         with pytest.raises(
             coexist.OutOfMemory, match=r"watchdog stopped grow.*budget of 256 MiB and 512 MiB of context"
         ):
             worker.call(grow, 7000)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
         assert worker.call(grow, 64) == 0
 
 
@@ -129,8 +131,8 @@ def test_a_later_reservation_lowers_the_cap_of_a_worker_with_no_budget(simgpu, p
             assert support.eventually(lambda: cap_in(framework) < 4096 * MiB)  # In the middle of a call.
             return gpu_work.fill(framework, 8192)
 
-        assert 800 < worker.call(fill_once_capped) < 1200
-        with pytest.raises(coexist.OutOfMemory, match=r"no budget, and may use the 1,9\d\d MiB.*has reserved 5,632"):
+        assert 700 < worker.call(fill_once_capped) < 1200
+        with pytest.raises(coexist.OutOfMemory, match=r"no budget, and may use the 1,[78]\d\d MiB.*has reserved 5,632"):
             worker.call(gpu_work.allocate, framework, 500)
         assert other.communicate("\n")[0] == "filled\n"
         assert support.eventually(lambda: worker.call(cap_in, framework) == 8192 * MiB)

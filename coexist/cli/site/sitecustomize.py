@@ -21,7 +21,7 @@ class FirstFramework:
         sys.meta_path.remove(self)
         try:
             from coexist.cli.inside import take_up
-        except ImportError:
+        except Exception:
             print(
                 f"coexist: {sys.executable} cannot import coexist, so {name} is watched but not capped.",
                 file=sys.stderr,
@@ -40,6 +40,8 @@ def run_the_hidden_one() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-run_the_hidden_one()
-if "COEXIST_RUN" in os.environ:
-    sys.meta_path.insert(0, FirstFramework(json.loads(os.environ["COEXIST_RUN"])))
+try:
+    run_the_hidden_one()
+finally:
+    if "COEXIST_RUN" in os.environ:
+        sys.meta_path.insert(0, FirstFramework(json.loads(os.environ["COEXIST_RUN"])))
