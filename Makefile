@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 REPORT ?= build/gpu-check/report.json
-GPU_CHECK_NEEDS := cloudpickle nvidia-ml-py platformdirs psutil pytest pytest-timeout rich typer
+GPU_CHECK_NEEDS := cloudpickle nvidia-ml-py platformdirs psutil pytest pytest-timeout rich threadpoolctl typer
 OFFLINE_INSTALL = $(PYTHON) -m pip install --quiet --no-index --find-links build/wheels --target build/gpu-check/site
 
-.PHONY: demo test lint simgpu gpu-check gpu-wheels clean
+.PHONY: demo bench test lint simgpu gpu-check gpu-wheels clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 test: lint simgpu
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
@@ -28,6 +31,7 @@ gpu-check: | build/wheels
 	$(OFFLINE_INSTALL) $(GPU_CHECK_NEEDS)
 	$(OFFLINE_INSTALL) --no-deps .
 	PYTHONPATH=$(abspath build/gpu-check/site) $(PYTHON) -m pytest tests/gpu --real-gpu=$(REPORT) $(ARGS)
+	-PYTHONPATH=$(abspath build/gpu-check/site) $(PYTHON) benchmarks/gpu.py > $(dir $(REPORT))times.json
 
 # The one step that downloads. For a machine with no network, take it elsewhere and carry the folder over.
 gpu-wheels build/wheels:
@@ -41,7 +45,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # A stamp for each dependency group in pyproject.toml.
-$(VENV)/.demo $(VENV)/.test: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.demo $(VENV)/.bench $(VENV)/.test: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	$(BIN)/python -m pip install --group $* --editable .
 	$(BIN)/python -m compileall -q coexist adapters

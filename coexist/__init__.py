@@ -1,23 +1,49 @@
 """Let TensorFlow, PyTorch, CuPy, JAX and other CUDA libraries share a GPU."""
 
-from coexist.api.launch import launch, plan
-from coexist.api.partition import partition
-from coexist.api.pipeline import pipeline
-from coexist.api.status import status
-from coexist.api.task import task
-from coexist.api.worker import Worker
-from coexist.channels.channel import Channel
-from coexist.errors import (
-    BudgetError,
-    ConfigError,
-    Error,
-    OutOfMemory,
-    RemoteError,
-    TransferError,
-    WorkerDied,
-)
-from coexist.transport.convert import convert
-from coexist.transport.shared import empty
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from coexist.errors import BudgetError, ConfigError, Error, OutOfMemory, RemoteError, TransferError, WorkerDied
+
+# Each is imported at its first use, so that a script pays only for what it needs.
+_HOMES = {
+    "Channel": "channels.channel",
+    "Worker": "api.worker",
+    "convert": "transport.convert",
+    "empty": "transport.shared",
+    "launch": "api.launch",
+    "partition": "api.partition",
+    "pipeline": "api.pipeline",
+    "plan": "api.launch",
+    "status": "api.status",
+    "task": "api.task",
+}
+
+if TYPE_CHECKING:
+    from coexist.api.launch import launch, plan
+    from coexist.api.partition import partition
+    from coexist.api.pipeline import pipeline
+    from coexist.api.status import status
+    from coexist.api.task import task
+    from coexist.api.worker import Worker
+    from coexist.channels.channel import Channel
+    from coexist.transport.convert import convert
+    from coexist.transport.shared import empty
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            value = globals()[name] = getattr(importlib.import_module(f"coexist.{_HOMES[name]}"), name)
+            return value
+        if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"coexist.{name}"):
+            return importlib.import_module(f"coexist.{name}")
+        raise AttributeError(f"module 'coexist' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "BudgetError",

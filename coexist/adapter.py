@@ -179,7 +179,10 @@ class Adapter:
     # Settings. Called only once the framework is imported; they must not start CUDA.
 
     def read_settings(self) -> dict[str, Any]:
-        """The process-wide settings that a script may have made, as plain data."""
+        """The process-wide settings that a script may have made, as plain data.
+
+        One named "threads" is lowered in a worker that shares the cores, unless the user has set it.
+        """
         return {}
 
     def apply_settings(self, changed: Mapping[str, Any]) -> None:

@@ -28,7 +28,8 @@ def library() -> ctypes.CDLL:
 def has_started() -> bool:
     """Whether something in this process called `cuInit`, after which a forked child cannot use CUDA."""
     try:
-        ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD | os.RTLD_LAZY)
+        if not library.cache_info().currsize:
+            ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD | os.RTLD_LAZY)
     except OSError:
         return False
     return library().cuDeviceGetCount(ctypes.byref(ctypes.c_int())) in (0, _NO_DEVICE)

@@ -4,8 +4,8 @@ import signal
 import threading
 from typing import Any
 
-# `signal`'s own wrappers spend microseconds on enums, at every call.
-_native: Any = signal._signal  # type: ignore[attr-defined]
+#: `signal`'s own wrappers spend microseconds on enums, at every call.
+native_signal: Any = signal._signal  # type: ignore[attr-defined]
 
 _active: "Up | None" = None
 
@@ -19,17 +19,17 @@ class Up:
 
     def __enter__(self) -> None:
         global _active
-        if _on_main_thread() and callable(outer := _native.getsignal(signal.SIGINT)):
+        if _on_main_thread() and callable(outer := native_signal.getsignal(signal.SIGINT)):
             self.outer, self._around = outer, _active
-            _native.signal(signal.SIGINT, self._on_signal)
+            native_signal.signal(signal.SIGINT, self._on_signal)
             _active = self
 
     def __exit__(self, *_: object) -> None:
         global _active
         if self.outer is not None:
             _active = self._around
-            if _native.getsignal(signal.SIGINT) == self._on_signal:  # The outer handler may have put in another.
-                _native.signal(signal.SIGINT, self.outer)
+            if native_signal.getsignal(signal.SIGINT) == self._on_signal:  # The outer handler may have put in another.
+                native_signal.signal(signal.SIGINT, self.outer)
             self.pass_on()
 
     def pass_on(self) -> None:

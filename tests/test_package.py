@@ -37,7 +37,7 @@ def test_importing_loads_nothing_heavy_and_changes_nothing(script):
     loaded = script("""
         import os, sys, threading, numpy
         before, environment = set(sys.modules), dict(os.environ)
-        import coexist
+        from coexist import *
         assert dict(os.environ) == environment and threading.active_count() == 1
         print({name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names - {"numpy"})
     """)

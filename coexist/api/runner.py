@@ -8,23 +8,24 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 from coexist import registry, shield
 from coexist.api import allowances, remarks
 from coexist.broker import bookings, requests, watchdog
 from coexist.capture import failures, frameworks, parcels, settings
 from coexist.capture.pickler import Reducers
+from coexist.capture.repeats import Repeats
 from coexist.channels import tickets
 from coexist.config import Config
 from coexist.errors import OutOfMemory, WorkerDied
 from coexist.options import Options
 from coexist.process import enforcer, interpreters, threads
 from coexist.process.handle import EXIT_SECONDS, Patience, Process, Watch, too_slow_to_start
-from coexist.process.messages import Allowance, Lane, Request
+from coexist.process.messages import Allowance, Lane, Reply, Request
 from coexist.sizes import format_size
-from coexist.transport.link import Message, Parcel
+from coexist.transport.link import Constant, Message, Parcel
 from coexist.transport.pool import Pool
 from coexist.transport.values import Destination
 
@@ -44,6 +45,7 @@ class Job(NamedTuple):
     watch: Watch | None = None
     #: Kept alive, or their objects could be dropped while the call is still queued.
     proxies: list[Any] | None = None
+    is_repeat: bool = False
 
     def discard(self) -> None:
         """Once it has been sent, or never will be. A future or a traceback would otherwise keep all this."""
@@ -52,6 +54,14 @@ class Job(NamedTuple):
             self.proxies.clear()
         for ticket in self.tickets:
             ticket.wire.close()
+
+
+class Repeatable(NamedTuple):
+    """Marks a call that may well be made again."""
+
+    key: Hashable
+    #: The function or class of the user's that it runs.
+    code: Any
 
 
 class Lifespan(NamedTuple):
@@ -78,15 +88,16 @@ class Runner:
         #: Its part of the GPUs, held until `close`. If none is given, the first process books one.
         self.booking: bookings.Booking | None = None
         self.process: Process | None = None
-        #: Keys of held objects that the worker can drop. Finalisers add to it.
-        self.released: deque[int] = deque()
+        self._released: deque[int] = deque()
         #: Tokens of the channels that were given to its objects, or to `setup`.
         self.kept_channels: set[bytes] = set()
         #: `launch` replaces this, so that warnings come from the thread, and the line, that called it.
         self.warn: Callable[[str], None] = remarks.warn
         self.patience = Patience(config.startup or math.inf, config.grace)
         self._lifespan, self._reducers = lifespan or Lifespan(), reducers
-        self._pool = Pool()
+        self._pool, self._repeats = Pool(), Repeats()
+        self._reader: settings.Reader | None = None
+        self._last_sent: settings.Settings | None = None
         self._allowance: Allowance | None = None
         self._first_settings: settings.Settings = {}
         self._seeds: settings.Seeds | None = None
@@ -120,9 +131,13 @@ class Runner:
         keeps: bool = False,
         shown: int = 0,
         destination: Destination | None = None,
+        repeat: Repeatable | None = None,
     ) -> Job:
         """`shown` is the index of the first argument that the user wrote. With `keeps`, the one before is run."""
         what, kwargs = what or name_of(function), kwargs or {}
+        if repeat and self._reader and (parcel := self._pack_repeat(repeat, function, args, kwargs, shown)):
+            return Job(what, [parcel], self._reader.read(), [], contextvars.copy_context(), is_repeat=True)
+        self._repeats.clear()
         subject = args[shown - 1] if keeps else function
         self.decide(function, args, kwargs, built=subject if keeps else None)
         labels = {what: subject} | {f"{what}'s args[{index}]": value for index, value in enumerate(args[shown:])}
@@ -137,14 +152,17 @@ class Runner:
             self._first_settings = self._settings(None)
             self._seeds = settings.draw_seeds()
         now = self._settings(self.frameworks or None)
+        if self.frameworks and not self._reader:
+            self._reader = settings.Reader(functools.partial(_settings, self.request, self.frameworks), self.frameworks)
         issued = tickets.issue(channels.values(), what, destination.lane, queue)
         if keeps:
             self.kept_channels.update(channels)
         return Job(what, [parcel], now, issued, contextvars.copy_context(), keeps, proxies=proxies)
 
-    def start(self, environment: Mapping[str, str] | None = None) -> Process:
+    def start(self, environment: Mapping[str, str] | None = None, trusting: bool = False) -> Process:
         """The present process, or a new one that may still be starting."""
-        if self.process is not None and self.process.has_died():
+        # With no channel in play, a death since the last call shows in this one, which then goes to a new process.
+        if self.process is not None and (self.process.ended if trusting else self.process.has_died()):
             self.end_process()
         if self.process is None:
             if self.booking is None:
@@ -181,6 +199,11 @@ class Runner:
                 self.running = self.thread = None
             job.discard()
 
+    def release(self, key: int) -> None:
+        """Let the worker drop a held object. Safe in a finaliser."""
+        self._repeats.clear()  # The worker's copies of these refer to it.
+        self._released.append(key)
+
     def interrupt(self, job: Job) -> None:
         """If that job is running. It may be between two steps, so go on until it has ended. Does not wait."""
         with self._switching:
@@ -214,7 +237,9 @@ class Runner:
                 self.booking.release()
 
     def _run(self, job: Job) -> Any:
-        process = self.start(job.settings["environment"])
+        process = self.start(
+            job.settings["environment"], trusting=self._calls > 0 and not (job.tickets or self._verdicts)
+        )
         if self._verdicts and process.pid is None:
             self.warn(f"The watchdog stopped the worker between two calls, because {self._verdicts.pop()}")
         if not self._applied and (self.options.setup or self._allowance):
@@ -256,9 +281,27 @@ class Runner:
         return request
 
     def _settings(self, of: tuple[str, ...] | None) -> settings.Settings:
-        return settings.read(
-            {**enforcer.replaced, **self.request.env}, interpreters.module_path(self.request.python), of
-        )
+        return _settings(self.request, of)
+
+    def _pack_repeat(
+        self, repeat: Repeatable, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], shown: int
+    ) -> Parcel | None:
+        """The function, with the arguments that are coexist's own, goes as a constant after the other attachments."""
+        given = args[shown:]
+        if not (quick := parcels.flat_packer((*given, *kwargs.values()))):
+            return None
+        constant = self._repeats.find(repeat.key)
+        if constant is None:
+            whole = functools.partial(function, *args[:shown]) if shown else function
+            constant = self._repeats.add(repeat.key, repeat.code, self.frameworks, lambda: self._pack_constant(whole))
+        if constant and (parcel := quick((given, kwargs), self._pool)):
+            parcel.attachments.append(constant)
+            return parcel
+        return None
+
+    def _pack_constant(self, function: Any) -> Constant:
+        data, parts = parcels.pack(function, self._pool, Destination(self.frameworks), {}, self._reducers)
+        return Constant(data, cast(list[Constant], parts))
 
     def _send(self, process: Process, job: Job, watch: Watch | None) -> Message:
         assert self.booking is not None and self._seeds is not None
@@ -267,10 +310,15 @@ class Runner:
             wanted, allowance = self._first_settings | wanted, self._allowance
             seeds, self._seeds = self._seeds, settings.next_seeds(self._seeds)
             self._applied = {"environment": process.template.environment}
-        changed = settings.changes(self._applied, wanted)
-        self._applied |= wanted
-        released = [self.released.popleft() for _ in range(len(self.released))]
-        stubs = [ticket.stub.with_slabs(bookings.slabs_of(self.booking, self._config)) for ticket in job.tickets]
+        changed, released, stubs, wires = {}, [], [], []
+        if wanted is not self._last_sent:
+            changed, self._last_sent = settings.changes(self._applied, wanted), wanted
+            self._applied |= wanted
+        while self._released:
+            released.append(self._released.popleft())
+        for ticket in job.tickets:
+            stubs.append(ticket.stub.with_slabs(bookings.slabs_of(self.booking, self._config)))
+            wires.append(ticket.wire)
         request = Request(
             job.what,
             self.frameworks,
@@ -282,20 +330,22 @@ class Runner:
             job.lanes,
             stubs,
             process.streams.before_call(),
+            job.is_repeat,
         )
-        wires = [ticket.wire for ticket in job.tickets]
-        return process.exchange(request, job.parcels, wires, job.what, watch, job.context)
+        return process.exchange(tuple(request), job.parcels, wires, job.what, watch, job.context)
 
     def _exchange(self, process: Process, job: Job, watch: Watch | None) -> Any:
         assert self.booking is not None
         with shield.Up():
-            reply, packed, _ = self._send(process, job, watch)
+            note, packed, _ = self._send(process, job, watch)
+        reply = Reply(*note)
         job.discard()
         self.frameworks = self.frameworks or reply.frameworks
         self._is_spent = bool(reply.poison)
         self._has_state = reply.has_state
         broken = reply.poison and f"{reply.poison} has broken the worker's CUDA context, so its process is replaced."
-        self._warn_once([*reply.warnings, *([broken] if broken and reply.failure is None else [])])
+        if reply.warnings or broken:
+            self._warn_once([*reply.warnings, *([broken] if broken and reply.failure is None else [])])
         if reply.failure is None:
             return parcels.unpack(packed[0], f"{job.what}'s result")
         if reply.out_of_memory and self._allowance:
@@ -325,6 +375,10 @@ class Runner:
             if message not in self._warned:
                 self._warned.add(message)
                 self.warn(message)
+
+
+def _settings(request: requests.Request, of: tuple[str, ...] | None) -> settings.Settings:
+    return settings.read({**enforcer.replaced, **request.env}, interpreters.module_path(request.python), of)
 
 
 def name_of(function: Any) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from coexist import config
 from coexist.api.remarks import warn
 from coexist.api.runner import Job, Runner, run_setup
 from coexist.broker import bookings
+from coexist.capture.settings import SHARE
 from coexist.config import Config
 from coexist.options import Options, parse_mode, parse_named
 from coexist.process.handle import Watch
@@ -66,6 +68,9 @@ class Team:
                 cleanup.callback(jobs[-1].discard)
             if shares:
                 jobs = [_merge(jobs, members, self._runners[0].request.name, chained)]
+            elif len(jobs) > 1 and not chained:  # A chain's stages wait for its slowest, which needs every core.
+                share = {SHARE: {"cores": max(1, len(os.sched_getaffinity(0)) // len(jobs))}}
+                jobs = [job._replace(settings=job.settings | share) for job in jobs]
             #: One for each process, which has been reaped by the time that it has a result.
             self.outcomes: list[Future[Any]] = [Future() for _ in jobs]
             cleanup.callback(self._stop, jobs)

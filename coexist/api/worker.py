@@ -7,13 +7,15 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
+from types import FunctionType
 from typing import Any
 
 from coexist import config, finalisers, sizes
 from coexist.api.calls import Calls
 from coexist.api.proxy import Held, Proxy, reduce_proxy
-from coexist.api.runner import Job, Lifespan, Runner, name_of
+from coexist.api.runner import Job, Lifespan, Repeatable, Runner, name_of
 from coexist.api.task import split_options
+from coexist.capture import repeats
 from coexist.capture.pickler import Reducers
 from coexist.errors import ConfigError
 from coexist.options import Options, parse_named
@@ -73,12 +75,12 @@ class Worker(Executor):
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `fn(*args, **kwargs)` in the worker, after the calls already made, and return its result."""
         self._check_open()
-        return self._call(self._runner.prepare(self._plain(fn), args, kwargs))
+        return self._call(self._prepare(fn, args, kwargs))
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queue a call. It is packed now, so later changes to its arguments do not reach it."""
         self._check_open()
-        return self._calls.submit(self._runner.prepare(self._plain(fn), args, kwargs), self)
+        return self._calls.submit(self._prepare(fn, args, kwargs), self)
 
     def create(self, cls: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Build `cls(*args, **kwargs)` in the worker, and return a proxy for it."""
@@ -92,10 +94,10 @@ class Worker(Executor):
         try:
             name, methods = self._call(job)
         except BaseException:
-            self._runner.released.append(key)  # An interrupt may come just after it was built.
+            self._runner.release(key)  # An interrupt may come just after it was built.
             raise
         record = Held(key, name, cls if isinstance(cls, type) else None, methods, self._identity, self._apply)
-        weakref.finalize(record, self._runner.released.append, key).atexit = False
+        weakref.finalize(record, self._runner.release, key).atexit = False
         return record.proxy()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -115,7 +117,13 @@ class Worker(Executor):
 
     def _apply(self, what: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._check_open()
-        return self._call(self._runner.prepare(held.apply, args, kwargs, what=what, shown=4))
+        cls, root, path, action = args[:4]
+        repeat = Repeatable((root._coexist_held.key, path, action), cls)
+        return self._call(self._runner.prepare(held.apply, args, kwargs, what=what, shown=4, repeat=repeat))
+
+    def _prepare(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
+        fn = fn if type(fn) is FunctionType else self._plain(fn)
+        return self._runner.prepare(fn, args, kwargs, repeat=Repeatable(repeats.key_of(fn), fn))
 
     def _call(self, job: Job) -> Any:
         self._calls.refuse_to_reenter()

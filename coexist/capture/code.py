@@ -35,6 +35,10 @@ class CodeFacts:
         self.names: dict[str, None] = {}
         #: For code that calls `globals` or `eval`: the words in its strings, which may name globals.
         self.words: set[str] | None = None
+        #: Whether it deletes a global, or changes a variable of a function around it.
+        self.unbinds = False
+        self.sets_attributes = False
+        self._outer = set(code.co_freevars)
         self._imports: list[str] = []
         self._read(code)
 
@@ -57,7 +61,10 @@ class CodeFacts:
     def _read(self, code: CodeType) -> None:
         self.names.update(dict.fromkeys(code.co_names))
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        self.sets_attributes |= any(step.opname == "STORE_ATTR" or step.argval == "setattr" for step in steps)
         for index, step in enumerate(steps):
+            changes_outer = step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in self._outer
+            self.unbinds |= changes_outer or step.opname == "DELETE_GLOBAL"
             if step.opname in _LOADS and step.argval != "__name__":
                 self.globals[step.argval] = None
             elif step.opname == "STORE_GLOBAL" and steps[index - 1].opname == "BINARY_OP":

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 # Any change of a logging level empties every logger's cache, so a key in it shows that there was none.
 _UNUSED_LEVEL = -7919
+_level_changes = 0
 
 
 class _Memo(Generic[T]):
@@ -25,32 +26,50 @@ class _Memo(Generic[T]):
         self._read = read
         self._last: tuple[Any, T] | None = None
 
-    def get(self, key: Any, stale: bool = False) -> T:
+    def get(self, key: Any) -> T:
         last = self._last
-        if stale or last is None or last[0] != key:
+        if last is None or last[0] != key:
             last = self._last = key.copy(), self._read()
         return last[1]
 
 
+def glance() -> tuple[Any, ...]:
+    """Quick to take. While it equals a copy of an earlier one, `read` has nothing new."""
+    variables = getattr(os.environ, "_data", os.environ)
+    return _folder(), sys.getrecursionlimit(), variables, sys.path, sys.argv, warnings.filters, _logging_signs()
+
+
 def read(path: list[str]) -> dict[str, dict[str, Any]]:
     """Groups of settings. A group that has not changed is usually the same object as last time."""
-    try:
-        folder = os.getcwd()
-    except FileNotFoundError:
-        folder = "/"
-    stale = _UNUSED_LEVEL not in getattr(logging.root, "_cache", ())
-    logging.root.isEnabledFor(_UNUSED_LEVEL)
     return {
         "environment": _environment.get(getattr(os.environ, "_data", os.environ)),
         "python": {
-            "folder": folder,
+            "folder": _folder(),
             "path": path,
             "argv": list(sys.argv),
             "recursion limit": nesting.recursion_limit(),
             "warnings": _filters.get(warnings.filters),
         },
-        "logging": _logging.get([(logger.propagate, *logger.handlers) for logger in _own_loggers()], stale),
+        "logging": _logging.get(_logging_signs()),
     }
+
+
+def _folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return "/"
+
+
+def _logging_signs() -> list[Any]:
+    global _level_changes
+    if _UNUSED_LEVEL not in getattr(logging.root, "_cache", ()):
+        _level_changes += 1
+        logging.root.isEnabledFor(_UNUSED_LEVEL)
+    signs: list[Any] = [_level_changes]
+    for logger in _own_loggers():
+        signs.append((logger.propagate, *logger.handlers))
+    return signs
 
 
 def apply_environment(changed: Mapping[str, str | None]) -> None:

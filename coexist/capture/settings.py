@@ -1,9 +1,12 @@
 """Carries what a script has set, in Python and in its frameworks, to a worker. Only changes are sent."""
 
+import copy
+import functools
 import os
 import random
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from coexist import registry
@@ -14,6 +17,10 @@ from coexist.errors import ConfigError
 #: Settings by group: `environment`, `python`, `logging`, and one for each adapter.
 Settings = dict[str, dict[str, Any]]
 Seeds = dict[str, int]
+
+#: The group with a worker's part of the cores, and the adapters' setting that it stands in for.
+SHARE, THREADS = "share", "threads"
+_BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def read(env: Mapping[str, str | None], path: list[str], frameworks: tuple[str, ...] | None) -> Settings:
@@ -30,6 +37,28 @@ def read(env: Mapping[str, str | None], path: list[str], frameworks: tuple[str, 
     if extra or env:
         found["environment"] = {k: v for k, v in {**found["environment"], **extra, **env}.items() if v is not None}
     return found
+
+
+class Reader:
+    """Gives the very same object for as long as nothing has changed, which is the usual case and must be quick."""
+
+    def __init__(self, read: Callable[[], Settings], frameworks: tuple[str, ...]) -> None:
+        self._read = read
+        self._adapters = [
+            adapter
+            for adapter in registry.adapters().values()
+            if adapter.backend() in frameworks or type(adapter).environment is not Adapter.environment
+        ]
+        self._last: tuple[Any, Settings] | None = None
+
+    def read(self) -> Settings:
+        signs, last = interpreter.glance(), self._last
+        for adapter in self._adapters:
+            if adapter.modules[0] in sys.modules and adapter.imported():
+                signs += (adapter.environment(), adapter.read_settings())
+        if last is None or last[0] != signs:
+            last = self._last = tuple(map(copy.copy, signs)), self._read()
+        return last[1]
 
 
 def changes(old: Settings, new: Settings) -> Settings:
@@ -70,6 +99,7 @@ class Receiver:
         self._levels: dict[str, Any] = {}
         self._seeds: Seeds = {}
         self._seeded: set[str] = set()
+        self._cores = 0
 
     def seed(self, seeds: Seeds) -> None:
         self._seeds = seeds
@@ -82,6 +112,10 @@ class Receiver:
     def apply(self, changed: Settings) -> None:
         interpreter.apply_environment(changed.pop("environment", {}))
         interpreter.apply_python(changed.pop("python", {}))
+        if share := changed.pop(SHARE, {}):
+            self._cores = share["cores"]
+            if os.environ.keys().isdisjoint(_BLAS_VARIABLES):
+                blas().limit(limits=self._cores)
         logs = changed.pop("logging", {})
         interpreter.apply_logging(logs)
         self._levels |= {key: level for key, level in logs.items() if key.startswith("level ")}
@@ -95,9 +129,13 @@ class Receiver:
         interpreter.apply_logging(self._drop_levels_of_imported())  # Libraries set their own on import.
         for adapter in registry.adapters().values():
             if adapter.imported():
+                is_new = adapter.name not in self._seeded
+                own_threads = adapter.read_settings().get(THREADS) if is_new and self._cores else None
                 if wanted := self._waiting.pop(adapter.name, None):
                     _apply_to(adapter, wanted)
-                if adapter.name not in self._seeded:
+                if own_threads is not None:
+                    _share_threads(adapter, own_threads, self._cores)
+                if is_new:
                     self._seeded.add(adapter.name)
                     adapter.seed(self._seeds.get(adapter.name))
 
@@ -112,6 +150,22 @@ class Receiver:
     def _drop_levels_of_imported(self) -> dict[str, Any]:
         imported = [key for key in self._levels if key[len("level ") :].partition(".")[0] in sys.modules]
         return {key: self._levels.pop(key) for key in imported}
+
+
+@functools.cache
+def blas() -> Any:
+    """The maths libraries that are loaded. Finding them is slow, so a template does it for its workers."""
+    import threadpoolctl
+
+    with warnings.catch_warnings(action="ignore"):
+        return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def _share_threads(adapter: Adapter, default: int, cores: int) -> None:
+    """Unless the script or a variable has chosen a number."""
+    is_chosen = adapter.read_settings()[THREADS] != default or THREADS in map(adapter.setting_of, os.environ)
+    if not is_chosen and not adapter.started():
+        adapter.apply_settings({THREADS: min(cores, default or cores)})
 
 
 def _apply_to(adapter: Adapter, wanted: dict[str, Any]) -> None:

@@ -72,6 +72,7 @@ class Process:
             self.template = templates.request_worker(frameworks, environment, python, fds, reservation)
             ours.pop_all()
         self._status, self._link, self._caps = wires[0], Link(wires[1]), wires[2]
+        self._poller = wire.Poller([self._link.wire, self._status])
         self.streams = relay.OwnStreams()
         _processes.add(self)
 
@@ -118,14 +119,14 @@ class Process:
         self._relay.context = context
         is_ready = False
         try:
-            self.wait_until_started()
+            if self.pid is None or self._killed:
+                self.wait_until_started()
             if self._calls and self._interrupted_call == self._calls:
                 self._relay.notes.take_stacks()  # They must not pass for those of a later crash.
             self._calls += 1
             self._is_busy = True
-            # Copies, because sending empties them, and they may be needed for another process.
-            copies = [Parcel(data, list(attachments)) for data, attachments in parcels]
-            self._link.send(note, copies, [each.fileno() for each in wires])
+            # The parcels are kept, since another process may need them.
+            self._link.send(note, parcels, [each.fileno() for each in wires] if wires else (), keep=True)
             for each in wires:
                 each.close()
             try:
@@ -204,9 +205,9 @@ class Process:
 
     def _await_answer(self, watch: Watch | None) -> None:
         # A child that native code forked may keep the link open after the worker's death.
-        while not (ready := wire.readable([self._link.wire, self._status], watch() if watch else math.inf)):
+        while not (ready := self._poller.wait(max(0, watch()) if watch else math.inf)):
             pass
-        if self._link.wire not in ready:
+        if len(ready) == 1 and ready[0][0] != self._link.wire.fileno():
             raise EOFError
 
     def _stop_call(self) -> bool:

@@ -6,6 +6,9 @@ import threading
 from typing import Any
 
 from coexist.process.notes import Notes
+from coexist.shield import native_signal
+
+_NO_HANDLER = (signal.SIG_IGN, signal.SIG_DFL, signal.default_int_handler)
 
 
 class Interrupts:
@@ -19,7 +22,7 @@ class Interrupts:
         self._usual_hook, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
 
     def begin_call(self) -> None:
-        if signal.getsignal(signal.SIGINT) in (signal.SIG_IGN, signal.SIG_DFL, signal.default_int_handler):
+        if native_signal.getsignal(signal.SIGINT) in _NO_HANDLER:
             signal.signal(signal.SIGINT, self._on_signal)  # Some trainers leave it so after an interrupt.
         self._call += 1
         self._notes.begin(self._call)

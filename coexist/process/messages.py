@@ -50,6 +50,8 @@ class Request(NamedTuple):
     stubs: list[Stub]
     #: Whether stdout and stderr go by way of the caller.
     relayed: tuple[bool, bool]
+    #: Whether the function is one that the worker may have loaded before, and the parcel holds only the arguments.
+    is_repeat: bool
 
 
 class Reply(NamedTuple):

@@ -8,6 +8,7 @@ import os
 import select
 import sys
 import threading
+from typing import Any
 
 from coexist.process.notes import Notes
 from coexist.transport import wire
@@ -41,6 +42,7 @@ class Relay:
                 self.far_fds.append(far)
                 wire.close_in_children(self._pipes[-1])
             self.far_fds += self.notes.fds
+            self._poller = wire.Poller(self._pipes)
             with _lock:
                 for pipe in self._pipes:
                     _started_poller().register(pipe, select.EPOLLIN)
@@ -50,6 +52,8 @@ class Relay:
     def drain(self) -> None:
         """Return once all that has been written so far has been passed on, unless the stream is stuck."""
         with _lock:
+            if not (self._is_writing or self._poller.wait(0)):
+                return
             enough = self._passes + 2  # The one under way may have begun too early.
             _lock.wait_for(lambda: self._passes >= enough or not (self._is_writing or self._ready()), _DRAIN_SECONDS)
 
@@ -64,6 +68,7 @@ class Relay:
         """On the relaying thread alone, and with no lock held while it writes: that may block, or run any code."""
         texts = []
         with _lock:
+            self._is_writing = True
             for pipe in self._ready():
                 index, data = self._pipes.index(pipe), pipe.read(_PIPE_BYTES)
                 if data == b"":
@@ -72,7 +77,6 @@ class Relay:
                     if _NAMES[index] == "stderr":
                         self.notes.remember(data)
                     texts.append((_NAMES[index], self._decoders[index].decode(data)))
-            self._is_writing = True
         for name, text in texts:
             self.context.copy().run(_write, name, text)
         with _lock:
@@ -98,24 +102,21 @@ class OwnStreams:
     """What this process's stdout and stderr were when a worker was given them."""
 
     def __init__(self) -> None:
-        self._files = [_identity(fd) for fd in (1, 2)]
+        self._files = [_flushed_identity(sys.__stdout__, 1), _flushed_identity(sys.__stderr__, 2)]
 
     def before_call(self) -> tuple[bool, bool]:
         """Whether each has been replaced since, as in a notebook. If not, what it holds must appear first."""
-        replaced = (
-            sys.stdout is not sys.__stdout__ or _identity(1) != self._files[0],
-            sys.stderr is not sys.__stderr__ or _identity(2) != self._files[1],
+        return (
+            sys.stdout is not sys.__stdout__ or _flushed_identity(sys.stdout, 1) != self._files[0],
+            sys.stderr is not sys.__stderr__ or _flushed_identity(sys.stderr, 2) != self._files[1],
         )
-        for name, is_replaced in zip(_NAMES, replaced, strict=True):
-            if not is_replaced:
-                _write(name, "")
-        return replaced
 
 
-def _identity(fd: int) -> object:
+def _flushed_identity(stream: Any, fd: int) -> object:
     try:
+        stream.flush()
         return os.fstat(fd)[1:3]  # Inode and device.
-    except OSError:
+    except (AttributeError, OSError, ValueError):
         return None
 
 

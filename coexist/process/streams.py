@@ -8,7 +8,6 @@
 Writing directly keeps a terminal a terminal, and keeps prints and log lines in their order.
 """
 
-import contextlib
 import ctypes
 import io
 import os
@@ -46,8 +45,10 @@ class Streams:
 
     def flush(self) -> None:
         for stream in (sys.stdout, sys.stderr, self._first_stderr):
-            with contextlib.suppress(AttributeError, OSError, ValueError):
+            try:
                 stream.flush()
+            except (AttributeError, OSError, ValueError):
+                continue
         self._libc.fflush(self._native_stdout)
 
 

@@ -25,7 +25,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from coexist import driver, ledger, registry
-from coexist.capture import interpreter
+from coexist.capture import interpreter, settings
 from coexist.process import descendants, interpreters, worker
 from coexist.process.notes import SHOW_STACKS, Notes
 from coexist.transport.wire import Wire, close_in_children
@@ -73,8 +73,12 @@ def work_alone(*fds: int) -> NoReturn:
 def _import(frameworks: tuple[str, ...]) -> None:
     before = interpreter.describe_filters()
     registry.adapters()
+    package = sys.modules["coexist"]
+    for name in package.__all__:  # Now, or each worker that uses one would import it.
+        getattr(package, name)
     for framework in frameworks:
         importlib.import_module(registry.adapter_for(framework).modules[0])
+    settings.blas()
     interpreter.import_filters += [added for added in interpreter.describe_filters() if added not in before]
 
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from coexist import registry
 from coexist.adapter import Adapter
 from coexist.capture import failures, identities, namespaces, parcels, settings, spawning
-from coexist.channels import tickets
+from coexist.channels import channel, tickets
 from coexist.process import ending, enforcer, held, threads
 from coexist.process.interrupts import Interrupts
 from coexist.process.messages import Reply, Request
@@ -41,12 +41,13 @@ def main(
         spawning.send_definitions_along()
         worker = _Worker(interrupts, Wire(caps_fd))
         while True:
-            request, given, fds = link.receive()
+            note, given, fds = link.receive()
+            request = Request(*note)
             interrupts.begin_call()
             streams.route(request.relayed)
             reply = worker.answer(request, given, fds)  # It empties `given`, so those blocks go back with the reply.
             streams.flush()
-            link.send(*reply)
+            link.send(tuple(reply[0]), reply[1])
             del reply
             slabs.unmap_dead()
     except EOFError:
@@ -83,12 +84,15 @@ class _Worker:
 
     def answer(self, request: Request, given: list[Parcel], fds: list[int]) -> tuple[Reply, list[Parcel]]:
         failure, out_of_memory = None, ""
-        holdings = [tickets.Holdings(request.stubs, fds, lane, request.keeps) for lane in range(len(given))]
+        holdings = []
+        for lane in range(len(given) if fds or request.lanes else 0):
+            holdings.append(tickets.Holdings(request.stubs, fds, lane, request.keeps))
         try:
             self._catch_up(request)
             result = self._run(request, given, holdings)
             packed = [parcels.pack(result, self._pool, CALLER, {f"{request.what}'s result": result})]
-            holdings[0].give_up(None)
+            for each in holdings:
+                each.give_up(None)
         except BaseException as error:
             for each in holdings:
                 each.give_up(error)
@@ -101,12 +105,18 @@ class _Worker:
         frameworks = self._frameworks or self._first_used()
         warnings, self._warnings = self._warnings + (self._tenancy.remarks(frameworks) if self._tenancy else []), []
         poison = self._tenancy.poison() if self._tenancy else ""
-        return Reply(failure, out_of_memory, frameworks, warnings, poison, bool(held.objects or tickets.kept())), packed
+        return Reply(
+            failure,
+            out_of_memory,
+            frameworks,
+            warnings,
+            poison,
+            bool(held.objects or (channel.known and tickets.kept())),
+        ), packed
 
     def _catch_up(self, request: Request) -> None:
         """All that must be in force before any of the user's code is loaded."""
         self._frameworks = request.frameworks or self._frameworks
-        identities.of_this_call.clear()
         for key in request.released:
             held.objects.pop(key, None)
         if request.seeds:
@@ -126,18 +136,9 @@ class _Worker:
             enforcer.check_context()
 
     def _run(self, request: Request, given: list[Parcel], holdings: list[tickets.Holdings]) -> Any:
-        models: list[Any] = []
-        modules = len(sys.modules)
-        token = arriving_models.set(models)
-        try:
-            calls = [parcels.unpack(parcel, f"{request.what} or its arguments") for parcel in given]
-        finally:
-            arriving_models.reset(token)
-            given.clear()
-        if len(sys.modules) != modules:
-            self._settings.catch_up()
-        watched = [] if request.keeps or self._warned_of_training else models
-        before = [(model, _fingerprint(model)) for model in watched]
+        calls, models = self._load(request, given)
+        watched = models and not (request.keeps or self._warned_of_training)
+        before = [(model, _fingerprint(model)) for model in models] if watched else []
 
         if request.lanes:
             of_thread = self._settings.thread_settings()
@@ -147,7 +148,7 @@ class _Worker:
         with ending.OfForkedChildren(), self._interrupts:
             result = function(*args, **kwargs)
 
-        changed = [model for model, was in before if was is not None and _fingerprint(model) != was]
+        changed = before and [model for model, was in before if was is not None and _fingerprint(model) != was]
         if changed and not any(map(_has_model, result if request.lanes else [result])):
             self._warned_of_training = True
             self._warnings.append(
@@ -155,6 +156,22 @@ class _Worker:
                 "a copy: the caller's model is as it was. Return the model or its weights, or use `Worker.create`."
             )
         return result
+
+    def _load(self, request: Request, given: list[Parcel]) -> tuple[list[Any], list[Any]]:
+        """The calls, and the models that came with them."""
+        calls, models, modules = [], list[Any](), len(sys.modules)
+        token = arriving_models.set(models)
+        try:
+            if not request.is_repeat:
+                identities.of_this_call.clear()
+            for parcel in given:
+                calls.append(parcels.unpack(parcel, f"{request.what} or its arguments", request.is_repeat))
+        finally:
+            arriving_models.reset(token)
+            given.clear()
+        if len(sys.modules) != modules:
+            self._settings.catch_up()
+        return calls, models
 
     def _in_lane(self, of_thread: settings.Settings, function: Any, args: Any, kwargs: Any) -> Any:
         self._settings.adopt(of_thread)

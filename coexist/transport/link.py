@@ -28,16 +28,17 @@ W = TypeVar("W", Wire, Mailbox)
 class Constant:
     """A pickle that never changes, such as a function's code: each peer gets and loads it once."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, parts: Sequence["Constant"] = ()) -> None:
+        """`parts` are the pickle's own attachments."""
         self.token = os.urandom(8)
-        self.data = data
+        self.data, self.parts = data, parts
 
     @functools.cached_property
     def value(self) -> Any:
-        return pickle.loads(self.data)
+        return pickle.loads(self.data, buffers=self.parts)
 
     def __reduce__(self) -> Any:
-        return Constant, (self.data,)
+        return Constant, (self.data, self.parts)
 
 
 Attachment = Block | Constant
@@ -63,7 +64,7 @@ class _Borrowings(janitor.Tidied):
 
     def __init__(self) -> None:
         self._held: dict[int, tuple[Region, int, int]] = {}
-        self._dead: deque[int] = deque()
+        self.dead: deque[int] = deque()
         self._cold: set[int] = set()
         self._given_back: set[int] = set()
         self._lender_gone = False
@@ -78,13 +79,13 @@ class _Borrowings(janitor.Tidied):
 
     def take_returns(self) -> dict[int, Region]:
         """The tickets of dead blocks, each with its arena."""
-        tickets = [self._dead.popleft() for _ in range(len(self._dead))]
+        tickets = [self.dead.popleft() for _ in range(len(self.dead))]
         self._given_back.clear()
         return {ticket: self._held.pop(ticket)[0] for ticket in tickets}
 
     def tidy(self) -> bool:
         # On a silent link the lender never hears of these, so their memory is this side's to free.
-        dead = set(self._dead.copy()) - self._given_back
+        dead = set(self.dead.copy()) - self._given_back
         for ticket in dead & self._cold & self._held.keys():
             arena, start, stop = self._held[ticket]
             if not arena.shared:
@@ -111,7 +112,7 @@ class _Borrowings(janitor.Tidied):
     def _bury(self, block: Block) -> None:
         assert block.loan is not None
         if not self._lender_gone:
-            self._dead.append(block.loan[1])
+            self.dead.append(block.loan[1])
             self.schedule_tidy()
         elif not block.arena.shared:
             block.arena.give_back(block.offset, block.offset + block.size)
@@ -129,13 +130,20 @@ class Link(Generic[W]):
         self._expired: deque[bytes] = deque()
         self._known: dict[bytes, Any] = {}
 
-    def send(self, note: object, parcels: Sequence[Parcel] = (), fds: Sequence[int] = ()) -> None:
-        """Empties the parcels."""
+    def send(self, note: object, parcels: Sequence[Parcel] = (), fds: Sequence[int] = (), keep: bool = False) -> None:
+        """Empties the parcels, unless told to `keep` them."""
         news: list[Region | Constant] = []
-        packed = [(data, [self._describe(item, news) for item in items]) for data, items in parcels]
-        for parcel in parcels:
-            parcel.attachments.clear()  # A block that is going home can then be returned in this very message.
-        constants = [(new.token, new.data) for new in news if isinstance(new, Constant)]
+        packed = []
+        for data, items in parcels:
+            packed.append((data, [self._describe(item, news) for item in items] if items else None))
+            if not keep:
+                items.clear()  # A block that is going home can then be returned in this very message.
+        if not (news or self._expired or self._borrowed.dead):
+            self.wire.send((note, packed, None), fds)
+            return
+        constants = [
+            (new.token, new.data, [part.token for part in new.parts]) for new in news if isinstance(new, Constant)
+        ]
         mapped: list[Region] = [new for new in news if isinstance(new, Region)]
         expired = [self._expired.popleft() for _ in range(len(self._expired))]
         for token in expired:
@@ -146,10 +154,13 @@ class Link(Generic[W]):
             arena.finish_work()
         returns = [(ticket, arena.frozen) for ticket, arena in returned.items()]
         shapes = [(type(arena), arena.token, arena.size, arena.detail) for arena in mapped]
-        self.wire.send((note, packed, constants, shapes, returns, expired), [*(arena.fd for arena in mapped), *fds])
+        self.wire.send((note, packed, (constants, shapes, returns, expired)), [*(arena.fd for arena in mapped), *fds])
 
     def receive(self) -> Message:
-        (note, packed, constants, shapes, returns, expired), fds = self.wire.receive()
+        (note, packed, housekeeping), fds = self.wire.receive()
+        if housekeeping is None:
+            return Message(note, self._parcels(packed), fds)
+        constants, shapes, returns, expired = housekeeping
         try:
             for kind, token, size, detail in shapes:
                 self._known[token] = kind.receive(token, fds.pop(0), size, detail)
@@ -157,10 +168,10 @@ class Link(Generic[W]):
             for fd in fds:
                 os.close(fd)
             raise
-        for token, data in constants:
-            self._known[token] = Constant(data)
+        for token, data, parts in constants:
+            self._known[token] = Constant(data, [self._known[part] for part in parts])
+        parcels = self._parcels(packed)
         with arenas.lock:
-            parcels = [Parcel(data, [self._resolve(item) for item in items]) for data, items in packed]
             # Only now, because this very message may have named these blocks.
             for ticket, frozen in returns:
                 self._lent[ticket].arena.frozen |= frozen
@@ -180,9 +191,18 @@ class Link(Generic[W]):
         self._known.clear()
         self._peer_knows.clear()
 
+    def _parcels(self, packed: list[tuple[bytes, list[Any] | None]]) -> list[Parcel]:
+        parcels = []
+        for data, items in packed:
+            parcels.append(Parcel(data, list(map(self._resolve, items)) if items else []))
+        return parcels
+
     def _describe(self, item: Attachment, news: list[Region | Constant]) -> Any:
         if isinstance(item, Constant):
-            self._introduce(item, news)
+            if item.token not in self._peer_knows:
+                for part in item.parts:
+                    self._introduce(part, news)
+                self._introduce(item, news)
             return item.token
         if item.loan and item.loan[0] is self._borrowed:
             return item.loan[1]  # It is going home, where its ticket finds it.
@@ -197,7 +217,8 @@ class Link(Generic[W]):
         if isinstance(described, int):
             return self._lent[described]
         ticket, token, offset, size = described
-        return self._borrowed.borrow(ticket, self._known[token], offset, size)
+        with arenas.lock:
+            return self._borrowed.borrow(ticket, self._known[token], offset, size)
 
     def _introduce(self, item: Region | Constant, news: list[Region | Constant]) -> None:
         token, expired = item.token, self._expired

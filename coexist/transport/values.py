@@ -163,6 +163,13 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _native, (guard, value, _EndOfNative())
 
 
+class FlatPickler(ValuePickler):
+    """For values in which the only objects are arrays of numbers, so that all else pickles by name."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return self._reduce_array(value) if type(value) is np.ndarray else NotImplemented
+
+
 def _collector(placeholders: _Placeholders, attachments: list[Attachment]) -> Callable[[Any], bool]:
     def in_band(buffer: pickle.PickleBuffer) -> bool:
         if id(buffer) not in placeholders:

@@ -13,7 +13,10 @@ from collections.abc import Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 HEADER = struct.Struct("<QI")  # The body's length, and the number of descriptors after it.
+# A message is padded to this, so that a short one takes a single read, which never runs into what follows it.
+_SHORTEST = 256
 _MOST_FDS = 250  # The kernel takes at most 253 at once.
+_NO_SIGNAL, _WAIT_ALL = (int(getattr(socket, name, 0)) for name in ("MSG_NOSIGNAL", "MSG_WAITALL"))
 _LONGEST_POLL = 86_400.0  # poll() counts milliseconds in a C int.
 
 _not_for_children: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -46,16 +49,20 @@ class Wire:
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         try:
-            self._socket.sendall(HEADER.pack(len(body), len(fds)) + body, socket.MSG_NOSIGNAL)
-            send_fds(self._socket, fds)
+            self._socket.sendall((HEADER.pack(len(body), len(fds)) + body).ljust(_SHORTEST), _NO_SIGNAL)
+            if fds:
+                send_fds(self._socket, fds)
         except ConnectionError:
             raise EOFError from None
 
     def receive(self) -> tuple[Any, list[int]]:
         """The next message and its descriptors, which the caller must close."""
         try:
-            length, count = HEADER.unpack(self._read(HEADER.size))
-            return pickle.loads(self._read(length)), self._read_fds(count)
+            data = self._read(_SHORTEST)
+            length, count = HEADER.unpack_from(data)
+            if HEADER.size + length > _SHORTEST:
+                data += self._read(HEADER.size + length - _SHORTEST)
+            return pickle.loads(memoryview(data)[HEADER.size :]), self._read_fds(count) if count else []
         except ConnectionError:
             raise EOFError from None
 
@@ -78,12 +85,11 @@ class Wire:
         self._socket.close()
 
     def _read(self, length: int) -> bytes:
-        chunks = []
-        while length:
-            chunks.append(self._socket.recv(length, socket.MSG_WAITALL))
+        chunks = [self._socket.recv(length, _WAIT_ALL)]
+        while length := length - len(chunks[-1]):
             if not chunks[-1]:
                 raise EOFError
-            length -= len(chunks[-1])
+            chunks.append(self._socket.recv(length, _WAIT_ALL))
         return b"".join(chunks)
 
     def _read_fds(self, count: int) -> list[int]:
@@ -99,6 +105,19 @@ class Wire:
                 os.close(fd)
             raise
         return fds
+
+
+class Poller:
+    """For files that are asked about at every call, and stay open meanwhile."""
+
+    def __init__(self, files: Sequence[_File]) -> None:
+        self._poller = select.poll()
+        for file in files:
+            self._poller.register(file, select.POLLIN)
+
+    def wait(self, timeout: float) -> list[tuple[int, int]]:
+        """Descriptors and their events. It may return early with none."""
+        return self._poller.poll(min(timeout, _LONGEST_POLL) * 1000)
 
 
 def readable(files: Sequence[F], timeout: float = math.inf) -> list[F]:

@@ -104,3 +104,28 @@ def test_a_handler_that_is_swapped_between_calls(worker, tmp_path):
 def test_pythonpath_in_env_is_searched(tmp_path):
     (tmp_path / "elsewhere.py").write_text("FOUND = True")
     assert coexist.task(lambda: __import__("elsewhere").FOUND, env={"PYTHONPATH": tmp_path})()
+
+
+def test_a_launch_shares_the_threads_out_unless_the_user_set_them(script):
+    script("""
+        import os, threadpoolctl, coexist
+        cores = len(os.sched_getaffinity(0))
+
+        def by_torch():
+            import torch
+            return torch.get_num_threads()
+
+        def by_blas():
+            return max(each["num_threads"] for each in threadpoolctl.threadpool_info())
+
+        def beside_others(*functions):
+            return coexist.launch(*functions, *[int] * cores)[: len(functions)]
+
+        [alone] = coexist.launch(by_blas)
+        assert beside_others(by_torch, by_blas) == (1, 1) and (alone > 1) == (cores > 1)
+        assert beside_others(coexist.task(by_blas, env={"OPENBLAS_NUM_THREADS": str(alone)})) == (alone,)
+        import torch
+        assert beside_others(by_torch) == (1,)
+        torch.set_num_threads(cores + 1)
+        assert beside_others(by_torch) == (cores + 1,)
+    """)
