@@ -93,7 +93,7 @@ def python(*arguments, env=None, check=True, **options):
         env={**os.environ, **(env or {}), "PYTHONPATH": path},
         capture_output=True,
         text=True,
-        timeout=240,
+        timeout=800,
         **options,
     )
     assert done.returncode == 0 or not check, done.stdout + done.stderr

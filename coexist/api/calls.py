@@ -10,7 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, cast
 
-from coexist.api.runner import Job, Runner
+from coexist.api.jobs import Job
+from coexist.api.runner import Runner
 from coexist.channels import tickets
 from coexist.process import handle
 

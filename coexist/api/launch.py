@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from coexist.api.runner import Runner, name_of
+from coexist.api.jobs import name_of
+from coexist.api.runner import Runner
 from coexist.api.task import split_options
 from coexist.api.team import Member, Team, settings_for
 from coexist.broker import bookings

@@ -22,7 +22,8 @@ from typing import Any, Self
 from coexist import finalisers
 from coexist.adapter import Array
 from coexist.api import stages
-from coexist.api.runner import Runner, name_of
+from coexist.api.jobs import name_of
+from coexist.api.runner import Runner
 from coexist.api.stages import Meter
 from coexist.api.stats import StageStats, Stats
 from coexist.api.task import split_options

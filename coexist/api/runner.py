@@ -8,60 +8,25 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from coexist import registry, shield
 from coexist.api import allowances, remarks
+from coexist.api.jobs import Invocation, Job, Packer, Repeatable, name_of, run_setup
 from coexist.broker import bookings, requests, watchdog
 from coexist.capture import failures, frameworks, parcels, settings
 from coexist.capture.pickler import Reducers
-from coexist.capture.repeats import Repeats
 from coexist.channels import tickets
 from coexist.config import Config
 from coexist.errors import OutOfMemory, WorkerDied
 from coexist.options import Options
 from coexist.process import enforcer, interpreters, threads
 from coexist.process.handle import EXIT_SECONDS, Patience, Process, Watch, too_slow_to_start
-from coexist.process.messages import Allowance, Lane, Reply, Request
+from coexist.process.messages import Allowance, Reply, Request
 from coexist.sizes import format_size
-from coexist.transport.link import Constant, Message, Parcel
-from coexist.transport.pool import Pool
+from coexist.transport.link import Message
 from coexist.transport.values import Destination
-
-
-class Job(NamedTuple):
-    """A call, packed with the values and settings of the moment when it was made."""
-
-    what: str
-    parcels: list[Parcel]
-    settings: settings.Settings
-    tickets: list[tickets.Ticket]
-    #: A notebook tells by this which cell the output belongs to.
-    context: contextvars.Context
-    keeps: bool = False
-    lanes: tuple[Lane, ...] = ()
-    #: In place of the timeout.
-    watch: Watch | None = None
-    #: Kept alive, or their objects could be dropped while the call is still queued.
-    proxies: list[Any] | None = None
-    is_repeat: bool = False
-
-    def discard(self) -> None:
-        """Once it has been sent, or never will be. A future or a traceback would otherwise keep all this."""
-        self.parcels.clear()
-        if self.proxies:
-            self.proxies.clear()
-        for ticket in self.tickets:
-            ticket.wire.close()
-
-
-class Repeatable(NamedTuple):
-    """Marks a call that may well be made again."""
-
-    key: Hashable
-    #: The function or class of the user's that it runs.
-    code: Any
 
 
 class Lifespan(NamedTuple):
@@ -94,8 +59,7 @@ class Runner:
         #: `launch` replaces this, so that warnings come from the thread, and the line, that called it.
         self.warn: Callable[[str], None] = remarks.warn
         self.patience = Patience(config.startup or math.inf, config.grace)
-        self._lifespan, self._reducers = lifespan or Lifespan(), reducers
-        self._pool, self._repeats = Pool(), Repeats()
+        self._lifespan, self._packer = lifespan or Lifespan(), Packer(reducers or {})
         self._reader: settings.Reader | None = None
         self._last_sent: settings.Settings | None = None
         self._allowance: Allowance | None = None
@@ -134,20 +98,14 @@ class Runner:
         repeat: Repeatable | None = None,
     ) -> Job:
         """`shown` is the index of the first argument that the user wrote. With `keeps`, the one before is run."""
-        what, kwargs = what or name_of(function), kwargs or {}
-        if repeat and self._reader and (parcel := self._pack_repeat(repeat, function, args, kwargs, shown)):
+        what, call = what or name_of(function), Invocation(function, args, kwargs or {}, shown)
+        if repeat and self._reader and (parcel := self._packer.pack_repeat(call, repeat, self.frameworks)):
             return Job(what, [parcel], self._reader.read(), [], contextvars.copy_context(), is_repeat=True)
-        self._repeats.clear()
         subject = args[shown - 1] if keeps else function
         self.decide(function, args, kwargs, built=subject if keeps else None)
-        labels = {what: subject} | {f"{what}'s args[{index}]": value for index, value in enumerate(args[shown:])}
-        labels |= {f"{what}'s argument {name}": value for name, value in kwargs.items()}
         queue = None if destination else self._queue  # Functions that are given a destination run side by side.
         destination = destination or Destination(self.frameworks, lane=self.frameworks)
-        proxies: list[Any] = []
-        reducers = {cls: functools.partial(_noting, proxies, each) for cls, each in (self._reducers or {}).items()}
-        with tickets.collecting() as channels:
-            parcel = parcels.pack((function, args, kwargs), self._pool, destination, labels, reducers)
+        parcel, channels, proxies = self._packer.pack(call, what, subject, destination)
         if self._seeds is None:
             self._first_settings = self._settings(None)
             self._seeds = settings.draw_seeds()
@@ -201,7 +159,7 @@ class Runner:
 
     def release(self, key: int) -> None:
         """Let the worker drop a held object. Safe in a finaliser."""
-        self._repeats.clear()  # The worker's copies of these refer to it.
+        self._packer.repeats.clear()  # The worker's copies of these refer to it.
         self._released.append(key)
 
     def interrupt(self, job: Job) -> None:
@@ -232,7 +190,7 @@ class Runner:
         try:
             self.end_process()
         finally:
-            self._pool.abandon()
+            self._packer.pool.abandon()
             if self.booking is not None:
                 self.booking.release()
 
@@ -282,26 +240,6 @@ class Runner:
 
     def _settings(self, of: tuple[str, ...] | None) -> settings.Settings:
         return _settings(self.request, of)
-
-    def _pack_repeat(
-        self, repeat: Repeatable, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], shown: int
-    ) -> Parcel | None:
-        """The function, with the arguments that are coexist's own, goes as a constant after the other attachments."""
-        given = args[shown:]
-        if not (quick := parcels.flat_packer((*given, *kwargs.values()))):
-            return None
-        constant = self._repeats.find(repeat.key)
-        if constant is None:
-            whole = functools.partial(function, *args[:shown]) if shown else function
-            constant = self._repeats.add(repeat.key, repeat.code, self.frameworks, lambda: self._pack_constant(whole))
-        if constant and (parcel := quick((given, kwargs), self._pool)):
-            parcel.attachments.append(constant)
-            return parcel
-        return None
-
-    def _pack_constant(self, function: Any) -> Constant:
-        data, parts = parcels.pack(function, self._pool, Destination(self.frameworks), {}, self._reducers)
-        return Constant(data, cast(list[Constant], parts))
 
     def _send(self, process: Process, job: Job, watch: Watch | None) -> Message:
         assert self.booking is not None and self._seeds is not None
@@ -379,21 +317,3 @@ class Runner:
 
 def _settings(request: requests.Request, of: tuple[str, ...] | None) -> settings.Settings:
     return settings.read({**enforcer.replaced, **request.env}, interpreters.module_path(request.python), of)
-
-
-def name_of(function: Any) -> str:
-    if not callable(function):
-        raise TypeError(f"Expected a function, got {type(function).__name__}. Pass it without calling it.")
-    while isinstance(function, functools.partial):
-        function = function.func
-    return str(getattr(function, "__qualname__", None) or type(function).__qualname__)
-
-
-def _noting(met: list[Any], reducer: Callable[[Any], Any], value: Any) -> Any:
-    met.append(value)
-    return reducer(value)
-
-
-def run_setup(*setups: Callable[[], object] | None) -> None:
-    for setup in filter(None, setups):
-        setup()

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, overload
 
 from coexist import config
-from coexist.api.runner import Runner, name_of
+from coexist.api.jobs import name_of
+from coexist.api.runner import Runner
 from coexist.options import Options
 
 P = ParamSpec("P")

@@ -12,8 +12,9 @@ from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from coexist import config
+from coexist.api.jobs import Job, run_setup
 from coexist.api.remarks import warn
-from coexist.api.runner import Job, Runner, run_setup
+from coexist.api.runner import Runner
 from coexist.broker import bookings
 from coexist.capture.settings import SHARE
 from coexist.config import Config

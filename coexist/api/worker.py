@@ -12,8 +12,9 @@ from typing import Any
 
 from coexist import config, finalisers, sizes
 from coexist.api.calls import Calls
+from coexist.api.jobs import Job, Repeatable, name_of
 from coexist.api.proxy import Held, Proxy, reduce_proxy
-from coexist.api.runner import Job, Lifespan, Repeatable, Runner, name_of
+from coexist.api.runner import Lifespan, Runner
 from coexist.api.task import split_options
 from coexist.capture import repeats
 from coexist.capture.pickler import Reducers

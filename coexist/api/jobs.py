@@ -1,0 +1,114 @@
+"""Calls that are ready to be sent, and the packing of their functions and arguments."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+from coexist.capture import parcels, settings
+from coexist.capture.pickler import Reducers
+from coexist.capture.repeats import Repeats
+from coexist.channels import tickets
+from coexist.channels.channel import Channel
+from coexist.process.handle import Watch
+from coexist.process.messages import Lane
+from coexist.transport.link import Constant, Parcel
+from coexist.transport.pool import Pool
+from coexist.transport.values import Destination
+
+
+class Job(NamedTuple):
+    """A call, packed with the values and settings of the moment when it was made."""
+
+    what: str
+    parcels: list[Parcel]
+    settings: settings.Settings
+    tickets: list[tickets.Ticket]
+    #: A notebook tells by this which cell the output belongs to.
+    context: contextvars.Context
+    keeps: bool = False
+    lanes: tuple[Lane, ...] = ()
+    #: In place of the timeout.
+    watch: Watch | None = None
+    #: Kept alive, or their objects could be dropped while the call is still queued.
+    proxies: list[Any] | None = None
+    is_repeat: bool = False
+
+    def discard(self) -> None:
+        """Once it has been sent, or never will be. A future or a traceback would otherwise keep all this."""
+        self.parcels.clear()
+        if self.proxies:
+            self.proxies.clear()
+        for ticket in self.tickets:
+            ticket.wire.close()
+
+
+class Repeatable(NamedTuple):
+    """Marks a call that may well be made again."""
+
+    key: Hashable
+    #: The function or class of the user's that it runs.
+    code: Any
+
+
+class Invocation(NamedTuple):
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    #: The index of the first argument that the user wrote.
+    shown: int
+
+
+class Packer:
+    """For one worker. Any thread may use it."""
+
+    def __init__(self, reducers: Reducers) -> None:
+        self.pool, self.repeats, self._reducers = Pool(), Repeats(), reducers
+
+    def pack(
+        self, call: Invocation, what: str, subject: Any, destination: Destination
+    ) -> tuple[Parcel, dict[bytes, Channel], list[Any]]:
+        """With the channels and the proxies that are in it. `subject` is what the user knows as `what`."""
+        self.repeats.clear()
+        labels = {what: subject} | {f"{what}'s args[{n}]": value for n, value in enumerate(call.args[call.shown :])}
+        labels |= {f"{what}'s argument {name}": value for name, value in call.kwargs.items()}
+        proxies: list[Any] = []
+        reducers = {cls: functools.partial(_noting, proxies, each) for cls, each in self._reducers.items()}
+        with tickets.collecting() as channels:
+            return parcels.pack(call[:3], self.pool, destination, labels, reducers), channels, proxies
+
+    def pack_repeat(self, call: Invocation, repeat: Repeatable, frameworks: tuple[str, ...]) -> Parcel | None:
+        """The function, with the arguments that are coexist's own, goes as a constant after the other attachments."""
+        function, args, kwargs, shown = call
+        if not (quick := parcels.flat_packer((*args[shown:], *kwargs.values()))):
+            return None
+        constant = self.repeats.find(repeat.key)
+        if constant is None:
+            whole = functools.partial(function, *args[:shown]) if shown else function
+            constant = self.repeats.add(repeat.key, repeat.code, frameworks, lambda: self._constant(whole, frameworks))
+        if constant and (parcel := quick((args[shown:], kwargs), self.pool)):
+            parcel.attachments.append(constant)
+            return parcel
+        return None
+
+    def _constant(self, function: Any, frameworks: tuple[str, ...]) -> Constant:
+        data, parts = parcels.pack(function, self.pool, Destination(frameworks), {}, self._reducers)
+        return Constant(data, cast(list[Constant], parts))
+
+
+def name_of(function: Any) -> str:
+    if not callable(function):
+        raise TypeError(f"Expected a function, got {type(function).__name__}. Pass it without calling it.")
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__qualname__", None) or type(function).__qualname__)
+
+
+def _noting(met: list[Any], reducer: Callable[[Any], Any], value: Any) -> Any:
+    met.append(value)
+    return reducer(value)
+
+
+def run_setup(*setups: Callable[[], object] | None) -> None:
+    for setup in filter(None, setups):
+        setup()
