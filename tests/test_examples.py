@@ -1,4 +1,5 @@
 import importlib.resources
+import os
 import re
 import runpy
 import shutil
@@ -10,7 +11,12 @@ import coexist
 import support
 
 
-def test_the_demo_gives_what_direct_calls_give(capsys):
+def test_the_demo_gives_what_direct_calls_give(capsys, monkeypatch):
+    import torch
+
+    # A launch would share the cores out, and a sum's last digits depend on the number of threads.
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", str(len(os.sched_getaffinity(0))))
     demo = runpy.run_path(str(support.ROOT / "examples/digits.py"), run_name="digits")
     printed = capsys.readouterr().out
     keras_report, torch_report = demo["reports"]

@@ -13,7 +13,6 @@ from typing import Any, cast
 from coexist.api.jobs import Job
 from coexist.api.runner import Runner
 from coexist.channels import tickets
-from coexist.process import handle
 
 _queues: weakref.WeakSet["Calls"] = weakref.WeakSet()
 
@@ -156,8 +155,6 @@ def _before_threads_are_joined() -> None:
         elif calls._pending:
             with calls._standing_aside(error):
                 wait(list(calls._pending))
-    if isinstance(error, KeyboardInterrupt):
-        handle.interrupt_all()  # Those that other threads launched.
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,12 +1,14 @@
 """The caller's handle on one worker process."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  # Its exit hook waits for threads, so ours must be registered later.
 import contextlib
 import contextvars
 import math
 import os
 import signal
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -254,9 +256,9 @@ def _describe_exit(code: int | None) -> str:
     return f"was killed by {name}" + (", as when the machine runs out of memory," if name == "SIGKILL" else "")
 
 
-def interrupt_all() -> None:
-    """Every call in progress. One that goes on past its grace is killed."""
-    for process in list(_processes):
+def _interrupt_all_after_ctrl_c() -> None:
+    """At exit, before Python waits for the threads that are in calls. One that goes on past its grace is killed."""
+    for process in list(_processes) if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) else ():
         if process._is_busy:
             process.interrupt()
             timer = threading.Timer(min(process._patience.grace, EXIT_SECONDS), process.kill)
@@ -281,5 +283,7 @@ def _disown_all() -> None:
         process._ending, process._closing = threading.Lock(), threading.Lock()
 
 
+with contextlib.suppress(RuntimeError):  # Imported by a thread while the interpreter exits.
+    threading._register_atexit(_interrupt_all_after_ctrl_c)  # type: ignore[attr-defined]
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_all)
