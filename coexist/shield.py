@@ -1,8 +1,15 @@
-"""Holds Ctrl-C back while a message is half sent or half read, which would cost the connection and its worker."""
+"""Ctrl-C is held back while a message is half sent or half read, and is never slept through."""
 
+import math
 import signal
 import threading
+import time
+from collections.abc import Iterator
 from typing import Any
+
+#: A signal that lands just before a wait, or on another thread, does not end that wait. So none is longer than this.
+NAP_SECONDS = 0.2
+_LONGEST_WAIT = 86_400.0  # poll() counts milliseconds in a C int.
 
 #: `signal`'s own wrappers spend microseconds on enums, at every call.
 native_signal: Any = signal._signal  # type: ignore[attr-defined]
@@ -55,6 +62,15 @@ class Down:
     def __exit__(self, *_: object) -> None:
         if self._shield is not None:
             self._shield.is_down = False
+
+
+def naps(timeout: float | None = None) -> Iterator[float]:
+    """The lengths of one or more waits that add up to `timeout`. Only the main thread has signals to wake for."""
+    left = math.inf if timeout is None else max(timeout, 0)
+    deadline, longest = time.monotonic() + left, NAP_SECONDS if _on_main_thread() else _LONGEST_WAIT
+    yield min(left, longest)
+    while (left := deadline - time.monotonic()) > 0:
+        yield min(left, longest)
 
 
 def _on_main_thread() -> bool:

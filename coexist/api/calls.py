@@ -7,9 +7,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, cast
 
+from coexist import shield
+from coexist.api import waiting
 from coexist.api.jobs import Job
 from coexist.api.runner import Runner
 from coexist.channels import tickets
@@ -37,7 +39,10 @@ class Call(Future[Any]):
         if calls and not self.done():
             calls.refuse_to_reenter()
         try:
-            return super().exception(timeout)
+            for nap in shield.naps(timeout):
+                with contextlib.suppress(TimeoutError):
+                    return super().exception(nap)
+            raise TimeoutError
         except KeyboardInterrupt:
             if calls:
                 calls.stop(threading.current_thread())
@@ -102,15 +107,14 @@ class Calls:
             self._stop(job, call.done, deadline)
 
     def _stop(self, job: Job, has_ended: Callable[[], bool], deadline: float) -> None:
-        try:
-            _repeat(lambda: self._runner.interrupt(job), has_ended, deadline)
-        finally:  # Also at a second Ctrl-C.
-            _repeat(lambda: self._runner.kill(job), has_ended, time.monotonic() + 1)
+        runner = self._runner
+        waiting.stop(lambda: runner.interrupt(job), lambda: runner.kill(job), has_ended, deadline - time.monotonic(), 1)
 
     def finish(self, error: BaseException | None) -> None:
         """Wait for the queue. `error` is what made this thread give up on the worker, if anything did."""
         try:
             with self._standing_aside(error):
+                waiting.until_done(list(self._pending))
                 self._queue.shutdown()
         except KeyboardInterrupt:
             self.stop()
@@ -140,12 +144,6 @@ class Calls:
                 call.set_result(result)
 
 
-def _repeat(action: Callable[[], None], has_ended: Callable[[], bool], deadline: float) -> None:
-    while not has_ended() and time.monotonic() < deadline:
-        action()
-        time.sleep(0.005)
-
-
 def _before_threads_are_joined() -> None:
     """At exit a queue is worked off, as any executor's is. But not after Ctrl-C, nor while it waits for this thread."""
     error = getattr(sys, "last_value", None)
@@ -154,7 +152,7 @@ def _before_threads_are_joined() -> None:
             calls.stop()
         elif calls._pending:
             with calls._standing_aside(error):
-                wait(list(calls._pending))
+                waiting.until_done(list(calls._pending))
 
 
 if hasattr(os, "register_at_fork"):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
+from coexist import shield
 from coexist.api.jobs import name_of
 from coexist.api.runner import Runner
 from coexist.api.task import split_options
@@ -67,7 +68,7 @@ def _results(outcomes: list[Future[Any]]) -> tuple[Any, ...]:
     running, failures, deadline = set(outcomes), list[BaseException](), math.inf
     try:
         while running and all(map(is_knock_on, failures)) and (left := deadline - time.monotonic()) > 0:
-            done, running = wait(running, min(left, 3600), FIRST_COMPLETED)
+            done, running = wait(running, min(left, shield.NAP_SECONDS), FIRST_COMPLETED)
             failures += [error for outcome in done if (error := outcome.exception()) is not None]
             if failures:
                 deadline = min(deadline, time.monotonic() + _KNOCK_ON_SECONDS)

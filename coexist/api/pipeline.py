@@ -21,7 +21,7 @@ from typing import Any, Self
 
 from coexist import finalisers
 from coexist.adapter import Array
-from coexist.api import stages
+from coexist.api import stages, waiting
 from coexist.api.jobs import name_of
 from coexist.api.runner import Runner
 from coexist.api.stages import Meter
@@ -209,6 +209,7 @@ class _Chain:
         outcomes = [*self._feeding, *self.team.outcomes]
         try:
             for place in reversed(range(len(outcomes))):
+                waiting.until_done([outcomes[place]])
                 if (error := outcomes[place].exception()) is not None:
                     shared = self.team.plan.mode == "partition" and place == len(outcomes) - 1
                     with_note(error, self._blame(range(place, len(self.names) if shared else place + 1)))

@@ -6,12 +6,12 @@ import functools
 import math
 import os
 import threading
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from coexist import config
+from coexist.api import waiting
 from coexist.api.jobs import Job, run_setup
 from coexist.api.remarks import warn
 from coexist.api.runner import Runner
@@ -94,18 +94,14 @@ class Team:
             warn(remark)
 
     def _stop(self, jobs: list[Job]) -> None:
-        try:
-            self._repeat(Runner.interrupt, jobs, time.monotonic() + self._grace)
-        finally:  # Also at a second Ctrl-C.
-            self._repeat(Runner.kill, jobs, math.inf)
-
-    def _repeat(self, action: Callable[[Runner, Job], None], jobs: list[Job], deadline: float) -> None:
-        # Not `Thread.join`, which takes a thread for finished once Ctrl-C has interrupted it.
-        started = self.outcomes[: self._started]
-        while not all(outcome.done() for outcome in started) and time.monotonic() < deadline:
+        def to_all(action: Callable[[Runner, Job], None]) -> None:
             for runner, job in zip(self._runners, jobs, strict=True):
                 action(runner, job)
-            wait(started, 0.02)
+
+        def have_ended() -> bool:  # Not `Thread.join`, which takes a thread for finished once Ctrl-C has hit it.
+            return all(outcome.done() for outcome in self.outcomes[: self._started])
+
+        waiting.stop(lambda: to_all(Runner.interrupt), lambda: to_all(Runner.kill), have_ended, self._grace, math.inf)
 
 
 def _run(runner: Runner, job: Job, outcome: Future[Any]) -> None:

@@ -12,12 +12,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol, Self, TypeVar
 
+from coexist import shield
+
 HEADER = struct.Struct("<QI")  # The body's length, and the number of descriptors after it.
 # A message is padded to this, so that a short one takes a single read, which never runs into what follows it.
 _SHORTEST = 256
 _MOST_FDS = 250  # The kernel takes at most 253 at once.
 _NO_SIGNAL, _WAIT_ALL = (int(getattr(socket, name, 0)) for name in ("MSG_NOSIGNAL", "MSG_WAITALL"))
-_LONGEST_POLL = 86_400.0  # poll() counts milliseconds in a C int.
 
 _not_for_children: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -117,7 +118,7 @@ class Poller:
 
     def wait(self, timeout: float) -> list[tuple[int, int]]:
         """Descriptors and their events. It may return early with none."""
-        return self._poller.poll(min(timeout, _LONGEST_POLL) * 1000)
+        return self._poller.poll(min(timeout, shield.NAP_SECONDS) * 1000)
 
 
 def readable(files: Sequence[F], timeout: float = math.inf) -> list[F]:
@@ -125,10 +126,10 @@ def readable(files: Sequence[F], timeout: float = math.inf) -> list[F]:
     poller = select.poll()
     for file in files:
         poller.register(file, select.POLLIN)
-    while not (events := poller.poll(min(max(timeout, 0), _LONGEST_POLL) * 1000)) and timeout > _LONGEST_POLL:
-        timeout -= _LONGEST_POLL
-    ready = dict(events)
-    return [file for file in files if file.fileno() in ready]
+    for nap in shield.naps(timeout):
+        if ready := dict(poller.poll(nap * 1000)):
+            return [file for file in files if file.fileno() in ready]
+    return []
 
 
 def send_fds(connection: socket.socket, fds: Sequence[int]) -> None:

@@ -39,15 +39,15 @@ def busy(tmp_path):
 def ctrl_c(tmp_path):
     """Presses it once the function has begun, and expects one KeyboardInterrupt."""
 
-    def press(times):
+    def press(times, wakes):
         assert support.eventually((tmp_path / "begun").exists)
         for _ in range(times):
             time.sleep(0.2)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            signal.pthread_kill(threading.main_thread().ident if wakes else threading.get_ident(), signal.SIGINT)
 
     @contextlib.contextmanager
-    def expect(times=1):
-        threading.Thread(target=press, args=[times]).start()
+    def expect(times=1, wakes=True):
+        threading.Thread(target=press, args=[times, wakes]).start()
         with pytest.raises(KeyboardInterrupt) as caught:
             yield
         assert times > 1 or caught.value.__context__ is None
@@ -167,6 +167,23 @@ def test_ctrl_c_at_any_moment_of_a_busy_loop_costs_no_state(script):
                     pass
                 assert kept[1] == "b" and worker.call(os.getenv, "TURN") == os.getenv("TURN")
     """)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("way", ["call", "result", "shutdown", "launch", "pipeline", "channel"])
+def test_ctrl_c_that_does_not_wake_the_main_thread_is_still_heard(busy, ctrl_c, way, tmp_path):
+    """As when it lands on another thread, or between Python's last look and the system call."""
+    channel = coexist.Channel()
+    with ctrl_c(wakes=False), coexist.Worker("numpy") as worker:
+        {
+            "call": lambda: worker.call(busy),
+            "result": lambda: worker.submit(busy).result(),
+            "shutdown": lambda: worker.submit(busy),
+            "launch": lambda: coexist.launch(busy),
+            "pipeline": lambda: list(coexist.pipeline([0], lambda _: busy())),
+            "channel": lambda: (worker.submit(lambda: channel.put(busy())), channel.get()),
+        }[way]()
+    assert (tmp_path / "unwound").exists()
 
 
 def test_ctrl_c_leaves_another_threads_call_alone(worker, ctrl_c, tmp_path):
