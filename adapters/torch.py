@@ -18,6 +18,7 @@ from coexist.adapter import (
     Array,
     Exported,
     Grant,
+    address_of,
     aligned_copy,
     dtype_named,
     keep_off_gpu,
@@ -164,18 +165,13 @@ class Torch(Adapter):
     def from_numpy(self, array: Array, on_gpu: bool) -> Any:
         import torch
 
-        dtype = getattr(torch, array.dtype.name, None)
-        # Its integers of under 8 bits are names with no operations behind them.
-        if not isinstance(dtype, torch.dtype) or array.dtype.name[-4:] in ("int1", "int2", "int4"):
-            raise no_such_dtype("PyTorch", array.dtype)
+        dtype, carrier = _torch_dtype(array.dtype)
         steps_fit = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-        aligned = array.ctypes.data % array.itemsize == 0
+        aligned = address_of(array) % array.itemsize == 0
         if not (steps_fit and aligned and array.flags.writeable and array.dtype.isnative):
             array = aligned_copy(array)
-        if array.dtype.isbuiltin == 2:  # From ml_dtypes.
-            tensor = torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
-        else:
-            tensor = torch.from_numpy(array.view(array.dtype.name))
+        tensor = torch.from_numpy(array.view(carrier))
+        tensor = tensor if tensor.dtype is dtype else tensor.view(dtype)
         return tensor.cuda() if on_gpu and torch.cuda.is_available() else tensor
 
     def plain(self, value: Any) -> Any:
@@ -336,6 +332,18 @@ def _set_fp32_precisions(precisions: list[str]) -> None:
 
 
 @functools.cache
+@functools.cache
+def _torch_dtype(dtype: np.dtype[Any]) -> tuple[Any, np.dtype[Any]]:
+    """With a dtype of that size that `torch.from_numpy` takes."""
+    import torch
+
+    own = getattr(torch, dtype.name, None)
+    # Its integers of under 8 bits are names with no operations behind them.
+    if not isinstance(own, torch.dtype) or dtype.name[-4:] in ("int1", "int2", "int4"):
+        raise no_such_dtype("PyTorch", dtype)
+    return own, np.dtype(f"i{dtype.itemsize}" if dtype.isbuiltin == 2 else dtype.name)  # 2 is from ml_dtypes.
+
+
 def _numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
     return dtype_named(str(dtype).removeprefix("torch."))
 

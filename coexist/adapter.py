@@ -1,7 +1,9 @@
 """The interface through which coexist learns about a framework."""
 
 import contextvars
+import ctypes
 import dataclasses
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -220,13 +222,19 @@ class Exported:
         return 2, self.device  # kDLCUDA
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Like `np.empty`, at an address that every framework can wrap."""
-    size = dtype.itemsize
-    for length in shape:
-        size *= length
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+def address_of(array: Array) -> int:
+    try:  # Several times as quick, but only for a writable, C-ordered array of a plain dtype.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError, BufferError):
+        return array.ctypes.data
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any], content: bytes = b"") -> Array:
+    """Like `np.empty`, at an address that every framework can wrap. It begins with `content`."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    start = -address_of(memory) % ALIGNMENT
+    memory.data[start : start + len(content)] = content
+    return np.ndarray(shape, dtype, memory, start)
 
 
 def aligned_copy(array: Array) -> Array:

@@ -44,7 +44,7 @@ def is_gone(pid):
 def arena_mappings(pid="self"):
     """The inode of each mapping of an arena."""
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
-    return [int(line.split()[4]) for line in lines if "memfd:coexist" in line]
+    return [int(line.split()[4]) for line in lines if "memfd:coexist (" in line]
 
 
 def resident_shared_bytes(pid="self"):

@@ -1,14 +1,16 @@
 """A worker's calls, in order: each runs on the thread that made it, or on one thread that works off the queue."""
 
+import atexit
 import contextlib
 import os
+import queue
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, cast
+from concurrent.futures import Future
+from typing import Any
 
 from coexist import shield
 from coexist.api import waiting
@@ -16,58 +18,86 @@ from coexist.api.jobs import Job
 from coexist.api.runner import Runner
 from coexist.channels import tickets
 
+SHUT_DOWN = "This worker has been shut down. Make a new one."
+
 _queues: weakref.WeakSet["Calls"] = weakref.WeakSet()
 
 
 class Call(Future[Any]):
     """Ctrl-C while it is awaited stops every call that this thread has given to its worker."""
 
-    def __init__(self, calls: "Calls") -> None:
+    def __init__(self, calls: "Calls", job: Job, keep_alive: object) -> None:
         super().__init__()
-        self._calls, self.thread = weakref.ref(calls), threading.current_thread()
+        self.thread = threading.current_thread()
+        self._work: tuple[Calls, Job, object] | None = (calls, job, keep_alive)
+        #: Held until it is done. Waiting on it is quicker than on `Future`'s condition.
+        self._latch = threading.Lock()
+        self._latch.acquire()
+        self.add_done_callback(Call._let_go)  # type: ignore[arg-type]
+
+    def run(self) -> None:
+        work = self._work
+        if self.set_running_or_notify_cancel() and work:
+            try:
+                with work[0].turn:
+                    result = work[0].runner.run(work[1])
+            except BaseException as error:
+                self.set_exception(error)
+                del self, work  # The exception refers to this frame.
+            else:
+                self.set_result(result)
 
     def result(self, timeout: float | None = None) -> Any:
         try:
             if (error := self.exception(timeout)) is not None:  # `Future` would pass over one that is falsy.
                 raise error
-            return super().result()
+            return self._result
         finally:
             self = error = None  # type: ignore[assignment]  # The exception refers to this frame.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        calls = self._calls()
-        if calls and not self.done():
-            calls.refuse_to_reenter()
-        try:
-            for nap in shield.naps(timeout):
-                with contextlib.suppress(TimeoutError):
-                    return super().exception(nap)
-            raise TimeoutError
-        except KeyboardInterrupt:
-            if calls:
-                calls.stop(threading.current_thread())
-            raise
+        if work := self._work:
+            if work[0].runner.running:
+                work[0].refuse_to_reenter()
+            try:
+                for nap in shield.naps(timeout):
+                    if self._latch.acquire(True, nap):
+                        self._latch.release()
+                    if self._work is None:
+                        break
+            except KeyboardInterrupt:
+                work[0].stop(threading.current_thread())
+                raise
+        return super().exception(0)
+
+    def _let_go(self) -> None:
+        work, self._work = self._work, None
+        if work:
+            work[0].pending.pop(self).discard()
+            self._latch.release()
 
 
 class Calls:
     def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+        self.runner = runner
         #: Held by whoever uses the runner.
         self.turn = threading.RLock()
-        self._pending: dict[Call, Job] = {}
-        self._in_queue_thread = threading.local()
-        self._queue = ThreadPoolExecutor(1, "coexist-worker", setattr, (self._in_queue_thread, "here", True))
+        self.pending: dict[Call, Job] = {}
+        self._queue: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._starting, self._is_finished = threading.RLock(), False
+        weakref.finalize(self, self._queue.put, None).atexit = False
         _queues.add(self)
 
     @property
     def in_callback(self) -> bool:
         """Whether this is the queue's own thread, which must not wait for itself."""
-        return hasattr(self._in_queue_thread, "here")
+        return threading.current_thread() is self._thread
 
     @property
     def in_call(self) -> bool:
         """Whether this thread is in the middle of a call, and so has come here by a signal handler or a finaliser."""
-        return self._runner.thread == threading.get_ident()
+        return self.runner.thread == threading.get_ident()
 
     def refuse_to_reenter(self) -> None:
         if self.in_call:
@@ -76,46 +106,47 @@ class Calls:
                 "worker. Set a flag there and make the call afterwards, or `submit` it."
             )
 
-    def must_queue(self) -> bool:
-        # Going through the queue's thread costs more than the call itself, so do it only to keep the order.
-        return bool(self._pending) and not self.in_callback
-
     def submit(self, job: Job, keep_alive: object) -> Call:
-        call = Call(self)
-        pending = self._pending
-        pending[call] = job
-        call.add_done_callback(lambda done: pending.pop(cast(Call, done)).discard())
+        call = Call(self, job, keep_alive)
+        self.pending[call] = job
         try:
-            self._queue.submit(self._run, call, job, keep_alive)
+            if self._is_finished:
+                raise RuntimeError(SHUT_DOWN)
+            if self._thread is None:
+                self._start_thread()
+            self._queue.put(call)
         except BaseException:
             call.cancel()
             raise
         return call
 
     def cancel_queued(self) -> None:
-        for call in list(self._pending):
+        for call in list(self.pending):
             call.cancel()
 
     def stop(self, thread: threading.Thread | None = None) -> None:
         """Cancel the calls of that thread, or of all. Interrupt the one that runs, and kill it if it goes on."""
-        chosen = [(call, job) for call, job in list(self._pending.items()) if thread in (None, call.thread)]
-        deadline = time.monotonic() + self._runner.patience.grace
+        chosen = [(call, job) for call, job in list(self.pending.items()) if thread in (None, call.thread)]
+        deadline = time.monotonic() + self.runner.patience.grace
         begun = [(call, job) for call, job in reversed(chosen) if not call.cancel()]
-        if thread is None and (direct := self._runner.running):
-            self._stop(direct, lambda: self._runner.running is not direct, deadline)
+        if thread is None and (direct := self.runner.running):
+            self._stop(direct, lambda: self.runner.running is not direct, deadline)
         for call, job in begun:
             self._stop(job, call.done, deadline)
 
     def _stop(self, job: Job, has_ended: Callable[[], bool], deadline: float) -> None:
-        runner = self._runner
+        runner = self.runner
         waiting.stop(lambda: runner.interrupt(job), lambda: runner.kill(job), has_ended, deadline - time.monotonic(), 1)
 
     def finish(self, error: BaseException | None) -> None:
         """Wait for the queue. `error` is what made this thread give up on the worker, if anything did."""
+        self._is_finished = True
         try:
             with self._standing_aside(error):
-                waiting.until_done(list(self._pending))
-                self._queue.shutdown()
+                waiting.until_done(list(self.pending))
+                self._queue.put(None)
+                if self._thread:  # It may be in a callback.
+                    self._thread.join()
         except KeyboardInterrupt:
             self.stop()
             raise
@@ -128,20 +159,22 @@ class Calls:
         return tickets.standing_aside(channels, error)
 
     def _channels(self) -> set[bytes]:
-        jobs = list(self._pending.values())
+        jobs = list(self.pending.values())
         given = {ticket.stub.token for job in jobs for ticket in job.tickets}
-        return given | self._runner.kept_channels if jobs else given
+        return given | self.runner.kept_channels if jobs else given
 
-    def _run(self, call: Call, job: Job, _keep_alive: object) -> None:
-        if call.set_running_or_notify_cancel():
-            try:
-                with self.turn:
-                    result = self._runner.run(job)
-            except BaseException as error:
-                call.set_exception(error)
-                del call, _keep_alive  # The exception refers to this frame.
-            else:
-                call.set_result(result)
+    def _start_thread(self) -> None:
+        with self._starting:
+            if self._thread is None:
+                thread = threading.Thread(target=_work_off, args=(self._queue,), name="coexist-worker", daemon=True)
+                thread.start()
+                self._thread = thread
+
+
+def _work_off(calls: queue.SimpleQueue[Call | None]) -> None:
+    while call := calls.get():
+        call.run()
+        del call  # Or its result would stay until the next.
 
 
 def _before_threads_are_joined() -> None:
@@ -150,12 +183,13 @@ def _before_threads_are_joined() -> None:
     for calls in list(_queues):
         if isinstance(error, KeyboardInterrupt):
             calls.stop()
-        elif calls._pending:
+        elif calls.pending:
             with calls._standing_aside(error):
-                waiting.until_done(list(calls._pending))
+                waiting.until_done(list(calls.pending))
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_queues.clear)
+atexit.register(_before_threads_are_joined)  # Again, for what those threads have submitted.
 with contextlib.suppress(RuntimeError):  # Imported by a thread while the interpreter exits.
     threading._register_atexit(_before_threads_are_joined)  # type: ignore[attr-defined]

@@ -26,13 +26,13 @@ class Job(NamedTuple):
     tickets: list[tickets.Ticket]
     #: A notebook tells by this which cell the output belongs to.
     context: contextvars.Context
+    is_repeat: bool = False
     keeps: bool = False
     lanes: tuple[Lane, ...] = ()
     #: In place of the timeout.
     watch: Watch | None = None
     #: Kept alive, or their objects could be dropped while the call is still queued.
     proxies: list[Any] | None = None
-    is_repeat: bool = False
 
     def discard(self) -> None:
         """Once it has been sent, or never will be. A future or a traceback would otherwise keep all this."""
@@ -41,14 +41,6 @@ class Job(NamedTuple):
             self.proxies.clear()
         for ticket in self.tickets:
             ticket.wire.close()
-
-
-class Repeatable(NamedTuple):
-    """Marks a call that may well be made again."""
-
-    key: Hashable
-    #: The function or class of the user's that it runs.
-    code: Any
 
 
 class Invocation(NamedTuple):
@@ -77,23 +69,16 @@ class Packer:
         with tickets.collecting() as channels:
             return parcels.pack(call[:3], self.pool, destination, labels, reducers), channels, proxies
 
-    def pack_repeat(self, call: Invocation, repeat: Repeatable, frameworks: tuple[str, ...]) -> Parcel | None:
-        """The function, with the arguments that are coexist's own, goes as a constant after the other attachments."""
+    def learn(self, key: Hashable, code: Any, call: Invocation, what: str, frameworks: tuple[str, ...]) -> bool:
+        """Whether the call can be repeated. `code` is the function or class of the user's that it runs."""
         function, args, kwargs, shown = call
-        if not (quick := parcels.flat_packer((*args[shown:], *kwargs.values()))):
-            return None
-        constant = self.repeats.find(repeat.key)
-        if constant is None:
-            whole = functools.partial(function, *args[:shown]) if shown else function
-            constant = self.repeats.add(repeat.key, repeat.code, frameworks, lambda: self._constant(whole, frameworks))
-        if constant and (parcel := quick((args[shown:], kwargs), self.pool)):
-            parcel.attachments.append(constant)
-            return parcel
-        return None
 
-    def _constant(self, function: Any, frameworks: tuple[str, ...]) -> Constant:
-        data, parts = parcels.pack(function, self.pool, Destination(frameworks), {}, self._reducers)
-        return Constant(data, cast(list[Constant], parts))
+        def pack() -> Constant:
+            whole = functools.partial(function, *args[:shown]) if shown else function
+            data, parts = parcels.pack((whole, tuple(kwargs)), self.pool, Destination(frameworks), {}, self._reducers)
+            return Constant(data, cast(list[Constant], parts))
+
+        return self.repeats.add((key, *kwargs) if kwargs else key, code, what, frameworks, pack)
 
 
 def name_of(function: Any) -> str:

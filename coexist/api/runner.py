@@ -8,12 +8,12 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from coexist import registry, shield
 from coexist.api import allowances, remarks
-from coexist.api.jobs import Invocation, Job, Packer, Repeatable, name_of, run_setup
+from coexist.api.jobs import Invocation, Job, Packer, name_of, run_setup
 from coexist.broker import bookings, requests, watchdog
 from coexist.capture import failures, frameworks, parcels, settings
 from coexist.capture.pickler import Reducers
@@ -25,7 +25,8 @@ from coexist.process import enforcer, interpreters, threads
 from coexist.process.handle import EXIT_SECONDS, Patience, Process, Watch, too_slow_to_start
 from coexist.process.messages import Allowance, Reply, Request
 from coexist.sizes import format_size
-from coexist.transport.link import Message
+from coexist.transport import flat
+from coexist.transport.link import Parcel
 from coexist.transport.values import Destination
 
 
@@ -58,10 +59,13 @@ class Runner:
         self.kept_channels: set[bytes] = set()
         #: `launch` replaces this, so that warnings come from the thread, and the line, that called it.
         self.warn: Callable[[str], None] = remarks.warn
+        #: How many processes share the cores with this one's, itself included. It is asked at each one's first call.
+        self.sharers: Callable[[], int] = lambda: 1
         self.patience = Patience(config.startup or math.inf, config.grace)
         self._lifespan, self._packer = lifespan or Lifespan(), Packer(reducers or {})
         self._reader: settings.Reader | None = None
         self._last_sent: settings.Settings | None = None
+        self._relayed = (False, False)
         self._allowance: Allowance | None = None
         self._first_settings: settings.Settings = {}
         self._seeds: settings.Seeds | None = None
@@ -95,12 +99,21 @@ class Runner:
         keeps: bool = False,
         shown: int = 0,
         destination: Destination | None = None,
-        repeat: Repeatable | None = None,
+        repeat: tuple[Hashable, Any] | None = None,
     ) -> Job:
-        """`shown` is the index of the first argument that the user wrote. With `keeps`, the one before is run."""
+        """`shown` is the index of the first argument that the user wrote. With `keeps`, the one before is run.
+
+        `repeat` has a key for `prepare_repeat`, and the function or class of the user's that the call runs.
+        """
         what, call = what or name_of(function), Invocation(function, args, kwargs or {}, shown)
-        if repeat and self._reader and (parcel := self._packer.pack_repeat(call, repeat, self.frameworks)):
-            return Job(what, [parcel], self._reader.read(), [], contextvars.copy_context(), is_repeat=True)
+        if (
+            repeat
+            and self._reader
+            and flat.may_be_flat((*args[shown:], *call.kwargs.values()))
+            and self._packer.learn(*repeat, call, what, self.frameworks)
+            and (job := self.prepare_repeat(repeat[0], tuple(args[shown:]), call.kwargs))
+        ):
+            return job
         subject = args[shown - 1] if keeps else function
         self.decide(function, args, kwargs, built=subject if keeps else None)
         queue = None if destination else self._queue  # Functions that are given a destination run side by side.
@@ -115,12 +128,23 @@ class Runner:
         issued = tickets.issue(channels.values(), what, destination.lane, queue)
         if keeps:
             self.kept_channels.update(channels)
-        return Job(what, [parcel], now, issued, contextvars.copy_context(), keeps, proxies=proxies)
+        return Job(what, [parcel], now, issued, contextvars.copy_context(), keeps=keeps, proxies=proxies)
 
-    def start(self, environment: Mapping[str, str] | None = None, trusting: bool = False) -> Process:
+    def prepare_repeat(self, key: Hashable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Job | None:
+        """None unless the call is as an earlier one with this key was, but for the values of its flat arguments."""
+        if kwargs:
+            key, args = (key, *kwargs), (*args, *kwargs.values())
+        repeat = self._packer.repeats.known.get(key)
+        if not (
+            repeat and self._reader and repeat.is_current() and (parcel := flat.pack(args, self._packer.pool, False))
+        ):
+            return None
+        parcel.attachments.append(repeat.constant)
+        return Job(repeat.what, [parcel], self._reader.read(), [], contextvars.copy_context(), True)
+
+    def start(self, environment: Mapping[str, str] | None = None) -> Process:
         """The present process, or a new one that may still be starting."""
-        # With no channel in play, a death since the last call shows in this one, which then goes to a new process.
-        if self.process is not None and (self.process.ended if trusting else self.process.has_died()):
+        if self.process is not None and self.process.has_died():
             self.end_process()
         if self.process is None:
             if self.booking is None:
@@ -134,7 +158,7 @@ class Runner:
             if self.booking.placement.gpus and not all(map(registry.is_cappable, self.request.budgets)):
                 environment = interpreters.with_cuda_wheels(environment, self.request.python)
             self.process = Process(imports, environment, self.request.python, self.patience, self.booking.record)
-            self._applied, self._calls, self._is_spent = {}, 0, False
+            self._applied, self._last_sent, self._calls, self._is_spent = {}, None, 0, False
         return self.process
 
     def run(self, job: Job) -> Any:
@@ -195,13 +219,14 @@ class Runner:
                 self.booking.release()
 
     def _run(self, job: Job) -> Any:
-        process = self.start(
-            job.settings["environment"], trusting=self._calls > 0 and not (job.tickets or self._verdicts)
-        )
-        if self._verdicts and process.pid is None:
-            self.warn(f"The watchdog stopped the worker between two calls, because {self._verdicts.pop()}")
-        if not self._applied and (self.options.setup or self._allowance):
-            self._set_up(process, job)
+        process = self.process
+        # With no channel in play, a death since the last call shows in this one, which then goes to a new process.
+        if process is None or process.ended or not self._calls or job.tickets or self._verdicts:
+            process = self.start(job.settings["environment"])
+            if self._verdicts and process.pid is None:
+                self.warn(f"The watchdog stopped the worker between two calls, because {self._verdicts.pop()}")
+            if not self._applied and (self.options.setup or self._allowance):
+                self._set_up(process, job)
         watch, timeout = job.watch, self.request.timeout
         if timeout and not watch:
             watch = threads.countdown(timeout, functools.partial(threads.timed_out, job.what, timeout))
@@ -209,7 +234,13 @@ class Runner:
             return self._exchange(process, job, watch)
         finally:
             self._calls += 1
-            if self._calls == self._lifespan.calls or self._is_spent or process.ended or self._has_outgrown(process):
+            calls, memory = self._lifespan
+            if (
+                self._calls == calls
+                or self._is_spent
+                or process.ended
+                or (memory and self._has_outgrown(process, memory))
+            ):
                 self.end_process()
 
     def _set_up(self, process: Process, first: Job) -> None:
@@ -241,14 +272,16 @@ class Runner:
     def _settings(self, of: tuple[str, ...] | None) -> settings.Settings:
         return _settings(self.request, of)
 
-    def _send(self, process: Process, job: Job, watch: Watch | None) -> Message:
+    def _news(self, process: Process, job: Job) -> tuple[Any, ...]:
         assert self.booking is not None and self._seeds is not None
         wanted, seeds, allowance = job.settings, None, None
         if not self._applied:
             wanted, allowance = self._first_settings | wanted, self._allowance
+            if (sharers := self.sharers()) > 1:
+                wanted[settings.SHARE] = {"cores": max(1, len(os.sched_getaffinity(0)) // sharers)}
             seeds, self._seeds = self._seeds, settings.next_seeds(self._seeds)
             self._applied = {"environment": process.template.environment}
-        changed, released, stubs, wires = {}, [], [], []
+        changed, released, stubs = {}, [], []
         if wanted is not self._last_sent:
             changed, self._last_sent = settings.changes(self._applied, wanted), wanted
             self._applied |= wanted
@@ -256,7 +289,6 @@ class Runner:
             released.append(self._released.popleft())
         for ticket in job.tickets:
             stubs.append(ticket.stub.with_slabs(bookings.slabs_of(self.booking, self._config)))
-            wires.append(ticket.wire)
         request = Request(
             job.what,
             self.frameworks,
@@ -267,17 +299,27 @@ class Runner:
             job.keeps,
             job.lanes,
             stubs,
-            process.streams.before_call(),
+            self._relayed,
             job.is_repeat,
         )
-        return process.exchange(tuple(request), job.parcels, wires, job.what, watch, job.context)
+        return tuple(request)
 
     def _exchange(self, process: Process, job: Job, watch: Watch | None) -> Any:
-        assert self.booking is not None
         with shield.Up():
-            note, packed, _ = self._send(process, job, watch)
-        reply = Reply(*note)
-        job.discard()
+            before, self._relayed = self._relayed, process.streams.before_call()
+            if job.is_repeat and job.settings is self._last_sent and before == self._relayed and not self._released:
+                note, packed, _ = process.exchange(job.what, job.parcels, (), job.what, watch, job.context)
+            else:
+                note, wires = self._news(process, job), [ticket.wire for ticket in job.tickets]
+                note, packed, _ = process.exchange(note, job.parcels, wires, job.what, watch, job.context)
+        if note is not None:
+            job.discard()
+            self._heed(Reply(*note), packed, job.what)
+        return parcels.unpack(packed[0], f"{job.what}'s result")
+
+    def _heed(self, reply: Reply, packed: list[Parcel], what: str) -> None:
+        """Raises if the call failed."""
+        assert self.booking is not None
         self.frameworks = self.frameworks or reply.frameworks
         self._is_spent = bool(reply.poison)
         self._has_state = reply.has_state
@@ -285,19 +327,18 @@ class Runner:
         if reply.warnings or broken:
             self._warn_once([*reply.warnings, *([broken] if broken and reply.failure is None else [])])
         if reply.failure is None:
-            return parcels.unpack(packed[0], f"{job.what}'s result")
+            return
         if reply.out_of_memory and self._allowance:
             grant = self._allowance.grants[reply.out_of_memory]
             if self._ward and reply.out_of_memory in self._allowance.adjustable:
                 grant = dataclasses.replace(grant, caps=self._ward.caps if self._ward.is_capped else None)
             raise allowances.out_of_memory(
-                job.what, reply.out_of_memory, self.booking, grant, self._config
+                what, reply.out_of_memory, self.booking, grant, self._config
             ) from failures.unpack(reply.failure, packed)
         raise failures.with_note(failures.unpack(reply.failure, packed), broken)
 
-    def _has_outgrown(self, process: Process) -> bool:
-        most = self._lifespan.host_memory
-        if most is None or process.host_memory() <= most:
+    def _has_outgrown(self, process: Process, most: int) -> bool:
+        if process.host_memory() <= most:
             return False
         if self._has_state:
             self._warn_once(

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -16,7 +15,6 @@ from coexist.api.jobs import Job, run_setup
 from coexist.api.remarks import warn
 from coexist.api.runner import Runner
 from coexist.broker import bookings
-from coexist.capture.settings import SHARE
 from coexist.config import Config
 from coexist.options import Options, parse_mode, parse_named
 from coexist.process.handle import Watch
@@ -69,9 +67,10 @@ class Team:
                 cleanup.callback(jobs[-1].discard)
             if shares:
                 jobs = [_merge(jobs, members, self._runners[0].request.name, chained)]
-            elif len(jobs) > 1 and not chained:  # A chain's stages wait for its slowest, which needs every core.
-                share = {SHARE: {"cores": max(1, len(os.sched_getaffinity(0)) // len(jobs))}}
-                jobs = [job._replace(settings=job.settings | share) for job in jobs]
+            else:  # In a chain only stages of one kind share, since the slowest may need every core.
+                kinds = [runner.frameworks if chained else () for runner in self._runners]
+                for runner, kind in zip(self._runners, kinds, strict=True):
+                    runner.sharers = functools.partial(kinds.count, kind)
             #: One for each process, which has been reaped by the time that it has a result.
             self.outcomes: list[Future[Any]] = [Future() for _ in jobs]
             cleanup.callback(self._stop, jobs)

@@ -11,8 +11,8 @@ from types import FunctionType
 from typing import Any
 
 from coexist import config, finalisers, sizes
-from coexist.api.calls import Calls
-from coexist.api.jobs import Job, Repeatable, name_of
+from coexist.api.calls import SHUT_DOWN, Calls
+from coexist.api.jobs import Job, name_of
 from coexist.api.proxy import Held, Proxy, reduce_proxy
 from coexist.api.runner import Lifespan, Runner
 from coexist.api.task import split_options
@@ -23,6 +23,7 @@ from coexist.options import Options, parse_named
 from coexist.process import held
 
 _keys = itertools.count()
+_open: weakref.WeakSet["Worker"] = weakref.WeakSet()
 
 
 class Worker(Executor):
@@ -55,6 +56,8 @@ class Worker(Executor):
         self._owner_pid = os.getpid()
         self._calls = Calls(self._runner)
         self._closed = False
+        _open.add(self)
+        self._runner.sharers = functools.partial(_of_a_kind, weakref.ref(self._runner))
         weakref.finalize(self, _close_in_background, self._runner).atexit = False
         if self._runner.frameworks:
             self._runner.start()
@@ -75,12 +78,10 @@ class Worker(Executor):
 
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `fn(*args, **kwargs)` in the worker, after the calls already made, and return its result."""
-        self._check_open()
         return self._call(self._prepare(fn, args, kwargs))
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queue a call. It is packed now, so later changes to its arguments do not reach it."""
-        self._check_open()
         return self._calls.submit(self._prepare(fn, args, kwargs), self)
 
     def create(self, cls: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -119,19 +120,28 @@ class Worker(Executor):
     def _apply(self, what: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._check_open()
         cls, root, path, action = args[:4]
-        repeat = Repeatable((root._coexist_held.key, path, action), cls)
-        return self._call(self._runner.prepare(held.apply, args, kwargs, what=what, shown=4, repeat=repeat))
+        key = (root._coexist_held.key, path, action)
+        job = self._runner.prepare_repeat(key, args[4:], kwargs)
+        return self._call(job or self._runner.prepare(held.apply, args, kwargs, what=what, shown=4, repeat=(key, cls)))
 
     def _prepare(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
+        self._check_open()
         fn = fn if type(fn) is FunctionType else self._plain(fn)
-        return self._runner.prepare(fn, args, kwargs, repeat=Repeatable(repeats.key_of(fn), fn))
+        key = repeats.key_of(fn)
+        return self._runner.prepare_repeat(key, args, kwargs) or self._runner.prepare(
+            fn, args, kwargs, repeat=(key, fn)
+        )
 
     def _call(self, job: Job) -> Any:
-        self._calls.refuse_to_reenter()
-        if self._calls.must_queue():
-            return self._calls.submit(job, self).result()
-        with self._calls.turn:
-            self._check_open()
+        calls = self._calls
+        if self._runner.running:
+            calls.refuse_to_reenter()
+        # Going through the queue's thread costs more than the call itself, so do it only to keep the order.
+        if calls.pending and not calls.in_callback:
+            return calls.submit(job, self).result()
+        with calls.turn:
+            if self._closed:
+                self._check_open()
             return self._runner.run(job)
 
     def _shut_down(self, wait: bool, cancel_futures: bool, error: BaseException | None) -> None:
@@ -168,9 +178,15 @@ class Worker(Executor):
 
     def _check_open(self) -> None:
         if self._closed:
-            raise RuntimeError("This worker has been shut down. Make a new one.")
+            raise RuntimeError(SHUT_DOWN)
         if os.getpid() != self._owner_pid:
             raise RuntimeError("This worker belongs to the parent of this process. Make a new one after a fork.")
+
+
+def _of_a_kind(runner: Callable[[], Any]) -> int:
+    """Several workers for one framework are a pool. Counting only the busy ones would let timing change floats."""
+    others = (each for each in list(_open) if not each._closed or each._runner.running or each._calls.pending)
+    return sum(each._runner.frameworks == runner().frameworks and each._owner_pid == os.getpid() for each in others)
 
 
 def _is_ctrl_c(error: BaseException | None) -> bool:

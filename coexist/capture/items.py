@@ -40,6 +40,8 @@ def unpack(parcel: Parcel, frameworks: tuple[str, ...], in_caller: bool) -> Any:
         keep_off_gpu.set(in_caller)
         return parcels.unpack(parcel, "the item")
 
+    if type(parcel.data) is tuple:
+        return parcels.unpack(parcel, "the item", frameworks)
     return contextvars.copy_context().run(open_it)
 
 

@@ -1,11 +1,10 @@
 """Packs and opens parcels, and says what could not travel and where it is."""
 
 import functools
-import pickle
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType
-from typing import Any, cast
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -14,14 +13,14 @@ from coexist.capture import nesting, origins, reach
 from coexist.capture.namespaces import Stamp
 from coexist.capture.pickler import CodePickler, Reducers
 from coexist.errors import Error, TransferError
+from coexist.transport import flat
 from coexist.transport.arenas import Block
 from coexist.transport.graph import ATOMS
-from coexist.transport.link import Constant, Parcel
+from coexist.transport.link import Parcel
 from coexist.transport.pool import Pool
-from coexist.transport.values import CALLER, TOO_DEEP, Call, Destination, FlatPickler
+from coexist.transport.values import TOO_DEEP, Call, Destination
 
 _LONGEST_PATH = 300
-_FLAT = ATOMS | {np.dtype(code).type for code in "?bhilBHILefdFD"}
 
 
 def pack(
@@ -34,8 +33,6 @@ def pack(
     new_pickler: Callable[..., CodePickler] = CodePickler,
 ) -> Parcel:
     """`labels` names the parts of `value` as the user knows them. A failure leaves nothing allocated."""
-    if (quick := flat_packer(value if type(value) is tuple else (value,))) and (parcel := quick(value, pool)):
-        return parcel
 
     def pack_late(part: Any, label: str, stamp: Stamp) -> Parcel:
         whole = part.reduced[1][0] if type(part) is Call else part
@@ -58,28 +55,6 @@ def pack(
     raise TransferError(message) from cause
 
 
-def flat_packer(parts: Iterable[Any]) -> Callable[[Any, Pool], Parcel | None] | None:
-    """A quick way to pack a value that holds only these, if they are only numbers, text and arrays of numbers."""
-    packer = _pack_atoms
-    for part in parts:
-        if type(part) is np.ndarray and part.dtype.isbuiltin == 1 and not part.dtype.hasobject:
-            packer = _pack_arrays
-        elif type(part) not in _FLAT:
-            return None
-    return packer
-
-
-def _pack_atoms(value: Any, pool: Pool) -> Parcel | None:
-    return Parcel(pickle.dumps(value, 5), [])
-
-
-def _pack_arrays(value: Any, pool: Pool) -> Parcel | None:
-    try:
-        return FlatPickler(pool, CALLER).pack(value)
-    except (TransferError, MemoryError):  # The slow way says which part it was.
-        return None
-
-
 def detached(parcel: Parcel) -> tuple[bytes, list[Any]]:
     """Its data and attachments, with copies for its blocks, so that plain `pickle` can carry them."""
     if any(isinstance(each, Block) and each.arena.shared for each in parcel.attachments):
@@ -87,18 +62,23 @@ def detached(parcel: Parcel) -> tuple[bytes, list[Any]]:
     return parcel.data, [np.array(each) if isinstance(each, Block) else each for each in parcel.attachments]
 
 
-def unpack(parcel: Parcel, what: str, is_repeat: bool = False) -> Any:
-    """A repeated call has its function as its last attachment."""
+def unpack(parcel: Parcel, what: str, frameworks: tuple[str, ...] = ()) -> Any:
+    """`frameworks` are the receiver's, for a flat parcel's tensors."""
     try:
-        return (cast(Constant, parcel.attachments[-1]).value, *parcel.open()) if is_repeat else parcel.open()
-    except TransferError as error:
-        raise TransferError(f"Cannot receive {what}: {error}") from None
-    except Error:
-        raise
+        return flat.unpack(parcel, frameworks) if type(parcel.data) is tuple else parcel.open()
     except (Exception, SystemExit) as error:
-        raise TransferError(
-            f"Cannot rebuild {what}: {type(error).__name__}: {error}\nSend plain data, and build the object from it."
-        ) from error
+        refuse(error, what)
+
+
+def refuse(error: BaseException, what: str) -> NoReturn:
+    """`error` came of opening `what`."""
+    if isinstance(error, TransferError):
+        raise TransferError(f"Cannot receive {what}: {error}") from None
+    if isinstance(error, Error):
+        raise error
+    raise TransferError(
+        f"Cannot rebuild {what}: {type(error).__name__}: {error}\nSend plain data, and build the object from it."
+    ) from error
 
 
 def _last(*values: Any) -> Any:

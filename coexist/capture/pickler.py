@@ -17,11 +17,12 @@ from coexist.capture import identities, namespaces, origins, reach, rebuild
 from coexist.capture.code import facts_of
 from coexist.capture.namespaces import Deferred, Missing, Namespace, Stamp
 from coexist.capture.scopes import Late, PackLate, ScopePickler
+from coexist.transport import arrays
 from coexist.transport.pool import Pool
 from coexist.transport.values import Call, Destination, ValuePickler
 
 _CACHED = type(functools.cache(len))
-_REBUILDERS = (rebuild.__name__, namespaces.__name__, ValuePickler.__module__)
+_REBUILDERS = (rebuild.__name__, namespaces.__name__, ValuePickler.__module__, arrays.__name__)
 _HEAP_TYPE = 1 << 9
 _SKELETON = ("__module__", "__qualname__", "__slots__", "__orig_bases__", "__type_params__")
 _NOT_SENT = (

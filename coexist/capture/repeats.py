@@ -32,6 +32,7 @@ class _Changeable(Exception):
 class Repeat(NamedTuple):
     #: The pickle, which each worker opens once.
     constant: Constant
+    what: str
     #: Kept, so that its `id` can be a key.
     code: Any
     #: Ways to read a part again, each with what it gave.
@@ -52,28 +53,24 @@ class Repeats:
     """Of one worker. Any call may rebind the worker's globals, so each other one must go through `add` or `clear`."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, Repeat] = {}
-
-    def find(self, key: Hashable) -> Constant | None:
-        repeat = self._known.get(key)
-        return repeat.constant if repeat is not None and repeat.is_current() else None
+        self.known: dict[Hashable, Repeat] = {}
 
     def add(
-        self, key: Hashable, code: Any, frameworks: tuple[str, ...], pack: Callable[[], Constant]
-    ) -> Constant | None:
-        """None if `code`, a function or class, reaches something that can change unseen."""
+        self, key: Hashable, code: Any, what: str, frameworks: tuple[str, ...], pack: Callable[[], Constant]
+    ) -> bool:
+        """False if `code`, a function or class, reaches something that can change unseen."""
         survey = _Survey(frameworks)
         try:
             survey.visit(code)
-            repeat = Repeat(pack(), code, survey.readings)
+            repeat = Repeat(pack(), what, code, survey.readings)
         except (_Changeable, RecursionError, TransferError):  # The usual way has more to say of the last.
-            return None
-        current = [(other, repeat) for other, repeat in list(self._known.items()) if repeat.is_current()]
-        self._known = dict([*current[-_MOST:], (key, repeat)])
-        return repeat.constant
+            return False
+        current = [(other, repeat) for other, repeat in list(self.known.items()) if repeat.is_current()]
+        self.known = dict([*current[-_MOST:], (key, repeat)])
+        return True
 
     def clear(self) -> None:
-        self._known = {}
+        self.known = {}
 
 
 def key_of(function: Any) -> Hashable:

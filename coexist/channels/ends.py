@@ -5,8 +5,8 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from coexist import shield
 from coexist.capture import items
@@ -14,11 +14,13 @@ from coexist.channels import handoff
 from coexist.channels.endings import READER, WRITER, Ending, ending_of
 from coexist.channels.handoff import Probe, Shipper, Verdict
 from coexist.errors import WorkerDied
-from coexist.transport import slabs
+from coexist.transport import flat, slabs
 from coexist.transport.arenas import Block
 from coexist.transport.link import Link, Parcel
 from coexist.transport.mailbox import Mailbox
 from coexist.transport.pool import Pool
+
+T = TypeVar("T")
 
 
 class End:
@@ -45,9 +47,8 @@ class End:
     def _release(self) -> None:
         pass
 
-    @contextlib.contextmanager
-    def _turn(self, timeout: float | None) -> Iterator[float]:
-        """Gives the deadline."""
+    def _in_turn(self, timeout: float | None, action: Callable[..., T], *args: Any) -> T:
+        """`action` gets the deadline first."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         if not self._lock.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)):
             raise TimeoutError
@@ -56,7 +57,7 @@ class End:
                 raise self._closed.error_for(self.role)
             with shield.Up():
                 slabs.unmap_dead()
-                yield deadline
+                return action(deadline, *args)
         finally:
             self._lock.release()
 
@@ -70,8 +71,7 @@ class End:
             if ending := self._ending():
                 raise ending.error_for(self.role)
             now = time.monotonic()
-            with shield.Down():
-                self._mailbox.wait(max(0, deadline - now))
+            shield.down(self._mailbox.wait, max(0, deadline - now))
             self._mailbox.listen()
             self.waited += time.monotonic() - now
             if now >= deadline and not self._ending():
@@ -92,24 +92,33 @@ class Writer(End):
         self._pool, self._definitions = Pool(), items.Definitions()
 
     def put(self, item: Any, timeout: float | None) -> None:
-        with self._turn(timeout) as deadline:
-            self._mailbox.listen()
-            if (ending := self._ending()) and not ending.if_full:
-                raise ending.error_for(WRITER)
-            if not self._wait_until(lambda: self._hear() and self._room > 0, deadline):
-                raise TimeoutError
-            ask = functools.partial(self._ask, deadline)
-            try:
-                parcel = items.pack(item, self._pool, functools.partial(self.shipper.ship, ask), self._definitions)
-            finally:
-                self.shipper.finish()
+        self._in_turn(timeout, self._put, item)
+
+    def _put(self, deadline: float, item: Any) -> None:
+        self._mailbox.listen()
+        if (ending := self._ending()) and not ending.if_full:
+            raise ending.error_for(WRITER)
+        if not self._wait_until(self._has_room, deadline):
+            raise TimeoutError
+        parcel = flat.pack(item, self._pool, True) or self._pickle(item, deadline)
+        if parcel.attachments:
             self._count(parcel)
-            self._link.send(None, [parcel])
-            self._room -= 1
+        self.host_bytes += self._link.send(None, [parcel])
+        self._room -= 1
+
+    def _pickle(self, item: Any, deadline: float) -> Parcel:
+        hand_off = functools.partial(self.shipper.ship, functools.partial(self._ask, deadline))
+        try:
+            return items.pack(item, self._pool, hand_off, self._definitions)
+        finally:
+            self.shipper.finish()
+
+    def _has_room(self) -> bool:
+        return self._hear() and self._room > 0
 
     def _hear(self) -> bool:
         while self._mailbox.has_message():
-            verdict: Verdict | None = self._link.receive().note
+            verdict: Verdict | None = self._link.receive()[0]
             if verdict is None:
                 self._room += 1
             else:
@@ -125,7 +134,6 @@ class Writer(End):
             )
 
     def _count(self, parcel: Parcel) -> None:
-        self.host_bytes += len(parcel.data)
         for block in parcel.attachments:
             if isinstance(block, Block) and isinstance(block.arena, slabs.Slab):
                 self.gpu_bytes += block.filled
@@ -147,16 +155,18 @@ class Reader(End):
         self.ending: Ending | None = None
 
     def get(self, timeout: float | None) -> Any:
-        with self._turn(timeout) as deadline:
-            try:
-                parcel = self._next_parcel(deadline)
-            except Exception as error:
-                ending = None if self._mailbox.has_message() else self._ending()
-                self.ending = self._closed = ending or ending_of("its reader", error)
-                raise
-            if parcel is None:
-                raise TimeoutError
-            return items.unpack(parcel, self._frameworks, self._in_caller)
+        return self._in_turn(timeout, self._get)
+
+    def _get(self, deadline: float) -> Any:
+        try:
+            parcel = self._next_parcel(deadline)
+        except Exception as error:
+            ending = None if self._mailbox.has_message() else self._ending()
+            self.ending = self._closed = ending or ending_of("its reader", error)
+            raise
+        if parcel is None:
+            raise TimeoutError
+        return items.unpack(parcel, self._frameworks, self._in_caller)
 
     def _next_parcel(self, deadline: float) -> Parcel | None:
         while self._wait_until(self._mailbox.has_message, deadline):

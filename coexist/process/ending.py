@@ -42,21 +42,13 @@ def close_files() -> None:
     ctypes.CDLL(None).fflush(None)
 
 
-class OfForkedChildren:
-    """A child that the function forked may come back through it. It then exits as it would from a script."""
-
-    def __enter__(self) -> None:
-        self._pid = os.getpid()
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if os.getpid() == self._pid:
-            return
-        code = error.code if isinstance(error, SystemExit) else error
-        if isinstance(code, BaseException):
-            traceback.print_exception(code)
-        elif not isinstance(code, int | None):
-            print(code, file=sys.stderr)
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        os._exit(code if isinstance(code, int) else int(code is not None))
+def exit_child(error: BaseException | None) -> NoReturn:
+    code = error.code if isinstance(error, SystemExit) else error
+    if isinstance(code, BaseException):
+        traceback.print_exception(code)
+    elif not isinstance(code, int | None):
+        print(code, file=sys.stderr)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(code if isinstance(code, int) else int(code is not None))

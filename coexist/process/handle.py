@@ -4,7 +4,6 @@ import atexit
 import concurrent.futures.thread  # noqa: F401  # Its exit hook waits for threads, so ours must be registered later.
 import contextlib
 import contextvars
-import math
 import os
 import signal
 import socket
@@ -24,6 +23,7 @@ from coexist.transport.wire import Wire
 
 #: How long a worker may take over its threads and exit handlers before it is killed.
 EXIT_SECONDS = 10.0
+_NAP_MILLISECONDS = int(shield.NAP_SECONDS * 1000)
 
 _processes: weakref.WeakSet["Process"] = weakref.WeakSet()
 
@@ -74,15 +74,13 @@ class Process:
             self.template = templates.request_worker(frameworks, environment, python, fds, reservation)
             ours.pop_all()
         self._status, self._link, self._caps = wires[0], Link(wires[1]), wires[2]
-        self._poller = wire.Poller([self._link.wire, self._status])
+        self._poll, self._status_fd = wire.Eager([self._link.wire, self._status]).wait, self._status.fileno()
         self.streams = relay.OwnStreams()
         _processes.add(self)
 
     def wait_until_started(self) -> int:
         if self.pid is None:
-            with shield.Down():
-                in_time = self._status.wait(self._patience.startup)
-            if not in_time:
+            if not shield.down(self._status.wait, self._patience.startup):
                 words = self.template.abandon()
                 raise TimeoutError(f"Importing {self.template.name} {too_slow_to_start(self._patience.startup)}{words}")
             self.template.relay.drain()
@@ -117,7 +115,6 @@ class Process:
         If the wait is cut short, the call is interrupted. After any exception, either the process is ready for
         another call, or it has been reaped.
         """
-        self._has_had_channels |= bool(wires)
         self._relay.context = context
         is_ready = False
         try:
@@ -125,6 +122,8 @@ class Process:
                 self.wait_until_started()
             if self._calls and self._interrupted_call == self._calls:
                 self._relay.notes.take_stacks()  # They must not pass for those of a later crash.
+            if wires:
+                self._has_had_channels = True
             self._calls += 1
             self._is_busy = True
             # The parcels are kept, since another process may need them.
@@ -132,8 +131,10 @@ class Process:
             for each in wires:
                 each.close()
             try:
-                with shield.Down():
-                    self._await_answer(watch)
+                while not (ready := shield.down(self._poll, _nap(watch) if watch else _NAP_MILLISECONDS)):
+                    pass
+                if ready[0][0] == self._status_fd:  # A child that native code forked may keep the link open.
+                    raise EOFError
             except EOFError:
                 raise
             except BaseException as error:
@@ -205,18 +206,10 @@ class Process:
             return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(kinds))
         return 0
 
-    def _await_answer(self, watch: Watch | None) -> None:
-        # A child that native code forked may keep the link open after the worker's death.
-        while not (ready := self._poller.wait(max(0, watch()) if watch else math.inf)):
-            pass
-        if len(ready) == 1 and ready[0][0] != self._link.wire.fileno():
-            raise EOFError
-
     def _stop_call(self) -> bool:
         """Whether the worker answered the interrupt in time."""
         self.interrupt()
-        with shield.Down():
-            has_answered = self._link.wire.wait(self._patience.grace)
+        has_answered = shield.down(self._link.wire.wait, self._patience.grace)
         with contextlib.suppress(EOFError):
             if has_answered:
                 self._link.receive()
@@ -245,6 +238,10 @@ def too_slow_to_start(seconds: float) -> str:
     return (
         f"took more than {seconds:g} seconds, and was stopped. If it needs longer, raise `startup` in the config file."
     )
+
+
+def _nap(watch: Watch) -> float:
+    return min(max(0, watch()) * 1000, _NAP_MILLISECONDS)
 
 
 def _describe_exit(code: int | None) -> str:

@@ -31,7 +31,10 @@ class Lane(NamedTuple):
 
 
 class Request(NamedTuple):
-    """Each of its parcels holds a function, its positional arguments and its keyword arguments."""
+    """Each of its parcels holds a function, its positional arguments and its keyword arguments.
+
+    A repeat that brings no news is sent as its `what` alone. If the reply has none either, that is None.
+    """
 
     what: str
     #: Empty while no call has shown which framework the worker is for.
@@ -50,7 +53,7 @@ class Request(NamedTuple):
     stubs: list[Stub]
     #: Whether stdout and stderr go by way of the caller.
     relayed: tuple[bool, bool]
-    #: Whether the function is one that the worker may have loaded before, and the parcel holds only the arguments.
+    #: Whether the parcel holds only the arguments, flat. The function and their names are its last attachment.
     is_repeat: bool
 
 

@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import importlib
 import linecache
+import mmap
 import os
 import re
 import signal
@@ -16,8 +17,11 @@ from coexist.transport import arenas, wire
 #: Makes a process write down its stacks. It is not SIGINT, whose handler a function may replace.
 SHOW_STACKS = getattr(signal, "SIGRTMIN", 0) + 7
 
-_NUMBER = struct.Struct("<Q")
-_STOP_AT, _BEGUN_AT, _STACKS_AT = 0, 8, 16
+#: The places of the two call numbers.
+TO_STOP, BEGUN = 0, 1
+
+_NUMBER = struct.Struct("Q")
+_STACKS_AT = 2 * _NUMBER.size
 _TAIL_BYTES, _LINES, _LINE_LENGTH = 1 << 16, 10, 300
 _MOST_THREADS, _MOST_FRAMES = 4, 20
 
@@ -60,16 +64,14 @@ class Notes:
     # Calls are numbered from 1.
 
     def ask_to_stop(self, call: int) -> None:
-        os.pwrite(self._stacks.fileno(), _NUMBER.pack(call), _STOP_AT)
-
-    def call_to_stop(self) -> int:
-        return self._number(_STOP_AT)
-
-    def begin(self, call: int) -> None:
-        os.pwrite(self._stacks.fileno(), _NUMBER.pack(call), _BEGUN_AT)
+        os.pwrite(self._stacks.fileno(), _NUMBER.pack(call), TO_STOP * _NUMBER.size)
 
     def call_begun(self) -> int:
-        return self._number(_BEGUN_AT)
+        return int(_NUMBER.unpack(os.pread(self._stacks.fileno(), _NUMBER.size, BEGUN * _NUMBER.size))[0])
+
+    def map_numbers(self) -> memoryview:
+        """For the worker, which uses them at every call."""
+        return memoryview(mmap.mmap(self._stacks.fileno(), _STACKS_AT)).cast("Q")
 
     # Stderr
 
@@ -114,9 +116,6 @@ class Notes:
         threads = sorted(text.split("\n\n"), key=lambda thread: "Current thread" not in thread)
         stacks = list(filter(None, map(_format_stack, threads)))[:_MOST_THREADS]
         return "\nIts Python stack (most recent call last):\n" + "\nAnother thread's:\n".join(stacks) if stacks else ""
-
-    def _number(self, offset: int) -> int:
-        return int(_NUMBER.unpack(os.pread(self._stacks.fileno(), _NUMBER.size, offset))[0])
 
 
 def _format_stack(dump: str) -> str:

@@ -17,7 +17,8 @@ _NAMES = ("stdout", "stderr")
 _PIPE_BYTES = 1 << 16
 _DRAIN_SECONDS = 3.0
 
-_lock = threading.Condition()
+_lock = threading.RLock()
+_passed = threading.Condition(_lock)
 _relays: dict[int, "Relay"] = {}
 _poller: "select.epoll | None" = None
 
@@ -42,7 +43,7 @@ class Relay:
                 self.far_fds.append(far)
                 wire.close_in_children(self._pipes[-1])
             self.far_fds += self.notes.fds
-            self._poller = wire.Poller(self._pipes)
+            self._poll = wire.poller(self._pipes)
             with _lock:
                 for pipe in self._pipes:
                     _started_poller().register(pipe, select.EPOLLIN)
@@ -52,10 +53,10 @@ class Relay:
     def drain(self) -> None:
         """Return once all that has been written so far has been passed on, unless the stream is stuck."""
         with _lock:
-            if not (self._is_writing or self._poller.wait(0)):
+            if not (self._is_writing or self._poll(0)):
                 return
             enough = self._passes + 2  # The one under way may have begun too early.
-            _lock.wait_for(lambda: self._passes >= enough or not (self._is_writing or self._ready()), _DRAIN_SECONDS)
+            _passed.wait_for(lambda: self._passes >= enough or not (self._is_writing or self._ready()), _DRAIN_SECONDS)
 
     def close(self) -> None:
         self.drain()
@@ -81,7 +82,7 @@ class Relay:
             self.context.copy().run(_write, name, text)
         with _lock:
             self._is_writing, self._passes = False, self._passes + 1
-            _lock.notify_all()
+            _passed.notify_all()
 
     def _ready(self) -> list[io.FileIO]:
         return wire.readable([pipe for pipe in self._pipes if not pipe.closed], 0)
@@ -154,10 +155,11 @@ def _run(poller: "select.epoll") -> None:
 
 
 def _forget_parents() -> None:
-    global _lock, _poller
+    global _lock, _passed, _poller
     if _poller is not None:
         _poller.close()
-    _lock, _poller = threading.Condition(), None
+    _lock, _poller = threading.RLock(), None
+    _passed = threading.Condition(_lock)
     _relays.clear()
 
 

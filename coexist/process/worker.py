@@ -21,10 +21,10 @@ from coexist.process.messages import Reply, Request
 from coexist.process.notes import Notes
 from coexist.process.streams import Streams
 from coexist.process.tenancy import Tenancy
-from coexist.transport import graph, pool, slabs
+from coexist.transport import flat, graph, pool, slabs
 from coexist.transport.link import Link, Parcel
 from coexist.transport.values import CALLER, arriving_models
-from coexist.transport.wire import Wire
+from coexist.transport.wire import Eager, Wire
 
 
 def main(
@@ -39,15 +39,15 @@ def main(
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         spawning.make_way_for_main()
         spawning.send_definitions_along()
-        worker = _Worker(interrupts, Wire(caps_fd))
+        worker = _Worker(interrupts, streams, Wire(caps_fd))
+        eager = Eager([link.wire])
         while True:
-            note, given, fds = link.receive()
-            request = Request(*note)
+            eager.wait(0)
+            message = link.receive()
             interrupts.begin_call()
-            streams.route(request.relayed)
-            reply = worker.answer(request, given, fds)  # It empties `given`, so those blocks go back with the reply.
+            reply = worker.answer(*message)
             streams.flush()
-            link.send(tuple(reply[0]), reply[1])
+            link.send(*reply)
             del reply
             slabs.unmap_dead()
     except EOFError:
@@ -70,8 +70,8 @@ def main(
 
 
 class _Worker:
-    def __init__(self, interrupts: Interrupts, caps: Wire) -> None:
-        self._interrupts, self._caps = interrupts, caps
+    def __init__(self, interrupts: Interrupts, streams: Streams, caps: Wire) -> None:
+        self._interrupts, self._streams, self._caps = interrupts, streams, caps
         self._pool = pool.Pool()
         self._settings = settings.Receiver()
         self._tenancy: Tenancy | None = None
@@ -82,15 +82,27 @@ class _Worker:
         enforcer.before_limit.append(self._on_import)
         enforcer.watch_imports()
 
-    def answer(self, request: Request, given: list[Parcel], fds: list[int]) -> tuple[Reply, list[Parcel]]:
-        failure, out_of_memory = None, ""
-        holdings = []
-        for lane in range(len(given) if fds or request.lanes else 0):
-            holdings.append(tickets.Holdings(request.stubs, fds, lane, request.keeps))
+    def answer(self, note: Any, given: list[Parcel], fds: list[int]) -> tuple[tuple[Any, ...] | None, list[Parcel]]:
+        """It empties `given`, so that those blocks go back with the reply."""
+        request = None if type(note) is str else Request(*note)
+        what, failure, out_of_memory, holdings = request.what if request else note, None, "", []
+        if request:
+            self._streams.route(request.relayed)
+            for lane in range(len(given) if fds or request.lanes else 0):
+                holdings.append(tickets.Holdings(request.stubs, fds, lane, request.keeps))
         try:
-            self._catch_up(request)
-            result = self._run(request, given, holdings)
-            packed = [parcels.pack(result, self._pool, CALLER, {f"{request.what}'s result": result})]
+            if request:
+                self._catch_up(request)
+            if self._tenancy:
+                enforcer.check_context()
+            if request and not request.is_repeat:
+                result = self._run(request, given, holdings)
+            else:
+                result = self._interrupts.run(*self._load_repeat(what, given))
+            packed = [
+                flat.pack(result, self._pool, True)
+                or parcels.pack(result, self._pool, CALLER, {f"{what}'s result": result})
+            ]
             for each in holdings:
                 each.give_up(None)
         except BaseException as error:
@@ -102,17 +114,15 @@ class _Worker:
             failure, packed = failures.pack(error, self._pool)
             traceback.clear_frames(error.__traceback__)  # Or a cycle would keep their tensors until a collection.
             given.clear()
-        frameworks = self._frameworks or self._first_used()
-        warnings, self._warnings = self._warnings + (self._tenancy.remarks(frameworks) if self._tenancy else []), []
-        poison = self._tenancy.poison() if self._tenancy else ""
-        return Reply(
-            failure,
-            out_of_memory,
-            frameworks,
-            warnings,
-            poison,
-            bool(held.objects or (channel.known and tickets.kept())),
-        ), packed
+        frameworks, poison = self._frameworks or self._first_used(), ""
+        if self._tenancy:
+            self._warnings += self._tenancy.remarks(frameworks)
+            poison = self._tenancy.poison()
+        if not (request or failure or self._warnings or poison):
+            return None, packed
+        warnings, self._warnings = self._warnings, []
+        has_state = bool(held.objects or (channel.known and tickets.kept()))
+        return tuple(Reply(failure, out_of_memory, frameworks, warnings, poison, has_state)), packed
 
     def _catch_up(self, request: Request) -> None:
         """All that must be in force before any of the user's code is loaded."""
@@ -127,13 +137,11 @@ class _Worker:
             self._settings.apply(request.settings)
             if self._tenancy:
                 self._tenancy.show_gpus()
-        if self._tenancy:
-            if request.allowance:
-                self._warnings += self._tenancy.take_up(self._frameworks)
-                self._tenancy.follow(self._caps, self._frameworks)
-                for name in self._frameworks:  # Where the template could not, and as part of the start-up.
-                    importlib.import_module(registry.adapter_for(name).modules[0])
-            enforcer.check_context()
+        if self._tenancy and request.allowance:
+            self._warnings += self._tenancy.take_up(self._frameworks)
+            self._tenancy.follow(self._caps, self._frameworks)
+            for name in self._frameworks:  # Where the template could not, and as part of the start-up.
+                importlib.import_module(registry.adapter_for(name).modules[0])
 
     def _run(self, request: Request, given: list[Parcel], holdings: list[tickets.Holdings]) -> Any:
         calls, models = self._load(request, given)
@@ -144,9 +152,7 @@ class _Worker:
             of_thread = self._settings.thread_settings()
             in_lanes = [functools.partial(self._in_lane, of_thread, *call) for call in calls]
             calls = [(threads.run_together, (in_lanes, request.lanes, holdings), {})]
-        [(function, args, kwargs)] = calls
-        with ending.OfForkedChildren(), self._interrupts:
-            result = function(*args, **kwargs)
+        result = self._interrupts.run(*calls[0])
 
         changed = before and [model for model, was in before if was is not None and _fingerprint(model) != was]
         if changed and not any(map(_has_model, result if request.lanes else [result])):
@@ -162,16 +168,28 @@ class _Worker:
         calls, models, modules = [], list[Any](), len(sys.modules)
         token = arriving_models.set(models)
         try:
-            if not request.is_repeat:
-                identities.of_this_call.clear()
+            identities.of_this_call.clear()
             for parcel in given:
-                calls.append(parcels.unpack(parcel, f"{request.what} or its arguments", request.is_repeat))
+                calls.append(parcels.unpack(parcel, f"{request.what} or its arguments"))
         finally:
             arriving_models.reset(token)
             given.clear()
         if len(sys.modules) != modules:
             self._settings.catch_up()
         return calls, models
+
+    def _load_repeat(self, what: str, given: list[Parcel]) -> tuple[Any, Any, Any]:
+        parcel, modules = given.pop(), len(sys.modules)
+        try:
+            function, names = parcel.attachments[-1].value  # type: ignore[union-attr]
+            values = flat.unpack(parcel, ())
+        except (Exception, SystemExit) as error:
+            parcels.refuse(error, f"{what} or its arguments")
+        if len(sys.modules) != modules:
+            self._settings.catch_up()
+        if not names:
+            return function, values, {}
+        return function, values[: -len(names)], dict(zip(names, values[-len(names) :], strict=True))
 
     def _in_lane(self, of_thread: settings.Settings, function: Any, args: Any, kwargs: Any) -> Any:
         self._settings.adopt(of_thread)

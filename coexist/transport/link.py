@@ -45,18 +45,16 @@ Attachment = Block | Constant
 
 
 class Parcel(NamedTuple):
-    data: bytes
+    #: A pickle, or the tuple that `flat` makes.
+    data: Any
     attachments: list[Attachment]
 
     def open(self) -> Any:
         return pickle.loads(self.data, buffers=self.attachments)
 
 
-class Message(NamedTuple):
-    note: Any
-    parcels: list[Parcel]
-    #: The receiver must close these.
-    fds: list[int]
+#: A note, its parcels, and descriptors that the receiver must close.
+Message = tuple[Any, list[Parcel], list[int]]
 
 
 class _Borrowings(janitor.Tidied):
@@ -77,11 +75,18 @@ class _Borrowings(janitor.Tidied):
         block.protect_from_forks()
         return block
 
-    def take_returns(self) -> dict[int, Region]:
-        """The tickets of dead blocks, each with its arena."""
-        tickets = [self.dead.popleft() for _ in range(len(self.dead))]
-        self._given_back.clear()
-        return {ticket: self._held.pop(ticket)[0] for ticket in tickets}
+    def take_returns(self) -> list[tuple[int, bool]]:
+        """The tickets of dead blocks, each with whether its arena is frozen. No work on them is still queued."""
+        returns, regions = [], set()
+        with arenas.lock:
+            while self.dead:
+                ticket = self.dead.popleft()
+                regions.add(arena := self._held.pop(ticket)[0])
+                returns.append((ticket, arena.frozen))
+            self._given_back.clear()
+        for arena in regions:
+            arena.finish_work()
+        return returns
 
     def tidy(self) -> bool:
         # On a silent link the lender never hears of these, so their memory is this side's to free.
@@ -97,7 +102,8 @@ class _Borrowings(janitor.Tidied):
     def close(self) -> None:
         """Free all of the lender's memory but the blocks that are still in use."""
         self._lender_gone = True
-        self.take_returns()
+        while self.dead:
+            del self._held[self.dead.popleft()]
         in_use: dict[Region, list[int]] = defaultdict(list)
         for arena, start, stop in self._held.values():
             if not arena.shared:
@@ -130,55 +136,44 @@ class Link(Generic[W]):
         self._expired: deque[bytes] = deque()
         self._known: dict[bytes, Any] = {}
 
-    def send(self, note: object, parcels: Sequence[Parcel] = (), fds: Sequence[int] = (), keep: bool = False) -> None:
-        """Empties the parcels, unless told to `keep` them."""
+    def send(self, note: object, parcels: Sequence[Parcel] = (), fds: Sequence[int] = (), keep: bool = False) -> int:
+        """Empties the parcels, unless told to `keep` them. Returns the message's length."""
         news: list[Region | Constant] = []
         packed = []
         for data, items in parcels:
-            packed.append((data, [self._describe(item, news) for item in items] if items else None))
+            packed.append((data, list(map(self._describe, items, itertools.repeat(news))) if items else None))
             if not keep:
                 items.clear()  # A block that is going home can then be returned in this very message.
-        if not (news or self._expired or self._borrowed.dead):
-            self.wire.send((note, packed, None), fds)
-            return
+        returns = self._borrowed.dead and self._borrowed.take_returns()
+        if not (news or self._expired):
+            return self.wire.send((note, packed, returns or None, None), fds)
         constants = [
             (new.token, new.data, [part.token for part in new.parts]) for new in news if isinstance(new, Constant)
         ]
         mapped: list[Region] = [new for new in news if isinstance(new, Region)]
+        shapes = [(type(arena), arena.token, arena.size, arena.detail) for arena in mapped]
         expired = [self._expired.popleft() for _ in range(len(self._expired))]
         for token in expired:
             del self._peer_knows[token]
-        with arenas.lock:
-            returned = self._borrowed.take_returns()
-        for arena in set(returned.values()):
-            arena.finish_work()
-        returns = [(ticket, arena.frozen) for ticket, arena in returned.items()]
-        shapes = [(type(arena), arena.token, arena.size, arena.detail) for arena in mapped]
-        self.wire.send((note, packed, (constants, shapes, returns, expired)), [*(arena.fd for arena in mapped), *fds])
+        message = (note, packed, returns or None, (constants, shapes, expired))
+        return self.wire.send(message, [*(arena.fd for arena in mapped), *fds])
 
     def receive(self) -> Message:
-        (note, packed, housekeeping), fds = self.wire.receive()
-        if housekeeping is None:
-            return Message(note, self._parcels(packed), fds)
-        constants, shapes, returns, expired = housekeeping
-        try:
-            for kind, token, size, detail in shapes:
-                self._known[token] = kind.receive(token, fds.pop(0), size, detail)
-        except BaseException:
-            for fd in fds:
-                os.close(fd)
-            raise
-        for token, data, parts in constants:
-            self._known[token] = Constant(data, [self._known[part] for part in parts])
-        parcels = self._parcels(packed)
-        with arenas.lock:
-            # Only now, because this very message may have named these blocks.
-            for ticket, frozen in returns:
-                self._lent[ticket].arena.frozen |= frozen
-                del self._lent[ticket]
-        for token in expired:
+        (note, packed, returns, news), fds = self.wire.receive()
+        if news:
+            self._learn(news[0], news[1], fds)
+        parcels = []
+        for data, items in packed:
+            parcels.append(Parcel(data, list(map(self._resolve, items)) if items else []))
+        # Only now, because this very message may have named what these let go of.
+        if returns:
+            with arenas.lock:
+                for ticket, frozen in returns:
+                    self._lent[ticket].arena.frozen |= frozen
+                    del self._lent[ticket]
+        for token in news[2] if news else ():
             del self._known[token]
-        return Message(note, parcels, fds)
+        return note, parcels, fds
 
     def close(self, peer_may_hold_blocks: bool = False) -> None:
         """What the peer borrowed will be reused. If that may be too soon, abandon the pool of copies first."""
@@ -191,11 +186,16 @@ class Link(Generic[W]):
         self._known.clear()
         self._peer_knows.clear()
 
-    def _parcels(self, packed: list[tuple[bytes, list[Any] | None]]) -> list[Parcel]:
-        parcels = []
-        for data, items in packed:
-            parcels.append(Parcel(data, list(map(self._resolve, items)) if items else []))
-        return parcels
+    def _learn(self, constants: list[Any], shapes: list[Any], fds: list[int]) -> None:
+        try:
+            for kind, token, size, detail in shapes:
+                self._known[token] = kind.receive(token, fds.pop(0), size, detail)
+        except BaseException:
+            for fd in fds:
+                os.close(fd)
+            raise
+        for token, data, parts in constants:
+            self._known[token] = Constant(data, [self._known[part] for part in parts])
 
     def _describe(self, item: Attachment, news: list[Region | Constant]) -> Any:
         if isinstance(item, Constant):
@@ -206,7 +206,8 @@ class Link(Generic[W]):
             return item.token
         if item.loan and item.loan[0] is self._borrowed:
             return item.loan[1]  # It is going home, where its ticket finds it.
-        self._introduce(item.arena, news)
+        if item.arena.token not in self._peer_knows:
+            self._introduce(item.arena, news)
         ticket = next(self._tickets)
         self._lent[ticket] = item
         return ticket, item.arena.token, item.offset, item.size

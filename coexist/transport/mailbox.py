@@ -11,11 +11,18 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
+from coexist import shield
 from coexist.transport import arenas, wire
 from coexist.transport.wire import HEADER
 
+with contextlib.suppress(ImportError):  # `import coexist` must work on Windows.
+    import fcntl
+    import termios
+
 _RING = b"\0"
-_LONGEST_PACKET = 1 << 16
+_NONE_UNHEARD = bytes(4)
+_AT_ONCE = wire.flags("MSG_DONTWAIT", "MSG_NOSIGNAL")
+_LONGEST_PACKET = _READ_AHEAD = 1 << 16
 _KEPT_AFTER_READING = 1 << 18
 
 
@@ -33,7 +40,7 @@ class Post:
 
     def notify(self, side: int, notice: object) -> None:
         with contextlib.suppress(OSError):
-            self._bells[1 - side].send(pickle.dumps(notice), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            self._bells[1 - side].send(pickle.dumps(notice), _AT_ONCE)
 
     def close(self) -> None:
         for bell, file in zip(self._bells, self._files, strict=True):
@@ -48,6 +55,9 @@ class Mailbox:
         self._bell = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=bell)
         self._bell.setblocking(True)
         self._inbox, self._outbox = open(inbox, "rb", 0), open(outbox, "wb", 0)  # noqa: SIM115
+        self._poll = wire.poller([self._bell])
+        #: What has been read of the inbox, and how much of that has been taken.
+        self._unread, self._taken = b"", 0
         self._read = self._freed = 0
         self._fds: list[int] = []
         #: The third party's latest.
@@ -55,43 +65,54 @@ class Mailbox:
         self.hung_up = False
         wire.close_in_children(self)
 
-    def send(self, message: object, fds: Sequence[int] = ()) -> None:
-        import fcntl  # Here, since `import coexist` must work on Windows.
-        import termios
-
+    def send(self, message: object, fds: Sequence[int] = ()) -> int:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        with contextlib.suppress(ConnectionError, BlockingIOError):
-            wire.send_fds(self._bell, fds)
+        try:
+            if fds:
+                wire.send_fds(self._bell, fds)
             unwritten = memoryview(HEADER.pack(len(body), len(fds)) + body)
             while unwritten:
                 unwritten = unwritten[self._outbox.write(unwritten) :]
             # One unheard ring is enough, and more would fill the socket.
-            if not any(fcntl.ioctl(self._bell, termios.TIOCOUTQ, bytes(4))):
-                self._bell.send(_RING, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            if fcntl.ioctl(self._bell.fileno(), termios.TIOCOUTQ, _NONE_UNHEARD) == _NONE_UNHEARD:
+                self._bell.send(_RING, _AT_ONCE)
+        except (ConnectionError, BlockingIOError):
+            pass
+        return len(body)
 
     def wait(self, timeout: float) -> None:
-        wire.readable([self._bell], timeout)
+        """It may return early."""
+        self._poll(min(timeout, shield.NAP_SECONDS) * 1000)
 
     def listen(self) -> None:
         """Take in what the bell has brought. Look for messages after this, never only before it."""
-        while not self.hung_up and wire.readable([self._bell], 0):
-            with contextlib.suppress(ConnectionResetError):  # What was sent before can still be read.
+        while not self.hung_up and self._poll(0):
+            try:
                 packet, fds = wire.receive_packet(self._bell, _LONGEST_PACKET)
-                self._fds += fds
-                self.hung_up = not packet
-                if packet not in (_RING, b""):
-                    self.notice = pickle.loads(packet)
+            except ConnectionResetError:  # What was sent before can still be read.
+                continue
+            self._fds += fds
+            self.hung_up = not packet
+            if packet and packet != _RING:
+                self.notice = pickle.loads(packet)
 
     def has_message(self) -> bool:
-        # A sender that was killed may have left half of one.
-        header = os.pread(self._inbox.fileno(), HEADER.size, self._read)
-        if len(header) < HEADER.size:
-            return False
-        return bool(os.fstat(self._inbox.fileno()).st_size >= self._read + HEADER.size + HEADER.unpack(header)[0])
+        """A sender that was killed may have left half of one."""
+        while True:
+            wanted = HEADER.size - (len(self._unread) - self._taken)
+            if wanted <= 0 and (wanted := wanted + HEADER.unpack_from(self._unread, self._taken)[0]) <= 0:
+                return True
+            if not (more := os.pread(self._inbox.fileno(), max(wanted, _READ_AHEAD), self._read)):
+                return False
+            self._unread, self._taken = self._unread[self._taken :] + more, 0
+            self._read += len(more)
 
     def receive(self) -> tuple[Any, list[int]]:
-        length, count = HEADER.unpack(self._take(HEADER.size))
-        message = pickle.loads(self._take(length))
+        length, count = HEADER.unpack_from(self._unread, self._taken)
+        message = pickle.loads(memoryview(self._unread)[self._taken + HEADER.size :])
+        self._taken += HEADER.size + length
+        if self._taken == len(self._unread):
+            self._unread, self._taken = b"", 0
         if count > len(self._fds):
             self.listen()
         fds, self._fds = self._fds[:count], self._fds[count:]
@@ -108,13 +129,6 @@ class Mailbox:
     def close(self) -> None:
         for each in (self._bell, self._inbox, self._outbox):
             each.close()
+        self._unread, self._taken = b"", 0
         while self._fds:
             os.close(self._fds.pop())
-
-    def _take(self, length: int) -> bytes:
-        chunks = []
-        while length:
-            chunks.append(os.pread(self._inbox.fileno(), length, self._read))
-            self._read += len(chunks[-1])
-            length -= len(chunks[-1])
-        return b"".join(chunks)

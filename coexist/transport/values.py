@@ -10,15 +10,11 @@ import cloudpickle
 import numpy as np
 
 from coexist import driver, registry
-from coexist.adapter import Adapter, Array, aligned_empty, keep_off_gpu
+from coexist.adapter import Adapter, Array, keep_off_gpu
 from coexist.errors import TransferError
-from coexist.transport.arenas import Block
+from coexist.transport import arrays
 from coexist.transport.link import Attachment, Parcel
 from coexist.transport.pool import Pool
-from coexist.transport.shared import shared_block_of
-
-#: Smaller arrays ride in the message, which is cheaper than keeping account of a block.
-INLINE_BYTES = 32 << 10
 
 TOO_DEEP = (
     "It is nested too deeply: 200 levels always pass, and up to 1,000 with a higher `sys.setrecursionlimit`. "
@@ -111,17 +107,8 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_array(self, array: Array) -> Any:
         if array.dtype.hasobject or not array.dtype.itemsize:
             return NotImplemented
-        dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype
-        if array.size and (block := shared_block_of(array)):
-            layout = (array.shape, dtype, array.ctypes.data - block.address, array.strides)
-            return _shared_array, (self.attach(block), layout, array.flags.writeable)
-        if array.flags.fnc:
-            return np.transpose, (array.T,)
-        if array.nbytes < INLINE_BYTES:
-            return _inline_array, (array.tobytes(), array.shape, dtype)
-        block = self.pool.allocate(array.nbytes)
-        np.copyto(block.view(array.shape, array.dtype), array, casting="no")
-        return Block.view, (self.attach(block), array.shape, dtype)
+        layout, block = arrays.lay_out(array, self.pool)
+        return arrays.rebuild, (layout, block and self.attach(block))
 
     def _reduce_owned(self, value: Any, owner: Adapter) -> Any:
         gpu_allowed = not self.destination.is_caller
@@ -163,13 +150,6 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _native, (guard, value, _EndOfNative())
 
 
-class FlatPickler(ValuePickler):
-    """For values in which the only objects are arrays of numbers, so that all else pickles by name."""
-
-    def reducer_override(self, value: Any) -> Any:
-        return self._reduce_array(value) if type(value) is np.ndarray else NotImplemented
-
-
 def _collector(placeholders: _Placeholders, attachments: list[Attachment]) -> Callable[[Any], bool]:
     def in_band(buffer: pickle.PickleBuffer) -> bool:
         if id(buffer) not in placeholders:
@@ -182,18 +162,6 @@ def _collector(placeholders: _Placeholders, attachments: list[Attachment]) -> Ca
 
 def _same(value: Any) -> Any:
     return value
-
-
-def _inline_array(data: bytes, shape: tuple[int, ...], dtype: Any) -> Array:
-    array = aligned_empty(shape, np.dtype(dtype))
-    array.reshape(-1).view(np.uint8).data[:] = data
-    return array
-
-
-def _shared_array(block: Block, layout: tuple[Any, ...], writable: bool) -> Array:
-    array = block.view(*layout)
-    array.flags.writeable = writable
-    return array
 
 
 def _tensor(framework: str, array: Array, on_gpu: bool) -> Any:

@@ -8,17 +8,28 @@ import pickle
 import select
 import socket
 import struct
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 from coexist import shield
 
 HEADER = struct.Struct("<QI")  # The body's length, and the number of descriptors after it.
 # A message is padded to this, so that a short one takes a single read, which never runs into what follows it.
-_SHORTEST = 256
+_SHORTEST = 512
+_EAGER_SECONDS, _MOST_WAITS_OF_REST = 500e-6, 100
 _MOST_FDS = 250  # The kernel takes at most 253 at once.
-_NO_SIGNAL, _WAIT_ALL = (int(getattr(socket, name, 0)) for name in ("MSG_NOSIGNAL", "MSG_WAITALL"))
+
+
+def flags(*names: str) -> int:
+    """As a plain number, which is quicker than an enum. Other systems lack some."""
+    return sum(int(getattr(socket, name, 0)) for name in names)
+
+
+_NO_SIGNAL, _WAIT_ALL, _CLOSE_ON_EXEC, _CUT_SHORT = map(
+    flags, ("MSG_NOSIGNAL", "MSG_WAITALL", "MSG_CMSG_CLOEXEC", "MSG_CTRUNC")
+)
 
 _not_for_children: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -47,7 +58,8 @@ class Wire:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+    def send(self, message: object, fds: Sequence[int] = ()) -> int:
+        """Returns the message's length."""
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         try:
             self._socket.sendall((HEADER.pack(len(body), len(fds)) + body).ljust(_SHORTEST), _NO_SIGNAL)
@@ -55,11 +67,14 @@ class Wire:
                 send_fds(self._socket, fds)
         except ConnectionError:
             raise EOFError from None
+        return len(body)
 
     def receive(self) -> tuple[Any, list[int]]:
         """The next message and its descriptors, which the caller must close."""
         try:
-            data = self._read(_SHORTEST)
+            data = self._socket.recv(_SHORTEST, _WAIT_ALL)
+            if len(data) < _SHORTEST:
+                data += self._read(_SHORTEST - len(data))
             length, count = HEADER.unpack_from(data)
             if HEADER.size + length > _SHORTEST:
                 data += self._read(HEADER.size + length - _SHORTEST)
@@ -108,26 +123,40 @@ class Wire:
         return fds
 
 
-class Poller:
-    """For files that are asked about at every call, and stay open meanwhile."""
+def poller(files: Sequence[_File]) -> Callable[[float], list[tuple[int, int]]]:
+    """Waits that many milliseconds at most, and gives descriptors with their events. For one thread at a time."""
+    made = select.poll()
+    for file in files:
+        made.register(file, select.POLLIN)
+    return made.poll
+
+
+class Eager:
+    """Looks again and again for a moment before it sleeps, since waking up costs more than a short call does."""
 
     def __init__(self, files: Sequence[_File]) -> None:
-        self._poller = select.poll()
-        for file in files:
-            self._poller.register(file, select.POLLIN)
+        self._poll = poller(files)
+        self._rest = self._last_rest = 0
 
-    def wait(self, timeout: float) -> list[tuple[int, int]]:
-        """Descriptors and their events. It may return early with none."""
-        return self._poller.poll(min(timeout, shield.NAP_SECONDS) * 1000)
+    def wait(self, milliseconds: float) -> list[tuple[int, int]]:
+        """As a `poller` does."""
+        if self._rest:
+            self._rest -= 1
+            return self._poll(milliseconds)
+        deadline = time.monotonic() + _EAGER_SECONDS
+        while not (ready := self._poll(0)):
+            if time.monotonic() > deadline:  # The calls are long, or the peer needs this core.
+                self._rest = self._last_rest = min(2 * self._last_rest + 1, _MOST_WAITS_OF_REST)
+                return self._poll(milliseconds)
+        self._last_rest = 0
+        return ready
 
 
 def readable(files: Sequence[F], timeout: float = math.inf) -> list[F]:
     """Those that have data or have ended, as soon as any does. Empty after `timeout` seconds."""
-    poller = select.poll()
-    for file in files:
-        poller.register(file, select.POLLIN)
+    poll = poller(files)
     for nap in shield.naps(timeout):
-        if ready := dict(poller.poll(nap * 1000)):
+        if ready := dict(poll(nap * 1000)):
             return [file for file in files if file.fileno() in ready]
     return []
 
@@ -141,11 +170,10 @@ def send_fds(connection: socket.socket, fds: Sequence[int]) -> None:
 
 def receive_packet(connection: socket.socket, size: int) -> tuple[bytes, list[int]]:
     fds = array.array("i")
-    room = socket.CMSG_SPACE(_MOST_FDS * fds.itemsize)
-    data, rights, flags, _ = connection.recvmsg(size, room, socket.MSG_CMSG_CLOEXEC)
+    data, rights, outcome, _ = connection.recvmsg(size, socket.CMSG_SPACE(_MOST_FDS * fds.itemsize), _CLOSE_ON_EXEC)
     for _level, _kind, packed in rights:
         fds.frombytes(packed)
-    if flags & socket.MSG_CTRUNC:
+    if outcome & _CUT_SHORT:
         for fd in fds:
             os.close(fd)
         raise OSError("Too many open files to receive a message. Raise `ulimit -n`.")

@@ -1,8 +1,9 @@
 """A repeated call skips its function's pickle. Nothing that it returns may show that."""
 
+import contextlib
+import io
 import logging
 import os
-import types
 
 import numpy as np
 from hypothesis import given, settings
@@ -104,7 +105,33 @@ def test_an_unchanged_function_is_pickled_no_more(worker, monkeypatch):
     assert calls() == expected
     packed, pack = [], parcels.pack
     monkeypatch.setattr(parcels, "pack", lambda *args: (packed.append(args[0]), pack(*args))[1])
-    assert calls() == expected and [type(each) for each in packed] == [types.FunctionType]  # The new lambda.
+    assert calls() == expected and [each.__name__ for each, _ in packed] == ["<lambda>"]
+
+
+def test_repeated_calls_keep_their_arguments_apart_and_together(worker):
+    def look(*args, **kwargs):
+        return repr((args, kwargs)), len(set(map(id, args))), getattr(args[-1], "strides", None)
+
+    small, large = np.arange(6).reshape(2, 3), np.arange(60_000.0).reshape(200, 300)
+    calls = [
+        *(((each, each), {}) for each in (small, large)),
+        *(((1, each), {}) for each in (small, small.T, large, large.T, np.float32(1), bytearray(b"a"), (small,))),
+        *(((1,), names) for names in ({"a": small, "b": 2}, {"b": small, "a": 2}, {"a": large}, {})),
+    ]
+    for args, kwargs in calls * 3:
+        assert worker.call(look, *args, **kwargs) == look(*args, **kwargs)
+
+
+def test_a_repeated_call_follows_its_callers_stdout(worker):
+    def say(word):
+        print(word)
+
+    for word in "abc":
+        worker.call(say, "before")
+        worker.call(say, "before")
+        with contextlib.redirect_stdout(io.StringIO()) as caught:
+            worker.call(say, word)
+        assert caught.getvalue() == f"{word}\n"
 
 
 def test_settings_still_reach_a_repeated_call(worker, monkeypatch, tmp_path):

@@ -106,7 +106,7 @@ def test_pythonpath_in_env_is_searched(tmp_path):
     assert coexist.task(lambda: __import__("elsewhere").FOUND, env={"PYTHONPATH": tmp_path})()
 
 
-def test_a_launch_shares_the_threads_out_unless_the_user_set_them(script):
+def test_workers_share_the_threads_out_unless_the_user_set_them(script):
     script("""
         import os, threadpoolctl, coexist
         cores = len(os.sched_getaffinity(0))
@@ -124,6 +124,13 @@ def test_a_launch_shares_the_threads_out_unless_the_user_set_them(script):
         [alone] = coexist.launch(by_blas)
         assert beside_others(by_torch, by_blas) == (1, 1) and (alone > 1) == (cores > 1)
         assert beside_others(coexist.task(by_blas, env={"OPENBLAS_NUM_THREADS": str(alone)})) == (alone,)
+        with coexist.Worker("numpy") as worker, coexist.Worker("toyflow"):
+            assert worker.call(by_blas) == alone
+        pool = [coexist.Worker("numpy") for _ in range(cores)]
+        assert {worker.call(by_blas) for worker in pool} == {1}
+        kinds = ["toyflow", *["numpy"] * cores]
+        stages = [coexist.task(lambda seen: [*seen, by_blas()], framework=kind) for kind in kinds]
+        assert list(coexist.pipeline([[]], *stages)) == [[alone, *[1] * cores]]
         import torch
         assert beside_others(by_torch) == (1,)
         torch.set_num_threads(cores + 1)
