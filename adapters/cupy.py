@@ -22,6 +22,9 @@ class CuPy(Adapter):
     import_variables = ("CUPY_",)
     install_hint = "pip install cupy-cuda13x, or cupy-cuda12x"
 
+    def requirements(self, cuda: int) -> tuple[str, ...]:
+        return (f"cupy-cuda{cuda}x[ctk]",)
+
     def cuda_build(self) -> str:
         version = sys.modules["cupy"].cuda.driver.get_build_version()
         return f"{version // 1000}.{version % 1000 // 10}"

@@ -25,6 +25,9 @@ class Jax(Adapter):
     install_hint = "pip install 'jax[cuda13]', or 'jax[cuda12]'"
     immutable = preallocates = True
 
+    def requirements(self, cuda: int) -> tuple[str, ...]:
+        return (f"jax[cuda{cuda}]",)
+
     def cuda_build(self) -> str:
         return next((major for major in ("13", "12") if importlib.util.find_spec(f"jax_cuda{major}_plugin")), "")
 

@@ -36,6 +36,9 @@ class TensorFlow(Adapter):
     def __init__(self) -> None:
         self._limits: list[int | None] = []
 
+    def requirements(self, cuda: int) -> tuple[str, ...]:
+        return ("tensorflow[and-cuda]",)
+
     def cuda_build(self) -> str:
         tf = sys.modules["tensorflow"]
         return str(tf.sysconfig.get_build_info().get("cuda_version", "yes")) if tf.test.is_built_with_cuda() else ""

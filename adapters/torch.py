@@ -55,6 +55,9 @@ class Torch(Adapter):
     import_variables = ("TORCH", "PYTORCH_", "ATEN_")
     install_hint = "pip install --force-reinstall torch"
 
+    def requirements(self, cuda: int) -> tuple[str, ...]:
+        return ("torch" if cuda >= 13 else "torch<2.11",)  # PyPI's later builds are for CUDA 13.
+
     def cuda_build(self) -> str:
         return str(sys.modules["torch"].version.cuda or "")
 

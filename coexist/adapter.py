@@ -17,6 +17,7 @@ Array = NDArray[Any]
 
 # TensorFlow aborts the process on a buffer that is aligned to less, and JAX copies it.
 ALIGNMENT = 64
+NEWEST_CUDA = 13
 
 #: Set while the caller opens a channel's item, which was packed before anyone knew that the caller would read it.
 keep_off_gpu = contextvars.ContextVar("keep_off_gpu", default=False)
@@ -61,6 +62,10 @@ class Adapter:
 
     def __repr__(self) -> str:
         return f"<coexist adapter for {self.name}>"
+
+    def requirements(self, cuda: int) -> tuple[str, ...]:
+        """What `coexist env add` gives pip, for a driver that supports this major version of CUDA."""
+        return ()
 
     # The process. None of these may import the framework or start CUDA.
 

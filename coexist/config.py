@@ -11,13 +11,14 @@ from typing import Any
 
 from coexist import config_file, registry, sizes
 from coexist.errors import ConfigError
-from coexist.options import FRACTION, Options, parse_mode, parse_named
+from coexist.options import FRACTION, LOCAL, Options, parse_engine, parse_mode, parse_named
 from coexist.sizes import MiB
 
 SYSTEM_FILE = "/etc/coexist.toml"
 
 _SETTINGS: dict[str, Callable[[Any], Any]] = {
     "mode": parse_mode,
+    "engine": parse_engine,
     "reserve": sizes.parse_size,
     "context": sizes.parse_size,
     "slabs": sizes.parse_size,
@@ -25,7 +26,7 @@ _SETTINGS: dict[str, Callable[[Any], Any]] = {
     "startup": sizes.parse_duration,
     "grace": sizes.parse_duration,
 }
-_FRAMEWORK_KEYS = ("memory", FRACTION, "allow_growth", "device", "python", "env", "timeout")
+_FRAMEWORK_KEYS = ("memory", FRACTION, "allow_growth", "device", "python", "env", "timeout", "engine")
 
 
 @dataclasses.dataclass
@@ -37,6 +38,7 @@ class Config:
     wait: float = 600.0
     startup: float = 600.0
     grace: float = 2.0
+    engine: str = LOCAL
     tables: dict[str, Options] = dataclasses.field(default_factory=dict)
     #: The file and key that set each value, by a name such as `wait` or `torch.memory`.
     sources: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
@@ -68,6 +70,10 @@ def user_file() -> str:
     import platformdirs
 
     return os.path.join(platformdirs.user_config_dir("coexist"), "config.toml")
+
+
+def plain_key(key: str) -> str:
+    return re.sub(r"[\s-]+", "_", key.strip()).lower()
 
 
 def _files() -> list[tuple[str, bool]]:
@@ -132,9 +138,8 @@ class _File:
 def _normalised(table: Mapping[str, Any], place: tuple[str, ...]) -> dict[str, Any]:
     found = {}
     for key, value in table.items():
-        plain = re.sub(r"[\s-]+", "_", key.strip())
         # Only a library's own name, as a table, may need its capitals.
-        plain = plain if isinstance(value, dict) and _is_library_spelled(plain) else plain.lower()
+        plain = key.strip() if isinstance(value, dict) and _is_library_spelled(key.strip()) else plain_key(key)
         if plain in found:
             raise ConfigError(f"`{_dotted(*place, key)}` is set twice, in two spellings. Keep one.")
         found[plain] = value

@@ -12,10 +12,10 @@ from coexist.sizes import MiB
 LARGEST_FILE = MiB
 
 _MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
 # What pasting from a web page or a word processor leaves behind.
 _LOOKALIKES = str.maketrans("\u00a0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", "\u200b\ufeff\x1a")
@@ -24,6 +24,11 @@ _BOOLEAN = re.compile(r"(=[ \t]*)(true|false)(?=[ \t]*(#.*)?$)", re.IGNORECASE |
 
 def read(path: str) -> dict[str, Any] | None:
     """The file's tables, or None if there is no such file. Errors leave it to the caller to name the file."""
+    data = read_bytes(path)
+    return None if data is None else parse(data)
+
+
+def read_bytes(path: str) -> bytes | None:
     try:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
@@ -35,18 +40,19 @@ def read(path: str) -> dict[str, Any] | None:
         raise ConfigError(f"It cannot be read: {error.strerror}.") from None
     if len(data) > LARGEST_FILE:
         raise ConfigError("It is larger than 1 MiB, so it is hardly a config file. Check the path.")
-    return _parse(re.sub("\r\n?", "\n", _decode(data)))
+    return data
 
 
-def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    # An old encoding does no harm in a comment. In a value it is caught later.
-    return data.decode(encoding, errors="replace")
+def encoding_of(data: bytes) -> str:
+    """One that keeps a byte-order mark."""
+    return next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
 
 
-def _parse(text: str) -> dict[str, Any]:
+def parse(data: bytes) -> dict[str, Any]:
     import tomllib
 
+    # An old encoding does no harm in a comment. In a value it is caught later.
+    text = re.sub("\r\n?", "\n", data.decode(encoding_of(data), errors="replace").removeprefix("\ufeff"))
     try:
         try:
             return tomllib.loads(text)

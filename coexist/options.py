@@ -13,6 +13,7 @@ from coexist.sizes import Budget
 
 FRACTION = "per_process_gpu_memory_fraction"
 MODES = ("auto", "isolate", "partition")
+ENGINES = LOCAL, RAY = "local", "ray"
 
 #: "all", "cpu", or GPUs by index and by UUID.
 Device = str | tuple[int | str, ...]
@@ -31,6 +32,7 @@ class Options:
     env: Mapping[str, str] | None = None
     setup: Callable[[], object] | None = None
     timeout: float | None = None
+    engine: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -63,16 +65,24 @@ def parse_named(name: str, parser: Callable[[Any], Any], value: Any) -> Any:
 
 
 def parse_mode(value: Any) -> str:
-    mode = value.strip().lower() if isinstance(value, str) else None
-    if mode is None or mode not in MODES:
-        raise ConfigError(f"{value!r} is no mode.{registry.suggestion(str(value), list(MODES))}")
-    return mode
+    return _one_of(MODES, "mode", value)
+
+
+def parse_engine(value: Any) -> str:
+    return _one_of(ENGINES, "engine", value)
 
 
 def parse_timeout(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise ConfigError(f"It must be a number of seconds above 0; got {value!r}.")
     return float(value)
+
+
+def _one_of(choices: Sequence[str], noun: str, value: Any) -> str:
+    choice = value.strip().lower() if isinstance(value, str) else None
+    if choice is None or choice not in choices:
+        raise ConfigError(f"{value!r} is no {noun}.{registry.suggestion(str(value), list(choices))}")
+    return choice
 
 
 def _several(value: Any) -> list[Any]:
@@ -157,4 +167,5 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "env": _environment,
     "setup": _setup,
     "timeout": parse_timeout,
+    "engine": parse_engine,
 }

@@ -6,10 +6,12 @@ import sys
 import warnings
 import weakref
 
-from coexist.adapter import Adapter
+from coexist import luggage
+from coexist.adapter import NEWEST_CUDA, Adapter
 from coexist.errors import ConfigError
 
 NUMPY = "numpy"
+_GROUP = "coexist.adapters"
 
 _owners: weakref.WeakKeyDictionary[type, Adapter | None] = weakref.WeakKeyDictionary()
 
@@ -24,16 +26,24 @@ class _PlainLibrary(Adapter):
 
 @functools.cache
 def adapters() -> dict[str, Adapter]:
-    from importlib.metadata import entry_points
+    from importlib.metadata import EntryPoint, entry_points
 
     found: dict[str, Adapter] = {}
-    for entry in entry_points(group="coexist.adapters"):
+    brought = [EntryPoint("", value, _GROUP) for value in luggage.adapters_brought()]
+    for entry in (*brought, *entry_points(group=_GROUP)):
         try:
             adapter = entry.load()()
             found[adapter.name] = adapter
         except Exception as error:
             warnings.warn(f"coexist skips the adapter {entry.value}, which is broken: {error!r}", stacklevel=1)
     return found
+
+
+@functools.cache
+def bootstrap() -> str:
+    """A statement that lets any interpreter import coexist. An adapter inside its framework stays with that."""
+    classes = [type(adapter) for adapter in adapters().values()]
+    return luggage.pack(cls for cls in classes if cls.__module__.partition(".")[0] not in package_owners())
 
 
 def adapter_for(framework: str) -> Adapter:
@@ -64,7 +74,10 @@ def require_installed(framework: str) -> None:
     if is_installed(adapter_for(framework).modules[0]):
         return
     if framework in adapters():
-        raise ConfigError(f"{framework} is not installed for {sys.executable}. Install it there.")
+        other_way = (
+            f", or run `coexist env add {framework}`" if adapter_for(framework).requirements(NEWEST_CUDA) else ""
+        )
+        raise ConfigError(f"{framework} is not installed for {sys.executable}. Install it there{other_way}.")
     raise _unknown(framework)
 
 

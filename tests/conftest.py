@@ -1,5 +1,6 @@
 import gc
 import importlib
+import inspect
 import os
 import sys
 import textwrap
@@ -89,3 +90,20 @@ def user_module(tmp_path, monkeypatch):
     for name, module in list(sys.modules.items()):
         if str(object.__getattribute__(module, "__dict__").get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    if "cluster" in arguments:
+        arguments["cluster"].drive(pyfuncitem.path, pyfuncitem.originalname, arguments)
+        return True
+
+
+@pytest.fixture(scope="session")
+def apart(tmp_path_factory):
+    """The interpreters of an environment for each framework, and of one for a caller that has neither."""
+    import environments
+
+    contents = {"tensorflow": ["tensorflow"], "torch": ["torch", "numpy"], "caller": ["coexist-gpu", "ray"]}
+    return {name: environments.make(tmp_path_factory.mktemp(name), *each) for name, each in contents.items()}

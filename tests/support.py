@@ -1,6 +1,7 @@
 """Helpers for the tests. Workers import this, so it imports no framework."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -98,6 +99,10 @@ def python(*arguments, env=None, check=True, **options):
     )
     assert done.returncode == 0 or not check, done.stdout + done.stderr
     return done
+
+
+def examples(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def needs(privilege, has_it):

@@ -1,6 +1,5 @@
 import os
 import socket
-import sys
 
 import pytest
 from hypothesis import given
@@ -195,22 +194,3 @@ def test_a_missing_interpreter_matters_only_where_it_is_used(config_file, monkey
     with pytest.raises(coexist.ConfigError) as caught:
         coexist.Worker("toyflow")
     assert str(caught.value).startswith(f"{path}: `toyflow.python`: there is no interpreter at '{tmp_path}/envs/toy")
-
-
-def test_another_interpreter_runs_with_its_own_libraries(tmp_path):
-    import subprocess
-    import sysconfig
-
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
-    with pytest.raises(coexist.ConfigError, match="cannot import coexist"):
-        coexist.Worker("numpy", python=tmp_path / "env")
-
-    [packages] = (tmp_path / "env").glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
-    (packages / "only_there.py").write_text("")
-    there = coexist.task(
-        lambda: sys.modules["only_there"] and sys.prefix, framework="only_there", python=tmp_path / "env"
-    )
-    assert there() == str(tmp_path / "env")
-    with pytest.raises(coexist.ConfigError, match="does not run as a Python"):
-        coexist.Worker("numpy", python="/bin/true")

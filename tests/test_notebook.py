@@ -52,7 +52,10 @@ class Notebook:
                 then()
                 then = None
 
-        self.client.execute_interactive(textwrap.dedent(source), output_hook=show, timeout=120, stop_on_error=False)
+        try:
+            self.client.execute_interactive(textwrap.dedent(source), output_hook=show, timeout=120, stop_on_error=False)
+        except TimeoutError:
+            pytest.fail(f"{source!r} did not end: {cell}")
         assert bool(cell.errors) == fails and then is None, cell
         return cell
 

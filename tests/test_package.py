@@ -18,6 +18,10 @@ try:
     coexist.Worker("torch")
 except coexist.ConfigError as error:
     print(error)
+try:
+    coexist.launch(int, engine="ray")
+except coexist.ConfigError as error:
+    print(error)
 """
 
 
@@ -91,5 +95,7 @@ def test_it_installs_and_runs_with_no_framework(tmp_path, source):
     run(sys.executable, "-m", "venv", "--without-pip", "env")
     run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "-q", target)
     shutil.rmtree(copy)
-    assert "torch is not installed" in run(tmp_path / "env/bin/python", "-c", USE)
+    printed = run(tmp_path / "env/bin/python", "-c", USE)
+    assert "torch is not installed" in printed and "coexist env add torch" in printed
+    assert 'pip install ".[ray]"' in printed
     assert run(tmp_path / "env/bin/coexist", "--version").startswith("coexist ")

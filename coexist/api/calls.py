@@ -13,10 +13,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from coexist import shield
-from coexist.api import waiting
-from coexist.api.jobs import Job
 from coexist.api.runner import Runner
 from coexist.channels import tickets
+from coexist.stations import waiting
+from coexist.stations.jobs import Job
 
 SHUT_DOWN = "This worker has been shut down. Make a new one."
 
@@ -57,7 +57,7 @@ class Call(Future[Any]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if work := self._work:
-            if work[0].runner.running:
+            if work[0].runner.station.running:
                 work[0].refuse_to_reenter()
             try:
                 for nap in shield.naps(timeout):
@@ -97,7 +97,7 @@ class Calls:
     @property
     def in_call(self) -> bool:
         """Whether this thread is in the middle of a call, and so has come here by a signal handler or a finaliser."""
-        return self.runner.thread == threading.get_ident()
+        return self.runner.station.thread == threading.get_ident()
 
     def refuse_to_reenter(self) -> None:
         if self.in_call:
@@ -127,16 +127,16 @@ class Calls:
     def stop(self, thread: threading.Thread | None = None) -> None:
         """Cancel the calls of that thread, or of all. Interrupt the one that runs, and kill it if it goes on."""
         chosen = [(call, job) for call, job in list(self.pending.items()) if thread in (None, call.thread)]
-        deadline = time.monotonic() + self.runner.patience.grace
+        deadline = time.monotonic() + self.runner.station.patience.grace
         begun = [(call, job) for call, job in reversed(chosen) if not call.cancel()]
-        if thread is None and (direct := self.runner.running):
-            self._stop(direct, lambda: self.runner.running is not direct, deadline)
+        if thread is None and (direct := self.runner.station.running):
+            self._stop(direct, lambda: self.runner.station.running is not direct, deadline)
         for call, job in begun:
             self._stop(job, call.done, deadline)
 
     def _stop(self, job: Job, has_ended: Callable[[], bool], deadline: float) -> None:
-        runner = self.runner
-        waiting.stop(lambda: runner.interrupt(job), lambda: runner.kill(job), has_ended, deadline - time.monotonic(), 1)
+        station, grace = self.runner.station, deadline - time.monotonic()
+        waiting.stop(lambda: station.interrupt(job), lambda: station.kill(job), has_ended, grace, 1)
 
     def finish(self, error: BaseException | None) -> None:
         """Wait for the queue. `error` is what made this thread give up on the worker, if anything did."""

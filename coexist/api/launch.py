@@ -7,12 +7,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from coexist import shield
-from coexist.api.jobs import name_of
-from coexist.api.runner import Runner
-from coexist.api.task import split_options
-from coexist.api.team import Member, Team, settings_for
-from coexist.broker import bookings
+from coexist import config, shield
+from coexist.api import engines
+from coexist.api.team import Member, Team, check_mode, runner_for
 from coexist.broker.plans import Plan
 from coexist.capture import frameworks
 from coexist.channels import channel
@@ -24,21 +21,23 @@ from coexist.options import parse_named, parse_timeout
 _KNOCK_ON_SECONDS = 5.0
 
 
-def plan(*fns: Callable[[], Any], mode: str | None = None) -> Plan:
+def plan(*fns: Callable[[], Any], mode: str | None = None, engine: str | None = None) -> Plan:
     """What `launch` would do now, and why. It runs none of the functions, and reserves nothing."""
-    settings = settings_for(mode)
-    return bookings.plan([member.runner.request for member in _members(fns, settings, None)], settings, settings.mode)
+    settings, mode = config.load(), check_mode(mode)
+    return engines.plan([member.runner.station for member in _members(fns, engine, settings, None)], settings, mode)
 
 
-def launch(*fns: Callable[[], Any], mode: str | None = None, timeout: float | None = None) -> tuple[Any, ...]:
+def launch(
+    *fns: Callable[[], Any], mode: str | None = None, timeout: float | None = None, engine: str | None = None
+) -> tuple[Any, ...]:
     """Run the functions at the same time in fresh processes, and return their results in order.
 
     The first failure stops the others and is raised. Either way, the processes have been reaped by then, and
     their GPU memory is free. `timeout` limits each function, start-up aside; so does a task's own.
     """
-    settings = settings_for(mode)
+    settings, mode = config.load(), check_mode(mode)
     limit = None if timeout is None else parse_named("timeout", parse_timeout, timeout)
-    team = Team(_members(fns, settings, limit), settings)
+    team = Team(_members(fns, engine, settings, limit), settings, mode)
     try:
         results = _results(team.outcomes)
     except BaseException as error:
@@ -47,20 +46,21 @@ def launch(*fns: Callable[[], Any], mode: str | None = None, timeout: float | No
     finally:
         team.close()
         team.give_warnings()
-    return tuple(results[0]) if team.plan.mode == "partition" else results
+    by_member: dict[int, Any] = {}
+    for crew, result in zip(team.crews, results, strict=True):
+        by_member.update(zip(crew.members, result if crew.is_shared else [result], strict=True))
+    return tuple(by_member[index] for index in range(len(fns)))
 
 
-def _members(fns: Sequence[Any], settings: Config, timeout: float | None) -> list[Member]:
+def _members(fns: Sequence[Any], engine: str | None, settings: Config, timeout: float | None) -> list[Member]:
     members = []
-    for function, options in map(split_options, fns):
-        runner = Runner(name_of(function), options, settings)
+    for given in fns:
+        runner, function = runner_for(given, engine, settings)
         runner.decide(function)
-        runner.request = dataclasses.replace(
-            runner.request,
-            timeout=min(filter(None, (timeout, runner.request.timeout)), default=None),
-            hands_off=bool(channel.known) and frameworks.reaches(channel.Channel, function, options.setup),
-        )
-        members.append(Member(runner, function))
+        station = runner.station
+        hands_off = bool(channel.known) and frameworks.reaches(channel.Channel, function, station.options.setup)
+        station.request = dataclasses.replace(station.request, hands_off=hands_off)
+        members.append(Member(runner, function, timeout=timeout))
     return members
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from coexist import config, driver, registry, sizes
 from coexist.adapter import Grant
-from coexist.api.allowances import grant_of
-from coexist.api.remarks import warn
 from coexist.broker import bookings, devices
 from coexist.broker.requests import Request
 from coexist.errors import BudgetError, ConfigError
 from coexist.options import parse_named
 from coexist.process import enforcer
 from coexist.sizes import Budget
+from coexist.stations.allowances import grant_of
+from coexist.stations.remarks import warn
 
 _lock = threading.Lock()
 _budgets: dict[str, Budget | None] = {}

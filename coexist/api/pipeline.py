@@ -8,33 +8,34 @@ every earlier result. It then asks each stage how it ended, from the last back, 
 
 import atexit
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from coexist import finalisers
+from coexist import config, finalisers
 from coexist.adapter import Array
-from coexist.api import stages, waiting
-from coexist.api.jobs import name_of
-from coexist.api.runner import Runner
-from coexist.api.stages import Meter
+from coexist.api import stages
 from coexist.api.stats import StageStats, Stats
 from coexist.api.task import split_options
-from coexist.api.team import Member, Team, settings_for
+from coexist.api.team import Chain, Member, Team, check_mode, runner_for
 from coexist.broker.plans import Plan
 from coexist.capture.failures import with_note
 from coexist.channels.channel import Channel, check_capacity
 from coexist.channels.endings import Ending, is_knock_on
 from coexist.config import Config
-from coexist.process.threads import timed_out
-from coexist.transport.pool import Pool
+from coexist.errors import WorkerDied
+from coexist.stations import meters, waiting
+from coexist.stations.jobs import name_of
+from coexist.stations.meters import Meter
+from coexist.stations.sites import Here
+
+if TYPE_CHECKING:
+    from coexist.cluster.bridges import Bridge
 
 _DROP_SECONDS = 15.0
 # How long a source in the caller may take to come back with the item that it is fetching.
@@ -49,6 +50,7 @@ def pipeline(
     *stages: Callable[..., Any],
     buffer: int = 2,
     mode: str | None = None,
+    engine: str | None = None,
 ) -> "Pipeline":
     """Pass each item of `source` through the stages, which run at the same time, and iterate over the results.
 
@@ -58,7 +60,7 @@ def pipeline(
     length = None
     with contextlib.suppress(TypeError, NotImplementedError):
         length = len(source)  # type: ignore[arg-type]
-    return Pipeline(_Chain(source, stages, check_capacity("buffer", buffer), settings_for(mode)), length)
+    return Pipeline(_Chain(source, stages, check_capacity("buffer", buffer), check_mode(mode), engine), length)
 
 
 class Pipeline(Iterator[Any]):
@@ -113,22 +115,25 @@ class Pipeline(Iterator[Any]):
 class _Chain:
     """All but the user's handle, which can thus be dropped while threads refer to this."""
 
-    def __init__(self, source: Any, steps: Sequence[Any], buffer: int, settings: Config) -> None:
-        in_caller = _is_iterable(source)
+    def __init__(self, source: Any, steps: Sequence[Any], buffer: int, mode: str | None, engine: str | None) -> None:
+        in_caller, settings = _is_iterable(source), config.load()
         self.names = ["source" if in_caller else name_of(split_options(source)[0])]
         self.names += [name_of(split_options(step)[0]) for step in steps]
         self.delivered, self.is_closed = 0, False
         self._pid, self._closing = os.getpid(), threading.Lock()
         self._channels = [Channel(buffer) for _ in self.names]
-        memory = _shared_meters(len(self.names))
+        memory = meters.allocate(len(self.names))
         self.meters = [Meter.from_buffer(row.data) for row in memory]
         items = iter(source) if in_caller else None
         try:
-            members = self._members([source, *steps], int(in_caller), memory, settings)
-            self.team = Team(members, settings, chained=True)
+            members = self._members([source, *steps], int(in_caller), memory, engine, settings)
+            self.team = Team(members, settings, mode, Chain(memory, self._channels))
         except BaseException:
             self._leave_channels()
             raise
+        #: The stages that each process runs.
+        self._crews = [[members[index].row for index in crew.members] for crew in self.team.crews]
+        self._bridges = self._join_machines()
         self._feeding: list[Future[None]] = []
         self._feeder: threading.Thread | None = None
         if items is not None:
@@ -167,8 +172,10 @@ class _Chain:
                     self._leave_channels()
                 finally:
                     self.team.close(error)
-                    self._feeding = []
-                    self.meters = list(map(stages.stopped, self.meters))
+                    for bridge in self._bridges.values():
+                        bridge.thread.join(_SOURCE_SECONDS)
+                    self._feeding, self._bridges = [], {}
+                    self.meters = list(map(meters.stopped, self.meters))
                 if self._feeder not in (None, threading.current_thread()):
                     self._wait_for_source()
 
@@ -178,48 +185,60 @@ class _Chain:
         if self._feeder.is_alive():
             self.team.remarks.append("The pipeline is closed, but its source is still fetching an item, which is lost.")
 
-    def _members(self, steps: list[Any], first: int, memory: Array, settings: Config) -> list[Member]:
+    def _members(
+        self, steps: list[Any], first: int, memory: Array, engine: str | None, settings: Config
+    ) -> list[Member]:
         runners, functions = {}, {}
         for index in range(first, len(steps)):
-            functions[index], options = split_options(steps[index])
-            runners[index] = Runner(self.names[index], options, settings)
+            runners[index], functions[index] = runner_for(steps[index], engine, settings)
             runners[index].decide(functions[index], built=stages.class_in(functions[index]))
         members = []
         for index, runner in runners.items():
-            reader = runners.get(index + 1)
+            reader = runners[index + 1].station if index + 1 in runners else None
             refusal = (
                 "" if reader and reader.frameworks and reader.request.wants_gpu else "the reader takes no GPU tensor"
             )
-            timeout = runner.request.timeout
-            watch = functools.partial(self._watch, index, timeout) if timeout else None
-            runner.request = dataclasses.replace(runner.request, timeout=None, hands_off=not refusal)
+            runner.station.request = dataclasses.replace(runner.station.request, hands_off=not refusal)
             args = (functions[index], *self._channels[max(0, index - 1) : index + 1], memory[index], refusal)
-            members.append(Member(runner, stages.run_stage if index else stages.run_source, args, watch))
+            members.append(Member(runner, stages.run_stage if index else stages.run_source, args, row=index))
         return members
 
-    def _watch(self, index: int, timeout: float) -> float:
-        """A stage's `timeout` is for each item."""
-        began = self.meters[index].call_began
-        if began and time.monotonic() - began > timeout:
-            self.meters[index].has_failed = True
-            raise timed_out(self.names[index], timeout)
-        return float(began + timeout - time.monotonic() if began else timeout)
+    def _join_machines(self) -> dict[int, "Bridge"]:
+        """By the stage that writes to it."""
+        crews = zip(self._crews, self.team.crews, strict=True)
+        far = {row: crew.site for rows, crew in crews for row in rows if not isinstance(crew.site, Here)}
+        if not far:
+            return {}
+        from coexist.cluster.bridges import Bridge
+
+        return {
+            row: Bridge(channel, far.get(row), far.get(row + 1))
+            for row, channel in enumerate(self._channels)
+            if far.get(row) is not far.get(row + 1)
+        }
 
     def _raise_any_failure(self) -> None:
         outcomes = [*self._feeding, *self.team.outcomes]
+        crews = [[0]] * len(self._feeding) + self._crews
         try:
             for place in reversed(range(len(outcomes))):
+                for row in crews[place]:
+                    # The loss of a node is for its stages to tell.
+                    if row in self._bridges and not isinstance(error := self._bridges[row].error, WorkerDied | None):
+                        raise with_note(error, f"It came from {self._describe(row)} of the pipeline.")
                 waiting.until_done([outcomes[place]])
                 if (error := outcomes[place].exception()) is not None:
-                    shared = self.team.plan.mode == "partition" and place == len(outcomes) - 1
-                    with_note(error, self._blame(range(place, len(self.names) if shared else place + 1)))
+                    with_note(error, self._blame(crews[place]))
                     if isinstance(error, StopIteration):  # It would pass for the end of the results.
                         raise RuntimeError("A stage raised StopIteration.") from error
                     raise error
+            for place in self._bridges:  # Its stage had finished, but not all of its items had left.
+                if error := self._bridges[place].error:
+                    raise with_note(error, f"Items of {self._describe(place)} of the pipeline were lost with it.")
         finally:  # The exception refers to this frame.
             outcomes, error = [], None
 
-    def _blame(self, suspects: range) -> str:
+    def _blame(self, suspects: list[int]) -> str:
         """Of the stages in one process: the last that raised or, if it died, all that were at work."""
         failed = [index for index in suspects if self.meters[index].has_failed][-1:]
         culprits = failed or [index for index in suspects if self.meters[index].call_began] or suspects
@@ -246,13 +265,6 @@ def _is_iterable(source: Any) -> bool:
     if not callable(source):
         raise TypeError(f"A pipeline's source is an iterable or a generator function; got {type(source).__name__}.")
     return False
-
-
-def _shared_meters(count: int) -> Array:
-    pool, shape = Pool(shared=True), (count, ctypes.sizeof(Meter))
-    block = pool.allocate(shape[0] * shape[1])
-    pool.abandon()
-    return block.view(shape, "u1")
 
 
 def _feed(work: Callable[[], None], outcome: Future[None]) -> None:

@@ -1,7 +1,6 @@
-"""What a pipeline runs for its source and for each stage, and the meter that each keeps in shared memory."""
+"""What a pipeline runs for its source and for each stage."""
 
 import contextlib
-import ctypes
 import functools
 import math
 import time
@@ -12,28 +11,9 @@ from coexist.adapter import Array
 from coexist.channels.channel import Channel
 from coexist.channels.endings import is_knock_on
 from coexist.errors import WorkerDied
+from coexist.stations.meters import Meter
 
 _NO_MORE = object()
-
-
-class Meter(ctypes.Structure):
-    """The caller reads it while the stage runs, and after the stage has died."""
-
-    _fields_ = [
-        *((name, ctypes.c_int64) for name in ("items", "host_bytes", "gpu_bytes")),
-        *((name, ctypes.c_double) for name in ("busy", "starved", "blocked")),
-        ("call_began", ctypes.c_double),  # By `time.monotonic`, and 0 between calls.
-        *((name, ctypes.c_bool) for name in ("is_set_up", "has_failed")),
-        ("detour", ctypes.c_char * 300),
-    ]
-
-
-def stopped(meter: Meter) -> Meter:
-    """A copy that needs no shared memory, and on which no more time passes."""
-    copy = Meter.from_buffer_copy(meter)
-    if copy.call_began:
-        copy.busy, copy.call_began = copy.busy + time.monotonic() - copy.call_began, 0
-    return copy
 
 
 def class_in(stage: Any) -> type | None:

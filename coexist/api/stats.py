@@ -3,8 +3,8 @@
 import time
 from typing import NamedTuple
 
-from coexist.api.stages import Meter
 from coexist.sizes import MiB, format_size
+from coexist.stations.meters import Meter
 from coexist.tables import format_table
 
 

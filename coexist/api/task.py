@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, overload
 
 from coexist import config
-from coexist.api.jobs import name_of
 from coexist.api.runner import Runner
 from coexist.options import Options
+from coexist.stations.jobs import name_of
 
 P = ParamSpec("P")
 

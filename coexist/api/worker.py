@@ -10,17 +10,19 @@ from concurrent.futures import Executor, Future
 from types import FunctionType
 from typing import Any
 
-from coexist import config, finalisers, sizes
+from coexist import config, sizes
 from coexist.api.calls import SHUT_DOWN, Calls
-from coexist.api.jobs import Job, name_of
 from coexist.api.proxy import Held, Proxy, reduce_proxy
-from coexist.api.runner import Lifespan, Runner
+from coexist.api.runner import Runner
 from coexist.api.task import split_options
 from coexist.capture import repeats
 from coexist.capture.pickler import Reducers
 from coexist.errors import ConfigError
 from coexist.options import Options, parse_named
 from coexist.process import held
+from coexist.stations.jobs import Job, name_of
+from coexist.stations.local import LocalStation
+from coexist.stations.station import Lifespan, Station
 
 _keys = itertools.count()
 _open: weakref.WeakSet["Worker"] = weakref.WeakSet()
@@ -57,24 +59,20 @@ class Worker(Executor):
         self._calls = Calls(self._runner)
         self._closed = False
         _open.add(self)
-        self._runner.sharers = functools.partial(_of_a_kind, weakref.ref(self._runner))
-        weakref.finalize(self, _close_in_background, self._runner).atexit = False
-        if self._runner.frameworks:
-            self._runner.start()
+        self._runner.station.sharers = functools.partial(_of_a_kind, weakref.ref(self._runner))
+        weakref.finalize(self, _abandon, self._runner).atexit = False
+        if (station := self._runner.station).frameworks:
+            station.start(station.read_settings(()))
 
     @property
     def pid(self) -> int:
         """The id of the process that runs the calls. Reading it starts that process if need be."""
-        process = self._runner.process
-        if process is not None and process.pid is not None and not process.has_died():
-            return process.pid
+        station = self._runner.station
+        if (pid := station.pid) is not None:
+            return pid
         with self._calls.turn:
             self._check_open()
-            try:
-                return self._runner.start().wait_until_started()
-            except Exception:
-                self._runner.end_process()
-                raise
+            return station.wait_for_pid(station.read_settings(()))
 
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `fn(*args, **kwargs)` in the worker, after the calls already made, and return its result."""
@@ -113,9 +111,9 @@ class Worker(Executor):
         raise TypeError("a Worker serves only the process that made it")
 
     def __repr__(self) -> str:
-        process = self._runner.process
-        state = "shut down" if self._closed else f"pid {process.pid}" if process and process.pid else "not started"
-        return f"<coexist.Worker {' and '.join(self._runner.frameworks) or 'undecided'}, {state}>"
+        station = self._runner.station
+        state = "shut down" if self._closed else f"pid {pid}" if (pid := station.pid) else "not started"
+        return f"<coexist.Worker {' and '.join(station.frameworks) or 'undecided'}, {state}>"
 
     def _apply(self, what: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._check_open()
@@ -134,7 +132,7 @@ class Worker(Executor):
 
     def _call(self, job: Job) -> Any:
         calls = self._calls
-        if self._runner.running:
+        if self._runner.station.running:
             calls.refuse_to_reenter()
         # Going through the queue's thread costs more than the call itself, so do it only to keep the order.
         if calls.pending and not calls.in_callback:
@@ -167,7 +165,7 @@ class Worker(Executor):
     def _plain(self, fn: Any) -> Any:
         function, options = split_options(fn)
         if function is not fn:
-            ours = vars(self._runner.options) | {"framework": self._runner.frameworks}
+            ours = vars(self._runner.station.options) | {"framework": self._runner.station.frameworks}
             for name, value in options.given().items():
                 if value != ours[name]:
                     raise ConfigError(
@@ -185,8 +183,12 @@ class Worker(Executor):
 
 def _of_a_kind(runner: Callable[[], Any]) -> int:
     """Several workers for one framework are a pool. Counting only the busy ones would let timing change floats."""
-    others = (each for each in list(_open) if not each._closed or each._runner.running or each._calls.pending)
-    return sum(each._runner.frameworks == runner().frameworks and each._owner_pid == os.getpid() for each in others)
+    stations: list[Station] = [
+        each._runner.station
+        for each in list(_open)
+        if each._owner_pid == os.getpid() and (not each._closed or each._runner.station.running or each._calls.pending)
+    ]
+    return sum(isinstance(each, LocalStation) and each.frameworks == runner().station.frameworks for each in stations)
 
 
 def _is_ctrl_c(error: BaseException | None) -> bool:
@@ -195,8 +197,5 @@ def _is_ctrl_c(error: BaseException | None) -> bool:
     return cancelled or isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt)
 
 
-def _close_in_background(runner: Runner) -> None:
-    if runner.process is not None and not runner.process.ended:
-        finalisers.run_aside(runner.close)
-    elif runner.booking is not None:
-        runner.booking.release()
+def _abandon(runner: Runner) -> None:
+    runner.station.abandon()

@@ -1,7 +1,7 @@
 """What the planner decides, and how it prints."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from coexist import registry
 from coexist.broker.devices import Gpu
@@ -73,3 +73,13 @@ class Plan:
         has_slabs = any(placement.slabs for placement in self.placements)
         table = format_table([row if has_slabs else (*row[:4], *row[5:]) for row in rows])
         return "\n".join([f"mode: {self.mode}", table, *(f"- {reason}" for reason in self.reasons)])
+
+
+def combine(plans: Sequence[Plan]) -> Plan:
+    """Those of several machines, as one."""
+    return Plan(
+        "partition" if all(plan.mode == "partition" for plan in plans) else "isolate",
+        tuple(placement for plan in plans for placement in plan.placements),
+        tuple(dict.fromkeys(reason for plan in plans for reason in plan.reasons)),
+        tuple(warning for plan in plans for warning in plan.warnings),
+    )

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -19,13 +19,14 @@ _MOST_OBJECTS = 20_000
 _ANNOTATIONS = ("__annotations__", "__annotate_func__", "__annotations_cache__", "__dataclass_fields__")
 
 
-def used_by(*roots: Any, every_method_of: Any = None) -> tuple[str, ...]:
+def used_by(*roots: Any, is_available: Callable[[str], bool], every_method_of: Any = None) -> tuple[str, ...]:
     """The frameworks that running `roots` would use, the most direct first.
 
     A method counts only if some code names it, so that two frameworks can share a class. A tensor
-    decides only where no code does, since it would otherwise arrive converted.
+    decides only where no code does, since it would otherwise arrive converted. An import statement
+    counts only if its framework `is_available`, since it may be a mere attempt.
     """
-    search = _Use()
+    search = _Use(is_available)
     search.visit(roots)
     if isinstance(every_method_of, type):
         search.open(every_method_of, everything=True)
@@ -35,7 +36,7 @@ def used_by(*roots: Any, every_method_of: Any = None) -> tuple[str, ...]:
 
 def reaches(cls: type, *roots: Any) -> bool:
     """Whether running `roots` may use an instance of `cls`."""
-    search = _Use()
+    search = _Use(lambda _: False)
     search.visit(roots)
     search.run()
     return any(type(value) is cls for value in search.seen.values())
@@ -109,8 +110,9 @@ class _Search:
 
 
 class _Use(_Search):
-    def __init__(self) -> None:
+    def __init__(self, is_available: Callable[[str], bool]) -> None:
         super().__init__()
+        self._is_available = is_available
         self._names: set[str] = set()
         self._unnamed: dict[str, list[Any]] = {}
 
@@ -165,9 +167,7 @@ class _Use(_Search):
             if module := origins.loaded(name):
                 yield module
             elif origins.is_library(name) or not origins.loaded(name.partition(".")[0]):
-                for framework in origins.frameworks_of(name):
-                    if registry.is_installed(registry.adapter_for(framework).modules[0]):
-                        self.found[framework] = None
+                self.found.update(dict.fromkeys(filter(self._is_available, origins.frameworks_of(name))))
 
 
 class _Load(_Search):

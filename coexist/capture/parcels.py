@@ -1,6 +1,7 @@
 """Packs and opens parcels, and says what could not travel and where it is."""
 
 import functools
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType
@@ -76,9 +77,10 @@ def refuse(error: BaseException, what: str) -> NoReturn:
         raise TransferError(f"Cannot receive {what}: {error}") from None
     if isinstance(error, Error):
         raise error
-    raise TransferError(
-        f"Cannot rebuild {what}: {type(error).__name__}: {error}\nSend plain data, and build the object from it."
-    ) from error
+    advice = "Send plain data, and build the object from it."
+    if isinstance(error, ModuleNotFoundError):
+        advice = f"Install that for {sys.executable}, or send plain data."
+    raise TransferError(f"Cannot rebuild {what}: {type(error).__name__}: {error}\n{advice}") from error
 
 
 def _last(*values: Any) -> Any:

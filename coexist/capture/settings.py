@@ -11,7 +11,7 @@ from typing import Any
 
 from coexist import registry
 from coexist.adapter import Adapter
-from coexist.capture import interpreter
+from coexist.capture import interpreter, sources
 from coexist.errors import ConfigError
 
 #: Settings by group: `environment`, `python`, `logging`, and one for each adapter.
@@ -20,12 +20,14 @@ Seeds = dict[str, int]
 
 #: The group with a worker's part of the cores, and the adapters' setting that it stands in for.
 SHARE, THREADS = "share", "threads"
+#: The group with the user's own modules, for a worker on another machine.
+SOURCES = "sources"
 _BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def read(env: Mapping[str, str | None], path: list[str], frameworks: tuple[str, ...] | None) -> Settings:
     """The settings for a worker with these changes to the environment: of all frameworks, or of those given."""
-    found = interpreter.read([*filter(None, (env.get("PYTHONPATH") or "").split(os.pathsep)), *path])
+    found = interpreter.read(path)
     extra: dict[str, str] = {}
     for adapter in registry.adapters().values():
         if adapter.imported():
@@ -112,6 +114,8 @@ class Receiver:
     def apply(self, changed: Settings) -> None:
         interpreter.apply_environment(changed.pop("environment", {}))
         interpreter.apply_python(changed.pop("python", {}))
+        if modules := changed.pop(SOURCES, {}):
+            sources.serve(modules)
         if share := changed.pop(SHARE, {}):
             self._cores = share["cores"]
             if os.environ.keys().isdisjoint(_BLAS_VARIABLES):

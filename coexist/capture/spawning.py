@@ -11,6 +11,7 @@ import sys
 from types import FunctionType, ModuleType
 from typing import Any
 
+from coexist import registry
 from coexist.capture import origins, parcels
 from coexist.errors import TransferError
 from coexist.transport.link import Parcel
@@ -18,7 +19,7 @@ from coexist.transport.pool import Pool
 from coexist.transport.values import Call, Destination
 
 # It runs before the child has its `sys.path`.
-_LOAD = f"import sys; sys.path[:] = path; import {__name__} as here; here.load(data)"
+_LOAD = f"import sys; sys.path[:] = path; exec(bootstrap); import {__name__} as here; here.load(data)"
 
 
 def make_way_for_main() -> None:
@@ -30,7 +31,8 @@ def send_definitions_along() -> None:
     usual = multiprocessing.spawn.get_preparation_data
 
     def preparation_data(name: str) -> dict[str, Any]:
-        return {**usual(name), "coexist": Call(exec, _LOAD, {"path": sys.path, "data": _definitions()})}
+        given = {"path": sys.path, "bootstrap": registry.bootstrap(), "data": _definitions()}
+        return {**usual(name), "coexist": Call(exec, _LOAD, given)}
 
     multiprocessing.spawn.get_preparation_data = preparation_data
 

@@ -35,6 +35,11 @@ class Channel:
     """
 
     __module__ = "coexist"
+    _ON_RAY = (
+        "On Ray, a Channel joins only functions of one `launch` that are on one node, and not the caller. "
+        "`pipeline` has no such limit."
+    )
+    _node: object = None
 
     def __init__(self, capacity: int = 2) -> None:
         require_linux()
@@ -97,6 +102,19 @@ class Channel:
 
     # The rest is for coexist's own use.
 
+    @classmethod
+    def _twin(cls, token: bytes, capacity: int) -> Self:
+        """Stands on this machine for a channel that was made on another."""
+        twin = cls.__new__(cls)
+        twin._set_up(token, capacity, made_here=True)
+        return twin
+
+    def _move_to(self, node: object) -> None:
+        """From now on only its twin on that node is in use."""
+        if self._holds or self._node not in (None, node):
+            raise TransferError(f"This Channel is already in use on another machine. {self._ON_RAY}")
+        self._node = node
+
     def _set_up(self, token: bytes, capacity: int, made_here: bool) -> None:
         self.capacity, self._token, self._made_here = capacity, token, made_here
         self._holds: list[Hold] = []
@@ -139,6 +157,8 @@ class Channel:
         if own and not self._is_entangled:
             return own
         if self._made_here and not self._holds:
+            if self._node is not None:
+                raise TransferError(f"This Channel has gone to another machine. {self._ON_RAY}")
             with _lock:
                 if not self._holds:
                     self._holds.append(Hold(keeper.start(), Terms("the caller", self.capacity, in_caller=True)))
@@ -149,6 +169,8 @@ class Channel:
         return max(self._holds, key=lambda hold: (role in hold.ends, hold is own, not hold.ends))
 
     def _close(self, error: BaseException | None) -> None:
+        if self._node is not None:  # It closes there, when its functions return.
+            return
         hold = self._hold()
         name = hold.terms.name
         ending = Ending("left", f"{name} has closed it") if error is None else ending_of(name, error)

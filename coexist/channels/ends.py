@@ -92,6 +92,7 @@ class Writer(End):
         self._pool, self._definitions = Pool(), items.Definitions()
 
     def put(self, item: Any, timeout: float | None) -> None:
+        """A parcel is taken for an item that another process has packed."""
         self._in_turn(timeout, self._put, item)
 
     def _put(self, deadline: float, item: Any) -> None:
@@ -100,7 +101,7 @@ class Writer(End):
             raise ending.error_for(WRITER)
         if not self._wait_until(self._has_room, deadline):
             raise TimeoutError
-        parcel = flat.pack(item, self._pool, True) or self._pickle(item, deadline)
+        parcel = item if type(item) is Parcel else flat.pack(item, self._pool, True) or self._pickle(item, deadline)
         if parcel.attachments:
             self._count(parcel)
         self.host_bytes += self._link.send(None, [parcel])
@@ -157,7 +158,13 @@ class Reader(End):
     def get(self, timeout: float | None) -> Any:
         return self._in_turn(timeout, self._get)
 
+    def get_packed(self) -> Parcel:
+        return self._in_turn(None, self._get_packed)
+
     def _get(self, deadline: float) -> Any:
+        return items.unpack(self._get_packed(deadline), self._frameworks, self._in_caller)
+
+    def _get_packed(self, deadline: float) -> Parcel:
         try:
             parcel = self._next_parcel(deadline)
         except Exception as error:
@@ -166,7 +173,7 @@ class Reader(End):
             raise
         if parcel is None:
             raise TimeoutError
-        return items.unpack(parcel, self._frameworks, self._in_caller)
+        return parcel
 
     def _next_parcel(self, deadline: float) -> Parcel | None:
         while self._wait_until(self._mailbox.has_message, deadline):

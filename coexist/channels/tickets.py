@@ -26,8 +26,8 @@ class Stub(NamedTuple):
 
 class Ticket(NamedTuple):
     stub: Stub
-    #: Closing it unused counts as the function's death.
-    wire: Wire
+    #: Closing it unused counts as the function's death. None if the channel is on another machine.
+    wire: Wire | None
 
 
 # In the caller

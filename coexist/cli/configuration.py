@@ -17,6 +17,7 @@ from coexist.text import printable
 
 _SETTINGS = {
     "mode": "isolate, partition or auto.",
+    "engine": "local, or ray to run on a Ray cluster.",
     "reserve": "Kept out of every budget, on each GPU.",
     "context": "Reserved for each process, on top of its budget.",
     "slabs": "The most that a process takes to hand GPU tensors on.",

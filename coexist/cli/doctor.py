@@ -12,11 +12,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from coexist import config, ledger, registry
+from coexist.adapter import NEWEST_CUDA
 from coexist.api.runner import Runner
 from coexist.broker import devices, nvml
 from coexist.config import Config
 from coexist.errors import BudgetError, ConfigError
-from coexist.options import Options
+from coexist.options import LOCAL, Options
 from coexist.process import interpreters
 
 _PROBE_SECONDS = 120
@@ -50,7 +51,7 @@ def examine() -> dict[str, Any]:
         problems += _problems_of(found, versions.get("cuda"), bool(survey.gpus))
     for python in dict.fromkeys([sys.executable, *(found["python"] for found in frameworks)]):
         with contextlib.suppress(ConfigError):  # Its framework's row has said so.
-            problems += _clashes(python)
+            problems += _clashes(config.find_interpreter(python, "`python`"))
     notes = [*(survey.notes if survey.gpus else ())]
     notes += [
         f"{gpu} is in exclusive-process mode, so a launch shares one process, "
@@ -71,6 +72,13 @@ def examine() -> dict[str, Any]:
     }
 
 
+def examine_environment(name: str, python: str, settings: Config) -> tuple[dict[str, Any], list[Problem]]:
+    """One framework's row, and its problems, for an interpreter that is not yet in the config file."""
+    found = _try(name, python, settings)
+    problems = _problems_of(found, nvml.versions().get("cuda"), bool(devices.survey().gpus))
+    return found, problems if found["error"] else problems + _clashes(python)
+
+
 def probe(name: str) -> dict[str, Any]:
     """In a worker."""
     adapter = registry.adapter_for(name)
@@ -86,24 +94,20 @@ def probe(name: str) -> dict[str, Any]:
 def _frameworks(settings: Config) -> Iterator[dict[str, Any]]:
     for name, adapter in registry.adapters().items():
         python = settings.tables.get(name, Options()).python
-        if adapter.backend() != name or not (python or registry.is_installed(adapter.modules[0])):
-            continue
-        found = {"name": name, "python": python or sys.executable, "version": None, "cuda": None, "reaches_gpu": None}
-        quiet = io.StringIO()
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stdout(quiet),
-            contextlib.redirect_stderr(quiet),
-        ):
-            try:
-                # With no table: a budget there may not fit now, and that is no fault of the framework's.
-                options = Options(
-                    (name,), python=python, env=settings.tables.get(name, Options()).env, timeout=_PROBE_SECONDS
-                )
-                found |= _run_probe(name, options, settings) | {"error": None}
-            except Exception as error:
-                found |= {"error": f"{type(error).__name__}: {error}"}
-        yield found
+        if adapter.backend() == name and (python or registry.is_installed(adapter.modules[0])):
+            yield _try(name, python, settings)
+
+
+def _try(name: str, python: str | None, settings: Config) -> dict[str, Any]:
+    found = {"name": name, "python": python or sys.executable, "version": None, "cuda": None, "reaches_gpu": None}
+    # With no table: a budget there may not fit now, and that is no fault of the framework's.
+    env = settings.tables.get(name, Options()).env
+    options, quiet = Options((name,), python=python, env=env, timeout=_PROBE_SECONDS, engine=LOCAL), io.StringIO()
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
+        try:
+            return found | _run_probe(name, options, settings) | {"error": None}
+        except Exception as error:
+            return found | {"error": f"{type(error).__name__}: {error}"}
 
 
 def _run_probe(name: str, options: Options, settings: Config) -> dict[str, Any]:
@@ -119,6 +123,8 @@ def _run_probe(name: str, options: Options, settings: Config) -> dict[str, Any]:
 def _problems_of(found: dict[str, Any], drivers_cuda: str | None, has_gpu: bool) -> list[Problem]:
     name, cuda = found["name"], found["cuda"]
     install = f"Install its CUDA build: {registry.adapter_for(name).install_hint}."
+    if found["python"] == sys.executable and registry.adapter_for(name).requirements(NEWEST_CUDA):
+        install += f" Or give it an environment of its own: coexist env add {name}"
     if found["error"]:
         lines = found["error"].strip().splitlines()
         return [
@@ -154,7 +160,7 @@ def _clashes(python: str) -> list[Problem]:
         _problem(
             f"In the environment of {python}, these have overwritten each other's libraries: {'; '.join(pairs)}. "
             "That is what `tensorflow[and-cuda]`, for CUDA 12, and PyPI's torch, for CUDA 13, do to each other.",
-            "Give TensorFlow an environment of its own, and name it as `python` under [tensorflow] in the config file. "
+            "Give TensorFlow an environment of its own, with `coexist env add tensorflow`. "
             "Here, uninstall both of each pair, and install the other framework again.",
         )
     ]

@@ -15,7 +15,8 @@ from rich.console import Console
 from rich.live import Live
 
 import coexist
-from coexist.cli import configuration, doctor, run, views
+from coexist.adapter import NEWEST_CUDA
+from coexist.cli import configuration, doctor, environments, run, views
 from coexist.text import printable
 
 app = typer.Typer(
@@ -27,6 +28,8 @@ app = typer.Typer(
 )
 config_app = typer.Typer(help="Write or show the config file.", no_args_is_help=True)
 app.add_typer(config_app, name="config")
+env_app = typer.Typer(help="Give a framework an environment of its own.", no_args_is_help=True)
+app.add_typer(env_app, name="env")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
@@ -127,6 +130,32 @@ def _config_show(as_json: AsJson = False) -> None:
         print(json.dumps(values))
     else:
         print(views.config(values))
+
+
+@env_app.command("add")
+def _env_add(
+    framework: Annotated[str, typer.Argument(help="As in tensorflow, torch, cupy or jax.")],
+    packages: Annotated[
+        list[str] | None, typer.Argument(help="More for pip to install, as in pandas or torch==2.14.1.")
+    ] = None,
+    path: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Where to build it. By default, in your data folder.")
+    ] = None,
+    cuda: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=environments.OLDEST_CUDA,
+            max=NEWEST_CUDA,
+            help="CUDA's major version. By default, the driver's.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Build an environment with the framework's GPU build, check it, and record it in your config file."""
+    with _failing_with(1):
+        report = environments.add(framework, packages or [], path, cuda)
+    print(json.dumps(report) if as_json else environments.describe(report))
 
 
 def _every_second(goes_on: bool) -> Iterator[None]:

@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 
 from coexist import config, registry
 from coexist.adapter import Grant
-from coexist.api import allowances
 from coexist.broker import bookings, devices, requests, watchdog
 from coexist.broker.bookings import Booking
 from coexist.broker.rooms import usage
@@ -25,6 +24,7 @@ from coexist.options import Options
 from coexist.process import descendants
 from coexist.process.templates import RUN_VARIABLE
 from coexist.sizes import MiB, format_size
+from coexist.stations import allowances
 from coexist.text import printable
 
 STOPPED_FOR_MEMORY = 137
@@ -83,6 +83,7 @@ def _variables(booking: Booking, settings: Config) -> dict[str, str]:
         return {}
     grants: dict[str, Grant | None] = dict.fromkeys(registry.adapters()) | allowance.grants
     orders = {
+        "bootstrap": registry.bootstrap(),
         "modules": [adapter.modules[0] for adapter in registry.adapters().values()],
         "grants": {name: grant and dataclasses.astuple(grant) for name, grant in grants.items()},
         "variables": allowance.variables

@@ -79,7 +79,7 @@ class Relay:
                         self.notes.remember(data)
                     texts.append((_NAMES[index], self._decoders[index].decode(data)))
         for name, text in texts:
-            self.context.copy().run(_write, name, text)
+            self.context.copy().run(write, name, text)
         with _lock:
             self._is_writing, self._passes = False, self._passes + 1
             _passed.notify_all()
@@ -121,7 +121,7 @@ def _flushed_identity(stream: Any, fd: int) -> object:
         return None
 
 
-def _write(name: str, text: str) -> None:
+def write(name: str, text: str) -> None:
     stream = getattr(sys, name)
     with contextlib.suppress(Exception):  # A closed or broken stream must not stop the worker.
         try:

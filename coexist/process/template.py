@@ -39,12 +39,11 @@ class Recipe(NamedTuple):
 
 
 def command(python: str | None, function: str, fds: Sequence[int]) -> list[str]:
-    """Runs a function of this module in a new interpreter that finds modules where this one does."""
+    """Runs a function of this module in a new interpreter, which need not have coexist installed."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    program = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import {function}; {function}(*{list(fds)})"
-    path = interpreters.module_path(python)
-    return [python or sys.executable, *flags, "-c", program, *path, *([] if python else [home])]
+    steps = ["import sys", "sys.path[:] = sys.argv[1:]", registry.bootstrap(), f"from {__name__} import {function}"]
+    program = "; ".join([*steps, f"{function}(*{list(fds)})"])
+    return [python or sys.executable, *flags, "-c", program, *interpreters.module_path(python)]
 
 
 def serve(control_fd: int, lifeline_fd: int, *notes_fds: int) -> NoReturn:

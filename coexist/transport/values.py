@@ -12,7 +12,7 @@ import numpy as np
 from coexist import driver, registry
 from coexist.adapter import Adapter, Array, keep_off_gpu
 from coexist.errors import TransferError
-from coexist.transport import arrays
+from coexist.transport import arrays, numpy_versions
 from coexist.transport.link import Attachment, Parcel
 from coexist.transport.pool import Pool
 
@@ -102,7 +102,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return bool, ()
         if owner := registry.owner_of(cls):
             return self._reduce_owned(value, owner)
-        return super().reducer_override(value)
+        return numpy_versions.reduce(value) or super().reducer_override(value)
 
     def _reduce_array(self, array: Array) -> Any:
         if array.dtype.hasobject or not array.dtype.itemsize:

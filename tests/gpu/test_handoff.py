@@ -56,6 +56,14 @@ def test_every_pair_hands_over_with_one_copy_on_the_gpu(gpu, writer, reader):
         assert gpu.trace.read_text().count(f"{arrived[0][0]} cuMemImportFromShareableHandle") == 1
 
 
+def test_a_tensor_stays_on_the_gpu_between_two_environments(simgpu, apart):
+    simgpu()
+    wheels = {"LD_LIBRARY_PATH": os.environ["LD_LIBRARY_PATH"]}  # The simulated GPU borrows from this environment's.
+    source = making("tensorflow", [values(1)], python=apart["tensorflow"], env=wheels, memory="1GiB")
+    results = coexist.pipeline(source, reading("torch", python=apart["torch"], memory="1GiB"))
+    assert list(results) == [("torch", True, values(1).tolist())] and results.stats()[0].gpu_bytes == SIZE
+
+
 def test_every_dtype_and_shape_arrives_exactly(gpu, framework):
     gpu.needs("torch")
     dtypes = ["?", "i1", "i4", "i8", "u1", "f2", "f4", "f8", "c8", ml_dtypes.bfloat16]

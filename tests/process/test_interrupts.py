@@ -103,10 +103,10 @@ def test_an_interrupt_that_comes_too_late_hits_no_other_call():
     with coexist.Worker("numpy") as worker:
         pid = worker.pid
         for n in range(150):
-            worker._runner.request = dataclasses.replace(worker._runner.request, timeout=0.002)
+            worker._runner.station.request = dataclasses.replace(worker._runner.station.request, timeout=0.002)
             with contextlib.suppress(TimeoutError):
                 assert worker.call(race, n * 2e-5) == n * 2e-5
-            worker._runner.request = dataclasses.replace(worker._runner.request, timeout=None)
+            worker._runner.station.request = dataclasses.replace(worker._runner.station.request, timeout=None)
             assert worker.call(race, 0.002) == 0.002
         assert worker.pid == pid
 

@@ -20,10 +20,12 @@ class FirstFramework:
             return None
         sys.meta_path.remove(self)
         try:
+            if importlib.util.find_spec("coexist") is None:
+                exec(self._orders["bootstrap"])
             from coexist.cli.inside import take_up
         except Exception:
             print(
-                f"coexist: {sys.executable} cannot import coexist, so {name} is watched but not capped.",
+                f"coexist: {sys.executable} cannot run coexist, so {name} is watched but not capped.",
                 file=sys.stderr,
             )
         else:

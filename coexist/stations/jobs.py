@@ -10,8 +10,8 @@ from coexist.capture.pickler import Reducers
 from coexist.capture.repeats import Repeats
 from coexist.channels import tickets
 from coexist.channels.channel import Channel
-from coexist.process.handle import Watch
 from coexist.process.messages import Lane
+from coexist.stations.meters import Timer
 from coexist.transport.link import Constant, Parcel
 from coexist.transport.pool import Pool
 from coexist.transport.values import Destination
@@ -30,7 +30,7 @@ class Job(NamedTuple):
     keeps: bool = False
     lanes: tuple[Lane, ...] = ()
     #: In place of the timeout.
-    watch: Watch | None = None
+    timers: tuple[Timer, ...] = ()
     #: Kept alive, or their objects could be dropped while the call is still queued.
     proxies: list[Any] | None = None
 
@@ -40,7 +40,8 @@ class Job(NamedTuple):
         if self.proxies:
             self.proxies.clear()
         for ticket in self.tickets:
-            ticket.wire.close()
+            if ticket.wire:
+                ticket.wire.close()
 
 
 class Invocation(NamedTuple):

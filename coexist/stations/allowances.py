@@ -1,4 +1,4 @@
-"""Turns a booking into what its worker is told, and a worker's lack of memory into an error."""
+"""Turns a booking into what its worker is told, and a worker's lack of memory into words."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,6 @@ from coexist.broker.devices import Gpu
 from coexist.broker.packer import GRANULE, cap_of
 from coexist.broker.requests import UNDECIDED
 from coexist.config import Config
-from coexist.errors import OutOfMemory
 from coexist.options import Options
 from coexist.process.messages import Allowance
 from coexist.sizes import Budget, format_size
@@ -46,7 +45,7 @@ def allowance_of(booking: Booking, config: Config) -> Allowance | None:
     return Allowance(booking.variables, tuple(gpu.uuid for gpu in placement.gpus), grants, required, adjustable)
 
 
-def out_of_memory(what: str, framework: str, booking: Booking, grant: Grant, config: Config) -> OutOfMemory:
+def describe_shortage(what: str, framework: str, booking: Booking, grant: Grant, config: Config) -> str:
     request = booking.placement.request
     caps = " / ".join(map(format_size, grant.caps or ()))
     from_file = framework in config.tables and config.tables[framework].memory
@@ -56,4 +55,4 @@ def out_of_memory(what: str, framework: str, booking: Booking, grant: Grant, con
     else:
         limit = f"It has no budget, and may use the {caps} that nobody has reserved." if caps else "It has no budget."
         advice = "Reserve enough with `memory`, choose another `device`, or use smaller batches."
-    return OutOfMemory(f"{framework} ran out of GPU memory in {what}. {limit} {booking.describe_others()} {advice}")
+    return f"{framework} ran out of GPU memory in {what}. {limit} {booking.describe_others()} {advice}"

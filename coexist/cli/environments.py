@@ -1,0 +1,114 @@
+"""`coexist env add`: builds an environment for one framework, checks it, and records it in the user's config file."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from coexist import config, config_edit, registry
+from coexist.adapter import NEWEST_CUDA
+from coexist.broker import nvml
+from coexist.cli import doctor
+from coexist.errors import ConfigError
+from coexist.text import printable
+
+OLDEST_CUDA = 12
+# The worker's side of coexist needs these, which are compiled and so cannot be brought along.
+_ALWAYS = ("numpy>=1.26", "ml_dtypes>=0.5")
+
+
+def add(name: str, packages: Sequence[str], path: Path | None, cuda: int | None) -> dict[str, Any]:
+    """Unless all goes well, the config file is left as it is."""
+    framework, settings = registry.resolve(name), config.load()
+    wanted = [*registry.adapter_for(framework).requirements(cuda or _drivers_cuda()), *packages]
+    if not wanted:
+        raise ConfigError(f"coexist does not know which packages make {framework}. Name them after it.")
+    if not os.path.isabs(file := config.user_file()):
+        raise ConfigError("You have no home folder, and so no config file. Set HOME or XDG_CONFIG_HOME.")
+    folder = os.path.abspath(os.path.expanduser(path or _default_folder(framework)))
+    python = _build(folder, wanted)
+
+    _say(3, f"Starting {framework} there")
+    found, problems = doctor.examine_environment(framework, python, settings)
+    if problems:
+        lines = [f"{each['problem']} {each['fix']}" for each in problems]
+        raise ConfigError("\n".join([f"{folder} is kept, but not recorded. Mend it, and run this again.", *lines]))
+
+    _say(4, f"Recording it in {file}")
+    config_edit.set_text(file, framework, "python", python)
+    now = config.load()
+    overruled_by = None if now.tables[framework].python == python else now.sources[f"{framework}.python"]
+    return found | {"config": file, "overruled_by": overruled_by}
+
+
+def describe(report: dict[str, Any]) -> str:
+    reach = {True: "reaches the GPU", False: "finds no GPU on this host", None: "has not been tried on a GPU"}
+    name = " ".join(filter(None, [report["name"], report["version"]]))
+    lines = [f"{name} now runs from {report['python']}, and {reach[report['reaches_gpu']]}."]
+    if report["overruled_by"]:
+        lines.append(f"But here another setting wins: {report['overruled_by']}. Remove that one.")
+    return "\n".join(printable(line, 4096) for line in lines)
+
+
+def _drivers_cuda() -> int:
+    """With no driver, as on a cluster's login node, the newest."""
+    major = int((nvml.versions().get("cuda") or str(NEWEST_CUDA)).partition(".")[0])
+    if major < OLDEST_CUDA:
+        raise ConfigError(
+            f"The driver supports only CUDA {major}. Upgrade it, or pass --cuda {OLDEST_CUDA} regardless."
+        )
+    return min(major, NEWEST_CUDA)
+
+
+def _default_folder(framework: str) -> str:
+    version = f"{sys.version_info[0]}.{sys.version_info[1]}"
+    return os.path.join(platformdirs.user_data_dir("coexist"), "envs", f"{framework}-py{version}")
+
+
+def _build(folder: str, requirements: Sequence[str]) -> str:
+    """Returns its interpreter. One that is there already is added to."""
+    python = os.path.join(folder, "bin", "python")
+    with contextlib.ExitStack() as on_failure:
+        if os.path.exists(os.path.join(folder, "pyvenv.cfg")):
+            _say(1, f"Using the environment in {folder}")
+        else:
+            _say(1, f"Making an environment in {folder}")
+            _make_empty(folder)
+            on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
+            _run([sys.executable, "-I", "-m", "venv", folder], "Python could not make the environment")
+        _say(2, f"Installing {shlex.join(requirements)}")
+        # Isolated, or pip would count what PYTHONPATH holds as installed.
+        _run([python, "-I", "-m", "pip", "install", "--", *requirements, *_ALWAYS], "pip could not install that")
+        on_failure.pop_all()
+    return python
+
+
+def _make_empty(folder: str) -> None:
+    try:
+        os.makedirs(folder, exist_ok=True)
+        if os.listdir(folder):
+            raise ConfigError(f"{folder} has files in it, and is no virtual environment. Choose another --path.")
+    except OSError as error:
+        raise ConfigError(f"Cannot make {folder}: {error.strerror}. Choose another --path.") from None
+
+
+def _run(command: list[str], complaint: str) -> None:
+    try:
+        subprocess.run(command, stdout=2, check=True)  # Its progress must stay out of a report on stdout.
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot run {command[0]}: {error.strerror}. Delete that environment, and try again."
+        ) from None
+    except subprocess.CalledProcessError:
+        raise ConfigError(f"{complaint}, for the reason above. The config file is unchanged.") from None
+
+
+def _say(step: int, text: str) -> None:
+    print(f"[{step}/4] {printable(text, 4096)}", file=sys.stderr, flush=True)

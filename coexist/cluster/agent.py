@@ -1,0 +1,98 @@
+"""The Ray actor that stands in for a caller on a node. It books and starts workers as any program there would.
+
+    caller == Ray's calls and object store ==> agent --- sockets and shared memory ---> workers
+
+It opens no function and no value, so it needs no framework.
+"""
+
+import collections
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+
+from coexist import config
+from coexist.broker import bookings
+from coexist.broker.plans import Plan
+from coexist.broker.requests import Request
+from coexist.channels import tickets
+from coexist.channels.channel import Channel
+from coexist.channels.endings import Ending
+from coexist.channels.tickets import Stub, Ticket
+from coexist.cluster import desks
+from coexist.cluster.freight import Freight
+from coexist.cluster.gates import Gate
+from coexist.cluster.messages import FRONT, Report
+from coexist.options import Options
+from coexist.stations import meters
+from coexist.stations.jobs import run_setup
+from coexist.stations.local import LocalStation
+from coexist.stations.station import Lifespan
+
+
+class Agent:
+    def __init__(self, has_gpu: bool, stages: int, links: dict[bytes, int]) -> None:
+        """`links` has the capacity of each of a pipeline's own channels, by its token."""
+        if not has_gpu:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        desks.catch_output()
+        self._config = config.load()
+        self._desks: dict[int, desks.Desk] = {FRONT: desks.Desk()}
+        self._meters = meters.allocate(stages) if stages else None
+        self._channels = {token: Channel._twin(token, capacity) for token, capacity in links.items()}
+        self._gates = {token: Gate(channel) for token, channel in self._channels.items()}
+        self._tickets: dict[tuple[bytes, str], list[Ticket]] = collections.defaultdict(list)
+        self._bookings: list[bookings.Booking] = []
+
+    def node_id(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
+    def begin(self, desk: int, verb: str, *arguments: Any) -> Report:
+        errand = getattr(self if desk == FRONT else self._desks[desk], verb)
+        return self._desks[desk].begin(functools.partial(errand, *arguments))
+
+    def report(self, desk: int, stop: str) -> Report:
+        return self._desks[desk].report(stop)
+
+    def book(self, requests: Sequence[Request], mode: str | None) -> Plan:
+        front, mode = self._desks[FRONT], mode or self._config.mode
+        plan, self._bookings = bookings.book(requests, self._config, mode, lambda: not front.is_stopped)
+        return plan
+
+    def open_desk(
+        self,
+        desk: int,
+        request: Request,
+        frameworks: tuple[str, ...],
+        has_setup: bool,
+        lifespan: Lifespan,
+        rows: list[int],
+    ) -> None:
+        options = Options(setup=run_setup if has_setup else None)  # The real one comes packed.
+        station = LocalStation(request, frameworks, options, self._config, lifespan)
+        station.booking, station.meters, station.rows = self._bookings[desk], self._meters, rows
+        self._desks[desk] = desks.StationDesk(station, self._ticket_for)
+
+    def admit(self, stub: Stub) -> None:
+        """Every holder is known before any runs, or a channel would seem deserted."""
+        token, terms = stub.token, stub.terms
+        if token not in self._channels:
+            self._channels[token] = Channel._twin(token, terms.capacity)
+            self._channels[token]._hold().step_away(Ending("left", "on Ray the caller cannot take part"))
+        self._tickets[token, terms.name] += tickets.issue([self._channels[token]], terms.name, terms.frameworks, None)
+
+    def take(self, token: bytes) -> tuple[bool, Freight | None]:
+        """Two values to Ray, so that the caller can pass an item on without fetching it."""
+        item = self._gates[token].take()
+        return item is not None, item
+
+    def give(self, token: bytes, item: Freight) -> bool:
+        return self._gates[token].give(item)
+
+    def shut(self, token: bytes, role: int) -> None:
+        self._gates[token].shut(role)
+
+    def _ticket_for(self, stub: Stub) -> Ticket:
+        return self._tickets[stub.token, stub.terms.name].pop()._replace(stub=stub)

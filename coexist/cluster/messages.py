@@ -1,0 +1,62 @@
+"""What a caller and its agent on a node say to each other."""
+
+from typing import Any, NamedTuple
+
+from coexist.capture.settings import Seeds, Settings
+from coexist.channels.tickets import Stub
+from coexist.cluster.freight import Freight
+from coexist.process.messages import Lane
+from coexist.stations.meters import Timer
+
+#: The desk that books. The others are numbered as the plan's placements are.
+FRONT = -1
+#: Ways to stop an errand, the gentler first.
+INTERRUPT, KILL = "interrupt", "kill"
+
+
+class Shipment(NamedTuple):
+    """A job."""
+
+    what: str
+    freight: list[Freight]
+    stubs: list[Stub]
+    is_repeat: bool
+    keeps: bool
+    lanes: tuple[Lane, ...]
+    timers: tuple[Timer, ...]
+
+
+class Opening(NamedTuple):
+    """What each new process starts from."""
+
+    settings: Settings
+    seeds: Seeds | None
+    setup: Shipment
+
+
+class Order(NamedTuple):
+    job: Shipment
+    #: Only the groups that have changed since the last order.
+    settings: Settings
+    frameworks: tuple[str, ...]
+    released: list[int]
+    sharers: int
+    #: Only in the first.
+    opening: Opening | None
+
+
+class Report(NamedTuple):
+    """What has happened at a desk since its last report."""
+
+    #: Each with the name of its stream.
+    output: list[tuple[str, str]]
+    warnings: list[str]
+    pid: int | None
+    frameworks: tuple[str, ...]
+    seeds: Seeds | None
+    #: By row, with the node's `time.monotonic`.
+    meters: dict[int, bytes]
+    now: float
+    is_done: bool
+    value: Any
+    error: BaseException | None

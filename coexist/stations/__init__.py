@@ -1,0 +1,1 @@
+"""Runs calls that have been packed: the booking, the process, and its replacement."""

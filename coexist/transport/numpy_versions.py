@@ -1,0 +1,27 @@
+"""The few of NumPy's objects whose own pickles from version 2 do not load in version 1, which a worker may have."""
+
+from typing import Any
+
+import numpy as np
+
+
+def reduce(value: Any) -> Any:
+    """A reduction that loads in both, or None."""
+    if value is np.bool_:
+        return getattr, (np.dtype("?"), "type")
+    cls = type(value)
+    if not str(cls.__module__).startswith("numpy.random."):
+        return None
+    if cls is np.random.Generator:
+        return cls, (value.bit_generator,)
+    if cls is np.random.RandomState:
+        return cls, (value._bit_generator,), value.get_state(legacy=False)
+    if isinstance(value, np.random.BitGenerator) and type(value.seed_seq) in (np.random.SeedSequence, type(None)):
+        return _bit_generator, (cls, getattr(value.seed_seq, "state", None), value.state)
+    return None
+
+
+def _bit_generator(cls: Any, seed: dict[str, Any] | None, state: dict[str, Any]) -> Any:
+    made = cls(seed and np.random.SeedSequence(**seed))
+    made.state = state
+    return made

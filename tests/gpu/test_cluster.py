@@ -1,0 +1,93 @@
+"""The engine "ray" on two nodes, each with a simulated GPU of its own. See clusters.py for how these run."""
+
+import functools
+import itertools
+import os
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import coexist
+import gpu_work
+import support
+from clusters import Cluster, free_gpus
+
+on_ray = functools.partial(coexist.task, engine="ray")
+
+
+@pytest.fixture
+def cluster(simgpu):
+    simgpu()
+    with Cluster() as started:
+        started.add_node("a", gpus=1, SIMGPU_MIB="8192")
+        started.add_node("b", gpus=1, SIMGPU_MIB="4096")
+        yield started
+
+
+def node():
+    return os.environ["NODE"]
+
+
+def test_ray_counts_a_share_and_the_node_enforces_it(cluster):
+    # Only the larger card has room for this, and its own file says what a context costs there.
+    cluster.configure("a", 'context = "384MiB"\n[torch]\nmemory = "3584MiB"')
+    cluster.configure("b", '[torch]\nmemory = "3584MiB"')
+    with coexist.Worker("torch", engine="ray") as worker:
+        assert worker.call(node) == "a" and len(cluster.ledger("a")) == 1 and not cluster.ledger("b")
+        assert support.eventually(lambda: free_gpus() == 1.5), free_gpus()
+        worker.call(gpu_work.hold, "torch", 3500)
+        with pytest.raises(coexist.OutOfMemory, match="budget is 3,584 MiB"):
+            worker.call(gpu_work.hold, "torch", 200)
+        with pytest.raises(coexist.BudgetError, match=r"this program itself holds 0\.5"):
+            on_ray(node, framework="cupy", memory="5GiB")()
+    assert not cluster.ledger("a")
+
+    with pytest.raises(coexist.BudgetError, match=r"(?s)No node.*can never fit"):
+        on_ray(node, framework="cupy", memory="9GiB")()
+    with pytest.raises(coexist.BudgetError, match="no room for all"):
+        coexist.launch(*[on_ray(node, framework="cupy", memory="60%")] * 3)
+    assert len(set(coexist.launch(*[on_ray(node, framework="cupy", memory="50%")] * 2))) == 1
+    assert set(coexist.launch(*[on_ray(node, framework="cupy", memory="60%")] * 2)) == {"a", "b"}
+    assert on_ray(os.getenv, framework="numpy")("CUDA_VISIBLE_DEVICES") == ""
+
+    def source():
+        return (gpu_work.upload("cupy", np.full(100_000, n, "f4")) for n in range(3))
+
+    for share, on_gpu in (("40%", 1_200_000), ("60%", 0)):
+        stages = (on_ray(each, framework="cupy", memory=share) for each in (source, gpu_work.describe))
+        results = coexist.pipeline(*stages)
+        assert list(results) == [("cupy", True, [n] * 100_000) for n in range(3)]
+        assert results.stats()[0].gpu_bytes == on_gpu
+
+
+def test_a_busy_cluster_is_waited_for_and_a_lost_node_is_not_retried(cluster, tmp_path):
+    import ray
+
+    ray.init()
+    others = ray.util.placement_group([{"GPU": 1}] * 2)
+    assert others.wait(60)
+    os.environ["COEXIST_CONFIG"] = str(support.write(tmp_path / "caller.toml", "wait = 0"))
+    with pytest.raises(coexist.BudgetError, match="Ray has not had that free"):
+        on_ray(node, framework="cupy", memory="50%")()
+    del os.environ["COEXIST_CONFIG"]
+    threading.Timer(4, ray.util.remove_placement_group, [others]).start()
+
+    def note_and_sleep():
+        with open(tmp_path / "runs", "a") as runs:
+            print(node(), file=runs)
+        time.sleep(600)
+
+    cluster.configure("a", '[cupy]\npython = "/no/such/python"')
+    with coexist.Worker("cupy", memory="40%", engine="ray") as worker:
+        results = coexist.pipeline(itertools.count(), on_ray(abs, framework="cupy", memory="40%"))
+        call = worker.submit(note_and_sleep)
+        assert next(results) == 0 and support.eventually((tmp_path / "runs").exists, 120)
+        cluster.kill("b")
+        with pytest.raises(coexist.WorkerDied, match=r"note_and_sleep did not finish\. The Ray node .* was lost"):
+            call.result()
+        with pytest.raises(coexist.WorkerDied, match="was lost"):
+            list(results)
+        cluster.configure("a", "")
+        assert worker.call(node) == "a" and (tmp_path / "runs").read_text() == "b\n"
