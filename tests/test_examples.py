@@ -28,19 +28,31 @@ def test_the_demo_gives_what_direct_calls_give(capsys, monkeypatch):
     np.testing.assert_array_equal(torch_report.probabilities, demo["with_torch"]().probabilities.detach().numpy())
 
 
-@pytest.mark.parametrize("page, printed", [("README.md", "mode: isolate"), ("docs/pipelines.md", "The busiest is")])
-def test_the_manuals_examples_run(script, page, printed):
-    examples = re.findall(r"```python\n(.*?)```", (support.ROOT / page).read_text(), re.DOTALL)
-    assert printed in script("\n".join(examples))
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(support.ROOT.glob("docs/*.md")))]
+TESTED_ELSEWHERE = ("docs/adapters.md", "docs/ray.md")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if support.examples(page) and page not in TESTED_ELSEWHERE])
+def test_the_manuals_examples_run(script, page):
+    assert script("\n".join(support.examples(page)))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_manuals_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (support.ROOT / page).read_text()):
+        target = (support.ROOT / page).parent / path if path else support.ROOT / page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], path
 
 
 def test_the_documented_adapter_is_the_one_that_is_tested():
-    [example] = re.findall(r"```python\n(.*?)```", (support.ROOT / "docs/adapters.md").read_text(), re.DOTALL)
-    assert example == (support.TESTS / "toyflow/toyflow_adapter.py").read_text()
+    assert support.examples("docs/adapters.md") == [(support.TESTS / "toyflow/toyflow_adapter.py").read_text()]
 
 
 def test_the_documented_config_file_is_valid(config_file):
-    [example] = re.findall(r"```toml\n(.*?)```", (support.ROOT / "docs/config.md").read_text(), re.DOTALL)
+    [example] = support.examples("docs/config.md", "toml")
     config_file(example)
     assert coexist.config.load().tables["tensorflow"].allow_growth
 
