@@ -81,6 +81,12 @@ def test_run_caps_an_unchanged_scripts_framework_as_it_is_imported(gpu, framewor
     assert 384 <= int(command("run", "--memory", "512MiB", sys.executable, script).stdout) <= 512
 
 
+def test_run_caps_a_framework_in_an_environment_that_has_no_coexist(simgpu, apart):
+    simgpu()
+    source = "import gpu_work; print(gpu_work.fill('torch'))"
+    assert 384 <= int(command("run", "--memory", "512MiB", apart["torch"], "-c", source, cwd="/").stdout) <= 512
+
+
 def test_run_keeps_the_scripts_gpu_guests_and_own_sitecustomize(simgpu, tmp_path, monkeypatch):
     simgpu(4096, 4096)
     support.write(tmp_path / "sitecustomize.py", "print('their own')")
@@ -278,7 +284,7 @@ def test_doctor_probes_each_framework_and_finds_clashing_wheels(simgpu, tmp_path
 
     console = Console(record=True, width=200)
     console.print(views.doctor(report))
-    assert re.search(r"(?s)torch +2.14.1\+cu130 +13.0 +yes.*Problem: .*Fix: .*\[tensorflow\]", console.export_text())
+    assert re.search(r"(?s)torch +2.14.1\+cu130 +13.0 +yes.*Problem: .*Fix: .*env\s+add\s+tensorflow", console.export_text())
 
 
 def test_a_busy_exclusive_gpu_is_no_fault_of_a_framework(simgpu):
