@@ -63,7 +63,8 @@ def find_interpreter(python: str, source: str) -> str:
     inside = os.path.join(python, "bin", "python")
     if found := shutil.which(python) or (os.sep in python and shutil.which(inside)):
         return os.path.abspath(found)
-    raise ConfigError(f"{source}: there is no interpreter at {python!r}. Give the path of an environment's bin/python.")
+    advice = f"For that folder, write './{python}'." if shutil.which(inside) else "Give the path of an environment."
+    raise ConfigError(f"{source}: there is no interpreter at {python!r}. {advice}")
 
 
 def user_file() -> str:

@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from coexist import config, config_file, registry
@@ -19,6 +20,15 @@ _LINE = re.compile(r"[^\r\n]+")
 _QUOTES = "\"'\u201c\u201d\u2018\u2019"
 # Multi-line, basic, literal, and pasted from a word processor.
 _STRING = r'''"""[\s\S]*?"""|'{3}[\s\S]*?'{3}|"(?:\\.|[^"\\])*"|'[^']*'|''' + f"[{_QUOTES}][^\r\n]*?[{_QUOTES}]"
+
+
+def check_writable(path: str) -> None:
+    """For a caller that has long work to do first."""
+    place = Path(path).resolve()
+    folder = next(each for each in place.parents if each.exists())
+    for needed in [folder, place] if place.exists() else [folder]:
+        if not os.access(needed, os.W_OK) or not folder.is_dir():
+            raise ConfigError(f"{path} cannot be written, because {needed} cannot. Mend that, or set XDG_CONFIG_HOME.")
 
 
 def set_text(path: str, framework: str, key: str, value: str) -> None:

@@ -2,6 +2,7 @@ import gc
 import importlib
 import inspect
 import os
+import signal
 import sys
 import textwrap
 
@@ -18,6 +19,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """The machine's own GPUs and config file must not decide a result."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     os.environ.pop("COEXIST_CONFIG", None)
     os.environ["XDG_CONFIG_HOME"] = os.devnull
     coexist.config.SYSTEM_FILE = os.path.join(os.devnull, "coexist.toml")

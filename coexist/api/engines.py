@@ -9,7 +9,7 @@ from coexist.broker import bookings
 from coexist.broker.plans import Plan, combine
 from coexist.config import Config
 from coexist.errors import ConfigError
-from coexist.options import LOCAL, Options
+from coexist.options import LOCAL, RAY, Options
 from coexist.process import interpreters
 from coexist.stations.local import LocalStation, request_for
 from coexist.stations.sites import Here, Site
@@ -36,15 +36,18 @@ def settle(station: Station, used_by: Callable[..., tuple[str, ...]]) -> Station
     options, config = station.options, station.config
     is_local = isinstance(station, LocalStation)
 
+    is_sent_away = bool(options.python) or not is_local
+    elsewhere = {name for name, table in config.tables.items() if table.python or table.engine == RAY}
+
     def is_available(framework: str) -> bool:
         if is_local and options.python:
             return interpreters.has(station.request.python, framework)
-        table = config.tables.get(framework, Options())
-        return bool(table.python) or table.engine not in (None, LOCAL) or interpreters.has(None, framework)
+        return framework in elsewhere or interpreters.has(None, framework)
 
-    found = used_by(is_available=is_available)
-    if not found and (options.python or not is_local):  # It was sent there for a reason, so the import is meant.
-        found = used_by(is_available=lambda _: True)
+    # In this environment a worker can wait to see what it imports. Any other must be chosen beforehand.
+    found = used_by(is_available=is_available, reads_source=is_sent_away or bool(elsewhere))
+    if not found and is_sent_away:  # That was for a reason, so the import is meant.
+        found = used_by(is_available=lambda _: True, reads_source=True)
     if found and not station.is_booked:
         fitting = station_for(station.request.name, found, options, config, station.lifespan)
         station.request, fitting.sharers = fitting.request, station.sharers

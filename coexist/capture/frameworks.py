@@ -19,19 +19,23 @@ _MOST_OBJECTS = 20_000
 _ANNOTATIONS = ("__annotations__", "__annotate_func__", "__annotations_cache__", "__dataclass_fields__")
 
 
-def used_by(*roots: Any, is_available: Callable[[str], bool], every_method_of: Any = None) -> tuple[str, ...]:
+def used_by(
+    *roots: Any, is_available: Callable[[str], bool], reads_source: bool, every_method_of: Any = None
+) -> tuple[str, ...]:
     """The frameworks that running `roots` would use, the most direct first.
 
     A method counts only if some code names it, so that two frameworks can share a class. A tensor
     decides only where no code does, since it would otherwise arrive converted. An import statement
-    counts only if its framework `is_available`, since it may be a mere attempt.
+    counts only if its framework `is_available`, since it may be a mere attempt. With `reads_source`,
+    the user's modules that have not been imported count too, if nothing else does.
     """
     search = _Use(is_available)
     search.visit(roots)
     if isinstance(every_method_of, type):
         search.open(every_method_of, everything=True)
     search.run()
-    return tuple(search.found) or tuple(search.hinted)[:1]
+    hidden = origins.frameworks_behind(search.unimported) if reads_source and not search.found else []
+    return tuple(search.found) or tuple(filter(is_available, hidden)) or tuple(search.hinted)[:1]
 
 
 def reaches(cls: type, *roots: Any) -> bool:
@@ -113,6 +117,7 @@ class _Use(_Search):
     def __init__(self, is_available: Callable[[str], bool]) -> None:
         super().__init__()
         self._is_available = is_available
+        self.unimported: list[str] = []
         self._names: set[str] = set()
         self._unnamed: dict[str, list[Any]] = {}
 
@@ -166,7 +171,9 @@ class _Use(_Search):
         for name in reach.imported_modules(function):
             if module := origins.loaded(name):
                 yield module
-            elif origins.is_library(name) or not origins.loaded(name.partition(".")[0]):
+                continue
+            self.unimported.append(name)
+            if origins.is_library(name) or not origins.loaded(name.partition(".")[0]):
                 self.found.update(dict.fromkeys(filter(self._is_available, origins.frameworks_of(name))))
 
 

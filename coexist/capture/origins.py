@@ -1,19 +1,17 @@
 """Whose a module is, which frameworks importing it would load, and so whether a worker may import it."""
 
-import ast
 import functools
 import os
 import site
 import sys
 import sysconfig
-import tokenize
 import weakref
 from collections.abc import Iterator
-from importlib.util import resolve_name
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from coexist import registry
+from coexist.capture import imports
 
 #: Modules that stand, in a worker, for those of its caller.
 stand_ins: weakref.WeakSet[ModuleType] = weakref.WeakSet()
@@ -77,6 +75,19 @@ def frameworks_of(name: object) -> frozenset[str]:
     return _library_frameworks(package) if is_library(package) else _user_module(module).frameworks
 
 
+def frameworks_behind(unimported: list[str]) -> list[str]:
+    """Those that these modules would import, as far as the user's own source shows."""
+    found: dict[str, None] = {}
+    names = list(unimported)
+    for name in names:
+        if loaded(name) or name.partition(".")[0] in _named_packages():
+            found |= dict.fromkeys(sorted(frameworks_of(name)))
+        elif (spec := imports.find(name)) and spec.has_location and not is_installed_at(str(spec.origin)):
+            statements = dict.fromkeys([name.rpartition(".")[0], *imports.at_top_level(spec.origin, spec.parent)])
+            names += [each for each in statements if each and each not in names]
+    return list(found)
+
+
 @functools.cache
 def _named_packages() -> dict[str, str]:
     adapters = registry.adapters().values()
@@ -128,16 +139,9 @@ def _user_module(module: ModuleType) -> _UserModule:
 
 def _is_importable(module: ModuleType) -> bool:
     """Whether importing the name afresh would find this same file."""
-    parts = module.__name__.split(".")
-    spec, path = None, None
-    for depth in range(1, len(parts) + 1):
-        name = ".".join(parts[:depth])
-        finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
-        if spec is None:
-            return False
-        path = list(getattr(loaded(name), "__path__", None) or ())
-    found, file = spec and spec.origin, namespace(module).get("__file__")
+    if (spec := imports.find(module.__name__)) is None:
+        return False
+    found, file = spec.origin, namespace(module).get("__file__")
     return os.path.realpath(found) == os.path.realpath(file) if found and file else not found
 
 
@@ -152,33 +156,6 @@ def _imported_frameworks(module: ModuleType) -> frozenset[str]:
         if is_library(name):
             found |= frameworks_of(name)
         else:
-            names += [name.rpartition(".")[0], *_modules_held(imported), *_top_level_imports(imported)]
+            statements = imports.at_top_level(namespace(imported).get("__file__"), imported.__package__)
+            names += [name.rpartition(".")[0], *_modules_held(imported), *statements]
     return frozenset(found)
-
-
-def _top_level_imports(module: ModuleType) -> Iterator[str]:
-    try:
-        with tokenize.open(namespace(module).get("__file__") or "") as file:
-            nodes: list[ast.AST] = [ast.parse(file.read())]
-    except (OSError, SyntaxError, ValueError):
-        return
-    while nodes:
-        match nodes.pop():
-            case ast.Import(names=aliases):
-                yield from (alias.name for alias in aliases)
-            case ast.ImportFrom(module=source, names=aliases, level=level) if module.__package__ or not level:
-                try:
-                    source = resolve_name("." * level + (source or ""), module.__package__)
-                except ImportError:
-                    continue
-                yield from (source, *(f"{source}.{alias.name}" for alias in aliases))
-            case ast.If(test=test, orelse=otherwise) if _never_runs_on_import(test):
-                nodes += otherwise
-            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.expr():
-                pass
-            case node:
-                nodes += ast.iter_child_nodes(node)
-
-
-def _never_runs_on_import(test: ast.expr) -> bool:
-    return ast.unparse(test) in ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")

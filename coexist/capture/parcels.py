@@ -79,7 +79,13 @@ def refuse(error: BaseException, what: str) -> NoReturn:
         raise error
     advice = "Send plain data, and build the object from it."
     if isinstance(error, ModuleNotFoundError):
-        advice = f"Install that for {sys.executable}, or send plain data."
+        package = str(error.name).partition(".")[0]
+        remedy = (
+            f"Use one version of {package} on both sides"
+            if package in sys.modules
+            else f"Install that for {sys.executable}"
+        )
+        advice = f"{remedy}, or send plain data."
     raise TransferError(f"Cannot rebuild {what}: {type(error).__name__}: {error}\n{advice}") from error
 
 

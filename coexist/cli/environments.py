@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -17,22 +19,34 @@ from coexist.adapter import NEWEST_CUDA
 from coexist.broker import nvml
 from coexist.cli import doctor
 from coexist.errors import ConfigError
+from coexist.options import Options
+from coexist.process import interpreters
 from coexist.text import printable
 
 OLDEST_CUDA = 12
 # The worker's side of coexist needs these, which are compiled and so cannot be brought along.
-_ALWAYS = ("numpy>=1.26", "ml_dtypes>=0.5")
+_ALWAYS = (f"numpy>={interpreters.OLDEST_NUMPY}", "ml_dtypes")
+# A file that tells an environment that was built here from one of the user's own.
+_MARK = "built-by-coexist"
 
 
 def add(name: str, packages: Sequence[str], path: Path | None, cuda: int | None) -> dict[str, Any]:
     """Unless all goes well, the config file is left as it is."""
-    framework, settings = registry.resolve(name), config.load()
-    wanted = [*registry.adapter_for(framework).requirements(cuda or _drivers_cuda()), *packages]
+    framework, settings = registry.resolve(_project(name)), config.load()
+    build = registry.adapter_for(framework).requirements(cuda or _drivers_cuda())
+    wanted = [*build, *packages]
+    if version := name.removeprefix(_project(name)):  # As in cupy==14.2.0, whose project is cupy-cuda13x.
+        wanted.append(_project(build[0] if build else name) + version)
     if not wanted:
         raise ConfigError(f"coexist does not know which packages make {framework}. Name them after it.")
     if not os.path.isabs(file := config.user_file()):
         raise ConfigError("You have no home folder, and so no config file. Set HOME or XDG_CONFIG_HOME.")
-    folder = os.path.abspath(os.path.expanduser(path or _default_folder(framework)))
+    config_edit.check_writable(file)
+    before = settings.tables.get(framework, Options()).python
+    folder = os.path.abspath(os.path.expanduser(path or _default_folder(framework, before)))
+    for number in (signal.SIGTERM, signal.SIGHUP):  # So that pip is stopped, and a half-made folder removed.
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     python = _build(folder, wanted)
 
     _say(3, f"Starting {framework} there")
@@ -41,7 +55,7 @@ def add(name: str, packages: Sequence[str], path: Path | None, cuda: int | None)
         lines = [f"{each['problem']} {each['fix']}" for each in problems]
         raise ConfigError("\n".join([f"{folder} is kept, but not recorded. Mend it, and run this again.", *lines]))
 
-    _say(4, f"Recording it in {file}")
+    _say(4, f"Recording it in {file}" + (f", in place of {before}" if before not in (None, python) else ""))
     config_edit.set_text(file, framework, "python", python)
     now = config.load()
     overruled_by = None if now.tables[framework].python == python else now.sources[f"{framework}.python"]
@@ -57,6 +71,10 @@ def describe(report: dict[str, Any]) -> str:
     return "\n".join(printable(line, 4096) for line in lines)
 
 
+def _project(requirement: str) -> str:
+    return re.split(r"[=<>!~\[]", requirement)[0]
+
+
 def _drivers_cuda() -> int:
     """With no driver, as on a cluster's login node, the newest."""
     major = int((nvml.versions().get("cuda") or str(NEWEST_CUDA)).partition(".")[0])
@@ -67,7 +85,11 @@ def _drivers_cuda() -> int:
     return min(major, NEWEST_CUDA)
 
 
-def _default_folder(framework: str) -> str:
+def _default_folder(framework: str, configured: str | None) -> str:
+    if configured and os.path.exists(os.path.join(last := os.path.dirname(os.path.dirname(configured)), _MARK)):
+        with contextlib.suppress(ConfigError):
+            interpreters.check_version(configured)
+            return last
     version = f"{sys.version_info[0]}.{sys.version_info[1]}"
     return os.path.join(platformdirs.user_data_dir("coexist"), "envs", f"{framework}-py{version}")
 
@@ -78,25 +100,34 @@ def _build(folder: str, requirements: Sequence[str]) -> str:
     with contextlib.ExitStack() as on_failure:
         if os.path.exists(os.path.join(folder, "pyvenv.cfg")):
             _say(1, f"Using the environment in {folder}")
+            interpreters.check_version(python)
         else:
             _say(1, f"Making an environment in {folder}")
-            _make_empty(folder)
+            if not _make_empty(folder):
+                on_failure.callback(os.makedirs, folder, exist_ok=True)
             on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
-            _run([sys.executable, "-I", "-m", "venv", folder], "Python could not make the environment")
+            _run([sys.executable, "-I", "-m", "venv", "--without-pip", folder], "Python could not make the environment")
+            Path(folder, _MARK).touch()
+        if not interpreters.has(python, "pip"):
+            _run([python, "-I", "-m", "ensurepip", "--default-pip"], "Python could not install pip there")
         _say(2, f"Installing {shlex.join(requirements)}")
         # Isolated, or pip would count what PYTHONPATH holds as installed.
         _run([python, "-I", "-m", "pip", "install", "--", *requirements, *_ALWAYS], "pip could not install that")
         on_failure.pop_all()
+    interpreters.forget()
     return python
 
 
-def _make_empty(folder: str) -> None:
+def _make_empty(folder: str) -> bool:
+    """Whether it is new."""
+    is_new = not os.path.lexists(folder)
     try:
         os.makedirs(folder, exist_ok=True)
         if os.listdir(folder):
             raise ConfigError(f"{folder} has files in it, and is no virtual environment. Choose another --path.")
     except OSError as error:
         raise ConfigError(f"Cannot make {folder}: {error.strerror}. Choose another --path.") from None
+    return is_new
 
 
 def _run(command: list[str], complaint: str) -> None:

@@ -54,10 +54,10 @@ def doctor(report: dict[str, Any]) -> Group:
     ]
     answers = {True: "yes", False: "no", None: "unknown"}
     rows = [
-        (each["name"], each["version"] or "?", each["cuda"] or "none", answers[each["reaches_gpu"]])
+        (each["name"], each["version"] or "?", each["cuda"] or "none", answers[each["reaches_gpu"]], each["python"])
         for each in report["frameworks"]
     ]
-    parts += [Text(), _table(("framework", "version", "CUDA build", "reaches the GPU"), rows)] if rows else []
+    parts += [Text(), _table(("framework", "version", "CUDA build", "reaches the GPU", "python"), rows)] if rows else []
     parts += [Text(), *map(_text, report["notes"])]
     for each in report["problems"]:
         parts += [Text("Problem: ", "bold red") + _text(each["problem"], "not bold default")]

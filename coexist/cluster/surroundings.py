@@ -12,7 +12,19 @@ from coexist.process import enforcer, interpreters
 from coexist.stations.local import LocalStation
 
 # Prefixes of the variables that describe a machine.
-_OF_THE_HOST = ("PATH", "HOME", "TMPDIR", "PYTHON", "LD_", "VIRTUAL_ENV", "CONDA", "CUDA_", "RAY_", "COEXIST_")
+_OF_THE_HOST = (
+    "PATH",
+    "HOME",
+    "TMPDIR",
+    "PYTHON",
+    "LD_",
+    "VIRTUAL_ENV",
+    "CONDA",
+    "CUDA_",
+    "RAY_",
+    "COEXIST_",
+    "MPLBACKEND",
+)
 
 
 def portable(env: Mapping[str, str], frameworks: tuple[str, ...] | None) -> Settings:

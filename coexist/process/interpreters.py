@@ -2,30 +2,38 @@
 
 import functools
 import glob
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 from coexist import registry
 from coexist.capture import origins
 from coexist.errors import ConfigError
 
-_OLDEST_NUMPY = (1, 26)
+#: The first that loads NumPy 2's pickles.
+OLDEST_NUMPY = "1.26.1"
+
+# Matplotlib, which TensorFlow imports, raises for a backend that is not installed.
+_NOTEBOOK_BACKENDS = ("module://", "inline", "widget", "ipympl")
 
 # It must get as far as its version in any Python.
 _PROBE = """
 import json, sys
-missing, numpy = [], ""
+missing, numpy, path = [], "", [entry for entry in sys.path if entry]
+sys.path += json.loads(sys.argv[1])
 if sys.version_info >= (3, 8):
     import importlib.util
-    missing = [name for name in sys.argv[1:] if importlib.util.find_spec(name) is None]
+    missing = [name for name in sys.argv[2:] if importlib.util.find_spec(name) is None]
     if "numpy" not in missing:
         numpy = importlib.import_module("numpy").__version__
-print("\\n" + json.dumps([list(sys.version_info[:2]), missing, numpy, [entry for entry in sys.path if entry]]))
+print("\\n" + json.dumps([list(sys.version_info[:2]), missing, numpy, path]))
 """
 
 
@@ -42,9 +50,25 @@ def check(python: str | None, frameworks: tuple[str, ...]) -> None:
         for framework in frameworks:
             registry.require_installed(framework)
         return
+    check_version(python)
     if complaint := _complaint(python, frameworks):
-        _probe.cache_clear()  # The user may mend it, and try again in the same notebook.
+        forget()  # The user may mend it, and try again in the same notebook.
         raise ConfigError(complaint)
+
+
+def check_version(python: str) -> None:
+    version = _ask(python).version
+    if tuple(version) != sys.version_info[:2]:
+        forget()
+        raise ConfigError(
+            f"{python} is Python {version[0]}.{version[1]}, and this is {sys.version_info[0]}.{sys.version_info[1]}. "
+            "Functions travel as bytecode, so use the same minor version."
+        )
+
+
+def forget() -> None:
+    """All that has been found out about other interpreters."""
+    _probe.cache_clear()
 
 
 def has(python: str | None, framework: str) -> bool:
@@ -58,26 +82,40 @@ def own_folders() -> list[str]:
 
 
 def module_path(python: str | None) -> list[str]:
-    """Another interpreter gets the script's own folders, and then its own libraries in place of these."""
+    """Another interpreter gets the script's own folders, and its own libraries in the place of these."""
+    path = [os.fspath(entry) for entry in sys.path]
     if python is None:
-        return [os.fspath(entry) for entry in sys.path]
-    return list(dict.fromkeys([*own_folders(), *_ask(python).path]))
+        return path
+    ahead = itertools.takewhile(lambda entry: not _holds_libraries(entry), path)
+    return list(dict.fromkeys([*ahead, *_ask(python).path, *own_folders()]))
+
+
+def spares(python: str | None) -> list[str]:
+    """Packages of this environment for that one to use if it has none of the name."""
+    if python is None:
+        return []
+    # It is compiled against one major version of NumPy.
+    dtypes = ["ml_dtypes"] if _numbers(_ask(python).numpy)[0] == _numbers(np.__version__)[0] else []
+    return [*dtypes, *(name for name in _editable_packages() if name not in registry.package_owners())]
 
 
 def variables(python: str | None) -> dict[str, str | None]:
     """The changes that leave this environment for that one. None unsets a variable."""
     if python is None:
         return {}
-    prefix = os.path.dirname(os.path.dirname(python))
-    is_conda, is_venv = _is_conda(prefix), os.path.exists(os.path.join(prefix, "pyvenv.cfg"))
+    is_venv = os.path.exists(os.path.join(os.path.dirname(os.path.dirname(python)), "pyvenv.cfg"))
+    programs = os.path.dirname(python if is_venv else os.path.realpath(python))
+    is_conda = _is_conda(prefix := os.path.dirname(programs))
     found: dict[str, str | None] = {
         "PYTHONHOME": None,
         "VIRTUAL_ENV": prefix if is_venv else None,
         "CONDA_PREFIX": prefix if is_conda else None,
-        "PATH": os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)]),
+        "PATH": os.pathsep.join([programs, os.environ.get("PATH", os.defpath)]),
     }
     if is_conda:  # Unlike a virtual environment, it would put ~/.local ahead of its own packages.
         found["PYTHONNOUSERSITE"] = "1"
+    if os.environ.get("MPLBACKEND", "").startswith(_NOTEBOOK_BACKENDS):
+        found["MPLBACKEND"] = "agg"
     for name in ("PYTHONPATH", "LD_LIBRARY_PATH"):
         entries = filter(None, os.environ.get(name, "").split(os.pathsep))
         kept = [each for each in entries if each.startswith(prefix + os.sep) or not _holds_libraries(each)]
@@ -93,17 +131,26 @@ def with_cuda_wheels(environment: Mapping[str, str], python: str | None) -> dict
 
 
 def _complaint(python: str, frameworks: tuple[str, ...]) -> str:
-    version, missing, numpy, _ = _ask(python, *map(_package, frameworks))
-    if tuple(version) != sys.version_info[:2]:
-        return (
-            f"{python} is Python {version[0]}.{version[1]}, and this is {sys.version_info[0]}.{sys.version_info[1]}. "
-            "Functions travel as bytecode, so use the same minor version."
-        )
+    _, missing, numpy, _ = _ask(python, *map(_package, frameworks))
     if missing:
-        return f"{python} cannot import {' or '.join(dict.fromkeys(missing))}. Install that in its environment."
-    if tuple(map(int, re.findall("[0-9]+", numpy)[:2])) < _OLDEST_NUMPY:
-        return f"{python} has NumPy {numpy}, and coexist needs 1.26 or later. Upgrade it there."
+        other_way = ", or name only what is needed as `framework`" if len(frameworks) > 1 else ""
+        return f"{python} cannot import {' or '.join(dict.fromkeys(missing))}. Install that there{other_way}."
+    if _numbers(numpy) < _numbers(OLDEST_NUMPY):
+        return f"{python} has NumPy {numpy}, and coexist needs {OLDEST_NUMPY} or later. Upgrade it there."
     return ""
+
+
+def _numbers(version: str) -> list[int]:
+    return list(map(int, re.findall("[0-9]+", version)))
+
+
+def _editable_packages() -> Iterator[str]:
+    """They are the user's own code, but `pip install -e` may have put a hook for them in place of a folder."""
+    import importlib.metadata
+
+    for distribution in importlib.metadata.distributions():
+        if re.search(r'"editable":\s*true', distribution.read_text("direct_url.json") or ""):
+            yield from filter(str.isidentifier, (distribution.read_text("top_level.txt") or "").split())
 
 
 def _package(framework: str) -> str:
@@ -128,15 +175,16 @@ def _cuda_folders(entry: str) -> list[str]:
 
 
 def _ask(python: str, *packages: str) -> _Facts:
-    return _probe(python, tuple(variables(python).items()), "numpy", *packages)
+    folders = json.dumps(list(map(os.path.abspath, own_folders() if packages else ())))
+    return _probe(python, tuple(variables(python).items()), folders, "numpy", *packages)
 
 
 @functools.cache
-def _probe(python: str, changes: tuple[tuple[str, str | None], ...], *packages: str) -> _Facts:
+def _probe(python: str, changes: tuple[tuple[str, str | None], ...], *arguments: str) -> _Facts:
     environment = {name: text for name, text in {**os.environ, **dict(changes)}.items() if text is not None}
     said = ""
     try:
-        command = [python, "-c", _PROBE, *packages]
+        command = [python, "-c", _PROBE, *arguments]
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, cwd="/", env=environment
         )

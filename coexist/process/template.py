@@ -41,7 +41,8 @@ class Recipe(NamedTuple):
 def command(python: str | None, function: str, fds: Sequence[int]) -> list[str]:
     """Runs a function of this module in a new interpreter, which need not have coexist installed."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    steps = ["import sys", "sys.path[:] = sys.argv[1:]", registry.bootstrap(), f"from {__name__} import {function}"]
+    bootstrap = registry.bootstrap(*interpreters.spares(python))
+    steps = ["import sys", "sys.path[:] = sys.argv[1:]", bootstrap, f"from {__name__} import {function}"]
     program = "; ".join([*steps, f"{function}(*{list(fds)})"])
     return [python or sys.executable, *flags, "-c", program, *interpreters.module_path(python)]
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from coexist.adapter import Array
 from coexist.errors import TransferError
+from coexist.transport import memfd
 
 _MAP_NORESERVE = 0x4000
 _MREMAP_OVER = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
@@ -96,7 +97,7 @@ class Arena(Region):
     @classmethod
     def create(cls, size: int, shared: bool) -> Self:
         try:
-            fd = os.memfd_create("coexist")
+            fd = memfd.create("coexist")
         except OSError as error:
             raise TransferError(f"Cannot create shared memory: {error.strerror}. Check `ulimit -n`.") from None
         arena = cls(os.urandom(8), fd, size, shared)

@@ -1,4 +1,4 @@
-"""The few of NumPy's objects whose own pickles from version 2 do not load in version 1, which a worker may have."""
+"""The few of NumPy's objects whose own pickles do not cross between versions 1 and 2."""
 
 from typing import Any
 
@@ -10,6 +10,10 @@ def reduce(value: Any) -> Any:
     if value is np.bool_:
         return getattr, (np.dtype("?"), "type")
     cls = type(value)
+    if isinstance(value, tuple) and str(cls.__module__).startswith("numpy.linalg"):
+        return _linalg_result, (cls.__name__, *value)
+    if cls is np.recarray:
+        return _records, (value.view((np.void, value.dtype), np.ndarray),)
     if not str(cls.__module__).startswith("numpy.random."):
         return None
     if cls is np.random.Generator:
@@ -19,6 +23,14 @@ def reduce(value: Any) -> Any:
     if isinstance(value, np.random.BitGenerator) and type(value.seed_seq) in (np.random.SeedSequence, type(None)):
         return _bit_generator, (cls, getattr(value.seed_seq, "state", None), value.state)
     return None
+
+
+def _linalg_result(name: str, *fields: Any) -> Any:
+    return getattr(vars(np.linalg).get("_linalg") or vars(np.linalg)["linalg"], name)(*fields)
+
+
+def _records(array: Any) -> Any:
+    return array.view(np.recarray)
 
 
 def _bit_generator(cls: Any, seed: dict[str, Any] | None, state: dict[str, Any]) -> Any:

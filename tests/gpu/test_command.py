@@ -284,7 +284,9 @@ def test_doctor_probes_each_framework_and_finds_clashing_wheels(simgpu, tmp_path
 
     console = Console(record=True, width=200)
     console.print(views.doctor(report))
-    assert re.search(r"(?s)torch +2.14.1\+cu130 +13.0 +yes.*Problem: .*Fix: .*env\s+add\s+tensorflow", console.export_text())
+    assert re.search(
+        r"(?s)torch +2.14.1\+cu130 +13.0 +yes.*Problem: .*Fix: .*env\s+add\s+tensorflow", console.export_text()
+    )
 
 
 def test_a_busy_exclusive_gpu_is_no_fault_of_a_framework(simgpu):

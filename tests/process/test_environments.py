@@ -66,6 +66,53 @@ def test_it_sees_the_scripts_folders_and_none_of_the_callers_libraries(bare, use
     assert variables["PATH"].startswith(str(bare.parent)) and variables["VIRTUAL_ENV"] == str(bare.parents[1])
 
 
+def test_a_conda_environment_has_shared_memory_and_no_user_site(tmp_path, monkeypatch):
+    python = environments.make(tmp_path / "conda", "numpy")
+    (tmp_path / "conda/conda-meta").mkdir()
+    # As conda-forge's Python is built.
+    support.write(environments.packages(tmp_path / "conda") / "old.pth", "import os; vars(os).pop('memfd_create', 0)")
+    monkeypatch.setenv("MPLBACKEND", "module://matplotlib_inline.backend_inline")
+
+    def as_a_caller():
+        return next(coexist.pipeline([100_000], np.ones)), dict(os.environ), hasattr(os, "memfd_create")
+
+    array, variables, has_memfd = coexist.task(as_a_caller, python=python)()
+    assert array.sum() == 100_000 and not has_memfd and variables["CONDA_PREFIX"] == str(tmp_path / "conda")
+    assert (variables["PYTHONNOUSERSITE"], variables["MPLBACKEND"]) == ("1", "agg")
+
+
+def test_editable_installs_go_along_but_hide_none_of_its_own_packages(tmp_path):
+    caller, other = (
+        environments.make(tmp_path / "caller", "coexist-gpu"),
+        environments.make(tmp_path / "other", "numpy"),
+    )
+    ours, theirs = map(environments.packages, (tmp_path / "caller", tmp_path / "other"))
+    support.write(tmp_path / "src/both.py", "WHOSE = 'the checkout'")
+    support.write(theirs / "both.py", "WHOSE = 'its own'")
+    support.write(ours / "by_folder.pth", str(tmp_path / "src"))
+    support.write(tmp_path / "flat/project/__init__.py", "def whose():\n import both\n return both.WHOSE")
+    support.write(tmp_path / "flat/pyproject.toml", 'project = {name = "project", version = "1"}')
+    subprocess.run([sys.executable, "-m", "pip", "--python", caller, "install", "-qe", tmp_path / "flat"], check=True)
+    use = f"import coexist, project; print(project.whose(), coexist.task(project.whose, python='{other}')(), sep=', ')"
+    assert subprocess.check_output([caller, "-c", use], cwd="/", text=True) == "the checkout, its own\n"
+
+
+def test_a_framework_that_only_an_unimported_module_shows_gets_its_environment(tmp_path, config_file, monkeypatch):
+    python = environments.make(tmp_path / "toy", "numpy")
+    config_file(f'[toyflow]\npython = "{python}"')
+    support.write(tmp_path / "models/__init__.py", "")
+    support.write(tmp_path / "models/net.py", "import os.path\nfrom . import layers")
+    support.write(tmp_path / "models/layers.py", "from . import net\nfrom toyflow import Tensor")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def build():
+        from models import net
+
+        return net and sys.prefix
+
+    assert coexist.launch(build) == (str(tmp_path / "toy"),) and "models" not in sys.modules
+
+
 def test_coexist_and_its_adapters_go_on_into_that_workers_own_children(bare):
     def square(x):
         import toyflow
@@ -88,6 +135,7 @@ def test_values_cross_between_numpy_1_and_2(tmp_path):
         *(np.float32(0.1), np.True_, np.datetime64("2020-02-29"), np.str_("a"), np.longdouble(1) / 3),
         np.ones(2, [("a", "i2"), ("b", "f8")]),
         np.ones(2, [("a", "i2")])[0],
+        np.rec.fromarrays([[1, 2], [0.5, 1]]),
         np.ma.masked_equal([1, 2], 2),
         np.arange(6).reshape(2, 3).T,
     ]
@@ -103,6 +151,9 @@ def test_values_cross_between_numpy_1_and_2(tmp_path):
         assert worker.call(lambda kind: np.ones(1, kind).dtype, np.bool_) == np.bool_
         assert worker.call(lambda: (rng.random(), rng.spawn(1)[0].random())) == (rng.random(), rng.spawn(1)[0].random())
         assert worker.call(lambda: (legacy.randn(), legacy)[1]).randn() == legacy.randn(2)[1]
+        assert worker.call(lambda given: np.linalg.svd(given.U), np.linalg.svd(np.eye(2))).S.tolist() == [1, 1]
+        with pytest.raises(coexist.TransferError, match="No module named 'ml_dtypes'"):
+            worker.call(len, np.ones(1, ml_dtypes.bfloat16))
         worker.call(lambda: shared.fill(7))
     assert shared.tolist() == [7, 7, 7]
 
@@ -120,8 +171,8 @@ def test_what_is_missing_is_said_before_any_function_runs(bare, tmp_path):
     python = environments.make(tmp_path / "empty")
     with pytest.raises(coexist.ConfigError, match="cannot import numpy"):
         coexist.Worker("numpy", python=python)
-    support.write(environments.packages(tmp_path / "empty") / "numpy.py", "__version__ = '1.24.3'")
-    with pytest.raises(coexist.ConfigError, match=r"has NumPy 1\.24\.3"):
+    support.write(environments.packages(tmp_path / "empty") / "numpy.py", "__version__ = '1.26.0'")
+    with pytest.raises(coexist.ConfigError, match=r"has NumPy 1\.26\.0"):
         coexist.Worker("numpy", python=python)
     support.write(environments.packages(tmp_path / "empty") / "older.pth", "import sys; sys.version_info = (3, 9, 0)")
     with pytest.raises(coexist.ConfigError, match=r"is Python 3\.9, and this is"):
@@ -171,6 +222,21 @@ def test_env_add_builds_checks_and_records(tmp_path):
     assert file.read_text() == before.replace("Small.\n", f'Small.\npython = "{folder}/bin/python"\n')
     use = "import coexist, sys\ndef f():\n import toyflow\n return sys.prefix\nprint(*coexist.launch(f))"
     assert run("-c", use).stdout == f"{folder}\n"
+
+    # One that was built elsewhere is added to, and not replaced by a new one in the usual place.
+    moved = folder.rename(tmp_path / "moved")
+    assert f"in place of {folder}" in run(*add, "toyflow", "--path", moved).stderr
+    assert f"Using the environment in {moved}" in run(*add[:-1], "toyflow==1.0").stderr and not folder.exists()
+
+
+def test_env_add_cleans_up_when_it_is_terminated(tmp_path):
+    (tmp_path / "mine").mkdir()
+    command = [sys.executable, "-mcoexist", "env", "add", "six", "six", "--path", tmp_path / "mine"]
+    with subprocess.Popen(command, env=os.environ | {"XDG_CONFIG_HOME": tmp_path}) as adding:
+        assert support.eventually((tmp_path / "mine/built-by-coexist").exists, 60)
+        adding.terminate()
+    assert adding.returncode == 143 and os.listdir(tmp_path) == ["mine"] and not os.listdir(tmp_path / "mine")
+    assert "cannot be written" in support.python(*command[1:], check=False).stderr
 
 
 @pytest.mark.parametrize(
