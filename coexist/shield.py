@@ -1,8 +1,10 @@
 """Ctrl-C is held back while a message is half sent or half read, and is never slept through."""
 
+import contextlib
 import math
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -75,6 +77,17 @@ def naps(timeout: float | None = None) -> Iterator[float]:
     yield min(left, longest)
     while (left := deadline - time.monotonic()) > 0:
         yield min(left, longest)
+
+
+def last_error() -> BaseException | None:
+    """At exit, the exception that has ended the script."""
+    return getattr(sys, "last_value", None)
+
+
+def before_threads_are_joined(hook: Callable[[], None]) -> None:
+    """At exit. Those that are registered later run first."""
+    with contextlib.suppress(RuntimeError):  # Imported by a thread while the interpreter exits.
+        threading._register_atexit(hook)  # type: ignore[attr-defined]
 
 
 def _after_fork() -> None:

@@ -9,6 +9,8 @@ from typing import Any
 from coexist.errors import ConfigError
 
 MiB = 1 << 20
+#: Pools grow by the driver's granule, and TensorFlow loses a cap that is not a whole number of them.
+GRANULE = 2 * MiB
 
 # A bare letter is binary, as it is to Docker and Slurm.
 _UNITS = {"b": 1} | {

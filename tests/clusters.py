@@ -61,6 +61,8 @@ class Cluster(contextlib.ExitStack):
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)))
         self._variables = {"RAY_USAGE_STATS_ENABLED": "0"}
         self._variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
+        path = [str(support.TESTS / "toyflow"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        self._variables["PYTHONPATH"] = os.pathsep.join(path)
         holder = subprocess.Popen(
             ["unshare", "--map-root-user", "--net", sys.executable, "-c", _HOLDER],
             env=os.environ | {"BENCH_UNSHARED": "1"},
@@ -103,9 +105,9 @@ class Cluster(contextlib.ExitStack):
         assert support.eventually(lambda: "--block" in log.read_text() or node.poll() is not None, 180)
         assert node.poll() is None, log.read_text()
 
-    def run(self, python, *arguments, **options):
+    def run(self, python, *arguments, code=0, **options):
         """A program of the user's, which finds the cluster by its address."""
-        path = os.pathsep.join(filter(None, [str(support.TESTS), os.environ.get("PYTHONPATH")]))
+        path = os.pathsep.join([str(support.TESTS), self._variables["PYTHONPATH"]])
         variables = self._variables | {
             "RAY_ADDRESS": ADDRESS,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -114,7 +116,7 @@ class Cluster(contextlib.ExitStack):
         done = subprocess.run(
             [*self._inside, python, *arguments], env=os.environ | variables, capture_output=True, timeout=600, **options
         )
-        assert done.returncode == 0, (done.stdout + done.stderr).decode()
+        assert done.returncode == code, (done.stdout + done.stderr).decode()
         return done.stdout.decode()
 
     def drive(self, path, name, arguments):

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import os
 import queue
-import sys
 import threading
 import time
 import weakref
@@ -179,7 +178,7 @@ def _work_off(calls: queue.SimpleQueue[Call | None]) -> None:
 
 def _before_threads_are_joined() -> None:
     """At exit a queue is worked off, as any executor's is. But not after Ctrl-C, nor while it waits for this thread."""
-    error = getattr(sys, "last_value", None)
+    error = shield.last_error()
     for calls in list(_queues):
         if isinstance(error, KeyboardInterrupt):
             calls.stop()
@@ -191,5 +190,4 @@ def _before_threads_are_joined() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_queues.clear)
 atexit.register(_before_threads_are_joined)  # Again, for what those threads have submitted.
-with contextlib.suppress(RuntimeError):  # Imported by a thread while the interpreter exits.
-    threading._register_atexit(_before_threads_are_joined)  # type: ignore[attr-defined]
+shield.before_threads_are_joined(_before_threads_are_joined)

@@ -1,6 +1,7 @@
 """Which engine runs a function: this machine, or a Ray cluster."""
 
 import contextlib
+import dataclasses
 import importlib.util
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -34,7 +35,7 @@ def station_for(
 def settle(station: Station, used_by: Callable[..., tuple[str, ...]]) -> Station:
     """The station for the frameworks that `used_by` finds: this one, unless they call for another engine."""
     options, config = station.options, station.config
-    is_local = isinstance(station, LocalStation)
+    is_local = station.engine == LOCAL
 
     is_sent_away = bool(options.python) or not is_local
     elsewhere = {name for name, table in config.tables.items() if table.python or table.engine == RAY}
@@ -51,8 +52,10 @@ def settle(station: Station, used_by: Callable[..., tuple[str, ...]]) -> Station
     if found and not station.is_booked:
         fitting = station_for(station.request.name, found, options, config, station.lifespan)
         station.request, fitting.sharers = fitting.request, station.sharers
-        station = station if type(fitting) is type(station) else fitting
+        station = station if fitting.engine == station.engine else fitting
     station.frameworks = found
+    # A job is packed for one engine, so the first settles that for good.
+    station.options = dataclasses.replace(options, engine=station.engine)
     return station
 
 
@@ -95,7 +98,7 @@ def _engine(name: str, frameworks: tuple[str, ...], options: Options, config: Co
 
 
 def _by_engine(stations: Sequence[Station], mode: str | None) -> tuple[list[int], list[int]]:
-    local = [index for index, station in enumerate(stations) if isinstance(station, LocalStation)]
+    local = [index for index, station in enumerate(stations) if station.engine == LOCAL]
     remote = [index for index in range(len(stations)) if index not in local]
     if local and remote and mode == "partition":
         names = (stations[group[0]].request.name for group in (local, remote))

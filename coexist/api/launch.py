@@ -1,10 +1,8 @@
 """`launch` runs functions at the same time in fresh processes, and `plan` says how it would."""
 
 import dataclasses
-import math
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from typing import Any
 
 from coexist import config, shield
@@ -16,6 +14,7 @@ from coexist.channels import channel
 from coexist.channels.endings import is_knock_on
 from coexist.config import Config
 from coexist.options import parse_named, parse_timeout
+from coexist.stations import waiting
 
 # How long a function's complaint about a channel waits for the failure behind it.
 _KNOCK_ON_SECONDS = 5.0
@@ -65,15 +64,18 @@ def _members(fns: Sequence[Any], engine: str | None, settings: Config, timeout: 
 
 
 def _results(outcomes: list[Future[Any]]) -> tuple[Any, ...]:
-    running, failures, deadline = set(outcomes), list[BaseException](), math.inf
+    def failures() -> list[BaseException]:
+        return [error for outcome in outcomes if outcome.done() and (error := outcome.exception()) is not None]
+
+    def have_ended() -> bool:
+        return all(outcome.done() for outcome in outcomes)
+
     try:
-        while running and all(map(is_knock_on, failures)) and (left := deadline - time.monotonic()) > 0:
-            done, running = wait(running, min(left, shield.NAP_SECONDS), FIRST_COMPLETED)
-            failures += [error for outcome in done if (error := outcome.exception()) is not None]
-            if failures:
-                deadline = min(deadline, time.monotonic() + _KNOCK_ON_SECONDS)
-        if failures:
-            raise min(failures, key=is_knock_on)
-        return tuple(outcome.result() for outcome in outcomes)
+        waiting.until(lambda: have_ended() or failures(), outcomes)
+        waiting.until(lambda: have_ended() or not all(map(is_knock_on, failures())), outcomes, _KNOCK_ON_SECONDS)
+        with shield.Up():
+            if failures():
+                raise min(failures(), key=is_knock_on)
+            return tuple(outcome.result() for outcome in outcomes)
     finally:  # The exception refers to this frame, which must not keep it or the other results.
-        outcomes, running, done, failures, error = [], set(), set(), [], None
+        outcomes = []

@@ -211,6 +211,8 @@ class _Chain:
             return {}
         from coexist.cluster.bridges import Bridge
 
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)  # After Ray's own hook, so that it runs before.
         return {
             row: Bridge(channel, far.get(row), far.get(row + 1))
             for row, channel in enumerate(self._channels)

@@ -17,11 +17,10 @@ from coexist.broker import plans
 from coexist.broker.requests import Request
 from coexist.channels.channel import Channel
 from coexist.config import Config
-from coexist.options import LOCAL, RAY, Options, parse_mode, parse_named
+from coexist.options import Options, parse_mode, parse_named
 from coexist.process.messages import Lane
 from coexist.stations import waiting
 from coexist.stations.jobs import Job, name_of, run_setup
-from coexist.stations.local import LocalStation
 from coexist.stations.meters import Timer
 from coexist.stations.remarks import warn
 from coexist.stations.sites import Site
@@ -184,7 +183,7 @@ def _shared_runner(runners: Sequence[Runner], request: Request) -> Runner:
         frameworks or None,
         python=request.python,
         setup=functools.partial(run_setup, *setups) if setups else None,
-        engine=LOCAL if isinstance(stations[0], LocalStation) else RAY,
+        engine=stations[0].engine,
     )
     # The options that must agree have been checked, so the config file has no more to say.
     shared = Runner(request.name, options, dataclasses.replace(stations[0].config, tables={}))

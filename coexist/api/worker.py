@@ -18,10 +18,9 @@ from coexist.api.task import split_options
 from coexist.capture import repeats
 from coexist.capture.pickler import Reducers
 from coexist.errors import ConfigError
-from coexist.options import Options, parse_named
+from coexist.options import LOCAL, Options, parse_named
 from coexist.process import held
 from coexist.stations.jobs import Job, name_of
-from coexist.stations.local import LocalStation
 from coexist.stations.station import Lifespan, Station
 
 _keys = itertools.count()
@@ -165,7 +164,8 @@ class Worker(Executor):
     def _plain(self, fn: Any) -> Any:
         function, options = split_options(fn)
         if function is not fn:
-            ours = vars(self._runner.station.options) | {"framework": self._runner.station.frameworks}
+            station = self._runner.station
+            ours = vars(station.options) | {"framework": station.frameworks, "engine": station.engine}
             for name, value in options.given().items():
                 if value != ours[name]:
                     raise ConfigError(
@@ -188,7 +188,7 @@ def _of_a_kind(runner: Callable[[], Any]) -> int:
         for each in list(_open)
         if each._owner_pid == os.getpid() and (not each._closed or each._runner.station.running or each._calls.pending)
     ]
-    return sum(isinstance(each, LocalStation) and each.frameworks == runner().station.frameworks for each in stations)
+    return sum(each.engine == LOCAL and each.frameworks == runner().station.frameworks for each in stations)
 
 
 def _is_ctrl_c(error: BaseException | None) -> bool:

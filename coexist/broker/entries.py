@@ -61,11 +61,14 @@ class Entry:
         return json.dumps({"version": VERSION, **fields}, ensure_ascii=False, separators=(",", ":")).encode()
 
 
-def new(name: str, reserved: Mapping[str, int], **more: Any) -> Entry:
+def own_program() -> str:
     program = os.path.basename(next(iter(getattr(sys, "argv", ())), ""))
-    program = program if program and not program.startswith("-") else "python"
+    return program if program and not program.startswith("-") else "python"
+
+
+def new(name: str, reserved: Mapping[str, int], **more: Any) -> Entry:
     own: dict[str, Any] = {
-        "program": program,
+        "program": own_program(),
         "program_pid": os.getpid(),
         "namespace": own_namespace(),
         "user": user_name(os.geteuid()),

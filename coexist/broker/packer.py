@@ -9,10 +9,7 @@ from coexist.broker.requests import Request
 from coexist.broker.rooms import Room
 from coexist.config import Config
 from coexist.errors import ConfigError
-from coexist.sizes import Budget, MiB, Share, Size, format_size
-
-# Pools grow by the driver's granule, and TensorFlow loses a cap that is not a whole number of them.
-GRANULE = 2 * MiB
+from coexist.sizes import GRANULE, Budget, Share, Size, format_size
 
 
 def cap_of(budgets: Sequence[Budget], gpu: Gpu, config: Config) -> int:

@@ -17,11 +17,10 @@ from coexist.broker import bookings, devices
 from coexist.broker.bookings import Booking
 from coexist.broker.devices import Gpu, Survey
 from coexist.broker.host import Host
-from coexist.broker.packer import GRANULE
 from coexist.broker.plans import WATCHDOG
 from coexist.broker.rooms import Tenant, owner_of, unspent, usage
 from coexist.config import Config
-from coexist.sizes import MiB, format_size
+from coexist.sizes import GRANULE, MiB, format_size
 
 PERIOD_SECONDS = 0.1
 # With no reservation on the host, NVML is asked only this often: to lift caps, and to know who has grown since.

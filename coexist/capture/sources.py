@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import operator
 import sys
 from collections.abc import Mapping
 from importlib.abc import SourceLoader
@@ -14,7 +15,24 @@ from coexist.capture import origins
 Sources = Mapping[str, tuple[str, bytes | None]]
 
 
-def read() -> Sources:
+class Reader:
+    """Reads them again only after an import or a reload."""
+
+    def __init__(self) -> None:
+        self._count, self._specs = 0, list[object]()
+        self._sources: Sources = {}
+
+    def read(self) -> Sources:
+        if self._count != len(sys.modules) or any(map(operator.is_not, self._specs, self._present_specs())):
+            self._count, self._sources = len(sys.modules), _read()
+            self._specs = self._present_specs()
+        return self._sources
+
+    def _present_specs(self) -> list[object]:
+        return [getattr(sys.modules.get(name), "__spec__", None) for name in self._sources]
+
+
+def _read() -> Sources:
     """Of those that have been imported here, and that a worker would import too."""
     found: dict[str, tuple[str, bytes | None]] = {}
     for name in list(sys.modules):

@@ -46,8 +46,9 @@ class Agent:
         self._tickets: dict[tuple[bytes, str], list[Ticket]] = collections.defaultdict(list)
         self._bookings: list[bookings.Booking] = []
 
-    def node_id(self) -> str:
-        return str(ray.get_runtime_context().get_node_id())
+    def whereabouts(self) -> tuple[str, list[str]]:
+        """The ids of its node and of its GPUs."""
+        return ray.get_runtime_context().get_node_id(), list(map(str, ray.get_gpu_ids()))
 
     def begin(self, desk: int, verb: str, *arguments: Any) -> Report:
         errand = getattr(self if desk == FRONT else self._desks[desk], verb)
@@ -56,9 +57,11 @@ class Agent:
     def report(self, desk: int, stop: str) -> Report:
         return self._desks[desk].report(stop)
 
-    def book(self, requests: Sequence[Request], mode: str | None) -> Plan:
+    def book(self, requests: Sequence[Request], mode: str | None, program: str) -> Plan:
         front, mode = self._desks[FRONT], mode or self._config.mode
-        plan, self._bookings = bookings.book(requests, self._config, mode, lambda: not front.is_stopped)
+        plan, self._bookings = bookings.book(
+            requests, self._config, mode, lambda: not front.is_stopped, program=program
+        )
         return plan
 
     def open_desk(

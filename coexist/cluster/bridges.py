@@ -9,6 +9,7 @@ from typing import Any
 
 from coexist.channels.channel import Channel
 from coexist.channels.endings import READER, WRITER
+from coexist.cluster.connection import Answer
 from coexist.cluster.gates import Gate
 from coexist.cluster.nodes import Node
 from coexist.errors import WorkerDied
@@ -17,20 +18,20 @@ from coexist.stations.sites import Site
 
 class _FarGate:
     def __init__(self, node: Node, channel: Channel, fetches: bool) -> None:
-        self._node, self._token, self._fetches = node, channel._token, fetches
+        self._agent, self._token, self._fetches = node.agent, channel._token, fetches
 
     def take(self) -> Any:
-        has_item, item = self._node.submit("take", self._token, returns=2)
-        if not self._node.fetch(has_item):
+        has_item, item = self._agent.submit("take", self._token, returns=2)
+        if not self._agent.wait_for(Answer(has_item)):
             return None
-        return self._node.fetch(item) if self._fetches else item
+        return self._agent.wait_for(Answer(item)) if self._fetches else item
 
     def give(self, item: Any) -> bool:
-        return bool(self._node.call("give", self._token, item))
+        return bool(self._agent.call("give", self._token, item))
 
     def shut(self, role: int) -> None:
         with contextlib.suppress(WorkerDied):
-            self._node.call("shut", self._token, role)
+            self._agent.call("shut", self._token, role)
 
 
 class Bridge:

@@ -4,7 +4,7 @@ import collections
 import os
 import random
 import threading
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any
 
 import ray
@@ -12,14 +12,43 @@ import ray
 from coexist import shield
 from coexist.errors import ConfigError
 
-#: The GPUs that this program holds on each node, by the node's id and by holder.
-held: collections.defaultdict[str, dict[int, float]] = collections.defaultdict(dict)
+_TURN_SECONDS = 0.02
+
+#: By a node's id, and then by holder: the share of each GPU there that this program holds.
+held: collections.defaultdict[str, dict[int, dict[str, float]]] = collections.defaultdict(dict)
 
 _lock = threading.Lock()
+_is_inherited = False
+
+
+class Answer:
+    """The value of one of Ray's references, once it comes. Unlike a `Future`, it has no lock for Ctrl-C to strand."""
+
+    def __init__(self, reference: Any) -> None:
+        self.is_done = False
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self._latch = threading.Lock()
+        self._latch.acquire()
+        with shield.Up():
+            reference.future().add_done_callback(self._take)
+
+    def wait(self, seconds: float = shield.NAP_SECONDS) -> bool:
+        if not self.is_done:
+            shield.down(lambda limit: self._latch.acquire(True, limit), seconds)
+        return self.is_done
+
+    def _take(self, future: Future[Any]) -> None:
+        self.error = future.exception()
+        self.value = None if self.error else future.result()
+        self.is_done = True
+        self._latch.release()
 
 
 def connect() -> None:
     """To an existing cluster, unless the script has done so. It never starts one."""
+    if _is_inherited:
+        raise ConfigError("Ray cannot be used in a fork of a process that has used it. Start children by `spawn`.")
     with _lock:
         if not ray.is_initialized():
             state = random.getstate()  # Ray draws from it, and a seeded script must not notice.
@@ -36,10 +65,10 @@ def connect() -> None:
 
 def identity() -> object:
     """It changes when the connection ends. A call of Ray's after that would start a cluster."""
-    if not ray.is_initialized():
+    if _is_inherited or not ray.is_initialized():
         return None
     context = ray.get_runtime_context()
-    return os.getpid(), context.get_job_id(), context.get_node_id()
+    return context.get_job_id(), context.get_node_id()
 
 
 def living_nodes() -> dict[str, dict[str, Any]]:
@@ -51,11 +80,19 @@ def among(node_ids: list[str]) -> dict[str, str]:
     return {"ray.io/node-id": f"in({','.join(node_ids)})"}
 
 
-def nap(*futures: Future[Any]) -> bool:
-    """Wait a moment for any of them, and say whether one is done. Ctrl-C gets through."""
-    return bool(shield.down(lambda seconds: wait(futures, seconds, "FIRST_COMPLETED").done, shield.NAP_SECONDS))
+def nap(*answers: Answer) -> bool:
+    """Wait a moment for any of them, and say whether one has come."""
+    return any(answer.wait(_TURN_SECONDS) for answer in answers)
 
 
 def last_line(error: BaseException) -> str:
     """Ray's errors begin with its own tracebacks."""
     return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()
+
+
+def _after_fork() -> None:
+    global _is_inherited
+    _is_inherited = _is_inherited or ray.is_initialized()
+
+
+os.register_at_fork(after_in_child=_after_fork)

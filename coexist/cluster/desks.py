@@ -25,22 +25,22 @@ from coexist.transport.link import Parcel
 
 # The longest that a report is held back, and so that a request to stop waits for its turn.
 _REPORT_SECONDS = 0.1
-# Between two calls nobody asks, and only the latest output is kept.
-_MOST_PIECES = 10_000
+# Past this, an errand's output waits for its caller. Between errands nobody asks, and the oldest is dropped.
+_MOST_PIECES = 1000
 
 _at_desk: contextvars.ContextVar["Desk"] = contextvars.ContextVar("at_desk")
 
 
 class Desk:
     def __init__(self) -> None:
-        self.is_stopped = False
+        self.is_stopped = self._is_busy = False
         self._news = threading.Event()
-        self._output: deque[tuple[str, str]] = deque(maxlen=_MOST_PIECES)
+        self._output: deque[tuple[str, str]] = deque(maxlen=2 * _MOST_PIECES)
         self._warnings: deque[str] = deque()
         self._outcomes: deque[tuple[Any, BaseException | None]] = deque()
 
     def begin(self, errand: Callable[[], Any]) -> Report:
-        self.is_stopped = False
+        self.is_stopped, self._is_busy = False, True
         threading.Thread(target=self._carry_out, args=(errand,), name="coexist-errand", daemon=True).start()
         return self.report("")
 
@@ -49,12 +49,15 @@ class Desk:
         self._news.wait(_REPORT_SECONDS)
         self._news.clear()
         outcomes = _taken(self._outcomes)  # First, so that all of its output goes with it.
+        self._is_busy &= not outcomes
         value, error = outcomes[0] if outcomes else (None, None)
         by_stream = itertools.groupby(_taken(self._output), operator.itemgetter(0))
         output = [(name, "".join(text for _, text in pieces)) for name, pieces in by_stream]
-        return Report(output, _taken(self._warnings), None, (), None, {}, 0, bool(outcomes), value, error)
+        return Report(output, _taken(self._warnings), bool(outcomes), value, error)
 
     def write(self, name: str, text: str) -> None:
+        while self._is_busy and len(self._output) >= _MOST_PIECES:
+            time.sleep(_REPORT_SECONDS / 10)
         self._output.append((name, text))
         self._news.set()
 
@@ -84,7 +87,7 @@ class StationDesk(Desk):
         elif stop and (process := station.process) and (stop == KILL or process.pid is None):
             process.kill()
         report = super().report(stop)
-        meters = {} if station.meters is None else {row: station.meters[row].tobytes() for row in station.rows}
+        meters = () if station.meters is None else tuple((row, station.meters[row].tobytes()) for row in station.rows)
         pid = station.process.pid if station.process and not station.process.ended else None
         return report._replace(
             pid=pid, frameworks=station.frameworks, seeds=station.seeds, meters=meters, now=time.monotonic()

@@ -1,16 +1,18 @@
 """Which nodes could run which functions. They stay together if they can. Ray then chooses among those nodes."""
 
+import collections
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import ray
 
 from coexist.broker.plans import Plan
 from coexist.cluster import connection, offers
+from coexist.cluster.connection import Answer
 from coexist.cluster.offers import Offer, Wish
 from coexist.errors import BudgetError, ConfigError, Error
 from coexist.stations.station import Station
@@ -49,11 +51,14 @@ class Candidate:
             gpus, plan = self.offer.quote(group, mode, self.gpus)
         except Error as error:
             return error.with_traceback(None)
-        held = sum(list(connection.held[self.id].values()))
-        if round(gpus + held, 4) > (self.gpus or 0):
+        held: collections.Counter[str] = collections.Counter()
+        for shares in list(connection.held[self.id].values()):
+            held.update(shares)
+        too_full = [share for share in held.values() if round(share + min(gpus, 1), 4) > 1]
+        if gpus and math.ceil(gpus) > (self.gpus or 0) - len(too_full):
             return BudgetError(
-                f"It takes {gpus:g} of the {self.gpus} GPUs there, and this program itself holds {held:g}, "
-                "so waiting cannot help."
+                f"It takes {gpus:g} GPU, and of the {self.gpus} there this program itself holds "
+                f"{' and '.join(f'{share:g}' for share in held.values())}, so waiting cannot help."
             )
         names = ", ".join(placement.request.name for placement in plan.placements)
         reason = f"{names}: on Ray, which is asked for {f'{gpus:g}' if gpus else 'no'} GPU."
@@ -108,14 +113,14 @@ def _survey(stations: Sequence[Station]) -> list[Candidate]:
     ]
     # A head that is given no CPU is meant to do no work.
     nodes = {key: node for key, node in connection.living_nodes().items() if node["Resources"].get("CPU")}
-    answers: dict[str, Future[Any]] = {
-        key: _asking().options(label_selector=connection.among([key])).remote(offers.version(), wishes).future()
-        for key in nodes
+    question = offers.version(), wishes
+    answers = {
+        key: Answer(_asking().options(label_selector=connection.among([key])).remote(*question)) for key in nodes
     }
     deadline = time.monotonic() + _ANSWER_SECONDS
     while time.monotonic() < deadline:
         living = connection.living_nodes()
-        if not (awaited := [answer for key, answer in answers.items() if key in living and not answer.done()]):
+        if not (awaited := [answer for key, answer in answers.items() if key in living and not answer.is_done]):
             break
         if connection.nap(*awaited):
             deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
@@ -134,10 +139,12 @@ def _asking() -> Any:
     return ray.remote(num_cpus=0, max_retries=0)(coexist_offer)
 
 
-def _offer(answer: Future[Any]) -> Offer | Error:
-    if not answer.done():
+def _offer(answer: Answer) -> Offer | Error:
+    if not answer.is_done:
         return ConfigError("It did not answer.")
-    if error := answer.exception():
-        return ConfigError(f"It cannot run coexist, which every node needs. Ray says: {connection.last_line(error)}")
-    offer: Offer | Error = answer.result()
+    if error := answer.error:
+        return ConfigError(
+            f"It is lost, or lacks coexist, which every node needs. Ray says: {connection.last_line(error)}"
+        )
+    offer: Offer | Error = answer.value
     return offer

@@ -51,12 +51,12 @@ class Report(NamedTuple):
     #: Each with the name of its stream.
     output: list[tuple[str, str]]
     warnings: list[str]
-    pid: int | None
-    frameworks: tuple[str, ...]
-    seeds: Seeds | None
-    #: By row, with the node's `time.monotonic`.
-    meters: dict[int, bytes]
-    now: float
     is_done: bool
     value: Any
     error: BaseException | None
+    pid: int | None = None
+    frameworks: tuple[str, ...] = ()
+    seeds: Seeds | None = None
+    #: Each with its row, and as of `now` on the node's `time.monotonic`.
+    meters: tuple[tuple[int, bytes], ...] = ()
+    now: float = 0

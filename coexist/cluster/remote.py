@@ -3,38 +3,44 @@
 import atexit
 import contextlib
 import dataclasses
+import math
 import os
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from coexist import finalisers
+from coexist import finalisers, shield
 from coexist.broker import requests
 from coexist.capture import settings, sources
 from coexist.capture.settings import Settings
 from coexist.channels.channel import Channel
 from coexist.channels.holds import Terms
 from coexist.channels.tickets import Stub, Ticket
-from coexist.cluster import freight, nodes, surroundings
+from coexist.cluster import connection, freight, nodes, surroundings
+from coexist.cluster.errands import Errand
 from coexist.cluster.freight import Freight
 from coexist.cluster.messages import INTERRUPT, KILL, Opening, Order, Report, Shipment
 from coexist.cluster.nodes import Node
 from coexist.config import Config
 from coexist.errors import TransferError, WorkerDied
-from coexist.options import Options
+from coexist.options import RAY, Options
 from coexist.stations.jobs import Job
 from coexist.stations.meters import Meter
 from coexist.stations.station import Failure, Lifespan, PackSetup, Station
 from coexist.transport.link import Parcel
+
+# For this long after a node's last word, Ray is not asked whether it is still there.
+_TRUSTED_SECONDS = 1.0
 
 _stations: weakref.WeakSet["RemoteStation"] = weakref.WeakSet()
 
 
 class RemoteStation(Station):
     """It is given a desk on a node, or else finds a node for itself: at first, and when that one has been lost."""
+
+    engine = RAY
 
     def __init__(
         self, name: str, frameworks: tuple[str, ...], options: Options, config: Config, lifespan: Lifespan
@@ -48,7 +54,8 @@ class RemoteStation(Station):
         self._pid: int | None = None
         self._stop = ""
         self._sent: Settings = {}
-        self._sources: tuple[int, Any] = (0, {})
+        self._sources, self._last_heard = sources.Reader(), 0.0
+        self._kill_at = math.inf
         _stations.add(self)
 
     @property
@@ -57,7 +64,7 @@ class RemoteStation(Station):
 
     @property
     def pid(self) -> int | None:
-        return self._pid if self.running else None  # Between calls, only the node knows whether it is still there.
+        return None if self._node is None or self._node.agent.is_closed else self._pid
 
     def read_settings(self, frameworks: tuple[str, ...] | None) -> Settings:
         return surroundings.portable(self.options.env or {}, frameworks)
@@ -72,11 +79,13 @@ class RemoteStation(Station):
             if channel._token not in self._node.links:
                 channel._move_to(self._node)
             issued.append(Ticket(Stub(channel._token, Terms(name, channel.capacity, frameworks)), None))
-            self._node.call("admit", issued[-1].stub)
+            self._node.agent.call("admit", issued[-1].stub)
         return issued
 
     def take_desk(self, node: Node, desk: int, is_alone: bool = False) -> None:
-        node.call("open_desk", desk, self.request, self.frameworks, bool(self.options.setup), self.lifespan, self.rows)
+        node.agent.call(
+            "open_desk", desk, self.request, self.frameworks, bool(self.options.setup), self.lifespan, self.rows
+        )
         self._node, self._desk, self._is_alone, self._sent = node, desk, is_alone, {}
 
     def start(self, settings: Settings) -> None:
@@ -90,18 +99,16 @@ class RemoteStation(Station):
     def run(self, job: Job, pack_setup: PackSetup) -> Parcel | Failure:
         self.running, self.thread, self._stop = job, threading.get_ident(), ""
         try:
-            shipment = self._shipment(job)
-            self._find_node()
             # In the job's context, by which a notebook tells whose output it is.
-            outcome = job.context.copy().run(self._errand, "run", self._order(shipment, job.settings, pack_setup))
+            outcome = job.context.copy().run(self._send, job, pack_setup)
         except WorkerDied as error:
-            if self._node is not None and self._node.is_closed:
+            if self._node is not None and self._node.agent.is_closed:
                 error.args = (f"{job.what} did not finish. {error}",)
             raise
         finally:
             with self._switching:
                 self.running = self.thread = None
-                self._stop, shipment = "", None  # type: ignore[assignment]
+                self._stop, self._kill_at = "", math.inf
             job.discard()
         if isinstance(outcome, Freight):
             return freight.unload(outcome)
@@ -134,32 +141,38 @@ class RemoteStation(Station):
             finalisers.run_aside(self.close)
 
     def _find_node(self) -> None:
-        if not self._is_alone or (self._node is not None and not self._node.is_closed):
+        if not self._is_alone:
             return
-        if self._node is not None and self.seeds:  # Its last process may have had these.
-            self.seeds = settings.next_seeds(self.seeds)
-        self._node = None
+        if node := self._node:
+            is_fresh = time.monotonic() - self._last_heard < _TRUSTED_SECONDS
+            if not node.agent.is_closed and (is_fresh or connection.identity() is None or node.is_alive()):
+                return
+            node.close()
+            self.seeds = self.seeds and settings.next_seeds(self.seeds)  # Its last process may have had these.
+        self._node = self._pid = None
         with contextlib.ExitStack() as on_failure:
             [(node, _)] = nodes.occupy([self], self.config, "isolate", on_failure, is_wanted=lambda: not self._stop)
-            for warning in node.book([self.request], "isolate", lambda: self._stop).warnings:
+            for warning in node.book([self.request], "isolate", self._how_to_stop).warnings:
                 self.warn(warning)
             self.take_desk(node, 0, is_alone=True)
             on_failure.pop_all()
 
-    def _order(self, shipment: Shipment, wanted: Settings, pack_setup: PackSetup) -> Order:
-        opening = None
-        if not self._sent:
-            with contextlib.ExitStack() as packed:
-                packed.callback((setup := pack_setup()).discard)
-                opening = Opening(self.first_settings, self.seeds, self._shipment(setup))
-        if self._sources[0] != len(sys.modules):
-            self._sources = len(sys.modules), sources.read()
-        wanted = wanted | {settings.SOURCES: self._sources[1]}
-        changed = {group: values for group, values in wanted.items() if self._sent.get(group) != values}
-        self._sent |= changed
-        released = [self.released.popleft() for _ in range(len(self.released))]
-        sharers = 1 if self._is_alone else self.sharers()
-        return Order(shipment, changed, self.frameworks, released, sharers, opening)
+    def _send(self, job: Job, pack_setup: PackSetup) -> Any:
+        shipment = self._shipment(job)
+        self._find_node()
+        # After an exception nothing shows what has arrived, so then the next order says everything again.
+        sent, self._sent, opening = self._sent, {}, None
+        if not sent:
+            setup = pack_setup()
+            opening = Opening(self.first_settings, self.seeds, self._shipment(setup))
+        wanted = job.settings | {settings.SOURCES: dict(self._sources.read())}
+        changed = {group: values for group, values in wanted.items() if sent.get(group) != values}
+        released, sharers = list(self.released), 1 if self._is_alone else self.sharers()
+        outcome = self._errand("run", Order(shipment, changed, self.frameworks, released, sharers, opening))
+        self._sent = sent | changed
+        for _ in released:
+            self.released.popleft()
+        return outcome
 
     def _shipment(self, job: Job) -> Shipment:
         loaded = [freight.load(parcel, f"{job.what} or its arguments", self.meters) for parcel in job.parcels]
@@ -168,13 +181,16 @@ class RemoteStation(Station):
 
     def _errand(self, *errand: Any) -> Any:
         assert self._node is not None
-        return self._node.run_errand(self._desk, errand, self._hear, lambda: self._stop)
+        return Errand(self._node.agent, self._desk, self._hear).run(errand, self.patience.grace, self._how_to_stop)
+
+    def _how_to_stop(self) -> str:
+        return KILL if time.monotonic() > self._kill_at else self._stop
 
     def _hear(self, report: Report) -> None:
-        self._pid, self.seeds = report.pid, report.seeds or self.seeds
+        self._pid, self.seeds, self._last_heard = report.pid, report.seeds or self.seeds, time.monotonic()
         self.frameworks = self.frameworks or report.frameworks
         meters = self.meters
-        for row, data in report.meters.items() if meters is not None else ():
+        for row, data in report.meters:
             meter = Meter.from_buffer_copy(data)
             meter.call_began = meter.call_began and meter.call_began - report.now + time.monotonic()
             meters[row].data[:] = bytes(meter)  # type: ignore[index]
@@ -182,12 +198,21 @@ class RemoteStation(Station):
             self.warn(warning)
 
 
+def _interrupt_all_after_ctrl_c() -> None:
+    for station in list(_stations) if isinstance(shield.last_error(), KeyboardInterrupt) else ():
+        if job := station.running:
+            station.interrupt(job)
+            station._kill_at = time.monotonic() + station.patience.grace
+
+
 @atexit.register  # After Ray's own hook, and so it runs before.
 def _close_all() -> None:
     for station in list(_stations):
         if not station.running:
             station.close()
+        elif station._node is not None:  # On a daemon thread, which must make no further call of Ray's.
+            station._node.close()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stations.clear)
+shield.before_threads_are_joined(_interrupt_all_after_ctrl_c)
+os.register_at_fork(after_in_child=_stations.clear)

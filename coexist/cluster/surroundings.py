@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,20 +12,8 @@ from coexist.capture.settings import Settings
 from coexist.process import enforcer, interpreters
 from coexist.stations.local import LocalStation
 
-# Prefixes of the variables that describe a machine.
-_OF_THE_HOST = (
-    "PATH",
-    "HOME",
-    "TMPDIR",
-    "PYTHON",
-    "LD_",
-    "VIRTUAL_ENV",
-    "CONDA",
-    "CUDA_",
-    "RAY_",
-    "COEXIST_",
-    "MPLBACKEND",
-)
+# The variables that describe a machine.
+_OF_THE_HOST = re.compile("PATH|HOME|TMPDIR|VIRTUAL_ENV|MPLBACKEND|(PYTHON|LD_|CONDA_|CUDA_|RAY_|COEXIST_).*")
 
 
 def portable(env: Mapping[str, str], frameworks: tuple[str, ...] | None) -> Settings:
@@ -34,7 +23,7 @@ def portable(env: Mapping[str, str], frameworks: tuple[str, ...] | None) -> Sett
     found["environment"] = {
         name: text
         for name, text in found["environment"].items()
-        if not name.startswith(_OF_THE_HOST) and (name.startswith(read_by_frameworks) or _inherited().get(name) != text)
+        if not _OF_THE_HOST.fullmatch(name) and (name.startswith(read_by_frameworks) or _inherited().get(name) != text)
     } | dict(env)
     return found
 

@@ -7,7 +7,6 @@ import contextvars
 import os
 import signal
 import socket
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -255,7 +254,7 @@ def _describe_exit(code: int | None) -> str:
 
 def _interrupt_all_after_ctrl_c() -> None:
     """At exit, before Python waits for the threads that are in calls. One that goes on past its grace is killed."""
-    for process in list(_processes) if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) else ():
+    for process in list(_processes) if isinstance(shield.last_error(), KeyboardInterrupt) else ():
         if process._is_busy:
             process.interrupt()
             timer = threading.Timer(min(process._patience.grace, EXIT_SECONDS), process.kill)
@@ -280,7 +279,6 @@ def _disown_all() -> None:
         process._ending, process._closing = threading.Lock(), threading.Lock()
 
 
-with contextlib.suppress(RuntimeError):  # Imported by a thread while the interpreter exits.
-    threading._register_atexit(_interrupt_all_after_ctrl_c)  # type: ignore[attr-defined]
+shield.before_threads_are_joined(_interrupt_all_after_ctrl_c)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_all)

@@ -11,10 +11,9 @@ from coexist.adapter import Grant
 from coexist.errors import BudgetError
 from coexist.process import enforcer
 from coexist.process.messages import Allowance
+from coexist.sizes import GRANULE
 from coexist.transport import cuda
 from coexist.transport.wire import Wire
-
-_GRANULE = 2 << 20
 
 
 class Tenancy:
@@ -49,7 +48,7 @@ class Tenancy:
             with contextlib.suppress(EOFError, OSError):
                 while True:
                     room = orders.receive()[0]
-                    caps = tuple(max(_GRANULE, cap // max(1, len(frameworks)) // _GRANULE * _GRANULE) for cap in room)
+                    caps = tuple(max(GRANULE, cap // max(1, len(frameworks)) // GRANULE * GRANULE) for cap in room)
                     caps = room if room == self._allowance.grants[names[0]].totals else caps
                     with contextlib.suppress(Exception):  # The watchdog still holds.
                         enforcer.change({name: dataclasses.replace(grants[name], caps=caps) for name in names})

@@ -6,12 +6,12 @@ from coexist import registry
 from coexist.adapter import Grant
 from coexist.broker.bookings import Booking
 from coexist.broker.devices import Gpu
-from coexist.broker.packer import GRANULE, cap_of
+from coexist.broker.packer import cap_of
 from coexist.broker.requests import UNDECIDED
 from coexist.config import Config
 from coexist.options import Options
 from coexist.process.messages import Allowance
-from coexist.sizes import Budget, format_size
+from coexist.sizes import GRANULE, Budget, format_size
 
 
 def grant_of(framework: str, budget: Budget, gpus: Sequence[Gpu], config: Config) -> Grant:

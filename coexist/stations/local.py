@@ -15,7 +15,7 @@ from coexist.channels import tickets
 from coexist.channels.channel import Channel
 from coexist.config import Config
 from coexist.errors import OutOfMemory, WorkerDied
-from coexist.options import Options
+from coexist.options import LOCAL, Options
 from coexist.process import enforcer, interpreters, threads
 from coexist.process.handle import EXIT_SECONDS, Process, Watch, too_slow_to_start
 from coexist.process.messages import Allowance, Reply, Request
@@ -34,6 +34,8 @@ def request_for(name: str, frameworks: tuple[str, ...], options: Options, config
 
 
 class LocalStation(Station):
+    engine = LOCAL
+
     def __init__(
         self,
         request: requests.Request,

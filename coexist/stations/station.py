@@ -44,6 +44,8 @@ PackSetup = Callable[[], Job]
 class Station(abc.ABC):
     """Any thread may `read_settings`, `issue`, `interrupt` or `kill`. The rest is for one thread at a time."""
 
+    engine: str
+
     def __init__(
         self, request: Request, frameworks: tuple[str, ...], options: Options, config: Config, lifespan: Lifespan
     ) -> None:

@@ -1,8 +1,10 @@
 """Waiting for calls that run on other threads, and stopping them."""
 
+import contextlib
+import queue
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any
 
 from coexist import shield
@@ -11,10 +13,20 @@ _POLL_SECONDS = 0.005
 
 
 def until_done(futures: Collection[Future[Any]]) -> None:
-    for nap in shield.naps():
-        wait(futures, nap)
-        if all(future.done() for future in futures):  # `wait` passes over one that was cancelled in a queue.
-            return
+    until(lambda: all(future.done() for future in futures), futures)
+
+
+def until(condition: Callable[[], object], futures: Collection[Future[Any]], timeout: float | None = None) -> None:
+    """It is asked whenever a future ends. Not `concurrent.futures.wait`, where Ctrl-C can leave their locks held."""
+    bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+    with shield.Up():
+        for future in futures:
+            future.add_done_callback(lambda _: bell.put(None))
+        for nap in shield.naps(timeout):
+            if condition():
+                return
+            with contextlib.suppress(queue.Empty):
+                shield.down(lambda seconds: bell.get(timeout=seconds), nap)
 
 
 def stop(

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import io
 import itertools
 import logging
@@ -143,6 +144,78 @@ def test_ctrl_c_stops_a_call_and_keeps_the_worker(cluster):
             coexist.launch(sleep, engine="ray")
 
 
+def test_no_call_gets_anothers_result_wherever_a_signal_lands(cluster):
+    def ring(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, ring)
+    moments = random.Random(0)
+    with coexist.Worker("numpy", engine="ray") as worker:
+        for trial in range(6):
+            worker.call(int)
+            with contextlib.suppress(TimeoutError):
+                signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.0002, 0.004))
+                while True:
+                    worker.call(str, "cut short")
+            assert [worker.call(str, text) for text in ("a", trial)] == ["a", str(trial)]
+
+
+def test_output_waits_for_a_slow_reader(cluster):
+    class Slow(io.StringIO):
+        def write(self, text):
+            time.sleep(0 if self.tell() else 3)
+            return super().write(text)
+
+    def count():
+        for n in range(5000):
+            print(n)
+            time.sleep(0.0003)
+
+    with contextlib.redirect_stdout(Slow()) as out:
+        coexist.launch(count, engine="ray")
+    assert out.getvalue().split() == list(map(str, range(5000)))
+
+
+def test_a_reloaded_module_reaches_the_next_process(cluster, tmp_path):
+    sys.path.insert(0, str(tmp_path))
+    support.write(tmp_path / "edited.py", "def answer(): return 1")
+    edited = importlib.import_module("edited")
+    with coexist.Worker("numpy", engine="ray", max_calls=1) as worker:
+        assert [worker.call(edited.answer) for _ in range(2)] == [1, 1]
+        support.write(tmp_path / "edited.py", "def answer(): return 222")
+        assert worker.call(importlib.reload(edited).answer) == 222
+
+
+def test_a_forked_child_is_refused(cluster):
+    coexist.launch(int, engine="ray")
+    if (child := os.fork()) == 0:
+        try:
+            coexist.launch(int, engine="ray")
+        except coexist.ConfigError as error:
+            os._exit(7 if "spawn" in str(error) else 1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+def test_at_exit_a_pipeline_is_closed_and_after_ctrl_c_a_threads_call_is_stopped(two_nodes, tmp_path):
+    source = f"""if True:
+        import concurrent.futures, itertools, pathlib, time, coexist
+        def mark(name): pathlib.Path("{tmp_path}", name).touch()
+        def source():
+            try: yield from itertools.count()
+            finally: mark("closed")
+        def sleep():
+            try: mark("asleep"), time.sleep(3600)
+            finally: mark("stopped")
+        results = coexist.pipeline(source, engine="ray")
+        next(results)
+        concurrent.futures.ThreadPoolExecutor().submit(coexist.task(sleep, engine="ray"))
+        while not pathlib.Path("{tmp_path}", "asleep").exists(): time.sleep(0.05)
+        raise KeyboardInterrupt
+    """
+    two_nodes.run(sys.executable, "-c", source, code=-signal.SIGINT)
+    assert sorted(os.listdir(tmp_path)) == ["asleep", "closed", "stopped"]
+
+
 def test_the_scripts_modules_and_variables_go_along_but_not_its_hosts(cluster, tmp_path):
     support.write(tmp_path / "code/spaced/mine/__init__.py", "from .parts import Part")
     support.write(tmp_path / "code/spaced/mine/parts.py", "import threading\nLOCK = threading.Lock()\nclass Part: ...")
@@ -151,7 +224,7 @@ def test_the_scripts_modules_and_variables_go_along_but_not_its_hosts(cluster, t
 
     logging.basicConfig(filename=tmp_path / "code/log")
     os.chdir(tmp_path / "code")
-    os.environ.update(SET_BY_SCRIPT="yes", HOME="/the/callers")
+    os.environ.update(PATH_TO_DATA="yes", HOME="/the/callers")
     cluster.configure("a", '[numpy]\nenv = { FROM_NODE = "yes" }')
     cluster.configure("b", '[numpy]\nenv = { FROM_NODE = "yes" }')
 
@@ -168,20 +241,28 @@ def test_the_scripts_modules_and_variables_go_along_but_not_its_hosts(cluster, t
         shutil.rmtree(tmp_path / "code")
         part, _, variables = worker.call(look)
     assert type(part) is spaced.mine.Part
-    assert [variables[name] for name in ("SET_BY_SCRIPT", "GIVEN", "FROM_NODE")] == ["yes"] * 3
+    assert [variables[name] for name in ("PATH_TO_DATA", "GIVEN", "FROM_NODE")] == ["yes"] * 3
     assert variables["HOME"] != "/the/callers" and variables.get("PYTEST_CURRENT_TEST") != os.getenv(
         "PYTEST_CURRENT_TEST"
     )
 
 
 def test_the_config_file_can_choose_the_engine(cluster, tmp_path):
-    def use_json():
+    def where():
         return os.environ.get("NODE")
 
+    def use_toyflow():
+        import toyflow
+
+        return toyflow and where()
+
     os.environ["COEXIST_CONFIG"] = str(support.write(tmp_path / "all.toml", 'engine = "ray"'))
-    assert coexist.task(use_json)() in "ab" and coexist.task(use_json, engine="local")() is None
-    support.write(tmp_path / "all.toml", '[numpy]\nengine = "Ray"')
-    assert coexist.task(use_json, framework="numpy")() in "ab" and coexist.task(use_json)() is None
+    assert coexist.task(where)() in "ab" and coexist.task(where, engine="local")() is None
+    support.write(tmp_path / "all.toml", '[toyflow]\nengine = "Ray"')
+    assert coexist.task(use_toyflow)() in "ab" and coexist.task(where)() is None
+    with coexist.Worker() as worker:
+        calls = [worker.submit(where), worker.submit(use_toyflow)]
+        assert [call.result() for call in calls] == [None, None]
 
 
 def test_a_pipeline_runs_on_one_node_or_across_two(cluster):

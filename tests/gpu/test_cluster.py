@@ -18,11 +18,11 @@ on_ray = functools.partial(coexist.task, engine="ray")
 
 
 @pytest.fixture
-def cluster(simgpu):
+def cluster(simgpu, request):
     simgpu()
     with Cluster() as started:
-        started.add_node("a", gpus=1, SIMGPU_MIB="8192")
-        started.add_node("b", gpus=1, SIMGPU_MIB="4096")
+        for name, cards in getattr(request, "param", {"a": "8192", "b": "4096"}).items():
+            started.add_node(name, gpus=len(cards.split(",")), SIMGPU_MIB=cards)
         yield started
 
 
@@ -40,7 +40,7 @@ def test_ray_counts_a_share_and_the_node_enforces_it(cluster):
         worker.call(gpu_work.hold, "torch", 3500)
         with pytest.raises(coexist.OutOfMemory, match="budget is 3,584 MiB"):
             worker.call(gpu_work.hold, "torch", 200)
-        with pytest.raises(coexist.BudgetError, match=r"this program itself holds 0\.5"):
+        with pytest.raises(coexist.BudgetError, match=r"this program itself holds 0\.5,"):
             on_ray(node, framework="cupy", memory="5GiB")()
     assert not cluster.ledger("a")
 
@@ -62,6 +62,21 @@ def test_ray_counts_a_share_and_the_node_enforces_it(cluster):
         assert results.stats()[0].gpu_bytes == on_gpu
 
 
+@pytest.mark.parametrize("cluster", [{"a": "4096,4096"}], indirect=True)
+def test_a_share_must_fit_one_card_and_a_larger_launch_takes_whole_ones(cluster):
+    def card():
+        gpu_work.hold("cupy", 1)
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    large = functools.partial(coexist.Worker, "cupy", memory="60%", engine="ray")
+    with large() as first, large() as second:
+        assert {worker.call(card) for worker in (first, second)} == {"0", "1"}
+        with pytest.raises(coexist.BudgetError, match=r"itself holds 0\.6 and 0\.6"):
+            large()
+    pair = [on_ray(card, framework="cupy", memory="60%")] * 2
+    assert "asked for 2 GPU" in repr(coexist.plan(*pair)) and set(coexist.launch(*pair)) == {"0", "1"}
+
+
 def test_a_busy_cluster_is_waited_for_and_a_lost_node_is_not_retried(cluster, tmp_path):
     import ray
 
@@ -80,8 +95,9 @@ def test_a_busy_cluster_is_waited_for_and_a_lost_node_is_not_retried(cluster, tm
         time.sleep(600)
 
     cluster.configure("a", '[cupy]\npython = "/no/such/python"')
-    with coexist.Worker("cupy", memory="40%", engine="ray") as worker:
-        results = coexist.pipeline(itertools.count(), on_ray(abs, framework="cupy", memory="40%"))
+    small = functools.partial(coexist.Worker, "cupy", memory="30%", engine="ray")
+    with small() as worker, small() as idle:
+        results = coexist.pipeline(itertools.count(), on_ray(abs, framework="cupy", memory="30%"))
         call = worker.submit(note_and_sleep)
         assert next(results) == 0 and support.eventually((tmp_path / "runs").exists, 120)
         cluster.kill("b")
@@ -90,4 +106,5 @@ def test_a_busy_cluster_is_waited_for_and_a_lost_node_is_not_retried(cluster, tm
         with pytest.raises(coexist.WorkerDied, match="was lost"):
             list(results)
         cluster.configure("a", "")
-        assert worker.call(node) == "a" and (tmp_path / "runs").read_text() == "b\n"
+        assert support.eventually(lambda: ray.cluster_resources()["GPU"] == 1, 60)
+        assert worker.call(node) == idle.call(node) == "a" and (tmp_path / "runs").read_text() == "b\n"
