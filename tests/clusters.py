@@ -105,7 +105,7 @@ class Cluster(contextlib.ExitStack):
         assert support.eventually(lambda: "--block" in log.read_text() or node.poll() is not None, 180)
         assert node.poll() is None, log.read_text()
 
-    def run(self, python, *arguments, code=0, **options):
+    def run(self, python, *arguments, codes=(0,), **options):
         """A program of the user's, which finds the cluster by its address."""
         path = os.pathsep.join([str(support.TESTS), self._variables["PYTHONPATH"]])
         variables = self._variables | {
@@ -116,7 +116,7 @@ class Cluster(contextlib.ExitStack):
         done = subprocess.run(
             [*self._inside, python, *arguments], env=os.environ | variables, capture_output=True, timeout=600, **options
         )
-        assert done.returncode == code, (done.stdout + done.stderr).decode()
+        assert done.returncode in codes, f"{done.returncode}: {(done.stdout + done.stderr).decode()}"
         return done.stdout.decode()
 
     def drive(self, path, name, arguments):

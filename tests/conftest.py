@@ -96,8 +96,8 @@ def user_module(tmp_path, monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-    if "cluster" in arguments:
+    if "cluster" in pyfuncitem.funcargs:
+        arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
         arguments["cluster"].drive(pyfuncitem.path, pyfuncitem.originalname, arguments)
         return True
 

@@ -212,7 +212,7 @@ def test_at_exit_a_pipeline_is_closed_and_after_ctrl_c_a_threads_call_is_stopped
         while not pathlib.Path("{tmp_path}", "asleep").exists(): time.sleep(0.05)
         raise KeyboardInterrupt
     """
-    two_nodes.run(sys.executable, "-c", source, code=-signal.SIGINT)
+    two_nodes.run(sys.executable, "-c", source, codes=(-signal.SIGINT, 1))  # An `eval` at exit makes it 1.
     assert sorted(os.listdir(tmp_path)) == ["asleep", "closed", "stopped"]
 
 
