@@ -103,8 +103,10 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 @pytest.fixture(scope="session")
-def apart(tmp_path_factory):
+def apart(tmp_path_factory, request):
     """The interpreters of an environment for each framework, and of one for a caller that has neither."""
+    if request.config.getoption("--real-gpu"):
+        pytest.skip("needs the environment of `make test`")
     import environments
 
     contents = {"tensorflow": ["tensorflow"], "torch": ["torch", "numpy"], "caller": ["coexist-gpu", "ray"]}

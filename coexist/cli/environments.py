@@ -20,7 +20,7 @@ from coexist.broker import nvml
 from coexist.cli import doctor
 from coexist.errors import ConfigError
 from coexist.options import Options
-from coexist.process import interpreters
+from coexist.process import descendants, interpreters
 from coexist.text import printable
 
 OLDEST_CUDA = 12
@@ -131,6 +131,7 @@ def _make_empty(folder: str) -> bool:
 
 
 def _run(command: list[str], complaint: str) -> None:
+    descendants.adopt_orphans()
     try:
         subprocess.run(command, stdout=2, check=True)  # Its progress must stay out of a report on stdout.
     except OSError as error:
@@ -139,6 +140,11 @@ def _run(command: list[str], complaint: str) -> None:
         ) from None
     except subprocess.CalledProcessError:
         raise ConfigError(f"{complaint}, for the reason above. The config file is unchanged.") from None
+    finally:  # If it was stopped, its own children would go on writing to the folder.
+        while orphans := descendants.children():
+            for orphan in orphans:
+                os.kill(orphan, signal.SIGKILL)
+                os.waitpid(orphan, 0)
 
 
 def _say(step: int, text: str) -> None:

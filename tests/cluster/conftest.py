@@ -8,7 +8,7 @@ def nothing_left_behind():
     """Ray's own processes come and go. Each test's script looks for coexist's when it ends."""
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def two_nodes():
     with Cluster() as started:
         started.add_node("a")

@@ -128,6 +128,7 @@ def test_ctrl_c_stops_a_call_and_keeps_the_worker(cluster):
     def sleep(is_deaf=False):
         if is_deaf:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
+        time.sleep(0.5)  # Until the caller waits.
         print("asleep")
         time.sleep(600)
 
@@ -144,20 +145,22 @@ def test_ctrl_c_stops_a_call_and_keeps_the_worker(cluster):
             coexist.launch(sleep, engine="ray")
 
 
-def test_no_call_gets_anothers_result_wherever_a_signal_lands(cluster):
-    def ring(*_):
-        raise TimeoutError
+def test_no_call_gets_anothers_result_when_a_handler_raises_between_asking_and_awaiting(cluster):
+    def ring_at(count):
+        def hook(frame, event, _):
+            if event == "call" and frame.f_code.co_qualname == "Answer.__init__" and next(answers) == count:
+                raise TimeoutError
 
-    signal.signal(signal.SIGALRM, ring)
-    moments = random.Random(0)
+        answers = itertools.count()
+        sys.setprofile(hook)
+
     with coexist.Worker("numpy", engine="ray") as worker:
-        for trial in range(6):
+        for count in (0, 1):  # The call itself, and the first request for a report.
             worker.call(int)
-            with contextlib.suppress(TimeoutError):
-                signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.0002, 0.004))
-                while True:
-                    worker.call(str, "cut short")
-            assert [worker.call(str, text) for text in ("a", trial)] == ["a", str(trial)]
+            with pytest.raises(TimeoutError):
+                ring_at(count)
+                worker.call(lambda: time.sleep(1) or "cut short")
+            assert [worker.call(str, text) for text in "ab"] == ["a", "b"]
 
 
 def test_output_waits_for_a_slow_reader(cluster):
