@@ -30,11 +30,12 @@ def test_the_demo_gives_what_direct_calls_give(capsys, monkeypatch):
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(support.ROOT.glob("docs/*.md")))]
 TESTED_ELSEWHERE = ("docs/adapters.md", "docs/ray.md")
+PRINTED = {"README.md": "mode: isolate", "docs/pipelines.md": "The busiest is", "docs/recipes.md": "The best rate is"}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if support.examples(page) and page not in TESTED_ELSEWHERE])
 def test_the_manuals_examples_run(script, page):
-    assert script("\n".join(support.examples(page)))
+    assert PRINTED[page] in script("\n".join(support.examples(page)))
 
 
 @pytest.mark.parametrize("page", PAGES)

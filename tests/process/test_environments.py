@@ -66,6 +66,15 @@ def test_it_sees_the_scripts_folders_and_none_of_the_callers_libraries(bare, use
     assert variables["PATH"].startswith(str(bare.parent)) and variables["VIRTUAL_ENV"] == str(bare.parents[1])
 
 
+def test_a_library_with_no_adapter_need_only_be_there(tmp_path):
+    environments.make(tmp_path / "env", "numpy")
+    (environments.packages(tmp_path / "env") / "only_there.py").write_text("")
+    there = coexist.task(
+        lambda: sys.modules["only_there"] and sys.prefix, framework="only_there", python=tmp_path / "env"
+    )
+    assert there() == str(tmp_path / "env")
+
+
 def test_a_conda_environment_has_shared_memory_and_no_user_site(tmp_path, monkeypatch):
     python = environments.make(tmp_path / "conda", "numpy")
     (tmp_path / "conda/conda-meta").mkdir()
