@@ -335,7 +335,6 @@ def _set_fp32_precisions(precisions: list[str]) -> None:
 
 
 @functools.cache
-@functools.cache
 def _torch_dtype(dtype: np.dtype[Any]) -> tuple[Any, np.dtype[Any]]:
     """With a dtype of that size that `torch.from_numpy` takes."""
     import torch
@@ -347,6 +346,7 @@ def _torch_dtype(dtype: np.dtype[Any]) -> tuple[Any, np.dtype[Any]]:
     return own, np.dtype(f"i{dtype.itemsize}" if dtype.isbuiltin == 2 else dtype.name)  # 2 is from ml_dtypes.
 
 
+@functools.cache
 def _numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
     return dtype_named(str(dtype).removeprefix("torch."))
 

@@ -26,7 +26,7 @@ from coexist.api.team import Chain, Member, Team, check_mode, runner_for
 from coexist.broker.plans import Plan
 from coexist.capture.failures import with_note
 from coexist.channels.channel import Channel, check_capacity
-from coexist.channels.endings import Ending, is_knock_on
+from coexist.channels.endings import Ending, writer_has_gone
 from coexist.config import Config
 from coexist.errors import WorkerDied
 from coexist.stations import meters, waiting
@@ -131,8 +131,6 @@ class _Chain:
         except BaseException:
             self._leave_channels()
             raise
-        #: The stages that each process runs.
-        self._crews = [[members[index].row for index in crew.members] for crew in self.team.crews]
         self._bridges = self._join_machines()
         self._feeding: list[Future[None]] = []
         self._feeder: threading.Thread | None = None
@@ -153,7 +151,7 @@ class _Chain:
         except Exception as error:
             if self.is_closed:  # By another thread.
                 raise StopIteration from None
-            if not (isinstance(error, EOFError) or is_knock_on(error)):
+            if not writer_has_gone(error):
                 with_note(error, f"It came from {self._describe(-1)} of the pipeline, as item {self.delivered}.")
                 raise
         else:
@@ -205,8 +203,8 @@ class _Chain:
 
     def _join_machines(self) -> dict[int, "Bridge"]:
         """By the stage that writes to it."""
-        crews = zip(self._crews, self.team.crews, strict=True)
-        far = {row: crew.site for rows, crew in crews for row in rows if not isinstance(crew.site, Here)}
+        crews = [crew for crew in self.team.crews if not isinstance(crew.site, Here)]
+        far = {row: crew.site for crew in crews for row in crew.runner.station.rows}
         if not far:
             return {}
         from coexist.cluster.bridges import Bridge
@@ -221,7 +219,7 @@ class _Chain:
 
     def _raise_any_failure(self) -> None:
         outcomes = [*self._feeding, *self.team.outcomes]
-        crews = [[0]] * len(self._feeding) + self._crews
+        crews = [[0]] * len(self._feeding) + [crew.runner.station.rows for crew in self.team.crews]
         try:
             for place in reversed(range(len(outcomes))):
                 for row in crews[place]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from coexist.adapter import Array
 from coexist.channels.channel import Channel
-from coexist.channels.endings import is_knock_on
+from coexist.channels.endings import writer_has_gone
 from coexist.errors import WorkerDied
 from coexist.stations.meters import Meter
 
@@ -90,6 +90,6 @@ def _take(inbox: Channel) -> Any:
     try:
         return inbox.get()
     except Exception as error:
-        if isinstance(error, EOFError) or is_knock_on(error):
+        if writer_has_gone(error):
             return _NO_MORE
         raise

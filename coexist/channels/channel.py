@@ -103,10 +103,10 @@ class Channel:
     # The rest is for coexist's own use.
 
     @classmethod
-    def _twin(cls, token: bytes, capacity: int) -> Self:
-        """Stands on this machine for a channel that was made on another."""
+    def _twin(cls, token: bytes, capacity: int, made_here: bool) -> Self:
+        """Stands in this process for a channel of another's. With `made_here` it has a keeper of its own."""
         twin = cls.__new__(cls)
-        twin._set_up(token, capacity, made_here=True)
+        twin._set_up(token, capacity, made_here)
         return twin
 
     def _move_to(self, node: object) -> None:

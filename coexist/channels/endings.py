@@ -51,3 +51,8 @@ def ending_of(name: str, error: BaseException | None) -> Ending:
 def is_knock_on(error: BaseException) -> bool:
     """Whether it only echoes the failure of the function at a channel's other end."""
     return "coexist_knock_on" in vars(error)
+
+
+def writer_has_gone(error: BaseException) -> bool:
+    """Whether an error from `get` means that, for whatever reason."""
+    return isinstance(error, EOFError) or is_knock_on(error)

@@ -102,8 +102,7 @@ class Holdings:
     def _take(self, stub: Stub, hold: Hold) -> None:
         arrived = channel.known.get(stub.token)
         if arrived is None:
-            arrived = Channel.__new__(Channel)
-            arrived._set_up(stub.token, stub.terms.capacity, made_here=False)
+            arrived = Channel._twin(stub.token, stub.terms.capacity, made_here=False)
         if any(other.is_kept for other in arrived._holds):  # That one acts for the whole worker.
             hold.leave(None)
         else:

@@ -41,7 +41,7 @@ class Agent:
         self._config = config.load()
         self._desks: dict[int, desks.Desk] = {FRONT: desks.Desk()}
         self._meters = meters.allocate(stages) if stages else None
-        self._channels = {token: Channel._twin(token, capacity) for token, capacity in links.items()}
+        self._channels = {token: Channel._twin(token, capacity, made_here=True) for token, capacity in links.items()}
         self._gates = {token: Gate(channel) for token, channel in self._channels.items()}
         self._tickets: dict[tuple[bytes, str], list[Ticket]] = collections.defaultdict(list)
         self._bookings: list[bookings.Booking] = []
@@ -82,7 +82,7 @@ class Agent:
         """Every holder is known before any runs, or a channel would seem deserted."""
         token, terms = stub.token, stub.terms
         if token not in self._channels:
-            self._channels[token] = Channel._twin(token, terms.capacity)
+            self._channels[token] = Channel._twin(token, terms.capacity, made_here=True)
             self._channels[token]._hold().step_away(Ending("left", "on Ray the caller cannot take part"))
         self._tickets[token, terms.name] += tickets.issue([self._channels[token]], terms.name, terms.frameworks, None)
 

@@ -1,6 +1,7 @@
 """This program's connection to Ray, and waiting on it."""
 
 import collections
+import itertools
 import os
 import random
 import threading
@@ -12,7 +13,8 @@ import ray
 from coexist import shield
 from coexist.errors import ConfigError
 
-_TURN_SECONDS = 0.02
+# A nap is cut into these, since no thread can wait on several locks at once.
+_TURNS = 10
 
 #: By a node's id, and then by holder: the share of each GPU there that this program holds.
 held: collections.defaultdict[str, dict[int, dict[str, float]]] = collections.defaultdict(dict)
@@ -82,7 +84,8 @@ def among(node_ids: list[str]) -> dict[str, str]:
 
 def nap(*answers: Answer) -> bool:
     """Wait a moment for any of them, and say whether one has come."""
-    return any(answer.wait(_TURN_SECONDS) for answer in answers)
+    turns = itertools.islice(itertools.cycle(answers), max(len(answers), _TURNS))
+    return any(answer.wait(shield.NAP_SECONDS / _TURNS) for answer in turns)
 
 
 def last_line(error: BaseException) -> str:

@@ -1,7 +1,7 @@
 """An end of a channel whose other party is on another machine. Items pass through it unopened."""
 
 from coexist.channels.channel import Channel
-from coexist.channels.endings import Ending, is_knock_on
+from coexist.channels.endings import Ending, writer_has_gone
 from coexist.cluster import freight
 from coexist.cluster.freight import Dock, Freight
 from coexist.errors import WorkerDied
@@ -18,7 +18,7 @@ class Gate:
         try:
             parcel = self._channel._reader().get_packed()
         except Exception as error:
-            if isinstance(error, EOFError) or is_knock_on(error):
+            if writer_has_gone(error):
                 return None
             raise
         return freight.load(parcel, "an item")

@@ -38,11 +38,11 @@ class Offer(NamedTuple):
         requests = [self._request(index) for index in group]
         mode, wanting = mode or self.config.mode, [each for each in requests if each.wants_gpu and not each.is_idle]
         if gpus is None or not wanting:
-            return 0, dataclasses.replace(planner.plan(requests, Survey(), [], self.config, mode), reasons=())
+            return 0, self._plan_with_no_card(requests, mode)
         if not gpus:
             raise BudgetError("It has no GPU.")
         if self.card is None:  # No budget can be turned into a share.
-            return 1, dataclasses.replace(planner.plan(requests, Survey(), [], self.config, mode), reasons=())
+            return 1, self._plan_with_no_card(requests, mode)
         count = gpus if any(each.device == "all" for each in wanting) else 1
         empty = dataclasses.replace(self.card, free=self.card.total, holders=())
         while True:
@@ -56,6 +56,9 @@ class Offer(NamedTuple):
                 count += 1
         # Ray takes no fraction above 1.
         return count if count > 1 or self.card.exclusive else self._share(plan, self.card), plan
+
+    def _plan_with_no_card(self, requests: Sequence[Request], mode: str) -> Plan:
+        return dataclasses.replace(planner.plan(requests, Survey(), [], self.config, mode), reasons=())
 
     def _request(self, index: int) -> Request:
         request = self.requests[index]

@@ -12,7 +12,7 @@ import struct
 import threading
 from typing import Self
 
-from coexist.transport import arenas, memfd, wire
+from coexist.transport import arenas, wire
 
 #: Makes a process write down its stacks. It is not SIGINT, whose handler a function may replace.
 SHOW_STACKS = getattr(signal, "SIGRTMIN", 0) + 7
@@ -43,9 +43,9 @@ class Notes:
 
     @classmethod
     def create(cls) -> Self:
-        tail_fd = memfd.create("coexist-stderr")
+        tail_fd = arenas.anonymous_file("coexist-stderr")
         try:
-            made = cls(tail_fd, memfd.create("coexist-stacks"))
+            made = cls(tail_fd, arenas.anonymous_file("coexist-stacks"))
         except OSError:
             os.close(tail_fd)
             raise

@@ -16,8 +16,8 @@ import numpy as np
 
 from coexist.adapter import Array
 from coexist.errors import TransferError
-from coexist.transport import memfd
 
+_MFD_CLOEXEC = 1
 _MAP_NORESERVE = 0x4000
 _MREMAP_OVER = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _PUNCH_HOLE = 3  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
@@ -40,6 +40,14 @@ def _libc() -> ctypes.CDLL:
     libc.fallocate.argtypes = [integer, integer, ctypes.c_long, ctypes.c_long]
     libc.mmap.restype = libc.mremap.restype = pointer
     return libc
+
+
+def anonymous_file(name: str) -> int:
+    """Through libc, since conda's builds of Python lack `os.memfd_create`."""
+    fd: int = _libc().memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def free_file_start(fd: int, length: int) -> None:
@@ -97,7 +105,7 @@ class Arena(Region):
     @classmethod
     def create(cls, size: int, shared: bool) -> Self:
         try:
-            fd = memfd.create("coexist")
+            fd = anonymous_file("coexist")
         except OSError as error:
             raise TransferError(f"Cannot create shared memory: {error.strerror}. Check `ulimit -n`.") from None
         arena = cls(os.urandom(8), fd, size, shared)

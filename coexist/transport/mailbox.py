@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from coexist import shield
-from coexist.transport import arenas, memfd, wire
+from coexist.transport import arenas, wire
 from coexist.transport.wire import HEADER
 
 with contextlib.suppress(ImportError):  # `import coexist` must work on Windows.
@@ -31,7 +31,7 @@ class Post:
 
     def __init__(self) -> None:
         self._bells = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._files = [open(memfd.create("coexist-mail"), "rb", 0) for _ in self._bells]  # noqa: SIM115
+        self._files = [open(arenas.anonymous_file("coexist-mail"), "rb", 0) for _ in self._bells]  # noqa: SIM115
         wire.close_in_children(self)
 
     def end(self, side: int) -> list[int]:
