@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTHONS := $(abspath $(VENV))/pythons
 REPORT ?= build/gpu-check/report.json
 GPU_CHECK_NEEDS := cloudpickle nvidia-ml-py platformdirs psutil pytest pytest-timeout rich threadpoolctl typer
 OFFLINE_INSTALL = $(PYTHON) -m pip install --quiet --no-index --find-links build/wheels --target build/gpu-check/site
@@ -40,6 +41,11 @@ gpu-wheels build/wheels:
 clean:
 	rm -rf $(VENV) build dist *.egg-info
 
+# Another version of Python, as in $(PYTHONS)/3.14/bin/python.
+$(PYTHONS)/%/bin/python:
+	@command -v micromamba >/dev/null || { echo "Python $* comes from conda-forge: install micromamba." >&2; exit 1; }
+	micromamba create --yes --quiet --no-rc --prefix $(PYTHONS)/$* --channel conda-forge python=$* pip
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "coexist needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
@@ -50,3 +56,5 @@ $(VENV)/.demo $(VENV)/.bench $(VENV)/.test: $(VENV)/.%: pyproject.toml | $(BIN)/
 	$(BIN)/python -m pip install --group $* --editable .
 	$(BIN)/python -m compileall -q coexist adapters
 	touch $@
+
+-include tests/versions/versions.mk gpu_check/gpu_check.mk
