@@ -38,6 +38,7 @@ def state_dir(tmp_path_factory, monkeypatch):
     """Each test is a host of its own."""
     folder = tmp_path_factory.mktemp("host") / "ledger"
     monkeypatch.setenv("COEXIST_STATE_DIR", str(folder))
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder.with_name("state")))
     return folder
 
 

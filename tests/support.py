@@ -1,7 +1,12 @@
 """Helpers for the tests. Workers import this, so it imports no framework."""
 
+import ctypes
+import errno
+import mmap
 import os
+import platform
 import re
+import struct
 import subprocess
 import sys
 import textwrap
@@ -116,3 +121,23 @@ def write(path, source):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(source))
     return path
+
+
+def refuse_hole_punching():
+    """From now on, here and in every child, refuse MADV_REMOVE and `fallocate` as gVisor does."""
+    madvise, fallocate = {"x86_64": (28, 285), "aarch64": (233, 47)}[platform.machine()]
+    load, jump_if_equal, answer, allow, fail = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000
+    steps = [
+        (load, 0, 0, 0),  # The system call's number.
+        (jump_if_equal, 3, 0, fallocate),
+        (jump_if_equal, 0, 3, madvise),
+        (load, 0, 0, 32),  # Its third argument.
+        (jump_if_equal, 0, 1, mmap.MADV_REMOVE),
+        (answer, 0, 0, fail | errno.ENOSYS),
+        (answer, 0, 0, allow),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    no_new_privileges, set_seccomp, by_filter = 38, 22, 2
+    prctl, program = ctypes.CDLL(None).prctl, struct.pack("HP", len(steps), ctypes.addressof(code))
+    assert prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
+    assert prctl(set_seccomp, ctypes.c_ulong(by_filter), program) == 0

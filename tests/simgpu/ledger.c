@@ -75,7 +75,7 @@ static void close_book(void) {
 
 static Usage usage_of(int gpu) {
     uint64_t paid[MAX_PROCESSES] = {0};
-    Usage usage = {0};
+    Usage usage = {.used = gpu_graphics(gpu)};
     for (Record *record = book->records; record < book->records + book->length; record++) {
         if (!record->holders || record->gpu != gpu) continue;
         usage.used += record->bytes;
@@ -146,6 +146,12 @@ int ledger_share(uint64_t id) {
     }
     close_book();
     return found;
+}
+
+void ledger_charge_nobody(int index) {
+    open_book();
+    book->records[index].payer = NOBODY;
+    close_book();
 }
 
 void ledger_release(int index) {

@@ -27,6 +27,9 @@ int gpu_count(void) {
 
 uint64_t gpu_reserved(void) { return mebibytes("SIMGPU_RESERVED_MIB", 200); }
 uint64_t gpu_context_cost(void) { return mebibytes("SIMGPU_CONTEXT_MIB", 300); }
+uint64_t gpu_graphics(int gpu) { return gpu ? 0 : mebibytes("SIMGPU_GRAPHICS_MIB", 0); }
+int gpu_capability(void) { return 10 * atof(getenv("SIMGPU_CAPABILITY") ?: "8.0") + 0.5; }
+bool gpu_is_refused(int gpu) { return gpu == atoi(getenv("SIMGPU_REFUSED") ?: "-1"); }
 bool gpu_is_exclusive(void) { return getenv("SIMGPU_EXCLUSIVE") != NULL; }
 int gpu_bus(int gpu) { return 0xf0 + gpu; }
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FOREIGN_PIDS_START = 5000000 }; /* Above any pid that Linux gives. */
+enum { FOREIGN_PIDS_START = 5000000, DISPLAY_SERVER_PID = 4999999 }; /* Above any pid that Linux gives. */
 
 static bool has_fault(const char *name) {
     const char *fault = getenv("SIMGPU_NVML");
@@ -27,7 +27,8 @@ nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
 const char *nvmlErrorString(nvmlReturn_t error) { return "simulated NVML error"; }
 
 nvmlReturn_t nvmlSystemGetDriverVersion(char *text, unsigned room) {
-    snprintf(text, room, "580.0.0");
+    /* A card's context costs the same for as long as its driver stays the same. */
+    snprintf(text, room, "580.0.%d", (int)(gpu_context_cost() >> 20));
     return state();
 }
 
@@ -45,7 +46,7 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
     if (index >= (unsigned)gpu_count()) return NVML_ERROR_INVALID_ARGUMENT;
     /* Nothing promises that NVML's order is the PCI order. */
     *device = (nvmlDevice_t)(intptr_t)(has_fault("reversed") ? gpu_count() - index : index + 1);
-    return state();
+    return gpu_is_refused(gpu_of(*device)) ? NVML_ERROR_NO_PERMISSION : state();
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *id, nvmlDevice_t *device) {
@@ -73,6 +74,17 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *info) {
 
 nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mode) {
     *mode = gpu_is_exclusive() ? NVML_COMPUTEMODE_EXCLUSIVE_PROCESS : NVML_COMPUTEMODE_DEFAULT;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major, int *minor) {
+    *major = gpu_capability() / 10;
+    *minor = gpu_capability() % 10;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetDisplayActive(nvmlDevice_t device, nvmlEnableState_t *active) {
+    *active = gpu_graphics(gpu_of(device)) && !getenv("SIMGPU_HEADLESS") ? NVML_FEATURE_ENABLED : NVML_FEATURE_DISABLED;
     return NVML_SUCCESS;
 }
 
@@ -125,19 +137,26 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) 
     return status;
 }
 
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *rows) {
-    Usage usage = ledger_usage(gpu_of(device));
+static nvmlReturn_t list(Usage usage, unsigned *count, nvmlProcessInfo_t *rows) {
     unsigned room = *count;
-    *count = usage.count;
+    *count = has_fault("hidden") ? 0 : usage.count;
     if (*count > room) return NVML_ERROR_INSUFFICIENT_SIZE;
-    for (int i = 0; i < usage.count; i++) {
-        rows[i] = (nvmlProcessInfo_t){
-            .pid = usage.holders[i].pid + (has_fault("foreign-pids") ? FOREIGN_PIDS_START : 0),
-            .usedGpuMemory =
-                has_fault("no-usage") ? (unsigned long long)NVML_VALUE_NOT_AVAILABLE : usage.holders[i].bytes,
-        };
+    for (unsigned i = 0; i < *count; i++) {
+        rows[i] = (nvmlProcessInfo_t){.pid = usage.holders[i].pid, .usedGpuMemory = usage.holders[i].bytes};
+        if (has_fault("foreign-pids")) rows[i].pid += FOREIGN_PIDS_START;
+        if (has_fault("no-usage")) rows[i].usedGpuMemory = (unsigned long long)NVML_VALUE_NOT_AVAILABLE;
+        if (has_fault("pid-1")) rows[i] = (nvmlProcessInfo_t){.pid = 1, .usedGpuMemory = usage.used};
     }
     return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *rows) {
+    return list(ledger_usage(gpu_of(device)), count, rows);
+}
+
+nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *rows) {
+    uint64_t bytes = gpu_graphics(gpu_of(device));
+    return list((Usage){.used = bytes, .count = bytes > 0, .holders = {{DISPLAY_SERVER_PID, bytes}}}, count, rows);
 }
 
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_v1_t *rows) {

@@ -130,6 +130,10 @@ cudaError_t cudaMalloc(void **pointer, size_t size) {
     return WITH_CONTEXT(size ? cuMemAlloc((CUdeviceptr *)pointer, size) : CUDA_SUCCESS);
 }
 
+cudaError_t cudaMallocManaged(void **pointer, size_t size, unsigned flags) {
+    return WITH_CONTEXT(cuMemAllocManaged((CUdeviceptr *)pointer, size, flags));
+}
+
 cudaError_t cudaFree(void *pointer) { return WITH_CONTEXT(cuMemFree(ADDRESS(pointer))); }
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total) { return WITH_CONTEXT(cuMemGetInfo(free_bytes, total)); }
 cudaError_t cudaFreeHost(void *pointer) { return WITH_CONTEXT(cuMemFreeHost(pointer)); }
@@ -171,7 +175,10 @@ cudaError_t cudaEventCreate(cudaEvent_t *event) { return WITH_CONTEXT(cuEventCre
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return WITH_DRIVER(cuEventDestroy(event)); }
 cudaError_t cudaEventQuery(cudaEvent_t event) { return WITH_DRIVER(cuEventQuery(event)); }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return WITH_DRIVER(cuEventSynchronize(event)); }
-cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) { return WITH_DRIVER(CUDA_SUCCESS); }
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
+    return WITH_DRIVER(cuThreadExchangeStreamCaptureMode((void *)mode));
+}
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
     return WITH_CONTEXT(cuStreamCreate(stream, flags));

@@ -14,6 +14,9 @@ int gpu_count(void);
 uint64_t gpu_total(int gpu); /* What CUDA calls the total. */
 uint64_t gpu_reserved(void); /* What NVML adds to it. */
 uint64_t gpu_context_cost(void);
+uint64_t gpu_graphics(int gpu); /* What a desktop has taken. */
+int gpu_capability(void);       /* Ten times the compute capability. */
+bool gpu_is_refused(int gpu);
 bool gpu_is_exclusive(void);
 void gpu_name(int gpu, char *out, size_t room);
 void gpu_uuid(int gpu, char out[16]);
@@ -35,6 +38,7 @@ Usage ledger_usage(int gpu);
 int ledger_charge_memory(int gpu, uint64_t id, uint64_t bytes); /* A record, or LEDGER_FULL. */
 int ledger_charge_context(int gpu);                             /* A record, LEDGER_FULL or LEDGER_TAKEN. */
 int ledger_share(uint64_t id);                                  /* Another process's record, or -1. */
+void ledger_charge_nobody(int record);                          /* It stays in use, and in no process's figure. */
 void ledger_release(int record);
 
 /* trace.c */

@@ -25,6 +25,7 @@ CUresult cuMemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t size, CUst
     NEEDS_CONTEXT();
     if (!size) return CUDA_SUCCESS;
     if (!host_view(target, size, WRITE) || !host_view(source, size, READ)) return CUDA_ERROR_INVALID_VALUE;
+    if (use_breaks_a_capture(stream)) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
     bool on_gpu = is_device_address(source) && is_device_address(target);
     char remark[80];
     snprintf(remark, sizeof remark, "(%zu bytes copied %s)", size, on_gpu ? "on the device" : "through the host");

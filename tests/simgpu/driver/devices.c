@@ -20,24 +20,27 @@ CUdevice device_of_gpu(int gpu) {
 }
 
 /* By default CUDA puts the fastest GPU first. Here a larger one counts as faster. */
-static void order_gpus(int *order) {
+static int order_gpus(int *order) {
     const char *rule = getenv("CUDA_DEVICE_ORDER");
     bool by_bus = rule && !strcmp(rule, "PCI_BUS_ID");
+    int count = 0;
     for (int gpu = 0; gpu < gpu_count(); gpu++) {
-        int place = gpu;
+        if (gpu_is_refused(gpu)) continue;
+        int place = count++;
         for (; !by_bus && place > 0 && gpu_total(order[place - 1]) < gpu_total(gpu); place--) {
             order[place] = order[place - 1];
         }
         order[place] = gpu;
     }
+    return count;
 }
 
-static int gpu_named(const char *entry, const int *order) {
-    if (isdigit(*entry)) return atoi(entry) < gpu_count() ? order[atoi(entry)] : -1;
-    for (int gpu = 0; strlen(entry) > strlen("GPU-") && gpu < gpu_count(); gpu++) {
+static int gpu_named(const char *entry, const int *order, int count) {
+    if (isdigit(*entry)) return atoi(entry) < count ? order[atoi(entry)] : -1;
+    for (int place = 0; strlen(entry) > strlen("GPU-") && place < count; place++) {
         char uuid[48];
-        gpu_uuid_text(gpu, uuid, sizeof uuid);
-        if (!strncmp(uuid, entry, strlen(entry))) return gpu;
+        gpu_uuid_text(order[place], uuid, sizeof uuid);
+        if (!strncmp(uuid, entry, strlen(entry))) return order[place];
     }
     return -1;
 }
@@ -45,17 +48,17 @@ static int gpu_named(const char *entry, const int *order) {
 /* An entry that names no GPU ends the list, and one that repeats a GPU empties it. */
 static void read_visible_devices(void) {
     int order[MAX_GPUS];
-    order_gpus(order);
+    int count = order_gpus(order);
     const char *variable = getenv("CUDA_VISIBLE_DEVICES");
     if (!variable) {
-        visible_count = gpu_count();
+        visible_count = count;
         memcpy(visible, order, sizeof order);
         return;
     }
     char *entries = strdupa(variable), *entry;
     visible_count = 0;
     while ((entry = strsep(&entries, ","))) {
-        int gpu = gpu_named(entry + strspn(entry, " "), order);
+        int gpu = gpu_named(entry + strspn(entry, " "), order, count);
         if (gpu < 0) return;
         if (device_of_gpu(gpu) >= 0) {
             visible_count = 0;
@@ -72,6 +75,7 @@ CUresult cuInit(unsigned flags) {
     LOCK_DRIVER();
     if (initialised) return CUDA_SUCCESS;
     trace(__func__);
+    if (getenv("SIMGPU_INIT_ERROR")) return atoi(getenv("SIMGPU_INIT_ERROR"));
     read_visible_devices();
     if (!visible_count) return CUDA_ERROR_NO_DEVICE;
     if (!addresses_init()) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -129,7 +133,6 @@ CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer) {
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     static const int values[CU_DEVICE_ATTRIBUTE_MAX] = {
-        [CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR] = 8,
         [CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT] = 40,
         [CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK] = 1024,
         [CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR] = 2048,
@@ -151,6 +154,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
         [CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH] = 256,
         [CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE] = 4 << 20,
         [CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING] = 1,
+        [CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY] = 1,
         [CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT] = 2,
         [CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED] = 1,
         [CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED] = 1,
@@ -158,6 +162,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     NEEDS_DEVICE(device);
     if (attribute < 1 || attribute >= CU_DEVICE_ATTRIBUTE_MAX) return CUDA_ERROR_INVALID_VALUE;
     *value = values[attribute];
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = gpu_capability() / 10;
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) *value = gpu_capability() % 10;
     if (attribute == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID) *value = gpu_bus(visible[device]);
     if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE && gpu_is_exclusive()) *value = CU_COMPUTEMODE_EXCLUSIVE_PROCESS;
     return CUDA_SUCCESS;

@@ -60,6 +60,11 @@ CUresult finish_stream(CUstream stream);
 CUresult finish_all_work(void);
 CUresult context_fault(void);
 
+/* capture.c. Each says whether such a call is forbidden now, and if so invalidates the capture. */
+bool breaks_any_capture(void);
+bool breaks_a_global_capture(void);
+bool use_breaks_a_capture(CUstream stream);
+
 /* addresses.c */
 typedef struct {
     int fd, record, references;

@@ -14,12 +14,21 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
     NEEDS_CONTEXT();
     LOCK_DRIVER();
     if (!size) return CUDA_ERROR_INVALID_VALUE;
+    if (breaks_a_global_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     Physical *memory = physical_create(current_context()->device, size);
     if (!memory) return CUDA_ERROR_OUT_OF_MEMORY;
     *address = reserve_addresses(memory->size, GRANULE);
     if (!*address) die("out of device addresses");
     map_range((Range){NULL, *address, size, memory, current_context(), CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
     return CUDA_SUCCESS;
+}
+
+/* As if all of it had been touched on the GPU at once. */
+CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags) {
+    LOCK_DRIVER();
+    CUresult status = cuMemAlloc(address, size);
+    if (status == CUDA_SUCCESS) ledger_charge_nobody(range_at(mappings, *address)->memory->record);
+    return status;
 }
 
 CUresult cuMemFree(CUdeviceptr address) {

@@ -8,12 +8,12 @@ struct CUevent_st {
 
 CUresult cuCtxSynchronize(void) {
     NEEDS_CONTEXT();
-    return finish_all_work();
+    return breaks_any_capture() ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : finish_all_work();
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
     NEEDS_INIT();
-    return finish_stream(stream);
+    return use_breaks_a_capture(stream) ? CUDA_ERROR_STREAM_CAPTURE_IMPLICIT : finish_stream(stream);
 }
 
 CUresult cuStreamQuery(CUstream stream) { return cuStreamSynchronize(stream); }
@@ -59,12 +59,6 @@ CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priori
 CUresult cuStreamDestroy(CUstream stream) {
     finish_stream(stream);
     free(stream);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
-    NEEDS_INIT();
-    *status = CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
 }
 
