@@ -45,8 +45,8 @@ class CuPy(Adapter):
     def too_late(self, grant: Grant | None) -> str:
         cupy = sys.modules["cupy"]
         pool = cupy.get_default_memory_pool()
-        if cupy.cuda.get_allocator() not in (pool.malloc, _refuse):
-            return "`set_allocator` has replaced the pool that a budget caps"
+        if cause := self.escaped_cap():
+            return cause
         for device in _devices_in_use():
             with device:
                 pool.free_all_blocks()
@@ -70,6 +70,20 @@ class CuPy(Adapter):
             with cupy.cuda.Device(index):
                 limits.append(cupy.get_default_memory_pool().get_limit() or None)
         return limits
+
+    def pool_bytes(self, device: int) -> int:
+        cupy = sys.modules["cupy"]
+        with cupy.cuda.Device(device):
+            return int(cupy.get_default_memory_pool().total_bytes())
+
+    def escaped_cap(self) -> str:
+        cupy = sys.modules["cupy"]
+        is_capped = cupy.cuda.get_allocator() in (cupy.get_default_memory_pool().malloc, _refuse)
+        return "" if is_capped else "`set_allocator` has replaced the pool that a budget caps"
+
+    def run_kernel(self) -> bool:
+        values = self.from_numpy(np.arange(4, dtype="float32"), True)
+        return bool((values + values).get().tolist() == [0, 2, 4, 6])
 
     def reaches_gpu(self) -> bool:
         try:

@@ -14,6 +14,7 @@ from coexist.errors import TransferError
 # Where the caller computes says nothing about where its workers should.
 _LOCAL_SETTINGS = ("jax_platforms", "jax_platform_name", "jax_default_device", "jax_cuda_visible_devices")
 _OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_UNIFIED_MEMORY = "TF_FORCE_UNIFIED_MEMORY"  # It lifts the limit to the whole card.
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
@@ -53,6 +54,8 @@ class Jax(Adapter):
                 found["XLA_PYTHON_CLIENT_ALLOCATOR"] = None
             if environment.get("TF_GPU_ALLOCATOR", "").startswith("cuda_malloc"):
                 found["TF_GPU_ALLOCATOR"] = None
+            if environment.get(_UNIFIED_MEMORY, "0").lower() not in ("0", "false"):
+                found[_UNIFIED_MEMORY] = None
         grows = environment.get(_PREALLOCATE) in ("false", "False", "0")
         if grant.growth is not None and grant.growth != grows:
             found[_PREALLOCATE] = str(not grant.growth).lower()
@@ -67,6 +70,15 @@ class Jax(Adapter):
 
     def read_limits(self) -> list[int | None]:
         return [(device.memory_stats() or {}).get("bytes_limit") for device in _gpus()]
+
+    def pool_bytes(self, device: int) -> int | None:
+        if not self.holds_gpu():
+            return 0
+        return (_gpus()[device].memory_stats() or {}).get("pool_bytes")
+
+    def run_kernel(self) -> bool:
+        values = sys.modules["jax"].device_put(np.arange(4, dtype="float32"), _gpus()[0])
+        return bool((values + values).tolist() == [0, 2, 4, 6])
 
     def reaches_gpu(self) -> bool | None:
         return bool(_gpus()) if self.started() else None

@@ -17,6 +17,7 @@ _DEVICES_LISTED = (
     "`tf.test.is_gpu_available`, `tf.test.gpu_device_name` or `device_lib.list_local_devices` has set up its devices"
 )
 _GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
+_UNIFIED_MEMORY = "TF_FORCE_UNIFIED_MEMORY"  # NVML charges such memory to no process.
 _FEWEST_CORES = "TF_MIN_GPU_MULTIPROCESSOR_COUNT"
 _GPU_DTYPES = {"bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int64"}
 
@@ -55,6 +56,8 @@ class TensorFlow(Adapter):
             ("cuda_malloc", "memory_guard")
         ):
             found["TF_GPU_ALLOCATOR"] = None
+        if grant.caps is not None and environment.get(_UNIFIED_MEMORY, "0").lower() not in ("0", "false"):
+            found[_UNIFIED_MEMORY] = None
         if grant.growth is not None:
             found[_GROWTH] = str(grant.growth).lower()
         return found
@@ -81,6 +84,14 @@ class TensorFlow(Adapter):
 
     def read_limits(self) -> list[int | None]:
         return self._limits or [None] * len(sys.modules["tensorflow"].config.list_physical_devices("GPU"))
+
+    def run_kernel(self) -> bool:
+        import tensorflow as tf
+
+        with tf.device("GPU:0"):
+            values = tf.identity(np.arange(4, dtype="float32"))
+            total = values + values
+        return "GPU" in total.device and total.numpy().tolist() == [0, 2, 4, 6]
 
     def reaches_gpu(self) -> bool:
         return bool(sys.modules["tensorflow"].config.list_physical_devices("GPU"))

@@ -58,6 +58,9 @@ class Torch(Adapter):
     def requirements(self, cuda: int) -> tuple[str, ...]:
         return ("torch" if cuda >= 13 else "torch<2.11",)  # PyPI's later builds are for CUDA 13.
 
+    def constraints(self, capability: tuple[int, int]) -> tuple[str, ...]:
+        return ("torch<2.8",) if capability < (7, 0) else ()  # PyPI's later builds leave out Maxwell and Pascal.
+
     def cuda_build(self) -> str:
         return str(sys.modules["torch"].version.cuda or "")
 
@@ -78,6 +81,8 @@ class Torch(Adapter):
         cuda = sys.modules["torch"].cuda
         if not self.started():
             return ""
+        if cause := self.escaped_cap():
+            return cause
         cuda.empty_cache()
         for device in range(cuda.device_count()):
             if (held := cuda.memory_reserved(device)) > (grant.caps[device] if grant and grant.caps else 0):
@@ -110,6 +115,17 @@ class Torch(Adapter):
             int(cuda.get_per_process_memory_fraction(device) * cuda.get_device_properties(device).total_memory)
             for device in range(cuda.device_count())
         ]
+
+    def pool_bytes(self, device: int) -> int | None:
+        return None if self.escaped_cap() else int(sys.modules["torch"].cuda.memory_reserved(device))
+
+    def escaped_cap(self) -> str:
+        is_replaced = self.started() and sys.modules["torch"].cuda.get_allocator_backend() == "pluggable"
+        return "`change_current_allocator` has replaced the allocator that a budget caps" if is_replaced else ""
+
+    def run_kernel(self) -> bool:
+        values = self.from_numpy(np.arange(4, dtype="float32"), False).cuda()
+        return bool((values + values).tolist() == [0, 2, 4, 6])
 
     def reaches_gpu(self) -> bool:
         return bool(sys.modules["torch"].cuda.is_available())

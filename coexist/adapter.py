@@ -67,6 +67,10 @@ class Adapter:
         """What `coexist env add` gives pip, for a driver that supports this major version of CUDA."""
         return ()
 
+    def constraints(self, capability: tuple[int, int]) -> tuple[str, ...]:
+        """Further requirements that keep to builds which still support cards of this compute capability."""
+        return ()
+
     # The process. None of these may import the framework or start CUDA.
 
     def backend(self) -> str:
@@ -109,6 +113,21 @@ class Adapter:
 
     def read_limits(self) -> list[int | None] | None:
         """Start on the GPUs, and return the cap that the framework reports on each that it reaches."""
+        return None
+
+    def pool_bytes(self, device: int) -> int | None:
+        """What its capped allocator has taken from that GPU, cache included, or None if it does not say.
+
+        The process has a context there, and this must not start the framework.
+        """
+        return None
+
+    def escaped_cap(self) -> str:
+        """What the user's code has done that lets the imported framework allocate outside its cap, if anything."""
+        return ""
+
+    def run_kernel(self) -> bool | None:
+        """Compute something small on the first GPU, and say whether the result is right. None if not implemented."""
         return None
 
     def reaches_gpu(self) -> bool | None:
