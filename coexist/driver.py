@@ -1,17 +1,19 @@
 """Questions to the CUDA driver. None of them makes a context.
 
 Run as a script, it prints the visible GPUs, so that a caller can learn of them without starting the driver itself.
+It fails if there is a driver that does not start.
 """
 
 import ctypes
 import functools
 import json
 import os
+import sys
 import uuid
 from typing import NamedTuple
 
 _LIBRARY = "libcuda.so.1"
-_NO_DEVICE = 100
+_STUB_LIBRARY, _NO_DEVICE = 34, 100
 
 
 class Device(NamedTuple):
@@ -73,6 +75,12 @@ def start_and_list() -> list[Device]:
     return [_describe(ordinal) for ordinal in range(count.value)]
 
 
+def error_name(status: int) -> str:
+    text = ctypes.c_char_p()
+    library().cuGetErrorName(status, ctypes.byref(text))
+    return text.value.decode() if text.value else str(status)
+
+
 def _describe(ordinal: int) -> Device:
     cuda = library()
     device, total = ctypes.c_int(), ctypes.c_size_t()
@@ -85,4 +93,6 @@ def _describe(ordinal: int) -> Device:
 
 
 if __name__ == "__main__":
+    if may_have_gpu() and (status := library().cuInit(0)) not in (0, _STUB_LIBRARY, _NO_DEVICE):
+        sys.exit(f"cuInit gave {error_name(status)}")
     print(json.dumps(start_and_list()))

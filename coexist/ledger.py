@@ -19,7 +19,6 @@ DEFAULT_FOLDER = "/tmp/coexist"  # Not TMPDIR, which differs between users.
 RECORD_BYTES = 4096
 
 _SUFFIX, _DRAFT = ".entry", ".draft"
-_TURN_SECONDS = 1.0
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -93,13 +92,13 @@ def check() -> None:
 
 
 @contextlib.contextmanager
-def turn() -> Iterator[None]:
+def turn(seconds: float = 1.0) -> Iterator[None]:
     """Spares programs from colliding. It is no more than that, since its holder may have been stopped."""
     import fcntl
 
     with contextlib.ExitStack() as cleanup:
         with contextlib.suppress(Unusable, OSError):
-            place, deadline = cleanup.enter_context(_opened(create=True)), time.monotonic() + _TURN_SECONDS
+            place, deadline = cleanup.enter_context(_opened(create=True)), time.monotonic() + seconds
             cleanup.callback(fcntl.flock, place, fcntl.LOCK_UN)  # A forked child would keep it past the close.
             while time.monotonic() < deadline:
                 with contextlib.suppress(BlockingIOError):

@@ -141,3 +141,10 @@ def refuse_hole_punching():
     prctl, program = ctypes.CDLL(None).prctl, struct.pack("HP", len(steps), ctypes.addressof(code))
     assert prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
     assert prctl(set_seccomp, ctypes.c_ulong(by_filter), program) == 0
+
+
+def command(*arguments, code=0, env=None, **options):
+    """Run the `coexist` command, and check its exit code."""
+    done = python("-mcoexist", *arguments, check=False, env={"COLUMNS": "200", **(env or {})}, **options)
+    assert done.returncode == code, done.stdout + done.stderr
+    return done

@@ -11,7 +11,7 @@ from coexist.broker.plans import Plan, combine
 from coexist.config import Config
 from coexist.errors import ConfigError
 from coexist.options import LOCAL, RAY, Options
-from coexist.process import interpreters
+from coexist.process.interpreters import Interpreter
 from coexist.stations.local import LocalStation, request_for
 from coexist.stations.sites import Here, Site
 from coexist.stations.station import Lifespan, Station
@@ -42,8 +42,8 @@ def settle(station: Station, used_by: Callable[..., tuple[str, ...]]) -> Station
 
     def is_available(framework: str) -> bool:
         if is_local and options.python:
-            return interpreters.has(station.request.python, framework)
-        return framework in elsewhere or interpreters.has(None, framework)
+            return Interpreter(station.request.python, station.request.env).has(framework)
+        return framework in elsewhere or Interpreter(None, station.request.env).has(framework)
 
     # In this environment a worker can wait to see what it imports. Any other must be chosen beforehand.
     found = used_by(is_available=is_available, reads_source=is_sent_away or bool(elsewhere))

@@ -6,8 +6,9 @@ from typing import Any
 
 from coexist import config, driver, registry, sizes
 from coexist.adapter import Grant
-from coexist.broker import bookings, devices
+from coexist.broker import bookings
 from coexist.broker.requests import Request
+from coexist.config import Config
 from coexist.errors import BudgetError, ConfigError
 from coexist.options import parse_named
 from coexist.process import enforcer
@@ -29,19 +30,19 @@ def partition(**budgets: str | float) -> None:
     wanted = _parse(budgets)
     with _lock:
         changed = {name: budget for name, budget in wanted.items() if _budgets.get(name, "unset") != budget}
-        survey, settings = devices.survey(), config.load()
+        survey, settings = bookings.look().survey, config.load()
         is_inherited = _booking is not None and _booking.entry.pid != os.getpid()  # The caps are, but not the memory.
+        if changed and survey.has_failed:
+            raise BudgetError(f"{survey.notes[0]} So no limit can be set. Try again, or run `coexist doctor`.")
         if not (changed or is_inherited) or not survey.gpus:
             return
-        grants = {
-            name: grant_of(name, budget, survey.gpus, settings) if budget else None for name, budget in changed.items()
-        }
-        for name, grant in grants.items():
-            _check_in_time(name, grant)
         request = Request(bookings.HERE, {n: (b,) for n, b in (_budgets | changed).items() if b}, device=(0,))
-        booking = bookings.book_here(request, settings, replacing=None if is_inherited else _booking)
+        for name, grant in _grants(changed, request, settings).items():
+            _check_in_time(name, grant)
+        booking, warnings = bookings.book_here(request, settings, replacing=None if is_inherited else _booking)
         try:
-            remarks = [*enforcer.impose(grants, hide=True), *filter(None, [booking.trouble])]
+            grants = _grants(changed, request, settings)  # Again, since the context may have been measured just now.
+            remarks = [*enforcer.impose(grants, hide=True), *warnings]
         except BaseException:
             booking.release()
             raise
@@ -51,6 +52,14 @@ def partition(**budgets: str | float) -> None:
         _budgets.update(changed)
     for remark in remarks:
         warn(remark)
+
+
+def _grants(budgets: dict[str, Budget | None], request: Request, settings: Config) -> dict[str, Grant | None]:
+    gpus = bookings.look().survey.gpus
+    return {
+        name: grant_of(name, budget, gpus, settings, request.budgets) if budget else None
+        for name, budget in budgets.items()
+    }
 
 
 def _parse(budgets: dict[str, Any]) -> dict[str, Budget | None]:

@@ -1,6 +1,8 @@
 """`status`: who holds the GPUs, and who waits."""
 
+import collections
 import contextlib
+import dataclasses
 import os
 import time
 from typing import Any
@@ -11,6 +13,7 @@ from coexist.broker.devices import Gpu
 from coexist.broker.host import Host
 from coexist.broker.plans import NOTHING, guard_on
 from coexist.broker.rooms import Room, owner_of, usage
+from coexist.sizes import format_size
 
 
 def status() -> dict[str, Any]:
@@ -34,24 +37,30 @@ def status() -> dict[str, Any]:
         for entry in host.queue()
         if indices.keys() & entry.reserved.keys()
     ]
-    return {"gpus": gpus, "queue": queue, "notes": list(host.survey.notes), "ledger": ledger.folder()}
+    notes = list(host.survey.notes)
+    notes += [f"Graphics use {format_size(gpu.desktop)} of {gpu}." for gpu in host.survey.gpus if gpu.desktop]
+    return {"gpus": gpus, "queue": queue, "notes": notes, "ledger": ledger.folder()}
 
 
 def _holders(gpu: Gpu, host: Host) -> list[dict[str, Any]]:
     here = [
         each
-        for each in (*host.own, *host.others)
-        if not each.ticket and each.reserved.get(gpu.uuid, gpu.total + 1) <= gpu.total
+        for each in host.reservations
+        if each.reserved.get(gpu.uuid, gpu.total + 1) <= gpu.total and not (each.is_slab and host.outer_of(each))
     ]
-    tenants = [tenant for tenant in host.tenants() if tenant.uuid == gpu.uuid]
+    # A worker inside `coexist run` has a row of its own, and the command's row has the rest.
+    lent = collections.Counter[str]()
+    for entry in filter(host.outer_of, here):
+        lent[entry.within] += entry.reserved[gpu.uuid]
+    tenants = [t for t in host.tenants([dataclasses.replace(each, within="") for each in here]) if t.uuid == gpu.uuid]
     used, pids = usage(gpu, tenants), {tenant.pid for tenant in tenants}
     rows = [
         {
             **{name: getattr(entry, name) for name in ("user", "program", "name", "framework")},
             "pid": entry.pid or None,
             "budget": entry.budget.get(gpu.uuid),
-            "reserved": entry.reserved[gpu.uuid],
-            "used": used.get(entry.pid, 0) if gpu.is_attributed and entry.is_here else None,
+            "reserved": max(0, entry.reserved[gpu.uuid] - lent[entry.file]),
+            "used": entry.reserved[gpu.uuid] if entry.is_slab else _used_by(entry, gpu, used),
             "guard": guard_on(gpu, entry.guard),
         }
         for entry in sorted(here, key=lambda entry: (entry.since, entry.pid))
@@ -62,6 +71,10 @@ def _holders(gpu: Gpu, host: Host) -> list[dict[str, Any]]:
         for holder in gpu.holders or ()
         if owner_of(holder, pids) not in pids
     ]
+
+
+def _used_by(entry: entries.Entry, gpu: Gpu, used: dict[int, int]) -> int | None:
+    return used.get(entry.pid, 0) if gpu.is_attributed and entry.is_here else None
 
 
 def _user_of(pid: int) -> str:

@@ -16,14 +16,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from coexist import driver, ledger, registry
-from coexist.broker import devices, entries
+from coexist.broker import contexts, devices, entries, measuring
 from coexist.broker.devices import Survey
 from coexist.broker.entries import Entry
 from coexist.broker.host import Host, MustWait
-from coexist.broker.packer import slabs_that_fit
+from coexist.broker.packer import context_of, slabs_that_fit
 from coexist.broker.plans import Placement, Plan
 from coexist.broker.requests import Request
-from coexist.broker.rooms import Room, describe_holders, outside
+from coexist.broker.rooms import Room, describe_holders, outside, with_desktop
 from coexist.config import Config
 from coexist.errors import BudgetError
 
@@ -73,11 +73,12 @@ class Booking(Filed):
             request.name,
             dict(zip(uuids, placement.reserved, strict=True)),
             budget=dict(zip(uuids, map(sum, zip(*caps, strict=True)), strict=False)),
-            outside={gpu.uuid: max(0, outside(gpu, host.tenants())) for gpu in placement.gpus},
+            outside={gpu.uuid: max(0, outside(gpu, host.tenants())) for gpu in host.survey.gpus if gpu.uuid in uuids},
             framework=", ".join(request.budgets),
             guard=placement.guard,
             grows=not (request.has_budget or request.is_idle),
             since=int(time.time()),
+            within=placement.within,
             **more,
         )
         super().__init__(entry)
@@ -101,7 +102,9 @@ def look(survey: Survey | None = None, besides: Filed | None = None) -> Host:
         found = entries.read() if survey.gpus else []
     files = {entry.file for entry in own} | {besides.entry.file if besides else ""}
     own = [entry for entry in own if besides is None or entry is not besides.entry]
-    return Host(survey, own, [entry for entry in found if entry.file not in files])
+    host = Host(survey, own, [entry for entry in found if entry.file not in files])
+    gpus = tuple(with_desktop(gpu, host.tenants()) for gpu in survey.gpus)
+    return dataclasses.replace(host, survey=dataclasses.replace(survey, gpus=gpus))
 
 
 def any_reserved() -> bool:
@@ -126,15 +129,16 @@ def book(
     **more: Any,
 ) -> tuple[Plan, list[Booking]]:
     """Plan and reserve: all of the requests, or none. `more` goes into their entries."""
-    deadline, has_gpus = time.monotonic() + config.wait, bool(devices.survey().gpus)
+    deadline, survey = time.monotonic() + config.wait, devices.survey()
     place: Filed | None = None
     try:
         while True:
             try:
-                with _lock, ledger.turn() if has_gpus else contextlib.nullcontext():
-                    host = view()
-                    if done := _try_once(host, requests, config, mode, place, more):
-                        return done
+                with _lock, ledger.turn() if survey.gpus else contextlib.nullcontext():
+                    host = view() if survey.gpus else look(survey)
+                    done = _try_once(host, requests, config, mode, place, more)
+                if done and _covers_contexts(done[1], config):
+                    return done
                 time.sleep(_jitter.uniform(0, _POLL_SECONDS))
             except MustWait as reason:
                 if time.monotonic() >= deadline or not is_wanted():
@@ -147,8 +151,8 @@ def book(
             place.release()
 
 
-def book_here(request: Request, config: Config, replacing: Booking | None) -> Booking:
-    """Reserve for the calling process. What it already uses is part of what it asks for."""
+def book_here(request: Request, config: Config, replacing: Booking | None) -> tuple[Booking, tuple[str, ...]]:
+    """Reserve for the calling process, with the plan's warnings. What it already uses is part of its request."""
 
     def look_past_itself() -> Host:
         survey, gpus = devices.survey(), []
@@ -156,9 +160,10 @@ def book_here(request: Request, config: Config, replacing: Booking | None) -> Bo
             used = sum(holder.used or 0 for holder in gpu.holders or () if holder.pid == os.getpid())
             holders = gpu.holders and tuple(holder for holder in gpu.holders if holder.pid != os.getpid())
             gpus.append(dataclasses.replace(gpu, free=gpu.free + used, holders=holders))
-        return look(Survey(tuple(gpus)), besides=replacing)
+        return look(dataclasses.replace(survey, gpus=tuple(gpus)), besides=replacing)
 
-    return book([request], config, "isolate", view=look_past_itself, pid=os.getpid())[1][0]
+    made, [booking] = book([request], config, "isolate", view=look_past_itself, pid=os.getpid())
+    return booking, made.warnings
 
 
 def slabs_of(booking: Booking, config: Config) -> int:
@@ -167,8 +172,9 @@ def slabs_of(booking: Booking, config: Config) -> int:
     if placement.request.hands_off is None and placement.gpus:
         with _lock, ledger.turn():
             host = look()
+            own = host.seen_by(booking.entry, config)
             rooms = [
-                Room.now(gpu, host.tenants(), config) for gpu in host.survey.gpus if gpu.uuid in booking.entry.reserved
+                Room.now(gpu, own.tenants(), config) for gpu in own.survey.gpus if gpu.uuid in booking.entry.reserved
             ]
             size, before = slabs_that_fit(rooms, config) if rooms else 0, booking.entry.reserved
             booking.amend(reserved={uuid: own and own + size for uuid, own in before.items()})
@@ -178,6 +184,21 @@ def slabs_of(booking: Booking, config: Config) -> int:
         request = dataclasses.replace(placement.request, hands_off=True)
         booking.placement = dataclasses.replace(placement, request=request, slabs=size)
     return booking.placement.slabs
+
+
+def reserve_slab(writer: Entry, uuid: str, size: int) -> int | None:
+    """In a worker: the descriptor of an entry that keeps a slab reserved after `writer` has ended.
+
+    The entry ends when the last copy of that descriptor is closed.
+    """
+    slab = dataclasses.replace(
+        writer, name=f"a slab of {writer.name}", reserved={uuid: size}, budget={}, guard="", grows=False, pid=0
+    )
+    record = Filed(dataclasses.replace(slab, within=writer.file, is_slab=True)).record if writer.file else None
+    if record is None:
+        return None
+    with record.file:
+        return os.dup(record.file.fileno())
 
 
 def _try_once(
@@ -196,10 +217,32 @@ def _try_once(
     return dataclasses.replace(made, warnings=(*made.warnings, *troubles)), bookings
 
 
+def _covers_contexts(bookings: Sequence[Booking], config: Config) -> bool:
+    """Whether they were planned with large enough contexts. If not, they are released.
+
+    A card that has not been measured is measured now, in the room that they have reserved.
+    """
+    with contextlib.ExitStack() as withdrawal:
+        for booking in bookings:
+            withdrawal.callback(booking.release)
+        for placement in (booking.placement for booking in bookings):
+            if placement.request.is_idle or not placement.caps:
+                continue
+            for gpu, planned in zip(placement.gpus, placement.contexts, strict=True):
+                if not contexts.bare(gpu.contexts):
+                    measuring.measure_bare_context(gpu)
+                    measured = dataclasses.replace(gpu, contexts=contexts.recall(gpu.model))
+                    if context_of(placement.request.budgets, measured, config) > planned:
+                        return False
+        withdrawal.pop_all()
+    return True
+
+
 def _has_company(host: Host) -> bool:
     """Whether another program has reserved anything since `host` was seen."""
     seen = {entry.file: entry.reserved for entry in host.others}
-    return any(not entry.ticket and seen.get(entry.file) != entry.reserved for entry in look(host.survey).others)
+    now = [entry for entry in look(host.survey).others if not (entry.ticket or entry.is_slab)]
+    return any(seen.get(entry.file) != entry.reserved for entry in now)
 
 
 def _admit(host: Host, requests: Sequence[Request], config: Config, mode: str, place: Entry | None) -> Plan:

@@ -10,11 +10,17 @@ import sys
 from collections.abc import Sequence
 
 from coexist import driver
-from coexist.broker import nvml
+from coexist.broker import contexts, nvml
+from coexist.broker.contexts import Measured
 from coexist.broker.nvml import Card, Holder
+from coexist.text import printable
 from coexist.transport import memory
 
 _PROBE_SECONDS = 60
+_MPS_NOTE = (
+    "MPS is running, under which killing one client can harm the others. So the watchdog only warns. "
+    "A timeout or Ctrl-C still kills a worker that has not stopped within `grace`."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +34,23 @@ class Gpu:
     holders: tuple[Holder, ...] | None = ()
     #: Its entry for CUDA_VISIBLE_DEVICES, under PCI order.
     selector: str = ""
+    #: Bytes that graphics take. They are part of no share, since waiting does not free them.
+    desktop: int = 0
+    has_display: bool = False
+    under_mps: bool = False
+    capability: tuple[int, int] | None = None
+    #: The card's name and its driver's version, on which the cost of a context depends.
+    model: str = ""
+    contexts: Measured = ()
 
     @property
     def is_attributed(self) -> bool:
         """Whether NVML tells which of this machine's processes uses how much."""
         return self.holders is not None and all(each.program and each.used is not None for each in self.holders)
+
+    @property
+    def used(self) -> int:
+        return self.total - self.free
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"
@@ -43,6 +61,12 @@ class Survey:
     gpus: tuple[Gpu, ...] = ()
     #: What could not be found out, and what follows from that.
     notes: tuple[str, ...] = ()
+    #: Whether the driver failed, so that there may be GPUs although none is listed.
+    has_failed: bool = False
+
+
+class _DriverFailed(Exception):
+    """Its text says how."""
 
 
 def survey() -> Survey:
@@ -54,36 +78,52 @@ def survey() -> Survey:
     except nvml.Unavailable as error:
         cards, trouble = [], str(error)
 
+    unreadable = [card.error for card in cards if card.error]
     if _nvml_is_enough(cards, visible):
         chosen = [driver.Device(card.uuid, card.name, card.total or 0) for card in _visible(cards, visible)]
     else:
-        chosen = _ask_driver(tuple(sorted((k, v) for k, v in os.environ.items() if k.startswith(("CUDA_", "LD_")))))
+        variables = sorted(item for item in os.environ.items() if item[0].startswith(("CUDA_", "LD_")))
+        try:
+            chosen = _ask_driver((*variables, *(card.uuid for card in cards)))
+        except _DriverFailed as failure:
+            return Survey(notes=(f"The CUDA driver does not start ({failure}).", *unreadable), has_failed=True)
+        if cards and not chosen:  # The two disagree, which may pass.
+            _ask_driver.cache_clear()
     if not chosen:
-        hidden = cards and visible is not None
-        reason = f"CUDA_VISIBLE_DEVICES={visible!r} names no GPU." if hidden else "The CUDA driver finds no GPU."
-        return Survey(notes=(reason if cards else f"There is no NVIDIA GPU or driver (NVML: {trouble}).",))
+        if not cards:
+            return Survey(notes=(f"There is no NVIDIA GPU or driver (NVML: {trouble}).",))
+        reason = (
+            "The CUDA driver finds no GPU." if visible is None else f"CUDA_VISIBLE_DEVICES={visible!r} names no GPU."
+        )
+        return Survey(notes=(reason, *unreadable))
 
     found = [_gpu(index, device, cards, trouble) for index, device in enumerate(chosen)]
-    return Survey(tuple(gpu for gpu, _ in found), tuple(dict.fromkeys(note for _, note in found if note)))
+    notes = [*unreadable, *(note for _, note in found if note), *([_MPS_NOTE] if _under_mps() else [])]
+    return Survey(tuple(gpu for gpu, _ in found), tuple(dict.fromkeys(notes)))
 
 
 def whole_machine() -> Survey:
     """Every card that NVML has figures for, whatever the environment now shows."""
     try:
-        cards = [card for card in nvml.cards() if not card.mig]
-    except nvml.Unavailable:
-        cards = []
+        cards = nvml.cards()
+    except nvml.Unavailable as error:
+        return Survey(notes=(f"NVML does not answer ({error}).",))
     gpus = (
-        Gpu(index, card.uuid, card.name, card.total, card.free, card.exclusive, card.holders)
+        _with_figures(Gpu(index, card.uuid, card.name, card.total, card.free), card)
         for index, card in enumerate(cards)
-        if card.total is not None and card.free is not None
+        if card.total is not None and card.free is not None and not card.mig
     )
-    return Survey(tuple(gpus))
+    return Survey(tuple(gpus), tuple(card.error for card in cards if card.error))
+
+
+def lowest_capability() -> tuple[int, int] | None:
+    """The compute capability of the oldest visible card or, if all are hidden, of the machine's oldest."""
+    return min((gpu.capability for gpu in survey().gpus or whole_machine().gpus if gpu.capability), default=None)
 
 
 def selection(gpus: Sequence[Gpu], among: Sequence[Gpu]) -> dict[str, str]:
     """The variables that show a worker only `gpus`. Indices where possible: some libraries parse them."""
-    if list(gpus) == list(among):
+    if [gpu.uuid for gpu in gpus] == [gpu.uuid for gpu in among]:
         return {}
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(gpu.selector for gpu in gpus)}
 
@@ -116,14 +156,22 @@ def _visible(cards: list[Card], variable: str | None) -> list[Card]:
 
 
 @functools.cache
-def _ask_driver(_variables: object) -> list[driver.Device]:
-    """In a child, so that the driver stays unstarted here."""
+def _ask_driver(_circumstances: object) -> list[driver.Device]:
+    """List the GPUs in a child, so that the driver stays unstarted here. A failure raises, and so is not cached."""
     command = [sys.executable, "-I", "-S", driver.__file__]
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_SECONDS)
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise _DriverFailed(f"it gave no answer in {_PROBE_SECONDS} seconds") from None
+    except OSError as error:
+        raise _DriverFailed(f"no process could be started to ask it: {error.strerror}") from None
+    try:
         return [driver.Device(*row) for row in json.loads(done.stdout.splitlines()[-1])]
-    except (OSError, subprocess.TimeoutExpired, ValueError, IndexError):
-        return []
+    except (ValueError, IndexError):
+        said = done.stderr.strip().rpartition("\n")[2]
+        raise _DriverFailed(printable(said) or f"the process that asked it ended with {done.returncode}") from None
 
 
 def _gpu(index: int, device: driver.Device, cards: list[Card], trouble: str) -> tuple[Gpu, str]:
@@ -134,17 +182,34 @@ def _gpu(index: int, device: driver.Device, cards: list[Card], trouble: str) -> 
         if any(card.mig for card in cards):
             uuid = device.uuid.replace("GPU-", "MIG-")
             return dataclasses.replace(gpu, uuid=uuid, selector=uuid), f"{gpu} is a MIG instance, {blind}"
+        if cards:
+            return gpu, f"NVML has no figures for {gpu}, {blind}"
         return gpu, f"NVML does not answer ({trouble}), {blind}"
 
-    selector = card.uuid if _under_mps() else str(cards.index(card))
-    gpu = dataclasses.replace(
-        gpu, exclusive=card.exclusive and not _under_mps(), holders=card.holders, selector=selector
-    )
+    gpu = _with_figures(gpu, card)
+    gpu = dataclasses.replace(gpu, contexts=contexts.recall(gpu.model))
+    # Nothing says whether CUDA counts a card that NVML cannot read.
+    if not (gpu.under_mps or any(card.error for card in cards)):
+        gpu = dataclasses.replace(gpu, selector=str(cards.index(card)))
     if card.free is None:
         note = f"NVML gives no memory figures for {gpu}, as with unified memory, so the host's free memory stands in."
         return dataclasses.replace(gpu, free=min(gpu.total, memory.available())), note
     note = f"NVML does not say which process holds what on {gpu}, as in a container or WSL, so only totals count."
     return dataclasses.replace(gpu, free=card.free), "" if gpu.is_attributed else note
+
+
+def _with_figures(gpu: Gpu, card: Card) -> Gpu:
+    under_mps = _under_mps()
+    return dataclasses.replace(
+        gpu,
+        exclusive=card.exclusive and not under_mps,
+        holders=card.holders,
+        desktop=card.graphics,
+        has_display=card.has_display,
+        under_mps=under_mps,
+        capability=card.capability,
+        model=f"{card.name}, driver {card.driver}",
+    )
 
 
 def _under_mps() -> bool:

@@ -13,10 +13,20 @@ from coexist.text import printable
 
 #: A later version may add fields, but these keep their meaning: older programs on the host still read them.
 VERSION = 1
+#: Adds the field `inner`. Only an entry that is part of another is written in it.
+INNER_VERSION = 2
+#: The `program` of a command's entry.
+COMMAND = "coexist run"
 
 # A waiting program touches its entry all the time. One that has stopped doing so must not hold up the queue.
 _STALE_SECONDS = 10.0
 _LONGEST_TEXT = 60
+
+# The stored fields, by kind.
+_TEXTS = ("name", "program", "framework", "guard")
+_SIZES = ("reserved", "budget", "outside")
+_NUMBERS = ("ticket", "since", "program_pid", "pid", "namespace")
+_INNER = ("within", "is_slab", "reserved", "pid", "grows")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +52,10 @@ class Entry:
     pid: int = 0
     #: Which pid namespace those are in.
     namespace: int = 0
+    #: The file of the entry that this one is part of. It counts by itself only once that one has ended.
+    within: str = ""
+    #: Whether it is for a slab, which is in use from the start and belongs to no process.
+    is_slab: bool = False
 
     # Not stored.
     file: str = ""
@@ -56,9 +70,14 @@ class Entry:
         return f"{self.name} in {self.user}'s {self.program}"
 
     def dump(self) -> bytes:
-        fields = {name: value for name, value in vars(self).items() if name not in ("file", "user")}
-        fields |= {name: printable(value, _LONGEST_TEXT) for name, value in fields.items() if isinstance(value, str)}
-        return json.dumps({"version": VERSION, **fields}, ensure_ascii=False, separators=(",", ":")).encode()
+        fields: dict[str, Any] = {"version": VERSION}
+        fields |= {name: getattr(self, name) for name in (*_TEXTS, *_SIZES, *_NUMBERS, "grows")}
+        fields |= {name: printable(getattr(self, name), _LONGEST_TEXT) for name in _TEXTS}
+        if self.within:
+            # To a program that knows only version 1 it must reserve nothing, and its process belong to the outer one.
+            fields["inner"] = {name: getattr(self, name) for name in _INNER}
+            fields |= {"version": INNER_VERSION, "reserved": dict.fromkeys(self.reserved, 0), "pid": 0, "grows": False}
+        return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 def own_program() -> str:
@@ -86,9 +105,13 @@ def parse(found: ledger.Found) -> Entry | None:
     try:
         given = json.loads(found.data)
         _number(given["version"])
-        fields: dict[str, Any] = {name: _text(given[name]) for name in ("name", "program", "framework", "guard")}
-        fields |= {name: _sizes(given[name]) for name in ("reserved", "budget", "outside")}
-        fields |= {name: _number(given[name]) for name in ("ticket", "since", "program_pid", "pid", "namespace")}
+        fields: dict[str, Any] = {}
+        if "inner" in given:
+            given |= {name: given["inner"][name] for name in _INNER}
+            fields |= {"within": _text(given["within"]), "is_slab": given["is_slab"] is True}
+        fields |= {name: _text(given[name]) for name in _TEXTS}
+        fields |= {name: _sizes(given[name]) for name in _SIZES}
+        fields |= {name: _number(given[name]) for name in _NUMBERS}
         if fields["namespace"] == own_namespace() and not _is_process_of(
             fields["pid"], found.uid, fields["program_pid"]
         ):

@@ -5,7 +5,13 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from coexist.sizes import MiB
 from coexist.text import printable
+
+#: CUDA 13 builds nothing for a lower compute capability, though its driver may still run such cards.
+LOWEST_FOR_CUDA_13 = (7, 5)
+# A card with no process on it has less than this in use.
+_IDLE_BYTES = 64 * MiB
 
 _initialised = False
 
@@ -21,15 +27,23 @@ class Holder(NamedTuple):
 
 
 class Card(NamedTuple):
-    uuid: str
-    name: str
+    """One GPU. All but `error` is missing from one that NVML counts and cannot read."""
+
+    uuid: str = ""
+    name: str = ""
     #: As CUDA counts it, without what the driver keeps. None if NVML will not say.
-    total: int | None
-    free: int | None
-    exclusive: bool
-    mig: bool
-    #: None if NVML will not say.
-    holders: tuple[Holder, ...] | None
+    total: int | None = None
+    free: int | None = None
+    exclusive: bool = False
+    mig: bool = False
+    #: Its compute processes. None if NVML will not say, or its list makes no sense.
+    holders: tuple[Holder, ...] | None = None
+    #: Bytes held by processes that only draw.
+    graphics: int = 0
+    has_display: bool = False
+    capability: tuple[int, int] | None = None
+    driver: str = ""
+    error: str = ""
 
 
 class Unavailable(Exception):
@@ -45,10 +59,17 @@ def cards() -> list[Card]:
         if not _initialised:  # It stays so, because starting it can take a second.
             pynvml.nvmlInit()
             _initialised = True
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        return [_card(handle) for handle in sorted(handles, key=_bus_address)]
+        count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         raise Unavailable(str(error)) from None
+    found: list[tuple[tuple[int, ...], Card]] = []
+    for index in range(count):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            found.append((_bus_address(handle), _card(handle)))
+        except pynvml.NVMLError as error:
+            found.append(((), Card(error=f"NVML cannot read its GPU {index} ({error}).")))
+    return [card for _, card in sorted(found, key=lambda pair: pair[0])]
 
 
 def versions() -> dict[str, str]:
@@ -93,18 +114,37 @@ def _card(handle: Any) -> Card:
 
     read_memory = pynvml.nvmlDeviceGetMemoryInfo
     memory = _ask(read_memory, handle, pynvml.nvmlMemory_v2) or _ask(read_memory, handle)
-    rows = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    total = memory.total - getattr(memory, "reserved", 0) if memory else None
+    computing = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    drawing = _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+    holders, graphics = None, 0
+    if computing is not None and _is_plausible([*computing, *drawing], total - memory.free if memory else 0):
+        holders = tuple(
+            Holder(row.pid, row.usedGpuMemory, _program(row.pid), lineage(row.pid)[1:]) for row in computing
+        )
+        pids = {holder.pid for holder in holders}  # One that does both is in both lists.
+        graphics = sum(row.usedGpuMemory or 0 for row in drawing if row.pid not in pids)
     return Card(
         uuid=pynvml.nvmlDeviceGetUUID(handle),
         name=_ask(pynvml.nvmlDeviceGetName, handle) or "GPU",
-        total=memory.total - getattr(memory, "reserved", 0) if memory else None,
+        total=total,
         free=memory.free if memory else None,
         exclusive=_ask(pynvml.nvmlDeviceGetComputeMode, handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
         mig=(_ask(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE,
-        holders=None
-        if rows is None
-        else tuple(Holder(r.pid, r.usedGpuMemory, _program(r.pid), lineage(r.pid)[1:]) for r in rows),
+        holders=holders,
+        graphics=graphics,
+        has_display=bool(_ask(pynvml.nvmlDeviceGetDisplayActive, handle)),
+        capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+        driver=_ask(pynvml.nvmlSystemGetDriverVersion) or "",
     )
+
+
+def _is_plausible(processes: list[Any], used: int) -> bool:
+    """Whether a card's process list can be believed.
+
+    The driver leaves out other pid namespaces, and under gVisor the whole sandbox is pid 1.
+    """
+    return any(process.pid != 1 for process in processes) if processes else used <= _IDLE_BYTES
 
 
 def _program(pid: int) -> str:

@@ -1,25 +1,32 @@
 """Fits requests into what the GPUs have left."""
 
+import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from coexist.broker import contexts
 from coexist.broker.devices import Gpu
 from coexist.broker.plans import Placement
-from coexist.broker.requests import Request
-from coexist.broker.rooms import Room
+from coexist.broker.requests import UNDECIDED, Request
+from coexist.broker.rooms import Room, usable
 from coexist.config import Config
 from coexist.errors import ConfigError
 from coexist.sizes import GRANULE, Budget, Share, Size, format_size
 
 
-def cap_of(budgets: Sequence[Budget], gpu: Gpu, config: Config) -> int:
+def context_of(frameworks: Collection[str], gpu: Gpu, config: Config) -> int:
+    """What to reserve for the context of a process that runs these frameworks."""
+    return contexts.expected(gpu.contexts, None if UNDECIDED in frameworks else frameworks, config)
+
+
+def cap_of(budgets: Sequence[Budget], gpu: Gpu, config: Config, context: int) -> int:
     """The allocator's cap under these budgets, which add up."""
     cap = 0.0
     for budget in budgets:
         if isinstance(budget, Size):
             cap += budget.amount
         elif isinstance(budget, Share):
-            cap += max(0, budget.amount * (gpu.total - config.reserve) - config.context)
+            cap += max(0, budget.amount * usable(gpu, config) - context)
         else:
             cap += budget.amount * gpu.total
     return 0 if cap == 0 else _whole_granules(cap)
@@ -30,7 +37,7 @@ def _whole_granules(size: float) -> int:
 
 
 def slabs_that_fit(rooms: Sequence[Room], config: Config) -> int:
-    spare = min(room.available - room.growing * config.context for room in rooms)
+    spare = min(room.available - room.growing * context_of([UNDECIDED], room.gpu, config) for room in rooms)
     return max(0, min(config.slabs, spare)) // GRANULE * GRANULE
 
 
@@ -73,7 +80,7 @@ class Packer:
             caps = {}
             for framework, budgets in request.budgets.items():
                 if budgets and rooms:
-                    caps[framework] = tuple(cap_of(budgets, room.gpu, self._config) for room in rooms)
+                    caps[framework] = tuple(self._cap(index, budgets, room.gpu) for room in rooms)
                 elif any(room.has_reservations for room in rooms):
                     caps[framework] = tuple(map(self._unreserved, rooms))
             size, payer = slabs[index]
@@ -81,28 +88,32 @@ class Packer:
                 caps[payer] = tuple(cap - size for cap in caps[payer])
             extra = size if request.has_budget and not payer else 0
             reserved = tuple(self._reserved(index, room.gpu) + extra for room in rooms)
-            found.append(Placement(request, tuple(room.gpu for room in rooms), caps, reserved, size))
+            gpus = tuple(room.gpu for room in rooms)
+            found.append(Placement(request, gpus, caps, reserved, size, tuple(self._context(index, g) for g in gpus)))
         return tuple(found)
 
     def explain(self, index: int) -> str:
         """The sum that does not fit, on the GPU where the request came nearest."""
         rooms = [room for room in self.rooms_for(index) if not self._admit([index], room)]
         room = max(rooms, key=lambda room: room.available)
-        gpu, request, context = room.gpu, self._requests[index], self._config.context
+        gpu, request, context = room.gpu, self._requests[index], self._context(index, room.gpu)
         if room.gpu.exclusive and room.processes:
             return f"{gpu} is in exclusive-process mode, and {request.name} would be a second process on it."
         if not self._has_caps(index, gpu):
             return (
                 f"{request.name}'s share of {gpu} is no more than the {format_size(context)} that its context takes. "
-                "Raise `memory`, or lower `context` in the config file."
+                f"Raise `memory`{', or lower `context` in the config file' if context == self._config.context else ''}."
             )
         sharers = [other for other, home in self._homes.items() if room in home] + [index]
         terms = {other: reserved for other in sorted(sharers) if (reserved := self._reserved(other, gpu))}
-        shown = " + ".join(f"{format_size(n - context)} for {self._requests[other].name}" for other, n in terms.items())
+        costs = {other: self._context(other, gpu) for other in terms}
+        parts = [f"{format_size(terms[other] - costs[other])} for {self._requests[other].name}" for other in terms]
+        parts += [f"{n} x {format_size(cost)} of context" for cost, n in collections.Counter(costs.values()).items()]
+        graphics = f", and graphics use {format_size(gpu.desktop)}" if gpu.desktop else ""
         return (
-            f"{shown} + {len(terms)} x {format_size(context)} of context = {format_size(sum(terms.values()))}, but "
+            f"{' + '.join(parts)} = {format_size(sum(terms.values()))}, but "
             f"{gpu} offers {format_size(self._at_first[gpu])} of its {format_size(gpu.total)} "
-            f"(`reserve` is {format_size(self._config.reserve)}). Lower `memory`, or choose another `device`."
+            f"(`reserve` is {format_size(self._config.reserve)}{graphics}). Lower `memory`, or choose another `device`."
         )
 
     def _set_slabs_aside(self, index: int) -> tuple[int, str]:
@@ -112,7 +123,7 @@ class Packer:
             return 0, ""
         for framework, budgets in request.budgets.items():
             if any(isinstance(budget, Share) for budget in budgets):  # It includes everything, so that halves fit.
-                eighth = min(cap_of(budgets, room.gpu, self._config) for room in rooms) // 8
+                eighth = min(self._cap(index, budgets, room.gpu) for room in rooms) // 8
                 return min(self._config.slabs, eighth) // GRANULE * GRANULE, framework
         size = slabs_that_fit(rooms, self._config)
         for room in rooms:
@@ -159,20 +170,27 @@ class Packer:
         names = ", ".join(self._requests[index].name for index in group)
         self.reasons.append(f"{names}: {', '.join(str(room.gpu) for room in rooms)}, {why}.")
 
+    def _context(self, index: int, gpu: Gpu) -> int:
+        return context_of(self._requests[index].budgets, gpu, self._config)
+
+    def _cap(self, index: int, budgets: Sequence[Budget], gpu: Gpu) -> int:
+        return cap_of(budgets, gpu, self._config, self._context(index, gpu))
+
     def _has_caps(self, index: int, gpu: Gpu) -> bool:
-        return all(cap_of(own, gpu, self._config) for own in self._requests[index].budgets.values() if own)
+        return all(self._cap(index, own, gpu) for own in self._requests[index].budgets.values() if own)
 
     def _reserved(self, index: int, gpu: Gpu) -> int:
         request = self._requests[index]
-        caps = sum(cap_of(budgets, gpu, self._config) for budgets in request.budgets.values())
-        return caps + self._config.context if request.has_budget else 0
+        caps = sum(self._cap(index, budgets, gpu) for budgets in request.budgets.values())
+        return caps + self._context(index, gpu) if request.has_budget else 0
 
     def _unreserved(self, room: Room) -> int:
         """What each framework with no budget may take, so that together they leave the reservations whole."""
         here = [self._requests[i] for i, home in self._homes.items() if room in home and not self._requests[i].is_idle]
-        contexts = sum(not request.has_budget for request in here)
+        processes = sum(not request.has_budget for request in here)
         growers = sum(not budgets for request in here for budgets in request.budgets.values())
-        return _whole_granules((room.available - max(contexts, not growers) * self._config.context) / max(growers, 1))
+        context = context_of([UNDECIDED], room.gpu, self._config)
+        return _whole_granules((room.available - max(processes, not growers) * context) / max(growers, 1))
 
     def _room_named(self, name: int | str) -> Room:
         rooms = [

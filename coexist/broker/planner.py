@@ -1,15 +1,16 @@
 """Chooses the mode and the GPUs: a pure function from requests, GPUs and config to a plan."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from coexist.broker.devices import Survey
 from coexist.broker.packer import Packer
-from coexist.broker.plans import Placement, Plan
+from coexist.broker.plans import NOTHING, Placement, Plan, describe_unguarded, guard_on
 from coexist.broker.requests import Request, merge
 from coexist.broker.rooms import Room, Tenant, describe_holders
 from coexist.config import Config
 from coexist.errors import BudgetError, ConfigError
+from coexist.sizes import format_size
 
 
 class NotNow(BudgetError):
@@ -33,7 +34,7 @@ def plan(requests: Sequence[Request], survey: Survey, tenants: Sequence[Tenant],
             "The GPU is in exclusive-process mode, so the functions share one process, and its state and fate. "
             "Pass mode='partition' to silence this."
         )
-        return dataclasses.replace(_with_mode(shared, "partition", why), warnings=(why,))
+        return dataclasses.replace(_with_mode(shared, "partition", why), warnings=(why, *shared.warnings))
     return _with_mode(isolated, "isolate", "Each function has a process of its own.")
 
 
@@ -42,6 +43,8 @@ def _with_mode(plan: Plan, mode: str, why: str) -> Plan:
 
 
 def _place(requests: Sequence[Request], survey: Survey, tenants: Sequence[Tenant], config: Config) -> Plan:
+    if survey.has_failed:
+        return _place_blindly(requests, survey)
     if not survey.gpus:
         note = "Everything runs on the CPU, and budgets are ignored."
         return Plan("", tuple(map(Placement, requests)), (*survey.notes, note))
@@ -53,4 +56,36 @@ def _place(requests: Sequence[Request], survey: Survey, tenants: Sequence[Tenant
         holders = " ".join(describe_holders(room.gpu, tenants) for room in packer.rooms_for(unplaced))
         raise NotNow(f"This does not fit now. {packer.explain(unplaced)} {holders}")
     placements = packer.placements()
-    return Plan("", placements, (*packer.reasons, *survey.notes))
+    warnings = tuple(_unguarded(placements))
+    return Plan("", placements, (*packer.reasons, *_deductions(placements, config), *survey.notes, *warnings), warnings)
+
+
+def _place_blindly(requests: Sequence[Request], survey: Survey) -> Plan:
+    """Plan where the driver has failed. It may yet work for a worker, whose budget nothing would then hold."""
+    fix = 'Try again, or run `coexist doctor`. To work on the CPU, set CUDA_VISIBLE_DEVICES="".'
+    wanting = [request for request in requests if request.wants_gpu and not request.is_idle]
+    for request in wanting:
+        if request.has_budget or request.device is not None:
+            raise BudgetError(f"{survey.notes[0]} So {request.name} cannot be held to its `memory` or `device`. {fix}")
+    warning = f"{survey.notes[0]} If it does for a worker, that has no cap and reserves nothing. {fix}"
+    return Plan("", tuple(map(Placement, requests)), (warning,), (warning,) if wanting else ())
+
+
+def _deductions(placements: Sequence[Placement], config: Config) -> list[str]:
+    """Sentences on what makes a share smaller, or a reservation larger, than the config file suggests."""
+    found = []
+    for placement in placements:
+        for gpu, context in zip(placement.gpus, placement.contexts, strict=True):
+            if placement.request.has_budget and context != config.context:
+                found.append(f"{format_size(context)} is reserved for a context on {gpu}, from what was measured.")
+            if placement.request.has_budget and gpu.desktop:
+                found.append(f"Graphics use {format_size(gpu.desktop)} of {gpu}, which is part of no share.")
+    return list(dict.fromkeys(found))
+
+
+def _unguarded(placements: Sequence[Placement]) -> Iterator[str]:
+    """Warnings of the budgets that only a watchdog could hold, where there can be none."""
+    for placement in placements:
+        for gpu in placement.gpus:
+            if placement.request.has_budget and guard_on(gpu, placement.guard) == NOTHING:
+                yield describe_unguarded(placement.request.name, gpu)

@@ -13,8 +13,17 @@ CAP, WATCHDOG, NOTHING = "allocator cap", "watchdog", "nothing"
 
 
 def guard_on(gpu: Gpu, guard: str) -> str:
-    """What is left of a guard on this GPU: the watchdog needs NVML's figures."""
-    return ", ".join(part for part in guard.split(", ") if part != WATCHDOG or gpu.is_attributed) or NOTHING
+    """What is left of a guard on this GPU: the watchdog needs NVML's figures, and must be able to kill."""
+    can_watch = gpu.is_attributed and not gpu.under_mps
+    return ", ".join(part for part in guard.split(", ") if part != WATCHDOG or can_watch) or NOTHING
+
+
+def describe_unguarded(name: str, gpu: Gpu) -> str:
+    why = "a kill could harm other clients of MPS" if gpu.under_mps else "NVML does not say who uses what"
+    return (
+        f"The budget of {name} is reserved, but may not be enforced: its library has no allocator cap, "
+        f"and on {gpu} {why}. Set a limit in the library itself."
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +38,10 @@ class Placement:
     reserved: tuple[int, ...] = ()
     #: For handing tensors to other processes, on each GPU.
     slabs: int = 0
+    #: What its context is expected to cost.
+    contexts: tuple[int, ...] = ()
+    #: The ledger file of the `coexist run` whose reservation it comes out of, if any.
+    within: str = ""
 
     @property
     def guard(self) -> str:

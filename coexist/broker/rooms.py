@@ -28,6 +28,9 @@ class Tenant(NamedTuple):
     is_here: bool = True
     #: What `outside` gave when it was admitted.
     outside: int = 0
+    is_process: bool = True
+    #: Whether all of it is in use, though NVML may charge that to no process.
+    is_spent: bool = False
 
 
 def owner_of(holder: Holder, tenants: Container[int]) -> int:
@@ -46,17 +49,36 @@ def usage(gpu: Gpu, tenants: Sequence[Tenant]) -> dict[int, int]:
 def unspent(gpu: Gpu, tenants: Sequence[Tenant]) -> int:
     """What is reserved and not yet seen in use. The rest is already missing from the free memory."""
     used = usage(gpu, tenants) if gpu.is_attributed else {}
-    return sum(max(0, tenant.reserved - used.get(tenant.pid, 0)) for tenant in tenants if tenant.uuid == gpu.uuid)
+    here = [tenant for tenant in tenants if tenant.uuid == gpu.uuid and not tenant.is_spent]
+    return sum(max(0, tenant.reserved - used.get(tenant.pid, 0)) for tenant in here)
 
 
 def outside(gpu: Gpu, tenants: Sequence[Tenant]) -> int:
     """What is in use and is part of no reservation."""
-    here, used = [tenant for tenant in tenants if tenant.uuid == gpu.uuid and tenant.reserved], gpu.total - gpu.free
+    here, used = [tenant for tenant in tenants if tenant.uuid == gpu.uuid and tenant.reserved], gpu.used
     reserved = sum(tenant.reserved for tenant in here)
     if gpu.is_attributed and all(tenant.is_here or tenant.is_waiting for tenant in here):
         return used - (reserved - unspent(gpu, tenants))
     # Nothing shows whose it is. What was there before the reservations is taken to be there still.
     return max(used - reserved, min(used, max((tenant.outside for tenant in here), default=0)))
+
+
+def uncharged(gpu: Gpu) -> int:
+    """What is in use and in no compute process's figure: graphics, managed memory and other containers."""
+    return gpu.used - sum(holder.used or 0 for holder in gpu.holders or () if gpu.is_attributed)
+
+
+def with_desktop(gpu: Gpu, tenants: Sequence[Tenant]) -> Gpu:
+    """Count what a display takes without being listed, as under WSL or seen from a container."""
+    if not gpu.has_display:
+        return gpu
+    unlisted = min(uncharged(gpu), outside(gpu, tenants), gpu.total // 4)  # More is likelier a job, which will end.
+    return dataclasses.replace(gpu, desktop=max(gpu.desktop, unlisted))
+
+
+def usable(gpu: Gpu, config: Config) -> int:
+    """All that can ever be reserved, of which a share is a part."""
+    return max(0, gpu.total - config.reserve - gpu.desktop)
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,7 +93,7 @@ class Room:
 
     @classmethod
     def when_empty(cls, gpu: Gpu, config: Config) -> "Room":
-        return cls(gpu, gpu.total - config.reserve)
+        return cls(gpu, usable(gpu, config))
 
     @classmethod
     def now(cls, gpu: Gpu, tenants: Sequence[Tenant], config: Config) -> "Room":
@@ -80,7 +102,7 @@ class Room:
         # Half the reserve absorbs the few MiB that even an idle card has in use, so that two halves fit.
         free = min(gpu.free, gpu.total - reserved - outside(gpu, tenants)) - config.reserve // 2
         available = max(0, min(gpu.total - config.reserve - reserved, free))
-        processes = max(len(usage(gpu, tenants)), len(ours))
+        processes = max(len(usage(gpu, tenants)), sum(tenant.is_process for tenant in ours))
         return cls(gpu, available, processes, sum(tenant.grows for tenant in ours), reserved > 0)
 
     def admits(self, reserved: int) -> bool:
@@ -109,5 +131,6 @@ def describe_holders(gpu: Gpu, tenants: Sequence[Tenant], besides: int | None = 
         for tenant in ours
         if tenant.reserved
     ]
+    users += [f"graphics use {format_size(gpu.desktop)}"] if gpu.desktop else []
     others = "; ".join(users) or ("NVML does not say who uses it" if gpu.holders is None else "nobody else uses it")
     return f"{gpu} has {format_size(gpu.free)} free of {format_size(gpu.total)}: {others}."

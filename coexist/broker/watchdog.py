@@ -6,27 +6,30 @@ It acts only through the callbacks that it is given, and never on a pid that it 
 import contextlib
 import dataclasses
 import itertools
+import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from coexist import registry
 from coexist.broker import bookings, devices
 from coexist.broker.bookings import Booking
 from coexist.broker.devices import Gpu, Survey
 from coexist.broker.host import Host
-from coexist.broker.plans import WATCHDOG
-from coexist.broker.rooms import Tenant, owner_of, unspent, usage
+from coexist.broker.plans import WATCHDOG, describe_unguarded
+from coexist.broker.rooms import Tenant, owner_of, uncharged, unspent, usage
 from coexist.config import Config
 from coexist.sizes import GRANULE, MiB, format_size
+from coexist.transport.cap_reports import Inbox
 
 PERIOD_SECONDS = 0.1
 # With no reservation on the host, NVML is asked only this often: to lift caps, and to know who has grown since.
 _QUIET_TICKS = 10
 # Smaller changes of a cap are noise from the neighbours.
 _WORTH_TELLING = 16 * MiB
+# NVML's figures for the card and for its processes are read at different moments, so they differ now and then.
+_STEADY_TICKS = 5
 
 
 class Orders(NamedTuple):
@@ -36,49 +39,102 @@ class Orders(NamedTuple):
     recap: Callable[[tuple[int, ...]], bool] = lambda caps: False
 
 
-@dataclasses.dataclass(eq=False)
 class Ward:
-    booking: Booking
-    config: Config
-    orders: Orders
-    #: The last that it was given.
-    caps: tuple[int, ...] | None = None
-    #: By UUID, what it used when every reservation was last whole.
-    harmless: dict[str, int] = dataclasses.field(default_factory=dict)
+    """A process under watch, with its descendants."""
+
+    def __init__(self, booking: Booking, config: Config, orders: Orders) -> None:
+        self.booking, self.config, self.orders = booking, config, orders
+        placement = booking.placement
+        #: The last that it was given.
+        self.caps = None if placement.request.has_budget else next(iter(placement.caps.values()), None)
+        #: By UUID, what it used when every reservation was last whole.
+        self.harmless: dict[str, int] = {}
+        self.inbox = Inbox()
+        self._contexts = {gpu.uuid: size for gpu, size in zip(placement.gpus, placement.contexts, strict=True)}
+        self._least_uncharged: dict[str, int] = {}
+        self._streaks: dict[tuple[str, str], int] = {}
+        self._logged: set[str] = set()
 
     @property
     def is_capped(self) -> bool:
         return self.caps not in (None, tuple(gpu.total for gpu in self.booking.placement.gpus))
 
-    def check(self, host: Host) -> None:
+    def check(self, whole_host: Host) -> None:
+        self.inbox.read()
+        host = whole_host.seen_by(self.booking.entry, self.config)
         request, everyone = self.booking.placement.request, host.tenants()
         now = {gpu.uuid: gpu for gpu in host.survey.gpus}
         # Each under the index that the user knows it by.
         gpus = [dataclasses.replace(now.pop(gpu.uuid, gpu), index=gpu.index) for gpu in self.booking.placement.gpus]
         for gpu in [*gpus, *(now.values() if request.is_command else ())]:  # A command can change its own environment.
             judge = self._over_budget if request.has_budget else self._in_the_way
-            if gpu.is_attributed and (reason := judge(gpu, everyone)):
+            if not (gpu.is_attributed and (reason := judge(gpu, everyone))):
+                continue
+            if gpu.under_mps:
+                self.log_once("mps", f"Under MPS, the watchdog does not stop {request.name}, although {reason}")
+            else:
                 dismiss(self)
                 self.orders.stop(reason)
                 return
-        if not request.has_budget:
+        if request.has_budget:
+            for gpu, planned in zip(gpus, self.booking.placement.gpus, strict=True):
+                self._say_if_blind(gpu, planned)
+                if gpu.is_attributed:
+                    self._look_for_managed_memory(gpu, everyone)
+        else:
             caps = tuple(self._room(gpu, everyone) for gpu in gpus)
             before = self.caps or tuple(gpu.total for gpu in gpus)
             changes = (abs(new - old) for new, old in zip(caps, before, strict=False))
             if max(changes, default=0) >= _WORTH_TELLING and self.orders.recap(caps):
                 self.caps = caps
 
+    def log_once(self, kind: str, message: str, error: Exception | None = None) -> None:
+        if kind not in self._logged:
+            self._logged.add(kind)
+            logging.getLogger("coexist").warning("%s", message, exc_info=error)
+
     def _over_budget(self, gpu: Gpu, tenants: list[Tenant]) -> str:
         entry = self.booking.entry
         used, limit = usage(gpu, tenants).get(entry.pid, 0), entry.reserved.get(gpu.uuid, 0)
         if used and not limit:
             return f"it used {gpu.uuid}, on which it has no reservation. Choose its GPUs with --device."
-        if used <= limit or (used <= limit + self.config.context and _runs_under_a_cap(gpu, tenants, entry.pid)):
+        if used <= limit:
             return ""
+        pids, context = {tenant.pid for tenant in tenants}, self._contexts[gpu.uuid]
+        own = [holder for holder in gpu.holders or () if owner_of(holder, pids) == entry.pid]
+        # A capped framework may fill its budget, and then only its context is more than was expected.
+        capped = self.inbox.read().keys()
+        if used <= limit + context and any(capped & {holder.pid, *holder.ancestors} for holder in own):
+            return ""
+        several = f"It had {len(own)} processes there, each with a context of its own. " if len(own) > 1 else ""
         return (
             f"it used {format_size(used)} of {gpu}, past its budget of {format_size(entry.budget[gpu.uuid])} and "
-            f"{format_size(self.config.context)} of context. Raise `memory`, or use smaller batches."
+            f"{format_size(context)} of context. {several}Raise `memory`, or use smaller batches."
         )
+
+    def _is_steady(self, kind: str, gpu: Gpu, condition: bool) -> bool:
+        """Whether the condition has now held at several looks in a row."""
+        self._streaks[kind, gpu.uuid] = self._streaks.get((kind, gpu.uuid), 0) + 1 if condition else 0
+        return self._streaks[kind, gpu.uuid] >= _STEADY_TICKS
+
+    def _say_if_blind(self, gpu: Gpu, planned: Gpu) -> None:
+        """On an idle card nothing shows that NVML's process list is useless, so the plan could not warn of it."""
+        is_only_guard = self.booking.placement.guard == WATCHDOG
+        if self._is_steady("blind", gpu, is_only_guard and planned.is_attributed and not gpu.is_attributed):
+            self.log_once("blind", describe_unguarded(self.booking.placement.request.name, gpu))
+
+    def _look_for_managed_memory(self, gpu: Gpu, tenants: list[Tenant]) -> None:
+        """Warn if memory that NVML charges to nobody would put it over budget. Nobody is stopped on that guess."""
+        entry, now = self.booking.entry, uncharged(gpu) - gpu.desktop
+        least = self._least_uncharged[gpu.uuid] = min(now, self._least_uncharged.get(gpu.uuid, now))
+        used, grown = usage(gpu, tenants).get(entry.pid, 0), now - max(0, least)
+        is_suspicious = used > 0 and grown > self.config.slabs and used + grown > entry.reserved[gpu.uuid]
+        if self._is_steady("managed", gpu, is_suspicious):
+            self.log_once(
+                "managed",
+                f"Since {entry.name} started, {format_size(grown)} of {gpu} has been taken that NVML charges to no "
+                "process. If that is its managed memory, no budget holds it. Use plain device memory instead.",
+            )
 
     def _in_the_way(self, gpu: Gpu, tenants: list[Tenant]) -> str:
         """Only if it has grown: it must not pay for a program outside coexist that did."""
@@ -95,7 +151,8 @@ class Ward:
 
     def _room(self, gpu: Gpu, tenants: list[Tenant]) -> int:
         """What its allocator has, and an even part of what is neither used nor reserved."""
-        here, context, pid = [t for t in tenants if t.uuid == gpu.uuid], self.config.context, self.booking.entry.pid
+        here = [tenant for tenant in tenants if tenant.uuid == gpu.uuid]
+        context, pid = self._contexts[gpu.uuid], self.booking.entry.pid
         if not any(tenant.reserved for tenant in here):
             return gpu.total
         used = usage(gpu, tenants) if gpu.is_attributed else {}
@@ -117,9 +174,7 @@ def watch(booking: Booking, config: Config, orders: Orders) -> Ward | None:
     placement = booking.placement
     if not placement.gpus or (placement.request.has_budget and WATCHDOG not in placement.guard):
         return None
-    ward = Ward(
-        booking, config, orders, None if placement.request.has_budget else next(iter(placement.caps.values()), None)
-    )
+    ward = Ward(booking, config, orders)
     with _lock:
         _wards.add(ward)
         if not _is_running:
@@ -129,43 +184,52 @@ def watch(booking: Booking, config: Config, orders: Orders) -> Ward | None:
 
 
 def dismiss(ward: Ward | None) -> None:
-    with _lock:
-        _wards.difference_update([ward])
+    if ward is not None:
+        with _lock:
+            _wards.discard(ward)
+        ward.inbox.close()
 
 
 def _run() -> None:
     global _is_running
     for tick in itertools.count():
         with _lock:
-            _is_running = bool(_wards)
+            wards = list(_wards)
+            _is_running = bool(wards)
             if not _is_running:
                 return
-        with contextlib.suppress(Exception):  # A driver's hiccup must not end the watch.
+        with _logging_errors(wards):
             if tick % _QUIET_TICKS == 0 or bookings.any_reserved():
-                wards = list(_wards)
                 host = bookings.look(_survey_for(wards))
                 for ward in wards:
-                    ward.check(host)
+                    with _logging_errors([ward]):
+                        ward.check(host)
         time.sleep(PERIOD_SECONDS)
+
+
+@contextlib.contextmanager
+def _logging_errors(wards: list[Ward]) -> Iterator[None]:
+    """Log each kind of error once, and go on: a driver's passing fault must not end the watch."""
+    try:
+        yield
+    except Exception as error:
+        for ward in wards:
+            message = f"The watchdog could not check {ward.booking.entry.name}, and keeps trying: {error!r}"
+            ward.log_once(type(error).__name__, message, error)
 
 
 def _survey_for(wards: list[Ward]) -> Survey:
     """Whatever CUDA_VISIBLE_DEVICES has become. A GPU of which NVML says nothing is there, with no holders known."""
-    planned = {
-        gpu.uuid: dataclasses.replace(gpu, holders=None) for ward in wards for gpu in ward.booking.placement.gpus
-    }
-    return Survey(tuple((planned | {gpu.uuid: gpu for gpu in devices.whole_machine().gpus}).values()))
-
-
-def _runs_under_a_cap(gpu: Gpu, tenants: list[Tenant], pid: int) -> bool:
-    """A capped framework may fill its budget, and then only its context is more than was guessed."""
-    marks = [f"/{adapter.modules[0]}/" for name, adapter in registry.adapters().items() if registry.is_cappable(name)]
-    for holder in gpu.holders or ():
-        if owner_of(holder, {tenant.pid for tenant in tenants}) == pid:
-            with contextlib.suppress(OSError), open(f"/proc/{holder.pid}/maps", errors="replace") as file:
-                if any(map(file.read().__contains__, marks)):
-                    return True
-    return False
+    machine = devices.whole_machine()
+    gpus = {gpu.uuid: gpu for gpu in machine.gpus}
+    unlisted = {}
+    for ward in wards:
+        for gpu in ward.booking.placement.gpus:
+            if gpu.uuid not in gpus:
+                unlisted[gpu.uuid] = dataclasses.replace(gpu, holders=None)
+                if gpu.is_attributed and machine.notes:
+                    ward.log_once("nvml", f"The watchdog cannot see {ward.booking.entry.name} now. {machine.notes[0]}")
+    return Survey(tuple((gpus | unlisted).values()))
 
 
 def _after_fork() -> None:

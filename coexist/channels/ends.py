@@ -82,7 +82,7 @@ class End:
 class Writer(End):
     role = WRITER
 
-    def __init__(self, mailbox: Mailbox, capacity: int, slab_allowance: int) -> None:
+    def __init__(self, mailbox: Mailbox, capacity: int, slab_allowance: slabs.SlabAllowance) -> None:
         super().__init__(mailbox)
         self.shipper = Shipper(slab_allowance)
         #: How long the first GPU tensor waits for the reader's verdict. The reader may be waiting for this side.

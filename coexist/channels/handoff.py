@@ -6,6 +6,8 @@ probe: a slab with random bytes in it   --->  maps it, and reads them back
 waits for the tensor's stream
 copies it into a slab, and waits        --->  wraps the block as its own kind of tensor
 reuses the block                        <---  the tensor has died, and all queued work is done
+
+A reader that shares its process with other functions copies the tensor out instead, and waits only for that copy.
 """
 
 import ctypes
@@ -20,7 +22,7 @@ from coexist.errors import TransferError
 from coexist.sizes import format_size
 from coexist.transport import cuda, dlpack, slabs
 from coexist.transport.arenas import Block
-from coexist.transport.slabs import Slab, SlabPool
+from coexist.transport.slabs import Slab, SlabAllowance, SlabPool
 
 _DTYPES = sorted(DLPACK_DTYPES | {"bfloat16"})
 
@@ -47,9 +49,9 @@ class _Detour(Exception):
 class Shipper:
     """The writer's side. `ask` sends a probe, and may wait for `hear` to be given the verdict."""
 
-    def __init__(self, allowance: int) -> None:
+    def __init__(self, allowance: SlabAllowance) -> None:
         #: If set, no tensor is handed off, and this is why.
-        self.refusal = "" if allowance else "no GPU memory is set aside for slabs"
+        self.refusal = "" if allowance.size else "no GPU memory is set aside for slabs"
         #: Why a tensor last went through the host.
         self.last_detour = ""
         self._allowance = allowance
@@ -59,10 +61,13 @@ class Shipper:
 
     def ship(self, ask: Callable[[Probe, Block], None], pickler: ItemPickler, tensor: Any, owner: Adapter) -> Any:
         try:
-            return self._ship(ask, pickler, tensor, owner)
+            if self.refusal:
+                raise _Detour(self.refusal)
+            with cuda.sparing_captures():
+                return self._ship(ask, pickler, tensor, owner)
         except slabs.Full:
             self.last_detour = (
-                f"the {format_size(self._allowance)} of slabs were full. Raise `slabs` in the config file"
+                f"the {format_size(self._allowance.size)} of slabs were full. Raise `slabs` in the config file"
             )
         except cuda.Refused as error:
             self.last_detour = f"the driver refused: {error}"
@@ -73,7 +78,8 @@ class Shipper:
     def finish(self) -> None:
         """Call this before the item is sent."""
         for device in {exported.device for exported in self._in_flight}:
-            cuda.finish_copies(device)
+            with cuda.sparing_captures():
+                cuda.finish_copies(device)
         self._in_flight.clear()  # Only now may the frameworks reuse their memory.
 
     def hear(self, verdict: Verdict) -> None:
@@ -91,8 +97,6 @@ class Shipper:
             self._pools.popitem()[1].abandon()
 
     def _ship(self, ask: Callable[[Probe, Block], None], pickler: ItemPickler, tensor: Any, owner: Adapter) -> Any:
-        if self.refusal:
-            raise _Detour(self.refusal)
         dtype = owner.dtype_name(tensor)
         if dtype not in _DTYPES:
             raise _Detour(f"{owner.name} cannot export such a tensor{dtype and f' of {dtype}'} on the GPU")
@@ -142,7 +146,9 @@ def answer(probe: Probe, block: Any, frameworks: tuple[str, ...]) -> Verdict:
         return Verdict(probe.device, refusal="the reader is on another GPU")
     seen = ctypes.create_string_buffer(len(probe.pattern))
     try:
-        cuda.copy(slab.device, ctypes.addressof(seen), block.address, len(seen))
+        with cuda.sparing_captures():
+            cuda.copy(slab.device, ctypes.addressof(seen), block.address, len(seen))
+            cuda.finish_copies(slab.device)
     except cuda.Refused as error:
         return Verdict(probe.device, refusal=f"the probe failed: {error}")
     refusal = "" if seen.raw == probe.pattern else "the probe gave wrong values"
@@ -154,4 +160,6 @@ def _tensor(origin: str, block: Block, layout: tuple[Any, ...], dtype: str) -> A
     assert isinstance(slab, Slab)
     if not adapter.takes_from_gpu(dtype):
         raise TransferError(f"{adapter.name} took {dtype} when the channel was opened, and does no longer.")
-    return adapter.from_gpu(dlpack.export(block, slab.device, dlpack.Layout(*layout)), copy=False)
+    device = slab.device
+    with cuda.sparing_captures():
+        return adapter.from_gpu(dlpack.export(block, device, dlpack.Layout(*layout)), copy=slabs.is_process_shared)

@@ -8,6 +8,7 @@ from coexist import shield
 from coexist.channels.endings import WRITER, Ending
 from coexist.channels.ends import End, Reader, Writer
 from coexist.transport.mailbox import Mailbox
+from coexist.transport.slabs import SlabAllowance
 from coexist.transport.wire import Wire
 
 
@@ -16,7 +17,7 @@ class Terms(NamedTuple):
     capacity: int
     #: Those that tensors arrive as.
     frameworks: tuple[str, ...] = ()
-    slab_allowance: int = 0
+    slab_allowance: SlabAllowance = SlabAllowance()
     in_caller: bool = False
 
 

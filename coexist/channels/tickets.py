@@ -9,6 +9,7 @@ from coexist.channels import channel
 from coexist.channels.channel import Channel
 from coexist.channels.endings import READER, WRITER, Ending, ending_of
 from coexist.channels.holds import Hold, Terms
+from coexist.transport.slabs import SlabAllowance
 from coexist.transport.wire import Wire
 
 
@@ -20,7 +21,7 @@ class Stub(NamedTuple):
     #: Which of the request's functions it is for.
     lane: int = 0
 
-    def with_slabs(self, allowance: int) -> "Stub":
+    def with_slabs(self, allowance: SlabAllowance) -> "Stub":
         return self._replace(terms=self.terms._replace(slab_allowance=allowance))
 
 

@@ -2,63 +2,43 @@
 
 import collections
 import contextlib
-import dataclasses
 import importlib.metadata
-import io
 import os
 import sys
-import warnings
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 from coexist import config, ledger, registry
 from coexist.adapter import NEWEST_CUDA
-from coexist.api.runner import Runner
 from coexist.broker import devices, nvml
+from coexist.broker.devices import Survey
+from coexist.cli import mounts, trials
+from coexist.cli.trials import Row
 from coexist.config import Config
-from coexist.errors import BudgetError, ConfigError
-from coexist.options import LOCAL, Options
-from coexist.process import interpreters
-
-_PROBE_SECONDS = 120
+from coexist.errors import ConfigError
+from coexist.process.interpreters import Interpreter
 
 Problem = dict[str, str]
 
 
-def examine() -> dict[str, Any]:
+def examine(pythons: Sequence[str] = ()) -> dict[str, Any]:
+    """The report. With `pythons`, on their frameworks in place of those that this interpreter would use."""
+    pythons = list(dict.fromkeys(config.find_interpreter(os.path.expanduser(each), "--python") for each in pythons))
     problems: list[Problem] = []
-    settings: Config | None
+    frameworks: list[Row] = []
+    survey, versions = devices.survey(), nvml.versions()
     try:
         settings = config.load()
     except ConfigError as error:
-        settings = None
         problems.append(_problem(str(error), "Mend that file, and run this again for the frameworks."))
-    survey, versions = devices.survey(), nvml.versions()
-    if not survey.gpus:
-        fix = (
-            "Unset CUDA_VISIBLE_DEVICES, or correct it."
-            if "CUDA_VISIBLE" in survey.notes[0]
-            else ("Install NVIDIA's driver or, in a container, pass it the GPU. Until then all work runs on the CPU.")
-        )
-        problems.append(_problem(survey.notes[0], fix))
     else:
-        try:
-            ledger.check()
-        except ledger.Unusable as error:
-            problems.append(_problem(*error.args))
-    frameworks = list(_frameworks(settings)) if settings else []
+        frameworks, problems = _try_frameworks(pythons, settings)
+    problems += _problems_of_host(survey)
     for found in frameworks:
         problems += _problems_of(found, versions.get("cuda"), bool(survey.gpus))
-    for python in dict.fromkeys([sys.executable, *(found["python"] for found in frameworks)]):
-        with contextlib.suppress(ConfigError):  # Its framework's row has said so.
+    for python in dict.fromkeys([*(pythons or [sys.executable]), *(found["python"] for found in frameworks)]):
+        with contextlib.suppress(ConfigError):  # Another problem has said so.
             problems += _clashes(config.find_interpreter(python, "`python`"))
-    notes = [*(survey.notes if survey.gpus else ())]
-    notes += [
-        f"{gpu} is in exclusive-process mode, so a launch shares one process, "
-        "and no framework can be tried on it while it is in use."
-        for gpu in survey.gpus
-        if gpu.exclusive
-    ]
     return {
         "driver": versions,
         "gpus": [
@@ -67,88 +47,122 @@ def examine() -> dict[str, Any]:
             for gpu in survey.gpus
         ],
         "frameworks": frameworks,
-        "notes": notes,
+        "notes": _notes(survey) if survey.gpus else [],
         "problems": problems,
     }
 
 
-def examine_environment(name: str, python: str, settings: Config) -> tuple[dict[str, Any], list[Problem]]:
+def examine_environment(name: str, python: str, settings: Config) -> tuple[Row, list[Problem]]:
     """One framework's row, and its problems, for an interpreter that is not yet in the config file."""
-    found = _try(name, python, settings)
+    found = trials.try_one(name, python, settings)
     problems = _problems_of(found, nvml.versions().get("cuda"), bool(devices.survey().gpus))
     return found, problems if found["error"] else problems + _clashes(python)
 
 
-def probe(name: str) -> dict[str, Any]:
-    """In a worker."""
-    adapter = registry.adapter_for(name)
-    version = getattr(importlib.import_module(adapter.modules[0]), "__version__", None)
-    limits = adapter.read_limits()
-    return {
-        "version": version and str(version),
-        "cuda": adapter.cuda_build(),
-        "reaches_gpu": None if limits is None else bool(limits),
-    }
-
-
-def _frameworks(settings: Config) -> Iterator[dict[str, Any]]:
-    for name, adapter in registry.adapters().items():
-        python = settings.tables.get(name, Options()).python
-        if adapter.backend() == name and (python or registry.is_installed(adapter.modules[0])):
-            yield _try(name, python, settings)
-
-
-def _try(name: str, python: str | None, settings: Config) -> dict[str, Any]:
-    found = {"name": name, "python": python or sys.executable, "version": None, "cuda": None, "reaches_gpu": None}
-    # With no table: a budget there may not fit now, and that is no fault of the framework's.
-    env = settings.tables.get(name, Options()).env
-    options, quiet = Options((name,), python=python, env=env, timeout=_PROBE_SECONDS, engine=LOCAL), io.StringIO()
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
+def _try_frameworks(pythons: Sequence[str], settings: Config) -> tuple[list[Row], list[Problem]]:
+    rows, problems = [], []
+    for python in pythons or [""]:
         try:
-            return found | _run_probe(name, options, settings) | {"error": None}
-        except Exception as error:
-            return found | {"error": f"{type(error).__name__}: {error}"}
+            found = trials.try_elsewhere(python) if python else trials.try_configured(settings)
+        except ConfigError as error:
+            problems.append(_problem(str(error), "Give --python the interpreter that runs your scripts."))
+            continue
+        rows += found
+        if not found:
+            problems.append(
+                _problem(
+                    f"{python or sys.executable} has no framework that coexist knows, so none was checked.",
+                    "If your scripts run in another environment, name it: coexist doctor --python PATH",
+                )
+            )
+    return rows, problems
 
 
-def _run_probe(name: str, options: Options, settings: Config) -> dict[str, Any]:
-    bare = dataclasses.replace(settings, tables={}, wait=0, startup=_PROBE_SECONDS)
-    # A BudgetError means that the GPU admits no other process now.
-    with contextlib.closing(Runner(f"doctor's {name}", options, bare)) as runner, contextlib.suppress(BudgetError):
-        return dict(runner.run(runner.prepare(probe, [name])))
-    if options.device == "cpu":
-        return {}
-    return _run_probe(name, dataclasses.replace(options, device="cpu"), settings) | {"reaches_gpu": None}
+def _problems_of_host(survey: Survey) -> list[Problem]:
+    if survey.has_failed:
+        fix = "If nvidia-smi fails too, reload the driver or restart the machine. Until then no budget can be set."
+        return [_problem(survey.notes[0], fix)]
+    if not survey.gpus:
+        if "CUDA_VISIBLE" in survey.notes[0]:
+            return [_problem(survey.notes[0], "Unset CUDA_VISIBLE_DEVICES, or correct it.")]
+        fix = "Install NVIDIA's driver or, in a container, pass it the GPU. Until then all work runs on the CPU."
+        return [_problem(survey.notes[0], fix)]
+    try:
+        ledger.check()
+    except ledger.Unusable as error:
+        return [_problem(*error.args)]
+    if not mounts.is_private(ledger.folder()):
+        return []
+    return [
+        _problem(
+            f"The ledger in {ledger.folder()} is private to this job or service, as under systemd's PrivateTmp or "
+            "SLURM's job_container/tmpfs. So it and other programs on the host do not see each other's reservations.",
+            "For every user, set COEXIST_STATE_DIR to one folder of this host with mode 1777, such as /run/coexist.",
+        )
+    ]
 
 
-def _problems_of(found: dict[str, Any], drivers_cuda: str | None, has_gpu: bool) -> list[Problem]:
+def _notes(survey: Survey) -> list[str]:
+    notes = list(survey.notes)
+    notes += [
+        f"{gpu} is in exclusive-process mode, so a launch shares one process, "
+        "and no framework can be tried on it while it is in use."
+        for gpu in survey.gpus
+        if gpu.exclusive
+    ]
+    if mounts.is_containers_own(ledger.folder()):
+        notes.append(
+            f"The ledger in {ledger.folder()} is this container's own. If other containers or the host use the same "
+            "GPU, mount one folder there in all of them."
+        )
+    return notes
+
+
+def _problems_of(found: Row, drivers_cuda: str | None, has_gpu: bool) -> list[Problem]:
     name, cuda = found["name"], found["cuda"]
-    install = f"Install its CUDA build: {registry.adapter_for(name).install_hint}."
-    if found["python"] == sys.executable and registry.adapter_for(name).requirements(NEWEST_CUDA):
+    adapter = registry.adapter_for(name)
+    install = f"Install its CUDA build: {adapter.install_hint}."
+    if found["python"] == sys.executable and adapter.requirements(NEWEST_CUDA):
         install += f" Or give it an environment of its own: coexist env add {name}"
     if found["error"]:
-        lines = found["error"].strip().splitlines()
-        return [
-            _problem(
-                f"{name} does not start. {' ... '.join(dict.fromkeys([lines[0], lines[-1]]))}",
-                f"Mend that, or reinstall it. {install}",
-            )
-        ]
-    if not has_gpu or found["reaches_gpu"] is not False:
+        return [_problem(f"{name} does not start. {_gist(found['error'])}", f"Mend that, or reinstall it. {install}")]
+    if not has_gpu:
         return []
-    if not cuda:
+    built_for, capability = _major(cuda), devices.lowest_capability()
+    if capability and capability < nvml.LOWEST_FOR_CUDA_13 and built_for >= 13:
+        oldest = ".".join(map(str, capability))
+        what = f"{name} is built for CUDA {cuda}, which has no kernels for a card of compute capability {oldest}."
+        return [_problem(what, f"Install a build for CUDA 12, as this does: coexist env add {name}")]
+    if False not in (found["reaches_gpu"], found["runs_kernel"]):
+        return []
+    if not cuda and not found["reaches_gpu"]:
         return [_problem(f"{name} is built for the CPU only.", install)]
-    if drivers_cuda and cuda[0].isdigit() and int(cuda.partition(".")[0]) > int(drivers_cuda.partition(".")[0]):
-        fix = f"Upgrade the driver, or install a build of {name} for CUDA {drivers_cuda.partition('.')[0]}."
+    if drivers_cuda and built_for > _major(drivers_cuda):
+        fix = f"Upgrade the driver, or install a build of {name} for CUDA {_major(drivers_cuda)}."
         return [_problem(f"{name} is built for CUDA {cuda}, and the driver supports only {drivers_cuda}.", fix)]
+    if found["reaches_gpu"]:
+        error = found["kernel_error"]
+        outcome = f"cannot run a kernel there. {_gist(error)}" if error else "computes wrong values there."
+        return [_problem(f"{name} reaches the GPU, but {outcome}", f"Its build may not suit this card. {install}")]
     return [_problem(f"{name} does not reach the GPU, most likely for want of CUDA's libraries.", install)]
+
+
+def _major(version: str) -> int:
+    """0 for a build that does not say."""
+    major = version.partition(".")[0]
+    return int(major) if major.isdigit() else 0
+
+
+def _gist(error: str) -> str:
+    lines = error.strip().splitlines()
+    return " ... ".join(dict.fromkeys([lines[0], lines[-1]]))
 
 
 def _clashes(python: str) -> list[Problem]:
     """Wheels for two versions of CUDA that have written the same files. pip does not notice."""
     owners = collections.defaultdict(set)
-    for package in importlib.metadata.distributions(
-        path=interpreters.module_path(None if python == sys.executable else python)
-    ):
+    path = Interpreter(None if python == sys.executable else python).module_path()
+    for package in importlib.metadata.distributions(path=path):
         if (name := str(package.name)).lower().startswith("nvidia"):
             for line in (package.read_text("RECORD") or "").splitlines():
                 if ".so" in os.path.basename(file := line.partition(",")[0]):

@@ -16,11 +16,12 @@ import platformdirs
 
 from coexist import config, config_edit, registry
 from coexist.adapter import NEWEST_CUDA
-from coexist.broker import nvml
+from coexist.broker import devices, nvml
 from coexist.cli import doctor
 from coexist.errors import ConfigError
 from coexist.options import Options
 from coexist.process import descendants, interpreters
+from coexist.process.interpreters import Interpreter
 from coexist.text import printable
 
 OLDEST_CUDA = 12
@@ -33,7 +34,7 @@ _MARK = "built-by-coexist"
 def add(name: str, packages: Sequence[str], path: Path | None, cuda: int | None) -> dict[str, Any]:
     """Unless all goes well, the config file is left as it is."""
     framework, settings = registry.resolve(_project(name)), config.load()
-    build = registry.adapter_for(framework).requirements(cuda or _drivers_cuda())
+    build = requirements(framework, cuda)
     wanted = [*build, *packages]
     if version := name.removeprefix(_project(name)):  # As in cupy==14.2.0, whose project is cupy-cuda13x.
         wanted.append(_project(build[0] if build else name) + version)
@@ -62,6 +63,17 @@ def add(name: str, packages: Sequence[str], path: Path | None, cuda: int | None)
     return found | {"config": file, "overruled_by": overruled_by}
 
 
+def requirements(framework: str, cuda: int | None) -> tuple[str, ...]:
+    """What pip must install for the framework to run on this host's driver, and on the oldest of its cards."""
+    adapter, capability = registry.adapter_for(framework), devices.lowest_capability()
+    if cuda is None:
+        cuda = _drivers_cuda()
+        if capability and capability < nvml.LOWEST_FOR_CUDA_13:
+            cuda = OLDEST_CUDA
+    build = adapter.requirements(cuda)
+    return (*build, *adapter.constraints(capability)) if build and capability and cuda == OLDEST_CUDA else build
+
+
 def describe(report: dict[str, Any]) -> str:
     reach = {True: "reaches the GPU", False: "finds no GPU on this host", None: "has not been tried on a GPU"}
     name = " ".join(filter(None, [report["name"], report["version"]]))
@@ -88,19 +100,19 @@ def _drivers_cuda() -> int:
 def _default_folder(framework: str, configured: str | None) -> str:
     if configured and os.path.exists(os.path.join(last := os.path.dirname(os.path.dirname(configured)), _MARK)):
         with contextlib.suppress(ConfigError):
-            interpreters.check_version(configured)
+            Interpreter(configured).check_version()
             return last
     version = f"{sys.version_info[0]}.{sys.version_info[1]}"
     return os.path.join(platformdirs.user_data_dir("coexist"), "envs", f"{framework}-py{version}")
 
 
-def _build(folder: str, requirements: Sequence[str]) -> str:
+def _build(folder: str, wanted: Sequence[str]) -> str:
     """Returns its interpreter. One that is there already is added to."""
     python = os.path.join(folder, "bin", "python")
     with contextlib.ExitStack() as on_failure:
         if os.path.exists(os.path.join(folder, "pyvenv.cfg")):
             _say(1, f"Using the environment in {folder}")
-            interpreters.check_version(python)
+            Interpreter(python).check_version()
         else:
             _say(1, f"Making an environment in {folder}")
             if not _make_empty(folder):
@@ -108,11 +120,11 @@ def _build(folder: str, requirements: Sequence[str]) -> str:
             on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
             _run([sys.executable, "-I", "-m", "venv", "--without-pip", folder], "Python could not make the environment")
             Path(folder, _MARK).touch()
-        if not interpreters.has(python, "pip"):
+        if not Interpreter(python).has("pip"):
             _run([python, "-I", "-m", "ensurepip", "--default-pip"], "Python could not install pip there")
-        _say(2, f"Installing {shlex.join(requirements)}")
+        _say(2, f"Installing {shlex.join(wanted)}")
         # Isolated, or pip would count what PYTHONPATH holds as installed.
-        _run([python, "-I", "-m", "pip", "install", "--", *requirements, *_ALWAYS], "pip could not install that")
+        _run([python, "-I", "-m", "pip", "install", "--", *wanted, *_ALWAYS], "pip could not install that")
         on_failure.pop_all()
     interpreters.forget()
     return python

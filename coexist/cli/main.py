@@ -98,11 +98,17 @@ def _status(
 
 
 @app.command("doctor")
-def _doctor(as_json: AsJson = False) -> None:
+def _doctor(
+    python: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Check the frameworks of this interpreter or environment. Repeatable."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Check the driver, the GPUs and each framework. The exit code is 1 if there is a problem."""
     console = Console()
-    with Console(stderr=True).status("Starting each framework in a process of its own"):
-        report = doctor.examine()
+    with _failing_with(2), Console(stderr=True).status("Starting each framework in a process of its own"):
+        report = doctor.examine(python or ())
     if as_json:
         print(json.dumps(report))
     else:

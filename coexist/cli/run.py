@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -10,12 +11,12 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from coexist import config, registry
 from coexist.adapter import Grant
-from coexist.broker import bookings, devices, requests, watchdog
+from coexist.broker import bookings, devices, entries, requests, watchdog
 from coexist.broker.bookings import Booking
 from coexist.broker.rooms import usage
 from coexist.cli.signals import Signals
@@ -26,6 +27,7 @@ from coexist.process.templates import RUN_VARIABLE
 from coexist.sizes import MiB, format_size
 from coexist.stations import allowances
 from coexist.text import printable
+from coexist.transport import cap_reports
 
 STOPPED_FOR_MEMORY = 137
 
@@ -38,21 +40,27 @@ def supervise(command: list[str], given: Mapping[str, Any], as_json: bool) -> in
     # Growth, so that the peak says what was needed and not what was allowed.
     growth = dict.fromkeys(request.budgets, True) | dict(request.growth)
     request = dataclasses.replace(request, growth=growth, is_command=True, hands_off=False)
-    plan, [booking] = bookings.book([request], settings, "isolate", pid=os.getpid(), program="coexist run")
+    plan, [booking] = bookings.book([request], settings, "isolate", pid=os.getpid(), program=entries.COMMAND)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(booking.release)
         for warning in plan.warnings:
             _say(warning)
         signals = cleanup.enter_context(contextlib.closing(Signals()))
+        reasons: list[str] = []
+        ward = watchdog.watch(booking, settings, watchdog.Orders(reasons.append))
+        cleanup.callback(watchdog.dismiss, ward)
+        environment = {**os.environ, **request.env, **_variables(booking, settings)}
         try:
-            child = _start(command, {**os.environ, **request.env, **_variables(booking, settings)}, booking)
+            child = _start(command, environment | (cap_reports.variables(ward.inbox.address) if ward else {}), booking)
         except OSError as error:
             _say(f"cannot run {command[0]}: {error.strerror}.")
             return 127 if isinstance(error, FileNotFoundError) else 126
         signals.catch()
-        reasons: list[str] = []
-        cleanup.callback(watchdog.dismiss, watchdog.watch(booking, settings, watchdog.Orders(reasons.append)))
-        peak = _wait(child, booking, signals, reasons)
+        peak, was_killed = _wait(child, functools.partial(_used, booking, settings), signals, reasons)
+    if reasons and not was_killed:  # It was already on its way out, so its own exit code stands.
+        if not as_json:
+            _say(f"it had ended before it could be stopped, but {reasons[0].replace('`memory`', '--memory')}")
+        reasons.clear()
     code = STOPPED_FOR_MEMORY if reasons else child.returncode
     budget = max(booking.entry.budget.values(), default=None)
     if as_json:
@@ -100,17 +108,22 @@ def _start(command: list[str], environment: dict[str, str], booking: Booking) ->
     return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=descendants.die_with_parent)
 
 
-def _wait(child: subprocess.Popen[bytes], booking: Booking, signals: Signals, reasons: list[str]) -> int | None:
-    """Until the command, and all that it has left on the GPU, has ended. Returns its peak on any one GPU."""
-    peak, ending = None, set[int]()
+def _wait(
+    child: subprocess.Popen[bytes], measure: Callable[[], int | None], signals: Signals, reasons: list[str]
+) -> tuple[int | None, bool]:
+    """Wait until the command, and all that it has left on the GPU, has ended.
+
+    Returns its peak on any one GPU, if that is known, and whether SIGKILL has ended any of its processes.
+    """
+    peak, was_blind, was_killed, ending = 0, False, False, set[int]()
     while True:
-        has_ended, used = child.poll() is not None, _used(booking)
-        peak = peak if used is None else max(peak or 0, used)
+        has_ended, used = child.poll() is not None, measure()
+        peak, was_blind = max(peak, used or 0), was_blind or used is None
         while (dead := descendants.dead_child()) not in (None, child.pid):
-            os.waitpid(dead or 0, 0)
+            was_killed |= os.waitstatus_to_exitcode(os.waitpid(dead or 0, 0)[1]) == -signal.SIGKILL
         targets = descendants.children() - {signals.witness.pid} if has_ended else {child.pid}
         if has_ended and not (targets and (used or reasons)):
-            return peak
+            return peak or (None if was_blind else 0), was_killed or child.returncode == -signal.SIGKILL
         numbers = [signal.SIGKILL] if reasons else signals.take()
         if not has_ended:
             ending.update(numbers)
@@ -122,13 +135,15 @@ def _wait(child: subprocess.Popen[bytes], booking: Booking, signals: Signals, re
             time.sleep(watchdog.PERIOD_SECONDS) if has_ended else child.wait(watchdog.PERIOD_SECONDS)
 
 
-def _used(booking: Booking) -> int | None:
+def _used(booking: Booking, settings: Config) -> int | None:
     """None if NVML does not say."""
     if not booking.placement.gpus:
         return None
-    host = bookings.look(devices.whole_machine())
+    host = bookings.look(devices.whole_machine()).seen_by(booking.entry, settings)
     known = [gpu for gpu in host.survey.gpus if gpu.is_attributed]
-    return max((usage(gpu, host.tenants()).get(os.getpid(), 0) for gpu in known), default=None)
+    if not any(gpu.uuid in booking.entry.reserved for gpu in known):
+        return None
+    return max(usage(gpu, host.tenants()).get(os.getpid(), 0) for gpu in known)
 
 
 def _describe_peak(peak: int | None, booking: Booking) -> str:

@@ -53,11 +53,19 @@ def doctor(report: dict[str, Any]) -> Group:
         for gpu in report["gpus"]
     ]
     answers = {True: "yes", False: "no", None: "unknown"}
+    columns = ("framework", "version", "CUDA build", "reaches the GPU", "runs a kernel", "python")
     rows = [
-        (each["name"], each["version"] or "?", each["cuda"] or "none", answers[each["reaches_gpu"]], each["python"])
+        (
+            each["name"],
+            each["version"] or "?",
+            each["cuda"] or "none",
+            answers[each["reaches_gpu"]],
+            answers[each["runs_kernel"]],
+            each["python"],
+        )
         for each in report["frameworks"]
     ]
-    parts += [Text(), _table(("framework", "version", "CUDA build", "reaches the GPU", "python"), rows)] if rows else []
+    parts += [Text(), _table(columns, rows)] if rows else []
     parts += [Text(), *map(_text, report["notes"])]
     for each in report["problems"]:
         parts += [Text("Problem: ", "bold red") + _text(each["problem"], "not bold default")]

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from coexist import ledger, shield
 from coexist.errors import ConfigError, WorkerDied
 from coexist.process import relay, templates
+from coexist.process.interpreters import Interpreter
 from coexist.process.relay import Relay
 from coexist.transport import wire
 from coexist.transport.link import Link, Message, Parcel
@@ -45,7 +46,7 @@ class Process:
         self,
         frameworks: tuple[str, ...],
         environment: Mapping[str, str],
-        python: str | None,
+        python: Interpreter,
         patience: Patience,
         reservation: ledger.Record | None,
     ) -> None:

@@ -1,5 +1,6 @@
 """Where a worker's interpreter finds its modules, be it this one or the one that `python=` names."""
 
+import dataclasses
 import functools
 import glob
 import itertools
@@ -9,6 +10,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
+from importlib.machinery import PathFinder
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from coexist import registry
 from coexist.capture import origins
 from coexist.errors import ConfigError
 
+OLDEST_PYTHON = (3, 11)
 #: The first that loads NumPy 2's pickles.
 OLDEST_NUMPY = "1.26.1"
 
@@ -44,26 +47,98 @@ class _Facts(NamedTuple):
     path: list[str]
 
 
-def check(python: str | None, frameworks: tuple[str, ...]) -> None:
-    """Raises unless a worker for these frameworks can run there."""
-    if python is None:
-        for framework in frameworks:
-            registry.require_installed(framework)
-        return
-    check_version(python)
-    if complaint := _complaint(python, frameworks):
-        forget()  # The user may mend it, and try again in the same notebook.
-        raise ConfigError(complaint)
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    """A worker's Python, with the variables from `env=`, which may decide whether it starts and what it finds."""
 
+    #: None is this program's own.
+    python: str | None = None
+    env: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
-def check_version(python: str) -> None:
-    version = _ask(python).version
-    if tuple(version) != sys.version_info[:2]:
-        forget()
-        raise ConfigError(
-            f"{python} is Python {version[0]}.{version[1]}, and this is {sys.version_info[0]}.{sys.version_info[1]}. "
-            "Functions travel as bytecode, so use the same minor version."
-        )
+    @property
+    def executable(self) -> str:
+        return self.python or sys.executable
+
+    def check(self, frameworks: tuple[str, ...]) -> None:
+        """Raise unless a worker for these frameworks can run there."""
+        if self.python is None:
+            for framework in frameworks:
+                if not self.has(framework):
+                    registry.require_installed(framework)
+            return
+        self.check_version()
+        if complaint := self._complaint(frameworks):
+            forget()  # The user may mend it, and try again in the same notebook.
+            raise ConfigError(complaint)
+
+    def check_version(self) -> None:
+        version = self._ask().version
+        if tuple(version) != sys.version_info[:2]:
+            forget()
+            raise ConfigError(
+                f"{self.python} is Python {version[0]}.{version[1]}, and this is "
+                f"{sys.version_info[0]}.{sys.version_info[1]}. "
+                "Functions travel as bytecode, so use the same minor version."
+            )
+
+    def check_can_run_coexist(self) -> None:
+        """Raise unless it could be a caller, which need not be of this Python's minor version."""
+        version = self._ask().version
+        if tuple(version) < OLDEST_PYTHON:
+            needed = ".".join(map(str, OLDEST_PYTHON))
+            raise ConfigError(
+                f"{self.python} is Python {version[0]}.{version[1]}, and coexist needs {needed} or later."
+            )
+        if complaint := self._complaint(()):
+            raise ConfigError(complaint)
+
+    def has(self, framework: str) -> bool:
+        package = _package(framework)
+        if self.python is not None:
+            return package not in self._ask(package).missing
+        return registry.is_installed(package) or PathFinder.find_spec(package, self._python_path()) is not None
+
+    def module_path(self) -> list[str]:
+        """Its `sys.path`. Another interpreter gets the script's own folders, but not its libraries."""
+        path = [os.fspath(entry) for entry in sys.path]
+        if self.python is None:
+            return [*self._python_path(), *path]
+        ahead = itertools.takewhile(lambda entry: not _holds_libraries(entry), path)
+        return list(dict.fromkeys([*self._python_path(), *ahead, *self._ask().path, *own_folders()]))
+
+    def spares(self) -> list[str]:
+        """Packages of this environment for that one to use if it has none of the name."""
+        if self.python is None:
+            return []
+        # It is compiled against one major version of NumPy.
+        dtypes = ["ml_dtypes"] if _numbers(self._ask().numpy)[0] == _numbers(np.__version__)[0] else []
+        return [*dtypes, *(name for name in _editable_packages() if name not in registry.package_owners())]
+
+    def with_cuda_wheels(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """Let a library find the CUDA libraries from PyPI. In one process it got them because torch had loaded them."""
+        folders = [folder for entry in self.module_path() for folder in _cuda_folders(os.path.abspath(entry))]
+        paths = dict.fromkeys([*filter(None, environment.get("LD_LIBRARY_PATH", "").split(os.pathsep)), *folders])
+        return {**environment, "LD_LIBRARY_PATH": os.pathsep.join(paths)} if folders else dict(environment)
+
+    def _python_path(self) -> list[str]:
+        return [os.path.abspath(entry) for entry in self.env.get("PYTHONPATH", "").split(os.pathsep) if entry]
+
+    def _complaint(self, frameworks: tuple[str, ...]) -> str:
+        _, missing, numpy, _ = self._ask(*map(_package, frameworks))
+        if missing:
+            other_way = ", or name only what is needed as `framework`" if len(frameworks) > 1 else ""
+            return f"{self.python} cannot import {' or '.join(dict.fromkeys(missing))}. Install that there{other_way}."
+        if _numbers(numpy) < _numbers(OLDEST_NUMPY):
+            return f"{self.python} has NumPy {numpy}, and coexist needs {OLDEST_NUMPY} or later. Upgrade it there."
+        return ""
+
+    def _ask(self, *packages: str) -> _Facts:
+        assert self.python is not None
+        changes = {**variables(self.python), **self.env}
+        if "PYTHONPATH" in self.env:  # The probe runs in another folder.
+            changes["PYTHONPATH"] = os.pathsep.join(self._python_path())
+        folders = json.dumps(list(map(os.path.abspath, own_folders() if packages else ())))
+        return _probe(self.python, tuple(changes.items()), folders, "numpy", *packages)
 
 
 def forget() -> None:
@@ -71,32 +146,9 @@ def forget() -> None:
     _probe.cache_clear()
 
 
-def has(python: str | None, framework: str) -> bool:
-    package = _package(framework)
-    return registry.is_installed(package) if python is None else package not in _ask(python, package).missing
-
-
 def own_folders() -> list[str]:
     """The part of `sys.path` that is the user's code, and no library."""
     return [entry for entry in map(os.fspath, sys.path) if not _holds_libraries(entry)]
-
-
-def module_path(python: str | None) -> list[str]:
-    """Another interpreter gets the script's own folders, and its own libraries in the place of these."""
-    path = [os.fspath(entry) for entry in sys.path]
-    if python is None:
-        return path
-    ahead = itertools.takewhile(lambda entry: not _holds_libraries(entry), path)
-    return list(dict.fromkeys([*ahead, *_ask(python).path, *own_folders()]))
-
-
-def spares(python: str | None) -> list[str]:
-    """Packages of this environment for that one to use if it has none of the name."""
-    if python is None:
-        return []
-    # It is compiled against one major version of NumPy.
-    dtypes = ["ml_dtypes"] if _numbers(_ask(python).numpy)[0] == _numbers(np.__version__)[0] else []
-    return [*dtypes, *(name for name in _editable_packages() if name not in registry.package_owners())]
 
 
 def variables(python: str | None) -> dict[str, str | None]:
@@ -121,23 +173,6 @@ def variables(python: str | None) -> dict[str, str | None]:
         kept = [each for each in entries if each.startswith(prefix + os.sep) or not _holds_libraries(each)]
         found[name] = os.pathsep.join(kept) or None
     return found
-
-
-def with_cuda_wheels(environment: Mapping[str, str], python: str | None) -> dict[str, str]:
-    """Lets a library find the CUDA libraries from PyPI. In one process it got them because torch had loaded them."""
-    folders = [folder for entry in module_path(python) for folder in _cuda_folders(os.path.abspath(entry))]
-    paths = dict.fromkeys([*filter(None, environment.get("LD_LIBRARY_PATH", "").split(os.pathsep)), *folders])
-    return {**environment, "LD_LIBRARY_PATH": os.pathsep.join(paths)} if folders else dict(environment)
-
-
-def _complaint(python: str, frameworks: tuple[str, ...]) -> str:
-    _, missing, numpy, _ = _ask(python, *map(_package, frameworks))
-    if missing:
-        other_way = ", or name only what is needed as `framework`" if len(frameworks) > 1 else ""
-        return f"{python} cannot import {' or '.join(dict.fromkeys(missing))}. Install that there{other_way}."
-    if _numbers(numpy) < _numbers(OLDEST_NUMPY):
-        return f"{python} has NumPy {numpy}, and coexist needs {OLDEST_NUMPY} or later. Upgrade it there."
-    return ""
 
 
 def _numbers(version: str) -> list[int]:
@@ -172,11 +207,6 @@ def _holds_libraries(folder: str) -> bool:
 def _cuda_folders(entry: str) -> list[str]:
     libraries = [*glob.glob("nvidia/*/lib/*.so*", root_dir=entry), *glob.glob("*/lib/libcudnn*.so*", root_dir=entry)]
     return sorted({os.path.join(entry, os.path.dirname(library)) for library in libraries})
-
-
-def _ask(python: str, *packages: str) -> _Facts:
-    folders = json.dumps(list(map(os.path.abspath, own_folders() if packages else ())))
-    return _probe(python, tuple(variables(python).items()), folders, "numpy", *packages)
 
 
 @functools.cache

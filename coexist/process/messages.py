@@ -19,6 +19,8 @@ class Allowance(NamedTuple):
     required: frozenset[str]
     #: Those whose cap follows the room that reservations leave.
     adjustable: frozenset[str]
+    #: The address of its watchdog, if it has one.
+    watchdog: str = ""
 
 
 class Lane(NamedTuple):
@@ -69,3 +71,5 @@ class Reply(NamedTuple):
     poison: str
     #: Whether it holds objects or channels that would be lost with it.
     has_state: bool
+    #: Now and then, for measuring its context: the most that it has allocated on each GPU, where that is known.
+    pools: tuple[int | None, ...]

@@ -77,9 +77,10 @@ class Notes:
 
     def remember(self, written: bytes) -> None:
         with contextlib.suppress(OSError):
-            size = self._tail.write(written)
-            if (end := self._tail.tell()) % _TAIL_BYTES < size and end > 2 * _TAIL_BYTES:
-                arenas.free_file_start(self._tail.fileno(), end - _TAIL_BYTES)
+            self._tail.write(written)
+            if (end := self._tail.tell()) > 4 * _TAIL_BYTES:  # Start again, with the end at the beginning.
+                kept = os.pread(self._tail.fileno(), _TAIL_BYTES, end - _TAIL_BYTES)
+                self._tail.truncate(self._tail.seek(os.pwrite(self._tail.fileno(), kept, 0)))
 
     def last_lines(self) -> str:
         end = self._tail.tell()

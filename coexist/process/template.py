@@ -26,7 +26,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from coexist import driver, ledger, registry
 from coexist.capture import interpreter, settings
-from coexist.process import descendants, interpreters, worker
+from coexist.process import descendants, worker
+from coexist.process.interpreters import Interpreter
 from coexist.process.notes import SHOW_STACKS, Notes
 from coexist.transport.wire import Wire, close_in_children
 
@@ -38,13 +39,13 @@ class Recipe(NamedTuple):
     idle_seconds: float
 
 
-def command(python: str | None, function: str, fds: Sequence[int]) -> list[str]:
+def command(python: Interpreter, function: str, fds: Sequence[int]) -> list[str]:
     """Runs a function of this module in a new interpreter, which need not have coexist installed."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    bootstrap = registry.bootstrap(*interpreters.spares(python))
+    bootstrap = registry.bootstrap(*python.spares())
     steps = ["import sys", "sys.path[:] = sys.argv[1:]", bootstrap, f"from {__name__} import {function}"]
     program = "; ".join([*steps, f"{function}(*{list(fds)})"])
-    return [python or sys.executable, *flags, "-c", program, *interpreters.module_path(python)]
+    return [python.executable, *flags, "-c", program, *python.module_path()]
 
 
 def serve(control_fd: int, lifeline_fd: int, *notes_fds: int) -> NoReturn:
@@ -194,7 +195,7 @@ class _Template:
         if self._must_exec:  # A driver that has started is useless after a fork.
             for fd in fds:
                 os.set_inheritable(fd, True)
-            arguments = command(None, "work_alone", fds)
+            arguments = command(Interpreter(), "work_alone", fds)
             os.execve(arguments[0], arguments, self._environment)
         worker.main(*fds)
 

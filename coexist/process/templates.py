@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from coexist import ledger, registry
 from coexist.process import descendants, template
+from coexist.process.interpreters import Interpreter
 from coexist.process.notes import SHOW_STACKS
 from coexist.process.relay import Relay
 from coexist.transport import wire
@@ -33,8 +34,8 @@ _START_UP_VARIABLES = (
 class Template:
     """Starts the process and returns; requests wait in the socket until its imports are done."""
 
-    def __init__(self, frameworks: tuple[str, ...], environment: Mapping[str, str], python: str | None) -> None:
-        self.name, self.python = " and ".join(frameworks) or "NumPy", python or sys.executable
+    def __init__(self, frameworks: tuple[str, ...], environment: Mapping[str, str], python: Interpreter) -> None:
+        self.name, self.python = " and ".join(frameworks) or "NumPy", python.executable
         #: What a new worker has, apart from the variables that the imports set.
         self.environment = {name: text for name, text in environment.items() if name != RUN_VARIABLE}
         self.has_forked = False
@@ -105,7 +106,7 @@ _retired: list[Template] = []
 def request_worker(
     frameworks: tuple[str, ...],
     environment: Mapping[str, str],
-    python: str | None,
+    python: Interpreter,
     fds: Sequence[int],
     reservation: ledger.Record | None,
 ) -> Template:
@@ -114,7 +115,7 @@ def request_worker(
     request: tuple[str, Sequence[int]] = (
         (reservation.path, [*fds, reservation.file.fileno()]) if reservation else ("", fds)
     )
-    key = python, _key(frameworks, environment)
+    key = python.python, _key(frameworks, environment)
     with _lock:
         _retired[:] = [old for old in _retired if not old.release()]
         if key in _templates:

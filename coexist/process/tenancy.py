@@ -12,7 +12,7 @@ from coexist.errors import BudgetError
 from coexist.process import enforcer
 from coexist.process.messages import Allowance
 from coexist.sizes import GRANULE
-from coexist.transport import cuda
+from coexist.transport import cap_reports, cuda, slabs
 from coexist.transport.wire import Wire
 
 
@@ -20,10 +20,13 @@ class Tenancy:
     def __init__(self, allowance: Allowance) -> None:
         self._allowance = allowance
         self._said: set[str] = set()
+        self._escaped: set[str] = set()
 
     def show_gpus(self) -> None:
         """Before anything starts the driver, and again whenever the environment has been changed."""
         os.environ.update(self._allowance.variables)
+        if self._allowance.watchdog:
+            os.environ.update(cap_reports.variables(self._allowance.watchdog))
         enforcer.restore_variables()
 
     def take_up(self, frameworks: tuple[str, ...]) -> list[str]:
@@ -64,7 +67,12 @@ class Tenancy:
         found = []
         for name, grant in enforcer.grants.items() if self._allowance.uuids else ():
             adapter = registry.adapter_for(name)
-            if name in self._said or not adapter.imported():
+            if not adapter.imported():
+                continue
+            if grant and grant.caps and name not in self._escaped and (cause := adapter.escaped_cap()):
+                found.append(f"{name} is no longer held to its memory limit: {cause}. Keep the default allocator.")
+                self._escaped.add(name)
+            if name in self._said:
                 continue
             if grant is None and adapter.preallocates and adapter.started():
                 found.append(
@@ -75,6 +83,12 @@ class Tenancy:
                 found += [] if reaches else [f"{enforcer.unreachable(name)} It runs on the CPU."]
                 self._said.add(name)
         return found
+
+    def pools(self, frameworks: tuple[str, ...]) -> tuple[int | None, ...]:
+        """For each GPU, the most that this process's allocators and slabs hold there. The rest is its context."""
+        if not (frameworks and all(map(registry.is_cappable, frameworks))):
+            return ()
+        return tuple(map(_allocated, range(len(self._allowance.uuids))))
 
     def verdict(self, error: BaseException, frameworks: tuple[str, ...]) -> tuple[BaseException, str]:
         """The exception to send, and the framework that ran out of GPU memory, if one did."""
@@ -105,6 +119,20 @@ class Tenancy:
                 f"This worker was planned on {planned}, but CUDA shows it {seen}. "
                 "Set CUDA_VISIBLE_DEVICES to the UUID of the GPU to use."
             )
+
+
+def _allocated(device: int) -> int | None:
+    if not driver.has_primary_context(device):
+        return None
+    total = slabs.bytes_here()
+    for name, grant in enforcer.grants.items():
+        adapter = registry.adapter_for(name)
+        if grant is not None and adapter.imported():
+            size = adapter.pool_bytes(device)
+            if adapter.escaped_cap() or (size is None and not grant.caps):
+                return None
+            total += grant.caps[device] if size is None and grant.caps else size or 0
+    return total
 
 
 def _how_to_grant(guest: str, frameworks: tuple[str, ...]) -> str:

@@ -79,6 +79,7 @@ class _Worker:
         self._imported: list[Adapter] = []
         self._warnings: list[str] = []
         self._warned_of_training = False
+        self._calls = 0
         enforcer.before_limit.append(self._on_import)
         enforcer.watch_imports()
 
@@ -115,14 +116,19 @@ class _Worker:
             traceback.clear_frames(error.__traceback__)  # Or a cycle would keep their tensors until a collection.
             given.clear()
         frameworks, poison = self._frameworks or self._first_used(), ""
+        pools: tuple[int | None, ...] = ()
         if self._tenancy:
             self._warnings += self._tenancy.remarks(frameworks)
             poison = self._tenancy.poison()
-        if not (request or failure or self._warnings or poison):
+            # After calls 1, 2, 4 and so on, since a context grows mostly at first. Setting up is call 0.
+            if self._calls.bit_count() == 1 and not poison:
+                pools = self._tenancy.pools(frameworks)
+            self._calls += 1
+        if not (request or failure or self._warnings or poison or pools):
             return None, packed
         warnings, self._warnings = self._warnings, []
         has_state = bool(held.objects or (channel.known and tickets.kept()))
-        return tuple(Reply(failure, out_of_memory, frameworks, warnings, poison, has_state)), packed
+        return tuple(Reply(failure, out_of_memory, frameworks, warnings, poison, has_state, pools)), packed
 
     def _catch_up(self, request: Request) -> None:
         """All that must be in force before any of the user's code is loaded."""

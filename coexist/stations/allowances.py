@@ -1,12 +1,12 @@
 """Turns a booking into what its worker is told, and a worker's lack of memory into words."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from coexist import registry
 from coexist.adapter import Grant
 from coexist.broker.bookings import Booking
 from coexist.broker.devices import Gpu
-from coexist.broker.packer import cap_of
+from coexist.broker.packer import cap_of, context_of
 from coexist.broker.requests import UNDECIDED
 from coexist.config import Config
 from coexist.options import Options
@@ -14,8 +14,9 @@ from coexist.process.messages import Allowance
 from coexist.sizes import GRANULE, Budget, format_size
 
 
-def grant_of(framework: str, budget: Budget, gpus: Sequence[Gpu], config: Config) -> Grant:
-    caps = tuple(max(cap_of([budget], gpu, config), GRANULE) for gpu in gpus)
+def grant_of(framework: str, budget: Budget, gpus: Sequence[Gpu], config: Config, among: Collection[str]) -> Grant:
+    """The grant for one of the frameworks of a process, which are `among`."""
+    caps = tuple(max(cap_of([budget], gpu, config, context_of(among, gpu, config)), GRANULE) for gpu in gpus)
     return Grant(tuple(gpu.total for gpu in gpus), caps, config.tables.get(framework, Options()).allow_growth)
 
 
@@ -34,7 +35,7 @@ def allowance_of(booking: Booking, config: Config) -> Allowance | None:
         grants = dict.fromkeys(registry.adapters(), whichever)
         for framework, table in {} if request.has_budget else config.tables.items():
             if isinstance(table.memory, Budget):
-                grants[framework] = grant_of(framework, table.memory, placement.gpus, config)
+                grants[framework] = grant_of(framework, table.memory, placement.gpus, config, request.budgets)
     required = frozenset(name for name, budgets in request.budgets.items() if budgets or request.device is not None)
     adjustable = frozenset(
         name

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from coexist import finalisers, registry, shield
-from coexist.broker import bookings, requests, watchdog
+from coexist.broker import bookings, measuring, requests, watchdog
 from coexist.capture import settings
 from coexist.channels import tickets
 from coexist.channels.channel import Channel
@@ -18,18 +18,20 @@ from coexist.errors import OutOfMemory, WorkerDied
 from coexist.options import LOCAL, Options
 from coexist.process import enforcer, interpreters, threads
 from coexist.process.handle import EXIT_SECONDS, Process, Watch, too_slow_to_start
+from coexist.process.interpreters import Interpreter
 from coexist.process.messages import Allowance, Reply, Request
 from coexist.sizes import format_size
 from coexist.stations import allowances
 from coexist.stations.jobs import Job
 from coexist.stations.station import Failure, Lifespan, PackSetup, Station
 from coexist.transport.link import Parcel
+from coexist.transport.slabs import SlabAllowance
 
 
 def request_for(name: str, frameworks: tuple[str, ...], options: Options, config: Config) -> requests.Request:
     """Raises unless this machine has the interpreter and the frameworks."""
     request = requests.make(name, frameworks, options, config)
-    interpreters.check(request.python, frameworks)
+    Interpreter(request.python, request.env).check(frameworks)
     return request
 
 
@@ -70,7 +72,7 @@ class LocalStation(Station):
 
     def read_settings(self, frameworks: tuple[str, ...] | None) -> settings.Settings:
         python, env = self.request.python, self.request.env
-        path = [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep)), *interpreters.module_path(python)]
+        path = Interpreter(python, env).module_path()
         return settings.read({**interpreters.variables(python), **enforcer.replaced, **env}, path, frameworks)
 
     def issue(
@@ -144,9 +146,10 @@ class LocalStation(Station):
                 self._warn_once(plan.warnings)
             self._allowance = allowances.allowance_of(self.booking, self.config)
             imports = tuple(name for name in self.frameworks if name != registry.NUMPY)
+            python = Interpreter(self.request.python, self.request.env)
             if self.booking.placement.gpus and not all(map(registry.is_cappable, self.request.budgets)):
-                environment = interpreters.with_cuda_wheels(environment, self.request.python)
-            self.process = Process(imports, environment, self.request.python, self.patience, self.booking.record)
+                environment = python.with_cuda_wheels(environment)
+            self.process = Process(imports, environment, python, self.patience, self.booking.record)
             self._applied, self._last_sent, self._calls, self._is_spent = {}, None, 0, False
         return self.process
 
@@ -215,6 +218,8 @@ class LocalStation(Station):
         assert self.booking is not None
         self.booking.amend(pid=process.wait_until_started())
         self._ward = watchdog.watch(self.booking, self.config, watchdog.Orders(stop, process.recap))
+        if self._ward and self._allowance:
+            self._allowance = self._allowance._replace(watchdog=self._ward.inbox.address)
 
     def _news(self, process: Process, job: Job) -> tuple[Any, ...]:
         assert self.booking is not None and self.seeds is not None
@@ -232,7 +237,9 @@ class LocalStation(Station):
         while self.released:
             released.append(self.released.popleft())
         for ticket in job.tickets:
-            stubs.append(ticket.stub.with_slabs(bookings.slabs_of(self.booking, self.config)))
+            size = bookings.slabs_of(self.booking, self.config)
+            reserve = functools.partial(bookings.reserve_slab, self.booking.entry)
+            stubs.append(ticket.stub.with_slabs(SlabAllowance(size, reserve)))
         request = Request(
             job.what,
             self.frameworks,
@@ -263,6 +270,8 @@ class LocalStation(Station):
         self.frameworks = self.frameworks or reply.frameworks
         self._is_spent = bool(reply.poison)
         self._has_state = reply.has_state
+        if any(size is not None for size in reply.pools):
+            measuring.measure_worker(self.booking.entry.pid, reply.frameworks, self.booking.placement.gpus, reply.pools)
         broken = reply.poison and f"{reply.poison} has broken the worker's CUDA context, so its process is replaced."
         if reply.warnings or broken:
             self._warn_once([*reply.warnings, *([broken] if broken and reply.failure is None else [])])

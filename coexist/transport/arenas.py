@@ -20,7 +20,6 @@ from coexist.errors import TransferError
 _MFD_CLOEXEC = 1
 _MAP_NORESERVE = 0x4000
 _MREMAP_OVER = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
-_PUNCH_HOLE = 3  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 #: Guards this process's bookkeeping of arenas and blocks. Finalisers never take it.
@@ -37,7 +36,6 @@ def _libc() -> ctypes.CDLL:
     libc.mremap.argtypes = [pointer, size, size, integer, pointer]
     libc.munmap.argtypes = [pointer, size]
     libc.madvise.argtypes = [pointer, size, integer]
-    libc.fallocate.argtypes = [integer, integer, ctypes.c_long, ctypes.c_long]
     libc.mmap.restype = libc.mremap.restype = pointer
     return libc
 
@@ -50,8 +48,15 @@ def anonymous_file(name: str) -> int:
     return fd
 
 
-def free_file_start(fd: int, length: int) -> None:
-    _libc().fallocate(fd, _PUNCH_HOLE, 0, length)
+@functools.cache
+def can_punch_holes() -> bool:
+    """Whether pages in the middle of an arena can be freed. gVisor refuses that, and can only truncate one."""
+    with mmap.mmap(-1, mmap.PAGESIZE) as page:
+        try:
+            page.madvise(mmap.MADV_REMOVE)
+        except OSError:
+            return False
+    return True
 
 
 class Region:
@@ -68,9 +73,14 @@ class Region:
         self.is_orphan = False
 
     @classmethod
-    def receive(cls, token: bytes, fd: int, size: int, detail: Any) -> Self:
-        """Takes over `fd`."""
+    def receive(cls, token: bytes, fds: list[int], size: int, detail: Any) -> Self:
+        """Takes its own descriptors from the front of `fds`."""
         raise NotImplementedError
+
+    @property
+    def fds(self) -> list[int]:
+        """The descriptors that go to the peer."""
+        return [self.fd]
 
     @property
     def detail(self) -> Any:
@@ -83,6 +93,13 @@ class Region:
 
     def give_back(self, start: int, stop: int) -> None:
         """Return these pages to the system, for every process that maps them."""
+
+    def prepare_to_lend(self) -> None:
+        """Called before a block is handed out."""
+
+    def orphan(self) -> None:
+        """Called when a borrowed one outlives the link that brought it."""
+        self.is_orphan = True
 
     def freeze(self) -> None:
         """Called just before a fork."""
@@ -116,20 +133,33 @@ class Arena(Region):
         return arena
 
     @classmethod
-    def receive(cls, token: bytes, fd: int, size: int, detail: Any) -> Self:
-        arena = cls(token, fd, size, shared=detail)
-        if not arena.shared:  # Copies are never passed on in place, so the descriptor can go.
+    def receive(cls, token: bytes, fds: list[int], size: int, detail: Any) -> Self:
+        arena = cls(token, fds.pop(0), size, shared=detail)
+        if not arena.shared:
             arena._private_twin = arena._map(mmap.MAP_PRIVATE | _MAP_NORESERVE)
-            arena.fd = -1
-            os.close(fd)
+            if can_punch_holes():  # Copies are never passed on in place, so only truncating needs the descriptor.
+                arena._close_descriptor()
         return arena
 
     def locate(self) -> int:
         return self.address
 
     def give_back(self, start: int, stop: int) -> None:
-        if start < stop and not self.frozen:
+        if start >= stop or self.frozen:
+            return
+        if can_punch_holes():
             self._libc.madvise(self.address + start, stop - start, mmap.MADV_REMOVE)
+        elif stop == self.size and self.fd >= 0:
+            os.ftruncate(self.fd, start)
+
+    def prepare_to_lend(self) -> None:
+        # Only the lender makes it whole again, since a borrower could be killed before it had.
+        if not can_punch_holes():
+            os.ftruncate(self.fd, self.size)
+
+    def orphan(self) -> None:
+        super().orphan()
+        self._close_descriptor()  # The lender may be filling a block, and would die of a truncation.
 
     def freeze(self) -> None:
         self.frozen = True
@@ -148,12 +178,16 @@ class Arena(Region):
             )
         return address
 
+    def _close_descriptor(self) -> None:
+        if self.fd >= 0:
+            self._close(self.fd)
+            self.fd = -1
+
     def __del__(self) -> None:
         for address in (self.address, self._private_twin):
             if address:
                 self._libc.munmap(address, self.size)
-        if self.fd >= 0:
-            self._close(self.fd)
+        self._close_descriptor()
 
 
 class Block:

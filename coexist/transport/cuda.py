@@ -11,15 +11,17 @@ from coexist import driver
 
 _PINNED = _BY_DESCRIPTOR = _ON_DEVICE = 1
 _READ_WRITE = 3
+_NON_BLOCKING = 1
+_RELAXED_CAPTURE = 2
 # Those of which cuda.h says that the process must be relaunched, and an uncorrectable memory error.
 _LASTING = {214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911}
+
+_copy_streams: dict[int, c_void_p] = {}
 
 
 class Refused(Exception):
     def __init__(self, function: str, status: int) -> None:
-        text = ctypes.c_char_p()
-        driver.library().cuGetErrorName(status, byref(text))
-        self.status, self.name = status, text.value.decode() if text.value else str(status)
+        self.status, self.name = status, driver.error_name(status)
         super().__init__(f"{function} gave {self.name}")
 
 
@@ -50,6 +52,36 @@ def _on(device: int) -> Iterator[None]:
         driver.library().cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
+@contextlib.contextmanager
+def temporary_context(device: int) -> Iterator[None]:
+    """Make the primary context, and destroy it again unless something else has retained it."""
+    _call("cuDevicePrimaryCtxRetain", byref(c_void_p()), device)
+    try:
+        yield
+    finally:
+        _call("cuDevicePrimaryCtxRelease_v2", device)
+
+
+@contextlib.contextmanager
+def sparing_captures() -> Iterator[None]:
+    """Let this thread allocate and wait without invalidating a graph that another is capturing in global mode."""
+    mode = c_int(_RELAXED_CAPTURE)
+    _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        yield
+    finally:
+        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+
+def _copy_stream(device: int) -> c_void_p:
+    # Not the default stream, whose use invalidates the capture of any blocking one.
+    if device not in _copy_streams:
+        stream = c_void_p()
+        _call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+        _copy_streams.setdefault(device, stream)  # Two threads that race here must end up with the same one.
+    return _copy_streams[device]
+
+
 @functools.cache
 def granule(device: int) -> int:
     size = c_size_t()
@@ -73,18 +105,18 @@ def create(device: int, size: int) -> int:
 
 
 def copy(device: int, target: int, source: int, size: int) -> None:
-    """Within the GPU this only queues the copy. Either address may be the host's."""
+    """Queue a copy, which waits for no other work. Either address may be the host's."""
     with _on(device):
-        _call("cuMemcpy", c_uint64(target), c_uint64(source), c_size_t(size))
+        _call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), _copy_stream(device))
 
 
 def finish_copies(device: int) -> None:
     with _on(device):
-        _call("cuStreamSynchronize", None)
+        _call("cuStreamSynchronize", _copy_stream(device))
 
 
 def finish_all_work(device: int) -> None:
-    """Of every stream. From any thread but the user's own, this could break a CUDA graph that is being captured."""
+    """Wait for every stream. This invalidates a CUDA graph that another thread is capturing."""
     with _on(device):
         _call("cuCtxSynchronize")
 

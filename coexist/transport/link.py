@@ -109,7 +109,7 @@ class _Borrowings(janitor.Tidied):
             if not arena.shared:
                 in_use[arena] += [start, stop]
         for arena, edges in in_use.items():
-            arena.is_orphan = True
+            arena.orphan()
             gaps = [0, *sorted(edges), arena.size]
             for start, stop in zip(gaps[::2], gaps[1::2], strict=True):
                 arena.give_back(start, stop)
@@ -156,7 +156,7 @@ class Link(Generic[W]):
         for token in expired:
             del self._peer_knows[token]
         message = (note, packed, returns or None, (constants, shapes, expired))
-        return self.wire.send(message, [*(arena.fd for arena in mapped), *fds])
+        return self.wire.send(message, [*(fd for arena in mapped for fd in arena.fds), *fds])
 
     def receive(self) -> Message:
         (note, packed, returns, news), fds = self.wire.receive()
@@ -189,7 +189,7 @@ class Link(Generic[W]):
     def _learn(self, constants: list[Any], shapes: list[Any], fds: list[int]) -> None:
         try:
             for kind, token, size, detail in shapes:
-                self._known[token] = kind.receive(token, fds.pop(0), size, detail)
+                self._known[token] = kind.receive(token, fds, size, detail)
         except BaseException:
             for fd in fds:
                 os.close(fd)

@@ -5,6 +5,7 @@ import mmap
 import os
 import weakref
 from collections import deque
+from collections.abc import Iterable
 
 from coexist.errors import TransferError
 from coexist.transport import arenas, janitor, memory
@@ -13,6 +14,8 @@ from coexist.transport.arenas import Arena, Block, Region
 SMALLEST_ARENA = 64 << 20
 # Asking how much memory is left is slow, so it is done once for this many fresh bytes.
 _CHECKED_AT_ONCE = 16 << 20
+# Where holes cannot be punched, a block of this size gets an arena of its own, while there are fewer than so many.
+_SMALLEST_SOLE_BLOCK, _MOST_SOLE_ARENAS = 1 << 20, 32
 
 _pools: weakref.WeakSet["Pool"] = weakref.WeakSet()
 
@@ -55,6 +58,13 @@ class _Space:
         return top > 0
 
 
+class _SoleSpace(_Space):
+    """An arena that is lent whole, so that either side can free it by truncating it."""
+
+    def take(self, size: int) -> int | None:
+        return super().take(size) if size == self.arena.size else None
+
+
 class Pool(janitor.Tidied):
     """Owns arenas, with one descriptor each. A block returns to the pool when it dies."""
 
@@ -69,11 +79,12 @@ class Pool(janitor.Tidied):
         pages = max(1, -(-size // mmap.PAGESIZE)) * mmap.PAGESIZE
         with arenas.lock:
             self._collect()
-            if block := self._take(pages):
+            if block := self._take_sole(pages) or self._take(pages, self._spaces.values()):
                 block.filled = size
                 return block
             self._check_room(pages)
-            region = self._new_region(pages, sum(space.arena.size for space in self._spaces.values()))
+            held = sum(space.arena.size for space in self._spaces.values() if type(space) is _Space)
+            region = self._new_region(pages, held)
             self._spaces[region.token] = _Space(region)
             janitor.start()
             return self.allocate(size)
@@ -86,11 +97,32 @@ class Pool(janitor.Tidied):
     def tidy(self) -> bool:
         self._collect()
         active = [space.give_back_idle() for space in self._spaces.values()]
+        for token, space in list(self._spaces.items()):
+            if type(space) is _SoleSpace and space.free and not space.warm_top:
+                del self._spaces[token]
         return any(active)
 
-    def _take(self, size: int) -> Block | None:
-        for space in self._spaces.values():
+    def _take_sole(self, size: int) -> Block | None:
+        """A block that is a whole arena, where that is the only kind whose memory can always be given back."""
+        if size < _SMALLEST_SOLE_BLOCK or arenas.can_punch_holes():
+            return None
+        step = 1 << (size.bit_length() - 4)  # Rounded up by an eighth at most, so that more can be reused.
+        size = -(-size // step) * step
+        sole = [space for space in self._spaces.values() if type(space) is _SoleSpace]
+        if block := self._take(size, sole):
+            return block
+        if len(sole) >= _MOST_SOLE_ARENAS:
+            return None
+        space = _SoleSpace(Arena.create(size, self._shared))
+        block = self._take(size, [space])
+        self._spaces[space.arena.token] = space
+        janitor.start()
+        return block
+
+    def _take(self, size: int, spaces: Iterable[_Space]) -> Block | None:
+        for space in spaces:
             if (offset := space.take(size)) is not None:
+                space.arena.prepare_to_lend()
                 block = Block(space.arena, offset, size, self._bury)
                 if offset + size > space.warm_top:
                     self._check_room(min(size, offset + size - space.warm_top))

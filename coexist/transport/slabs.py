@@ -8,7 +8,8 @@ import functools
 import os
 import weakref
 from collections import deque
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 from coexist import driver
 from coexist.transport import cuda, wire
@@ -17,9 +18,22 @@ from coexist.transport.pool import Pool
 
 SMALLEST_SLAB = 8 << 20
 
+#: Whether functions run side by side in this process, so that one may be capturing a CUDA graph at any moment.
+#: The context is then never synchronised. Instead a tensor is copied out of its slab as it arrives.
+is_process_shared = False
+
 _made_here: weakref.WeakSet["Slab"] = weakref.WeakSet()
 _received: weakref.WeakSet["Slab"] = weakref.WeakSet()
-_dead: deque[tuple[int, int, int]] = deque()
+_dead: deque[tuple[int, int, int, list[int]]] = deque()
+
+
+class SlabAllowance(NamedTuple):
+    """What a writing process may take for slabs."""
+
+    #: For all of its slabs on one GPU.
+    size: int = 0
+    #: Given a GPU's UUID and a slab's size, gives a descriptor that keeps that much reserved while it is open.
+    reserve: Callable[[str, int], int | None] | None = None
 
 
 class Full(Exception):
@@ -35,22 +49,28 @@ def gpus() -> list[str]:
 class Slab(Region):
     """It is mapped when its address is first needed, so that a process with no use for it starts no CUDA."""
 
-    def __init__(self, token: bytes, fd: int, size: int, uuid: str) -> None:
-        """Takes over `fd`."""
+    def __init__(self, token: bytes, fd: int, size: int, uuid: str, reservation: int | None) -> None:
+        """Takes over both descriptors. The second travels with the first, and so lasts as long as the memory."""
         super().__init__(token, fd, size)
+        self._fds = [fd] if reservation is None else [fd, reservation]
         self.uuid = uuid
         self._mapping: tuple[int, int, int] | None = None
         self._close, self._dead = os.close, _dead  # Module globals may be gone when `__del__` runs.
         wire.close_in_children(self)  # Or a `DataLoader`'s workers would keep the memory.
 
     @classmethod
-    def receive(cls, token: bytes, fd: int, size: int, detail: Any) -> Self:
-        _received.add(slab := cls(token, fd, size, detail))
+    def receive(cls, token: bytes, fds: list[int], size: int, detail: Any) -> Self:
+        uuid, is_reserved = detail
+        _received.add(slab := cls(token, fds.pop(0), size, uuid, fds.pop(0) if is_reserved else None))
         return slab
 
     @property
-    def detail(self) -> str:
-        return self.uuid
+    def fds(self) -> list[int]:
+        return self._fds
+
+    @property
+    def detail(self) -> tuple[str, bool]:
+        return self.uuid, len(self._fds) > 1
 
     @property
     def device(self) -> int:
@@ -63,26 +83,30 @@ class Slab(Region):
 
     def finish_work(self) -> None:
         # A framework lets go of a tensor as soon as the kernels that read it are queued.
-        if self._mapping is not None:
+        if self._mapping is not None and not is_process_shared:
             cuda.finish_all_work(self.device)
 
     def close(self) -> None:
-        if self.fd >= 0:
-            self._close(self.fd)
-            self.fd = -1
+        self.fd = -1
+        while self._fds:
+            self._close(self._fds.pop())
 
     def __del__(self) -> None:
         if self._mapping is not None:
-            self._dead.append(self._mapping)
+            self._dead.append(
+                (*self._mapping, self._fds[1:])
+            )  # The memory lives, and is reserved, until it is unmapped.
+            del self._fds[1:]
         self.close()
 
 
 class SlabPool(Pool):
-    """`allowance` is for all of this process's slabs on the GPU."""
+    """One channel's slabs on one GPU."""
 
-    def __init__(self, device: int, allowance: int) -> None:
+    def __init__(self, device: int, allowance: SlabAllowance) -> None:
         super().__init__()
-        self._device, self.allowance = device, allowance
+        self._device = device
+        self.allowance, self._reserve = allowance
 
     def _new_region(self, size: int, held: int) -> Region:
         uuid, granule = gpus()[self._device], cuda.granule(self._device)
@@ -92,15 +116,24 @@ class SlabPool(Pool):
         if size > (left := self._left(uuid, granule)):
             raise Full
         size = min(left, -(-max(size, held, SMALLEST_SLAB) // granule) * granule)
-        slab = Slab(os.urandom(8), cuda.create(self._device, size), size, uuid)
+        fd = cuda.create(self._device, size)
+        slab = Slab(os.urandom(8), fd, size, uuid, self._reserve(uuid, size) if self._reserve else None)
         _made_here.add(slab)
         return slab
 
     def _left(self, uuid: str, granule: int) -> int:
         return (self.allowance - sum(slab.size for slab in _made_here if slab.uuid == uuid)) // granule * granule
 
+    def _take_sole(self, size: int) -> None:
+        """A slab's pages are never given back one by one."""
+
     def _check_room(self, size: int) -> None:
         """Slabs take nothing of the host's."""
+
+
+def bytes_here() -> int:
+    """The size of all slabs that this process has."""
+    return sum(slab.size for slab in (*_made_here, *_received))
 
 
 def outlived_channels(uuid: str) -> int:
@@ -112,6 +145,10 @@ def unmap_dead() -> None:
     """Call this on the user's thread. A finaliser cannot, for it has to wait for the GPU."""
     while _dead:
         with contextlib.suppress(IndexError, cuda.Refused):  # A leak is better than freeing what may be read.
-            device, address, size = _dead.popleft()
-            cuda.finish_all_work(device)
-            cuda.unmap_memory(device, address, size)
+            device, address, size, reservations = _dead.popleft()
+            if not is_process_shared:
+                cuda.finish_all_work(device)
+            with cuda.sparing_captures():
+                cuda.unmap_memory(device, address, size)
+            for fd in reservations:
+                os.close(fd)

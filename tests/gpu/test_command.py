@@ -20,16 +20,10 @@ import coexist
 import support
 from coexist import ledger
 from coexist.broker import entries
-from coexist.cli import doctor, views
-from support import MiB
+from coexist.cli import views
+from support import MiB, command
 
 COMMAND = "-mcoexist"
-
-
-def command(*arguments, code=0, **options):
-    done = support.python(COMMAND, *arguments, check=False, env={"COLUMNS": "200", **options.pop("env", {})}, **options)
-    assert done.returncode == code, done.stdout + done.stderr
-    return done
 
 
 def test_help_version_and_wrong_usage():
@@ -99,7 +93,7 @@ def test_run_keeps_the_scripts_gpu_guests_and_own_sitecustomize(simgpu, tmp_path
     """
     done = command("run", "--memory", "64MiB", "--device", "1", "--framework", "cupy", sys.executable, "-c", source)
     assert done.stdout.split("\n")[1:3] == ["their own", "0 1 64"] and done.stdout.endswith("1024\n")
-    assert "CUDA_VISIBLE_DEVICES would leave its reservation" in done.stderr
+    assert "CUDA_VISIBLE_DEVICES would leave its reservation" in done.stderr and "beside that" in done.stderr
 
 
 def test_a_script_under_run_keeps_its_own_partition_and_its_choice_among_its_gpus(simgpu):
@@ -245,61 +239,6 @@ def test_other_users_text_is_only_text(simgpu):
             cleanup.callback(ledger.Record(json.dumps(fields | {"ticket": ticket}).encode()).remove)
         shown = command("status").stdout
     assert shown.count("[red]x[/b]?]0;t???:smile:") == 5 and "\x1b" not in shown
-
-
-def fake_wheel(site, name, *files):
-    support.write(site / f"{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
-    support.write(site / f"{name}-1.dist-info/RECORD", "".join(f"{file},sha256=x,1\n" for file in files))
-
-
-def test_doctor_probes_each_framework_and_finds_clashing_wheels(simgpu, tmp_path, monkeypatch, config_file):
-    simgpu(exclusive=True)
-    site = tmp_path / "site-packages"
-    for major in (12, 13):
-        fake_wheel(site, f"nvidia_cudnn_cu{major}", "nvidia/__init__.py", "nvidia/cudnn/lib/libcudnn.so.9")
-        fake_wheel(site, f"nvidia_cublas_cu{major}", "nvidia/__init__.py", f"nvidia/cu{major}/lib/libcublas.so.{major}")
-    monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{site}")
-    config_file("""
-        [jax]
-        env = { JAX_PLATFORMS = "cpu" }
-        [torch]
-        memory = "1TiB"
-        [toyflow]
-        env = { TOYFLOW_FLAVOUR = "crashing" }
-    """)
-    report = json.loads(command("doctor", "--json", code=1).stdout)
-    assert report["driver"]["cuda"] == "13.0" and report["gpus"][0]["compute_mode"] == "exclusive process"
-    found = {each["name"]: (each["version"], each["cuda"], each["reaches_gpu"]) for each in report["frameworks"]}
-    assert found == {
-        "cupy": ("14.2.0", "13.2", True),
-        "jax": ("0.10.2", "13", False),
-        "tensorflow": ("2.22.0", "yes", True),
-        "torch": ("2.14.1+cu130", "13.0", True),
-        "toyflow": (None, None, None),
-    }
-    crash, unreached, clash = sorted((f"{each['problem']} {each['fix']}" for each in report["problems"]), reverse=True)
-    assert "toyflow does not start" in crash and "SIGABRT" in crash and "no kernel image" in crash
-    assert "jax does not reach the GPU" in unreached and "jax[cuda13]" in unreached
-    assert "nvidia_cudnn_cu12 and nvidia_cudnn_cu13" in clash and "cublas" not in clash and "of its own" in clash
-
-    console = Console(record=True, width=200)
-    console.print(views.doctor(report))
-    assert re.search(
-        r"(?s)torch +2.14.1\+cu130 +13.0 +yes.*Problem: .*Fix: .*env\s+add\s+tensorflow", console.export_text()
-    )
-
-
-def test_a_busy_exclusive_gpu_is_no_fault_of_a_framework(simgpu):
-    simgpu(exclusive=True)
-    with coexist.Worker("toyflow", memory="1GiB"):
-        found = doctor._run_probe("cupy", coexist.options.Options(("cupy",)), coexist.config.Config())
-    assert (found["version"], found["reaches_gpu"]) == ("14.2.0", None)
-
-
-def test_doctor_names_a_bad_config_and_a_missing_gpu(config_file):
-    config_file("mood = 'auto'")
-    shown = command("doctor", code=1).stdout
-    assert "Did you mean 'mode'" in shown and "Unset CUDA_VISIBLE_DEVICES" in shown
 
 
 def test_config_init_writes_budgets_that_fit_and_replaces_nothing(simgpu, tmp_path, config_file):

@@ -1,5 +1,8 @@
 """Libraries with no cap, and workers with no budget."""
 
+import ctypes
+import itertools
+import logging
 import os
 import time
 
@@ -70,10 +73,16 @@ def test_a_capped_framework_is_not_stopped_for_a_large_context(simgpu, monkeypat
         assert (row_of(worker)["used"], row_of(worker)["guard"]) == (950 * MiB, "allocator cap, watchdog")
 
 
-def test_where_nvml_gives_no_figure_nothing_holds_it_and_that_is_said(simgpu, library):
+def test_where_nvml_gives_no_figure_nothing_holds_it_and_that_is_said(simgpu, library, caplog):
     simgpu(nvml="no-usage")
     with coexist.Worker("toycaffe", memory="256MiB") as worker:
         assert worker.call(grow, 1024) == 0
+        # The first learns it once the card is busy, and the next beforehand.
+        assert support.eventually(
+            lambda: warnings_in(caplog, "budget of a Worker is reserved, but may not be enforced")
+        )
+        with pytest.warns(UserWarning, match="budget of int is reserved, but may not be enforced"):
+            coexist.task(int, framework="toycaffe", memory="256MiB")()
         assert (row_of(worker)["guard"], row_of(worker)["used"]) == ("nothing", None)
         assert (
             str(coexist.plan(coexist.task(int, framework="toycaffe", memory="1GiB")))
@@ -167,3 +176,80 @@ def test_it_does_not_pay_for_an_outsider_that_grew(simgpu, program, library):
         program("import sys, toyflow; toyflow.allocate(5 << 30); print(flush=True); sys.stdin.read()").stdout.readline()
         time.sleep(3 * watchdog.PERIOD_SECONDS)
         assert worker.call(os.getpid) == pid
+
+
+def warnings_in(caplog, text):
+    return [each for each in caplog.records if each.levelno == logging.WARNING and text in each.getMessage()]
+
+
+def test_its_own_errors_are_logged_once_and_it_goes_on_for_the_others(simgpu, library, caplog, monkeypatch):
+    simgpu()
+    with coexist.Worker("toycaffe", memory="256MiB") as broken, coexist.Worker("toycaffe", memory="256MiB") as worker:
+        broken.call(int)
+        checks = itertools.count()
+        monkeypatch.setattr(broken._runner.station._ward, "check", lambda host: next(checks) / 0)
+        with pytest.raises(coexist.OutOfMemory, match="watchdog"):
+            worker.call(grow, 7000)
+        assert next(checks) > 2
+    [record] = warnings_in(caplog, "The watchdog could not check a Worker")
+    assert record.exc_info[0] is ZeroDivisionError
+
+
+def test_it_says_when_nvml_stops_answering(simgpu, library, caplog, monkeypatch):
+    simgpu()
+    with coexist.Worker("toycaffe", memory="256MiB") as worker:
+        worker.call(int)
+        monkeypatch.setenv("SIMGPU_NVML", "denied")
+        assert support.eventually(lambda: warnings_in(caplog, "The watchdog cannot see a Worker now. NVML does not"))
+        monkeypatch.setenv("SIMGPU_NVML", "")
+        with pytest.raises(coexist.OutOfMemory, match="watchdog"):
+            worker.call(grow, 7000)
+
+
+def test_under_mps_it_warns_and_kills_nobody(simgpu, library, caplog, tmp_path, monkeypatch):
+    simgpu()
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(support.write(tmp_path / "mps/control", "").parent))
+    with pytest.warns(UserWarning, match="may not be enforced.*other clients of MPS"):
+        worker = coexist.Worker("toycaffe", memory="256MiB")
+    with worker:
+        pid = worker.pid
+        assert worker.call(grow, 1024) == 0
+        assert support.eventually(lambda: warnings_in(caplog, "Under MPS, the watchdog does not stop a Worker"))
+        assert worker.call(os.getpid) == pid and row_of(worker)["guard"] == "nothing"
+        assert any("MPS is running" in note for note in coexist.status()["notes"])
+
+
+def test_managed_memory_gets_a_warning_since_nothing_shows_whose_it_is(simgpu, caplog):
+    simgpu()
+
+    def take_managed(mebibytes):
+        size, attach_globally = ctypes.c_size_t(mebibytes * MiB), 1
+        return ctypes.CDLL("libcudart.so.13").cudaMallocManaged(ctypes.byref(ctypes.c_void_p()), size, attach_globally)
+
+    with coexist.Worker("ctypes", memory="256MiB") as worker:
+        worker.call(int)
+        assert support.eventually(lambda: worker._runner.station._ward._least_uncharged)
+        assert worker.call(take_managed, 2000) == 0 and row_of(worker)["used"] == 300 * MiB
+        assert support.eventually(lambda: warnings_in(caplog, "2,000 MiB of GPU 0 (Simulated 8192 MiB) has been taken"))
+
+
+def test_a_command_that_is_already_exiting_keeps_its_exit_code(simgpu):
+    simgpu()
+    # `coexist run` sees the memory only after the command has ended, as when the kernel is slow to free it.
+    source = """if True:
+        from coexist.broker import watchdog
+        from coexist.cli import main, run
+        start = run._start
+
+        def start_and_outlive(*arguments):
+            child = start(*arguments)
+            child.wait()
+            [ward] = watchdog._wards
+            ward.orders.stop("it used too much.")
+            return child
+
+        run._start = start_and_outlive
+        main.main()
+    """
+    done = support.python("-c", source, "run", "--memory", "256MiB", "sh", "-c", "exit 3", check=False)
+    assert done.returncode == 3 and "it had ended before it could be stopped, but it used too much" in done.stderr

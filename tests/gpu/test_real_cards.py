@@ -1,0 +1,135 @@
+"""Cards, drivers and hosts on which NVML's word cannot simply be taken."""
+
+import pytest
+
+import coexist
+import gpu_work
+import support
+import toyflow
+from coexist.broker import devices
+from support import MiB
+
+OUTSIDER = "import sys, toyflow; toyflow.allocate(int(sys.argv[1]) << 20); print(flush=True); sys.stdin.read()"
+
+
+def job(memory, function=int, **options):
+    return coexist.task(function, framework="toyflow", memory=memory, **options)
+
+
+def available():
+    return coexist.status()["gpus"][0]["available"] // MiB
+
+
+def fill_the_cap():
+    toyflow.allocate(toyflow.limit)
+    return toyflow.limit // MiB
+
+
+@pytest.mark.parametrize("fault", ["hidden", "pid-1"])
+def test_a_senseless_process_list_counts_nothing_twice(simgpu, program, fault):
+    simgpu(nvml=fault)
+    with coexist.Worker("toyflow", memory="50%") as first:
+        assert first.call(fill_the_cap) == 3456 and available() == 3968
+        [row] = coexist.status()["gpus"][0]["holders"]
+        assert (row["pid"], row["used"]) == (first.pid, None)
+        assert job("50%", fill_the_cap)() == 3456
+    program(OUTSIDER, 1000).stdout.readline()
+    with coexist.Worker("toyflow", memory="2GiB") as worker:
+        worker.call(fill_the_cap)
+        assert available() == 8192 - 128 - 1300 - 2560
+
+
+@pytest.mark.parametrize("fault", ["hidden", "pid-1"])
+def test_run_does_not_claim_to_know_the_peak_there(simgpu, toycaffe, fault):
+    simgpu(nvml=fault)
+    assert "peak use is unknown" in support.command("run", toycaffe / "toycaffe-train", 640, 0).stderr
+
+
+@pytest.mark.parametrize("nvml, headless", [("", False), ("", True), ("hidden", False), ("no-usage", False)])
+def test_two_halves_fit_beside_a_desktop(simgpu, monkeypatch, config_file, nvml, headless):
+    monkeypatch.setenv("SIMGPU_GRAPHICS_MIB", "900")
+    if headless:
+        monkeypatch.setenv("SIMGPU_HEADLESS", "1")
+    simgpu(nvml=nvml)
+    config_file("wait = 0")
+    half = (8192 - 256 - 900) // 2 - 512
+    assert coexist.launch(*[job("50%", fill_the_cap)] * 2) == (half, half)
+    with coexist.Worker("toyflow", memory="50%") as first:
+        assert first.call(fill_the_cap) == half and job("50%", fill_the_cap)() == half
+        monkeypatch.setenv("SIMGPU_GRAPHICS_MIB", "1000")  # A window is opened.
+        assert half - 50 <= job("50%", fill_the_cap)() <= half
+    assert "Graphics use 1,000 MiB of GPU 0" in str(coexist.plan(job("50%"))) + coexist.status()["notes"][-1]
+
+
+def test_nothing_waits_for_the_desktop_to_leave(simgpu, monkeypatch):
+    monkeypatch.setenv("SIMGPU_GRAPHICS_MIB", "900")
+    simgpu()
+    with pytest.raises(coexist.BudgetError, match=r"never fit.*graphics use 900 MiB"):
+        job("7GiB")()
+    with coexist.Worker("toyflow", memory="4GiB"), pytest.raises(coexist.BudgetError, match="Waiting cannot help"):
+        job("2500MiB")()
+
+
+def test_a_job_beside_a_desktop_is_waited_for_and_shrinks_no_share(simgpu, monkeypatch, program):
+    monkeypatch.setenv("SIMGPU_GRAPHICS_MIB", "900")
+    simgpu()
+    program(OUTSIDER, 1000).stdout.readline()
+    assert job("50%", fill_the_cap)() == (8192 - 256 - 900) // 2 - 512
+    with pytest.raises(coexist.BudgetError, match="would wait"):
+        coexist.plan(job("100%"))
+
+
+def test_an_unreadable_card_hides_no_other(simgpu, monkeypatch, program):
+    monkeypatch.setenv("SIMGPU_REFUSED", "1")
+    simgpu(4096, 4096, 4096)
+    program(OUTSIDER, 1000).stdout.readline()
+    report = coexist.status()
+    assert [(gpu["uuid"][:6], gpu["free"] // MiB) for gpu in report["gpus"]] == [("GPU-aa", 2796), ("GPU-cc", 4096)]
+    assert report["notes"] == ["NVML cannot read its GPU 1 (Insufficient Permissions)."]
+    seen = job("3GiB", lambda: [device.uuid[:6] for device in coexist.driver.start_and_list()])()
+    assert seen == ["GPU-cc"] and len(devices.whole_machine().gpus) == 2
+
+
+def test_a_driver_that_fails_once_is_an_error_and_not_a_host_with_no_gpu(simgpu, monkeypatch, script):
+    simgpu(nvml="denied")
+    monkeypatch.setenv("SIMGPU_INIT_ERROR", "802")
+    with pytest.raises(coexist.BudgetError, match=r"does not start \(cuInit gave CUDA_ERROR_SYSTEM_NOT_READY\)"):
+        job("64MiB")()
+    with pytest.warns(UserWarning, match="does not start.*has no cap"):
+        assert job(None)() == 0
+    script("""
+        import pytest, coexist
+        with pytest.raises(coexist.BudgetError, match="no limit can be set"):
+            coexist.partition(toyflow="64MiB")
+    """)
+    monkeypatch.delenv("SIMGPU_INIT_ERROR")
+    assert job("64MiB", fill_the_cap)() == 64
+
+
+def test_a_driver_that_disagrees_with_nvml_is_asked_again(simgpu, monkeypatch):
+    simgpu(4096, 8192)
+    monkeypatch.setenv("SIMGPU_INIT_ERROR", "100")
+    assert not devices.survey().gpus
+    monkeypatch.delenv("SIMGPU_INIT_ERROR")
+    assert len(devices.survey().gpus) == 2
+
+
+@pytest.mark.parametrize("name", ["jax", "tensorflow"])
+def test_unified_memory_gives_way_to_a_budget(simgpu, name):
+    simgpu()
+    unified = coexist.task(gpu_work.fill, framework=name, memory="256MiB", env={"TF_FORCE_UNIFIED_MEMORY": "1"})
+    with pytest.warns(UserWarning, match="TF_FORCE_UNIFIED_MEMORY='1' would defeat"):
+        assert 224 <= unified(name, 512) <= 256
+
+
+def test_cupys_managed_allocator_is_said_to_escape_the_cap(simgpu):
+    simgpu()
+
+    def fill_managed():
+        import cupy
+
+        cupy.cuda.set_allocator(cupy.cuda.malloc_managed)
+        return gpu_work.fill("cupy", 512)
+
+    with pytest.warns(UserWarning, match="cupy is no longer held to its memory limit: `set_allocator`"):
+        assert coexist.task(fill_managed, memory="256MiB")() == 512
