@@ -11,17 +11,16 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import ray
-
 from coexist import config
-from coexist.broker import bookings
+from coexist.broker import bookings, devices
 from coexist.broker.plans import Plan
 from coexist.broker.requests import Request
+from coexist.broker.rooms import outside, usable, usage
 from coexist.channels import tickets
 from coexist.channels.channel import Channel
 from coexist.channels.endings import Ending
 from coexist.channels.tickets import Stub, Ticket
-from coexist.cluster import desks
+from coexist.cluster import desks, shares
 from coexist.cluster.freight import Freight
 from coexist.cluster.gates import Gate
 from coexist.cluster.messages import FRONT, Report
@@ -47,8 +46,23 @@ class Agent:
         self._bookings: list[bookings.Booking] = []
 
     def whereabouts(self) -> tuple[str, list[str]]:
-        """The ids of its node and of its GPUs."""
-        return ray.get_runtime_context().get_node_id(), list(map(str, ray.get_gpu_ids()))
+        return shares.whereabouts()
+
+    def unbudgeted_share(self) -> float:
+        """The part of their card that its workers with no budget use, beyond the contexts that Ray has counted."""
+        host = bookings.look(devices.whole_machine())
+        tenants, parts = host.tenants(), []
+        for gpu in host.survey.gpus:
+            growing = [each for each in self._bookings if each.entry.grows and gpu.uuid in each.entry.reserved]
+            if not growing:
+                continue
+            if gpu.is_attributed:
+                used = sum(usage(gpu, tenants).get(each.entry.pid, 0) for each in growing)
+            else:  # All that has come since is taken to be theirs.
+                used = outside(gpu, tenants) - growing[0].entry.outside[gpu.uuid]
+            counted = sum(each.placement.contexts[0] for each in growing)
+            parts.append((used - counted) / max(1, usable(gpu, self._config)))
+        return max([0, *parts])
 
     def begin(self, desk: int, verb: str, *arguments: Any) -> Report:
         errand = getattr(self if desk == FRONT else self._desks[desk], verb)

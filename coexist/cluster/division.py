@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ray
@@ -27,6 +27,8 @@ class Bid(NamedTuple):
     gpus: float
     #: As it would be on empty GPUs.
     plan: Plan
+    #: Where the node's cards differ: the share that is needed of each that would do, by its UUID.
+    shares: Mapping[str, float]
 
 
 class Group(NamedTuple):
@@ -48,21 +50,26 @@ class Candidate:
         if isinstance(self.offer, Error):
             return self.offer
         try:
-            gpus, plan = self.offer.quote(group, mode, self.gpus)
+            gpus, plan, shares, depends_on_card = self.offer.quote(group, mode, self.gpus)
         except Error as error:
             return error.with_traceback(None)
         held: collections.Counter[str] = collections.Counter()
-        for shares in list(connection.held[self.id].values()):
-            held.update(shares)
-        too_full = [share for share in held.values() if round(share + min(gpus, 1), 4) > 1]
-        if gpus and math.ceil(gpus) > (self.gpus or 0) - len(too_full):
+        for holding in list(connection.held[self.id].values()):
+            held.update(holding)
+        if depends_on_card:
+            shares = {card: share for card, share in shares.items() if round(held[card] + share, 4) <= 1}
+            gpus, is_short = min(shares.values(), default=gpus), not shares
+        else:
+            too_full = [share for share in held.values() if round(share + min(gpus, 1), 4) > 1]
+            shares, is_short = {}, math.ceil(gpus) > (self.gpus or 0) - len(too_full)
+        if gpus and is_short:
             return BudgetError(
                 f"It takes {gpus:g} GPU, and of the {self.gpus} there this program itself holds "
                 f"{' and '.join(f'{share:g}' for share in held.values())}, so waiting cannot help."
             )
         names = ", ".join(placement.request.name for placement in plan.placements)
         reason = f"{names}: on Ray, which is asked for {f'{gpus:g}' if gpus else 'no'} GPU."
-        return Bid(self, gpus, dataclasses.replace(plan, reasons=(reason, *plan.reasons)))
+        return Bid(self, gpus, dataclasses.replace(plan, reasons=(reason, *plan.reasons)), shares)
 
 
 def divide(stations: Sequence[Station], mode: str | None) -> list[Group]:

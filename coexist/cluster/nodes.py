@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from coexist import shield
 from coexist.adapter import Array
@@ -19,11 +19,12 @@ from coexist.channels.channel import Channel
 from coexist.cluster import connection, division
 from coexist.cluster.actors import Actor
 from coexist.cluster.agent import Agent
-from coexist.cluster.connection import Answer
 from coexist.cluster.division import Bid
 from coexist.cluster.errands import Errand, go_on
+from coexist.cluster.growth import Growth
 from coexist.cluster.messages import FRONT
 from coexist.cluster.offers import Offer
+from coexist.cluster.shares import Share, Shares
 from coexist.config import Config
 from coexist.errors import BudgetError, WorkerDied
 from coexist.process.handle import too_slow_to_start
@@ -31,8 +32,11 @@ from coexist.stations.station import Station
 
 # Even on an idle cluster, and with `wait` at 0, Ray needs a moment.
 _PLACING_SECONDS = 3.0
+_RETRY_SECONDS = 1.0
 # Each desk and each bridge keeps one of the agent's threads waiting.
 _THREADS_A_STATION = 4
+# The most shares that are held at once, on the way to a card that will do.
+_MOST_TRIES = 64
 
 _Agent = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(Agent)
 
@@ -69,14 +73,15 @@ class Node:
         #: The capacity of each of a pipeline's own channels, by its token.
         self.links = {channel._token: channel.capacity for channel in links}
         self._config, self._connection = config, connection.identity()
-        self._placements: list[Any] = []
+        self._shares = Shares()
+        self._growth: Growth | None = None
         self._id = self._reason = ""
 
     def take_up(self, bids: list[Bid], stations: int, stages: int, is_wanted: Callable[[], bool]) -> Bid:
         """Have Ray choose among the bids, and start the agent. Returns the one that won."""
         if gpus := bids[0].gpus:
-            gpus, placement = self._reserve(bids, is_wanted)
-            options = {"num_gpus": gpus, "scheduling_strategy": PlacementGroupSchedulingStrategy(placement, 0)}
+            held = self._reserve(bids, is_wanted)
+            gpus, options = round(sum(share.gpus for share in held), 4), held[0].options
         else:
             options = {"label_selector": connection.among([bid.node.id for bid in bids if not bid.gpus])}
         options["max_concurrency"] = _THREADS_A_STATION * (stations + 1)
@@ -94,6 +99,11 @@ class Node:
         bid = next(bid for bid in bids if bid.node.id == self._id)
         self.agent.place = f"The Ray node {bid.node.address}"
         self._reason = f"{bid.plan.reasons[0]} It chose the node {bid.node.address}."
+        if bid.shares:
+            self._reason += f" The card that it gave takes {gpus:g}."
+        requests = [placement.request for placement in bid.plan.placements if placement.gpus]
+        if 0 < gpus < 1 and any(not (request.has_budget or request.is_idle) for request in requests):
+            self._growth = Growth(self.agent, self._shares, self._id, cards[0], gpus)
         return bid
 
     def book(self, requests: Sequence[Request], mode: str | None, stop: Callable[[], str] = go_on) -> Plan:
@@ -113,36 +123,64 @@ class Node:
         if hasattr(self, "agent"):
             self.agent.close()
         self._give_back()
+        if self._growth is not None:
+            self._growth.stop()
 
     def _give_back(self) -> None:
-        placements, self._placements = self._placements, []
         connection.held[self._id].pop(id(self), None)
-        for placement in placements if placements and connection.identity() == self._connection else ():
-            ray.util.remove_placement_group(placement)
+        self._shares.close()
 
-    def _reserve(self, bids: list[Bid], is_wanted: Callable[[], bool]) -> tuple[float, Any]:
+    def _reserve(self, bids: list[Bid], is_wanted: Callable[[], bool]) -> list[Share]:
+        """Wait for Ray to give what one of the bids needs. The shares that it returns are all on one card."""
+        bids = [bid for bid in bids if bid.gpus]
+        wait = _Wait(bids, self._config.wait, is_wanted)
+        candidates = bids
+        while True:
+            first = self._first_given(candidates, wait, is_last_resort=len(candidates) == len(bids))
+            if first is None:
+                candidates = bids
+                continue
+            if not any(bid.shares for bid in candidates if bid.gpus == first.gpus):
+                return [first]
+            self._shares.locate(first)
+            bid = next(bid for bid in candidates if bid.node.id == first.node)
+            if held := self._shares.gather(first, bid.shares or {first.card: first.gpus}, _MOST_TRIES):
+                return held
+            # Only a card that will not do has room there, and Ray would choose that node again.
+            candidates = [other for other in candidates if other is not bid] or bids
+            wait.check()
+            time.sleep(_RETRY_SECONDS)
+
+    def _first_given(self, bids: list[Bid], wait: "_Wait", is_last_resort: bool) -> Share | None:
         """On unlike cards a budget is unlike shares. Each is asked for, and the first to be given is kept."""
-        asked = {}
-        for gpus in dict.fromkeys(bid.gpus for bid in bids if bid.gpus):
-            selector = connection.among([bid.node.id for bid in bids if bid.gpus == gpus])
-            self._placements.append(ray.util.placement_group([{"GPU": gpus}], bundle_label_selector=[selector]))
-            asked[Answer(self._placements[-1].ready())] = gpus, self._placements[-1]
-        start, wait, has_told = time.monotonic(), self._config.wait, False
-        what = f"{' + '.join(each.request.name for each in bids[0].plan.placements)} needs {bids[0].gpus:g} GPU"
-        while not connection.nap(*asked):
-            waited = time.monotonic() - start
-            if not _any_alive(bids):
-                raise BudgetError(f"{what}, and the Ray nodes that had that have left the cluster.")
-            if waited > max(wait, _PLACING_SECONDS) or not is_wanted():
-                raise BudgetError(f"{what}, and Ray has not had that free for {wait:g} seconds, which is `wait`.")
-            if waited > _PLACING_SECONDS and not has_told:
-                logging.getLogger("coexist").warning("%s, and waits for Ray for up to %g seconds.", what, wait)
-                has_told = True
-        gpus, kept = next(asked[ready] for ready in asked if ready.is_done)
-        others, self._placements = [each for each in self._placements if each is not kept], [kept]
-        for placement in others:
-            ray.util.remove_placement_group(placement)
-        return gpus, kept
+        sizes = dict.fromkeys(bid.gpus for bid in bids)
+        asked = [self._shares.ask(gpus, [bid.node.id for bid in bids if bid.gpus == gpus]) for gpus in sizes]
+        deadline = math.inf if is_last_resort else time.monotonic() + _PLACING_SECONDS
+        while not connection.nap(*(share.ready for share in asked)) and time.monotonic() < deadline:
+            wait.check()
+        kept = next((share for share in asked if share.ready.is_done), None)
+        self._shares.release(share for share in asked if share is not kept)
+        return kept
+
+
+class _Wait:
+    """The time that a request has spent waiting for Ray."""
+
+    def __init__(self, bids: list[Bid], limit: float, is_wanted: Callable[[], bool]) -> None:
+        self._bids, self._limit, self._is_wanted = bids, limit, is_wanted
+        self._start, self._has_told = time.monotonic(), False
+
+    def check(self) -> None:
+        """Raise if it should wait no longer, and say once that it waits."""
+        waited, best = time.monotonic() - self._start, self._bids[0]
+        what = f"{' + '.join(each.request.name for each in best.plan.placements)} needs {best.gpus:g} GPU"
+        if not _any_alive(self._bids):
+            raise BudgetError(f"{what}, and the Ray nodes that had that have left the cluster.")
+        if waited > max(self._limit, _PLACING_SECONDS) or not self._is_wanted():
+            raise BudgetError(f"{what}, and Ray has not had that free for {self._limit:g} seconds, which is `wait`.")
+        if waited > _PLACING_SECONDS and not self._has_told:
+            logging.getLogger("coexist").warning("%s, and waits for Ray for up to %g seconds.", what, self._limit)
+            self._has_told = True
 
 
 def _any_alive(bids: list[Bid]) -> bool:

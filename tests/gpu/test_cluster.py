@@ -108,3 +108,58 @@ def test_a_busy_cluster_is_waited_for_and_a_lost_node_is_not_retried(cluster, tm
         cluster.configure("a", "")
         assert support.eventually(lambda: ray.cluster_resources()["GPU"] == 1, 60)
         assert worker.call(node) == idle.call(node) == "a" and (tmp_path / "runs").read_text() == "b\n"
+
+
+def card_size():
+    return coexist.driver.start_and_list()[0].total >> 20
+
+
+@pytest.mark.parametrize("cluster", [{"a": "4096,16384"}], indirect=True)
+def test_each_card_of_a_node_is_offered_at_its_own_size(cluster):
+    on_card = functools.partial(coexist.Worker, "cupy", engine="ray")
+    with on_card(memory="3GiB") as small:
+        # Ray puts a share on the fullest card that has room, whatever its size.
+        sizes = {4096: 0.934, 16384: 0.223}
+        first = sizes[small.call(card_size)]
+        assert support.eventually(lambda: free_gpus() == round(2 - first, 3)), free_gpus()
+        with on_card(memory="10GiB") as large:
+            assert large.call(card_size) == 16384 and large.call(gpu_work.hold, "cupy", 10_000)
+            assert support.eventually(lambda: free_gpus() == round(2 - first - 0.667, 3)), free_gpus()
+            with pytest.raises(coexist.BudgetError, match="this program itself holds"):
+                on_card(memory="10GiB")
+    with pytest.raises(coexist.BudgetError, match="can never fit"):
+        on_card(memory="16GiB")
+
+
+@pytest.mark.parametrize("cluster", [{"a": "4096,16384"}], indirect=True)
+def test_a_budget_reaches_a_card_that_is_large_enough_whichever_ray_prefers(cluster):
+    import ray
+
+    ray.init()
+    # CUDA counts the larger card first. With that taken for a moment, the smaller one becomes the fullest.
+    larger, smaller = (ray.util.placement_group([{"GPU": share}]) for share in (1, 0.1))
+    assert larger.wait(60) and smaller.wait(60)
+    threading.Timer(5, ray.util.remove_placement_group, [larger]).start()
+    assert on_ray(card_size, framework="cupy", memory="5GiB")() == 16384
+    assert support.eventually(lambda: free_gpus() == 1.9), free_gpus()
+    with coexist.Worker("cupy", memory="2GiB", engine="ray") as worker:
+        assert worker.call(card_size) == 4096
+        assert support.eventually(lambda: free_gpus() == round(1.9 - 0.667, 3)), free_gpus()
+    ray.util.remove_placement_group(smaller)
+
+
+@pytest.mark.parametrize("cluster", [{"a": "8192,8192"}], indirect=True)
+def test_rays_count_follows_a_worker_with_no_budget(cluster):
+    def card():
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    def give_back():
+        gpu_work.kept.clear()
+        __import__("cupy").get_default_memory_pool().free_all_blocks()
+
+    with coexist.Worker("cupy", engine="ray") as greedy:
+        greedy.call(gpu_work.hold, "cupy", 6000)
+        assert support.eventually(lambda: free_gpus() == 1.185, 60), free_gpus()
+        assert on_ray(card, framework="cupy", memory="50%")() != greedy.call(card)
+        greedy.call(give_back)
+        assert support.eventually(lambda: free_gpus() == 1.935, 60), free_gpus()
