@@ -9,6 +9,9 @@ from typing import Any
 
 from coexist import config, registry
 from coexist.broker import devices
+from coexist.broker.packer import context_of
+from coexist.broker.requests import UNDECIDED
+from coexist.broker.rooms import usable
 from coexist.config import Config
 from coexist.errors import ConfigError
 from coexist.options import FRACTION
@@ -19,7 +22,7 @@ _SETTINGS = {
     "mode": "isolate, partition or auto.",
     "engine": "local, or ray to run on a Ray cluster.",
     "reserve": "Kept out of every budget, on each GPU.",
-    "context": "Reserved for each process, on top of its budget.",
+    "context": "The least that is reserved for each process, on top of its budget.",
     "slabs": "The most that a process takes to hand GPU tensors on.",
     "wait": "How long a request queues for memory.",
     "startup": "How long an import or a setup may take.",
@@ -70,8 +73,9 @@ def _template() -> str:
         lines += ["", f"# {meaning}", f"#{key} = {json.dumps(_setting(defaults, key))}"]
     names = [name for name in registry.adapters() if registry.is_cappable(name)]
     names = [name for name in names if registry.is_installed(registry.adapter_for(name).modules[0])] or names
-    smallest = min((gpu.total for gpu in gpus), default=8192 * MiB)
-    part = max(64 * MiB, ((smallest - defaults.reserve) // len(names) - defaults.context) // (64 * MiB) * 64 * MiB)
+    smallest = min((usable(gpu, defaults) for gpu in gpus), default=8192 * MiB - defaults.reserve)
+    context = max((context_of([UNDECIDED], gpu, defaults) for gpu in gpus), default=defaults.context)
+    part = max(64 * MiB, (smallest // len(names) - context) // (64 * MiB) * 64 * MiB)
     lines += ["", "# With these budgets all fit on one GPU together. They are for this host only."]
     for name in names:
         lines += [f"#[host.{json.dumps(printable(socket.gethostname()))}.{name}]", f'#memory = "{_size(part)}"']

@@ -153,7 +153,7 @@ def _env_add(
             metavar="N",
             min=environments.OLDEST_CUDA,
             max=NEWEST_CUDA,
-            help="CUDA's major version. By default, the driver's.",
+            help="CUDA's major version. By default, the newest that the driver and the cards support.",
         ),
     ] = None,
     as_json: AsJson = False,
