@@ -16,11 +16,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from coexist import driver, ledger, registry
-from coexist.broker import contexts, devices, entries, measuring
+from coexist.broker import devices, entries, measuring
+from coexist.broker.admission import MustWait, admit
 from coexist.broker.devices import Survey
 from coexist.broker.entries import Entry
-from coexist.broker.host import Host, MustWait
-from coexist.broker.packer import context_of, slabs_that_fit
+from coexist.broker.host import Host
+from coexist.broker.packer import slabs_that_fit
 from coexist.broker.plans import Placement, Plan
 from coexist.broker.requests import Request
 from coexist.broker.rooms import Room, describe_holders, outside, with_desktop
@@ -218,22 +219,12 @@ def _try_once(
 
 
 def _covers_contexts(bookings: Sequence[Booking], config: Config) -> bool:
-    """Whether they were planned with large enough contexts. If not, they are released.
-
-    A card that has not been measured is measured now, in the room that they have reserved.
-    """
+    """Whether they were planned with large enough contexts. If not, they are released."""
     with contextlib.ExitStack() as withdrawal:
         for booking in bookings:
             withdrawal.callback(booking.release)
-        for placement in (booking.placement for booking in bookings):
-            if placement.request.is_idle or not placement.caps:
-                continue
-            for gpu, planned in zip(placement.gpus, placement.contexts, strict=True):
-                if not contexts.bare(gpu.contexts):
-                    measuring.measure_bare_context(gpu)
-                    measured = dataclasses.replace(gpu, contexts=contexts.recall(gpu.model))
-                    if context_of(placement.request.budgets, measured, config) > planned:
-                        return False
+        if not all(measuring.confirm_contexts(booking.placement, config) for booking in bookings):
+            return False
         withdrawal.pop_all()
     return True
 
@@ -253,7 +244,7 @@ def _admit(host: Host, requests: Sequence[Request], config: Config, mode: str, p
         else []
     )
     try:
-        made = host.admit(requests, config, mode, place)
+        made = admit(host, requests, config, mode, place)
     except BudgetError as error:
         raise BudgetError(" ".join([str(error), *grab])) from None
     return dataclasses.replace(made, reasons=(*made.reasons, *grab), warnings=(*made.warnings, *grab))

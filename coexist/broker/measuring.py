@@ -1,5 +1,6 @@
 """Measures CUDA contexts: a bare one in a short-lived child, and a worker's once it has done some work."""
 
+import dataclasses
 import logging
 import os
 import subprocess
@@ -9,6 +10,9 @@ from collections.abc import Sequence
 from coexist import driver, ledger, registry
 from coexist.broker import contexts, devices, nvml
 from coexist.broker.devices import Gpu
+from coexist.broker.packer import context_of
+from coexist.broker.plans import Placement
+from coexist.config import Config
 from coexist.sizes import MiB
 from coexist.transport import cuda
 
@@ -22,21 +26,17 @@ _NOISE = 8 * MiB
 _unmeasurable: set[tuple[str, str]] = set()
 
 
-def measure_bare_context(gpu: Gpu) -> None:
-    """Measure and remember it, unless that has been done or cannot be. There must be room for it on the card."""
-    attempt = (contexts.path(), gpu.model)
-    if not gpu.model or attempt in _unmeasurable:
-        return
-    with ledger.turn(_TURN_SECONDS):  # Where only the card's total is known, two at once would count each other.
-        if contexts.bare(contexts.recall(gpu.model)):
-            return
-        try:
-            contexts.remember(gpu.model, (), _ask_child(gpu.uuid))
-        except (OSError, ValueError, IndexError, subprocess.SubprocessError) as error:
-            said = getattr(error, "stderr", None) or error
-            logging.getLogger("coexist").info("The cost of a context on %s could not be measured: %s", gpu, said)
-    if not contexts.bare(contexts.recall(gpu.model)):
-        _unmeasurable.add(attempt)
+def confirm_contexts(placement: Placement, config: Config) -> bool:
+    """Whether a placement that is reserved allows enough for its contexts. A new card is measured, in that room."""
+    if placement.request.is_idle or not placement.caps:
+        return True
+    for gpu, planned in zip(placement.gpus, placement.contexts, strict=True):
+        if not contexts.bare(gpu.contexts):
+            _measure_bare_context(gpu)
+            measured = dataclasses.replace(gpu, contexts=contexts.recall(gpu.model))
+            if context_of(placement.request.budgets, measured, config) > planned:
+                return False
+    return True
 
 
 def measure_worker(pid: int, frameworks: Sequence[str], gpus: Sequence[Gpu], pools: Sequence[int | None]) -> None:
@@ -65,6 +65,23 @@ def print_bare_context(uuid: str) -> None:
             print(size)
             return
     sys.exit("NVML has no figure for the process, and no steady one for the card.")
+
+
+def _measure_bare_context(gpu: Gpu) -> None:
+    """Measure and remember it, unless that has been done or cannot be. There must be room for it on the card."""
+    attempt = (contexts.path(), gpu.model)
+    if not gpu.model or attempt in _unmeasurable:
+        return
+    with ledger.turn(_TURN_SECONDS):  # Where only the card's total is known, two at once would count each other.
+        if contexts.bare(contexts.recall(gpu.model)):
+            return
+        try:
+            contexts.remember(gpu.model, (), _ask_child(gpu.uuid))
+        except (OSError, ValueError, IndexError, subprocess.SubprocessError) as error:
+            said = getattr(error, "stderr", None) or error
+            logging.getLogger("coexist").info("The cost of a context on %s could not be measured: %s", gpu, said)
+    if not contexts.bare(contexts.recall(gpu.model)):
+        _unmeasurable.add(attempt)
 
 
 def _ask_child(uuid: str) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib
+import logging
 import os
 import threading
 
@@ -88,7 +89,11 @@ class Tenancy:
         """For each GPU, the most that this process's allocators and slabs hold there. The rest is its context."""
         if not (frameworks and all(map(registry.is_cappable, frameworks))):
             return ()
-        return tuple(map(_allocated, range(len(self._allowance.uuids))))
+        try:
+            return tuple(map(_allocated, range(len(self._allowance.uuids))))
+        except Exception as error:  # The call has succeeded, and must not fail for the sake of a measurement.
+            logging.getLogger("coexist").info("The worker's context cannot be measured: %r", error)
+            return ()
 
     def verdict(self, error: BaseException, frameworks: tuple[str, ...]) -> tuple[BaseException, str]:
         """The exception to send, and the framework that ran out of GPU memory, if one did."""

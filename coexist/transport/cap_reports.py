@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import struct
+import threading
 from collections.abc import Mapping
 
 from coexist.transport import wire
@@ -21,6 +22,7 @@ class Inbox:
     def __init__(self) -> None:
         self.address = f"coexist-{os.urandom(8).hex()}"
         self._capped: dict[int, set[str]] = {}
+        self._lock = threading.Lock()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._socket.setblocking(False)
@@ -29,7 +31,7 @@ class Inbox:
 
     def read(self) -> Mapping[int, set[str]]:
         """The capped frameworks of each process that has reported so far, by its pid."""
-        with contextlib.suppress(OSError):
+        with self._lock, contextlib.suppress(OSError):
             while True:
                 name, ancillary, _, _ = self._socket.recvmsg(_LONGEST_NAME, socket.CMSG_SPACE(_CREDENTIALS.size))
                 pid, uid, _ = _CREDENTIALS.unpack(ancillary[0][2])
@@ -38,7 +40,8 @@ class Inbox:
         return self._capped
 
     def close(self) -> None:
-        self._socket.close()
+        with self._lock:
+            self._socket.close()
 
 
 def variables(address: str) -> dict[str, str]:
