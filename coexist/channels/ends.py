@@ -42,7 +42,8 @@ class End:
         with self._lock:
             self._release()
             self._link.close(peer_may_hold_blocks=True)
-        slabs.unmap_dead()
+        if threading.get_ident() == self.thread.ident:  # From another, it could invalidate this one's graph capture.
+            slabs.unmap_dead()
 
     def _release(self) -> None:
         pass

@@ -6,7 +6,6 @@ A framework's own pool is never exported: that would expose its neighbours, and 
 import contextlib
 import functools
 import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -144,7 +143,7 @@ def outlived_channels(uuid: str) -> int:
 
 def unmap_dead() -> None:
     """Unmap the slabs that have died. It waits for the GPU, which only the user's own thread may safely do."""
-    while _dead and not threading.current_thread().name.startswith("coexist-"):
+    while _dead:
         with contextlib.suppress(IndexError, cuda.Refused):  # A leak is better than freeing what may be read.
             device, address, size, reservations = _dead.popleft()
             if not is_process_shared:
