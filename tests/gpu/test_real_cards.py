@@ -133,3 +133,18 @@ def test_cupys_managed_allocator_is_said_to_escape_the_cap(simgpu):
 
     with pytest.warns(UserWarning, match="cupy is no longer held to its memory limit: `set_allocator`"):
         assert coexist.task(fill_managed, memory="256MiB")() == 512
+
+
+def test_torchs_pluggable_allocator_is_said_to_escape_the_cap(simgpu):
+    simgpu()
+
+    def replace_allocator():
+        import torch
+
+        memory = torch.cuda.memory
+        memory.change_current_allocator(memory.CUDAPluggableAllocator("libc.so.6", "malloc", "free"))
+        torch.cuda.init()
+
+    # Under a budget of its own, the usual one has already started and torch refuses to replace it.
+    with coexist.Worker("toyflow", memory="1GiB"), pytest.warns(UserWarning, match="`change_current_allocator` has"):
+        coexist.task(replace_allocator)()

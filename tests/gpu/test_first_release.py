@@ -1,0 +1,79 @@
+"""A program of the first release and one of today, on one ledger at the same time."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import coexist
+import gpu_work
+import support
+from support import MiB
+
+RELEASE = "9de35f4"
+
+
+@pytest.fixture(scope="module")
+def released_code(tmp_path_factory):
+    archive = subprocess.run(["git", "archive", RELEASE, "coexist", "adapters"], cwd=support.ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs the repository's history, back to {RELEASE}")
+    folder = tmp_path_factory.mktemp("release")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+    (folder / "adapters").rename(folder / "coexist_adapters")
+    return folder
+
+
+@pytest.fixture
+def old_program(program, released_code):
+    """Starts a program that imports the released coexist."""
+    start = f"import sys; sys.path.insert(0, {str(released_code)!r})\nimport coexist\n"
+    start += f"assert coexist.__file__.startswith({str(released_code)!r})\n"
+    return lambda source: program(start + textwrap.dedent(source))
+
+
+@pytest.fixture
+def old_status(old_program):
+    def ask():
+        printed, errors = old_program("import json; print(json.dumps(coexist.status()))").communicate()
+        assert printed, errors
+        return json.loads(printed)
+
+    return ask
+
+
+def test_each_respects_the_others_reservation_and_place_in_the_queue(simgpu, old_program, old_status):
+    simgpu()
+    with coexist.Worker("toyflow", memory="5GiB"):
+        assert old_status() == coexist.status()
+        old = old_program("with coexist.Worker('toyflow', memory='6GiB'): print('got it', flush=True); input()")
+        assert support.eventually(lambda: [each["pid"] for each in coexist.status()["queue"]] == [old.pid], 60)
+    assert old.stdout.readline() == "got it\n"
+    with pytest.raises(coexist.BudgetError, match="has reserved 6,656 MiB"):
+        coexist.plan(coexist.task(int, framework="toyflow", memory="2GiB"))
+
+
+def test_it_counts_workers_inside_a_command_once(simgpu, program, old_status):
+    simgpu()
+    source = """if True:
+        import coexist, toyflow
+        with coexist.Worker("toyflow", memory="3GiB") as worker:
+            print(worker.call(toyflow.allocate, 3 << 30), flush=True)
+            input()
+    """
+    program(None, "-mcoexist", "run", "--memory", "5GiB", sys.executable, "-c", source).stdout.readline()
+    [gpu] = old_status()["gpus"]
+    assert gpu["available"] == coexist.status()["gpus"][0]["available"] == (8192 - 256 - 5632) * MiB
+    assert [each["used"] // MiB for each in gpu["holders"] if each["reserved"]] == [3372]
+
+
+def test_it_counts_a_live_writers_slabs_once(simgpu, old_status):
+    simgpu()
+    channel = coexist.Channel()
+    with coexist.Worker("cupy", memory="1GiB") as writer, coexist.Worker("cupy", memory="1GiB") as reader:
+        kept = reader.submit(lambda: gpu_work.kept.append(channel.get()))
+        writer.call(lambda: channel.put(gpu_work.allocate("cupy", 200)))
+        kept.result()
+        assert old_status()["gpus"][0]["available"] == (8192 - 256 - 2 * 1792) * MiB
