@@ -43,16 +43,19 @@ def status() -> dict[str, Any]:
 
 
 def _holders(gpu: Gpu, host: Host) -> list[dict[str, Any]]:
+    files = {each.file for each in host.reservations}
     here = [
         each
         for each in host.reservations
-        if each.reserved.get(gpu.uuid, gpu.total + 1) <= gpu.total and not (each.is_slab and host.outer_of(each))
+        if each.reserved.get(gpu.uuid, gpu.total + 1) <= gpu.total
+        if not (each.is_slab and files.intersection(each.within[:1]))  # Its writer's row covers it.
     ]
-    # A worker inside `coexist run` has a row of its own, and the command's row has the rest.
+    # What is inside `coexist run` has a row of its own, and the command's row has the rest.
     lent = collections.Counter[str]()
-    for entry in filter(host.outer_of, here):
-        lent[entry.within] += entry.reserved[gpu.uuid]
-    tenants = [t for t in host.tenants([dataclasses.replace(each, within="") for each in here]) if t.uuid == gpu.uuid]
+    for entry in here:
+        if outer := host.outer_of(entry):
+            lent[outer.file] += entry.reserved[gpu.uuid]
+    tenants = [t for t in host.tenants([dataclasses.replace(each, within=()) for each in here]) if t.uuid == gpu.uuid]
     used, pids = usage(gpu, tenants), {tenant.pid for tenant in tenants}
     rows = [
         {

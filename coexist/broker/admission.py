@@ -34,7 +34,7 @@ def admit(host: Host, requests: Sequence[Request], config: Config, mode: str, pl
     except BudgetError:
         why = f"{' + '.join(request.name for request in requests)} does not fit in what is left of {limit}."
     else:
-        placements = tuple(dataclasses.replace(each, within=command.file) for each in plan.placements)
+        placements = tuple(dataclasses.replace(each, within=(command.file,)) for each in plan.placements)
         return dataclasses.replace(plan, placements=placements, reasons=(*plan.reasons, f"It is part of {limit}."))
 
     try:
@@ -90,7 +90,7 @@ def _claims(host: Host, plan: Plan, config: Config) -> dict[str, int]:
 def _needs_any_of(host: Host, waiter: Entry, held: Sequence[Entry], config: Config) -> bool:
     for gpu in host.with_only(held).gpus:
         ours = [entry.reserved[gpu.uuid] for entry in held if gpu.uuid in entry.reserved]
-        taken = max(sum(ours), gpu.used - gpu.desktop)
+        taken = max(sum(ours), gpu.used - gpu.graphics)
         needed = sum(
             entry.reserved.get(gpu.uuid, 0) for entry in (waiter, *host.held_by(waiter.namespace, waiter.program_pid))
         )

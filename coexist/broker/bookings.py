@@ -156,12 +156,15 @@ def book_here(request: Request, config: Config, replacing: Booking | None) -> tu
     """Reserve for the calling process, with the plan's warnings. What it already uses is part of its request."""
 
     def look_past_itself() -> Host:
-        survey, gpus = devices.survey(), []
-        for gpu in survey.gpus:
-            used = sum(holder.used or 0 for holder in gpu.holders or () if holder.pid == os.getpid())
+        host, gpus = look(), []
+        for gpu in host.survey.gpus:
+            if gpu.is_attributed:
+                used = sum(holder.used or 0 for holder in gpu.holders or () if holder.pid == os.getpid())
+            else:
+                used = host.likely_use(replacing.entry, gpu) if replacing else 0
             holders = gpu.holders and tuple(holder for holder in gpu.holders if holder.pid != os.getpid())
             gpus.append(dataclasses.replace(gpu, free=gpu.free + used, holders=holders))
-        return look(dataclasses.replace(survey, gpus=tuple(gpus)), besides=replacing)
+        return look(dataclasses.replace(host.survey, gpus=tuple(gpus)), besides=replacing)
 
     made, [booking] = book([request], config, "isolate", view=look_past_itself, pid=os.getpid())
     return booking, made.warnings
@@ -195,7 +198,8 @@ def reserve_slab(writer: Entry, uuid: str, size: int) -> int | None:
     slab = dataclasses.replace(
         writer, name=f"a slab of {writer.name}", reserved={uuid: size}, budget={}, guard="", grows=False, pid=0
     )
-    record = Filed(dataclasses.replace(slab, within=writer.file, is_slab=True)).record if writer.file else None
+    slab = dataclasses.replace(slab, within=(writer.file, *writer.within), is_slab=True)
+    record = Filed(slab).record if writer.file else None
     if record is None:
         return None
     with record.file:

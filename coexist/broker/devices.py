@@ -34,7 +34,9 @@ class Gpu:
     holders: tuple[Holder, ...] | None = ()
     #: Its entry for CUDA_VISIBLE_DEVICES, under PCI order.
     selector: str = ""
-    #: Bytes that graphics take. They are part of no share, since waiting does not free them.
+    #: Bytes of the processes that only draw. Nothing waits for them to be freed.
+    graphics: int = 0
+    #: With all else that a display is likely to take. It is part of no share.
     desktop: int = 0
     has_display: bool = False
     under_mps: bool = False
@@ -89,6 +91,8 @@ def survey() -> Survey:
             return Survey(notes=(f"The CUDA driver does not start ({failure}).", *unreadable), has_failed=True)
         if cards and not chosen:  # The two disagree, which may pass.
             _ask_driver.cache_clear()
+            if visible is None and any(not (card.error or card.mig) for card in cards):
+                return Survey(notes=("The CUDA driver finds no GPU, although NVML does.",), has_failed=True)
     if not chosen:
         if not cards:
             return Survey(notes=(f"There is no NVIDIA GPU or driver (NVML: {trouble}).",))
@@ -204,6 +208,7 @@ def _with_figures(gpu: Gpu, card: Card) -> Gpu:
         gpu,
         exclusive=card.exclusive and not under_mps,
         holders=card.holders,
+        graphics=card.graphics,
         desktop=card.graphics,
         has_display=card.has_display,
         under_mps=under_mps,

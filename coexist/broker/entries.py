@@ -52,8 +52,8 @@ class Entry:
     pid: int = 0
     #: Which pid namespace those are in.
     namespace: int = 0
-    #: The file of the entry that this one is part of. It counts by itself only once that one has ended.
-    within: str = ""
+    #: The files of the entries that this one is part of, the nearest first. It counts by itself once all have ended.
+    within: tuple[str, ...] = ()
     #: Whether it is for a slab, which is in use from the start and belongs to no process.
     is_slab: bool = False
 
@@ -108,7 +108,7 @@ def parse(found: ledger.Found) -> Entry | None:
         fields: dict[str, Any] = {}
         if "inner" in given:
             given |= {name: given["inner"][name] for name in _INNER}
-            fields |= {"within": _text(given["within"]), "is_slab": given["is_slab"] is True}
+            fields |= {"within": tuple(map(_text, given["within"])), "is_slab": given["is_slab"] is True}
         fields |= {name: _text(given[name]) for name in _TEXTS}
         fields |= {name: _sizes(given[name]) for name in _SIZES}
         fields |= {name: _number(given[name]) for name in _NUMBERS}

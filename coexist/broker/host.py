@@ -28,7 +28,7 @@ class Host:
 
     def outer_of(self, entry: Entry) -> Entry | None:
         """The reservation that already counts this entry's memory."""
-        return next((each for each in self.reservations if each.file == entry.within), None) if entry.within else None
+        return next((each for file in entry.within for each in self.reservations if each.file == file), None)
 
     def tenants(self, entries: Sequence[Entry] | None = None) -> list[Tenant]:
         """The tenants of these entries, or by default of all reservations, less those that are part of another."""
@@ -64,31 +64,41 @@ class Host:
         return sorted((entry for entry in self.others if entry.ticket), key=lambda entry: (entry.ticket, entry.file))
 
     def enclosing_command(self) -> Entry | None:
-        """The nearest `coexist run` with a budget that this process descends from."""
-        commands = {
-            entry.pid: entry
-            for entry in self.others
-            if entry.program == COMMAND and entry.is_here and not entry.ticket and any(entry.reserved.values())
-        }
-        ancestors = nvml.lineage(os.getpid())[1:] if commands and self.survey.gpus else ()
-        return next((commands[pid] for pid in ancestors if pid in commands), None)
+        """The nearest `coexist run` with a budget that this process's memory is charged to."""
+        here = [entry for entry in self.reservations if entry.is_here and entry.pid]
+        commands = [entry for entry in here if entry.program == COMMAND and any(entry.reserved.values())]
+        for pid in nvml.lineage(os.getpid()) if commands and self.survey.gpus else ():
+            for entry in (entry for entry in here if entry.pid == pid):
+                if entry in commands:
+                    return entry
+                if not self.outer_of(entry):  # It was reserved beside the command, and its descendants are its own.
+                    return None
+        return None
 
     def inside(self, outer: Entry, config: Config) -> "Host":
         """A host with only the processes and entries that are part of `outer`, and only its room for them."""
-        pids = {each.pid for each in self.reservations if each.is_here and each.within == outer.within}
-        gpus = []
+        own = [entry for entry in self.own if self.outer_of(entry) is outer]
+        others = [entry for entry in self.others if self.outer_of(entry) is outer]
+        pids = {each.pid for each in self.reservations if each.is_here and each.within in ((), outer.within)}
+        gpus, withheld = [], {}
         for gpu in self.survey.gpus:
-            holders = tuple(
-                each for each in gpu.holders or () if gpu.is_attributed and owner_of(each, pids) == outer.pid
-            )
-            free = gpu.total - sum(each.used or 0 for each in holders)
-            gpus.append(dataclasses.replace(gpu, free=free, holders=holders if gpu.is_attributed else None))
-        return Host(
-            Survey(tuple(gpus), self.survey.notes),
-            [entry for entry in self.own if entry.within == outer.file],
-            [entry for entry in self.others if entry.within == outer.file],
-            {gpu.uuid: max(0, gpu.total - config.reserve - outer.reserved.get(gpu.uuid, 0)) for gpu in gpus},
-        )
+            room, holders = outer.reserved.get(gpu.uuid, 0), None
+            if gpu.is_attributed:
+                holders = tuple(each for each in gpu.holders or () if owner_of(each, pids) == outer.pid)
+            elif not any(entry.grows for entry in (*own, *others)):
+                lent = sum(entry.reserved.get(gpu.uuid, 0) for entry in (*own, *others))
+                room -= max(0, self.likely_use(outer, gpu) - lent)  # What the command's own process uses.
+            free = gpu.total - sum(each.used or 0 for each in holders or ())
+            gpus.append(dataclasses.replace(gpu, free=free, holders=holders))
+            withheld[gpu.uuid] = max(0, gpu.total - config.reserve - room)
+        return Host(Survey(tuple(gpus), self.survey.notes), own, others, withheld)
+
+    def likely_use(self, entry: Entry, gpu: Gpu) -> int:
+        """Where NVML does not say: what has come into use since the entry was made, and fits no other reservation."""
+        beside = [each for each in self.reservations if each.file != entry.file and each.file not in entry.within]
+        reserved = sum(tenant.reserved for tenant in self.tenants(beside) if tenant.uuid == gpu.uuid)
+        since = gpu.used - entry.outside.get(gpu.uuid, 0) - reserved
+        return max(0, min(since, entry.reserved.get(gpu.uuid, 0)))
 
     def held_here(self) -> list[Entry]:
         """By this program, which for a `multiprocessing` child includes its parent, or by what it runs in."""
@@ -110,7 +120,7 @@ class Host:
 
         def emptied(gpu: Gpu) -> Gpu:
             holders = tuple(each for each in gpu.holders or () if owner_of(each, everyone) in {*staying, os.getpid()})
-            used = sum(each.used or 0 for each in holders) + (0 if self.withheld else gpu.desktop)
+            used = sum(each.used or 0 for each in holders) + (0 if self.withheld else gpu.graphics)
             return dataclasses.replace(gpu, holders=holders, free=gpu.total - used)
 
         return Survey(tuple(map(emptied, self.survey.gpus)))

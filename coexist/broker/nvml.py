@@ -24,6 +24,8 @@ class Holder(NamedTuple):
     program: str
     #: Its parent, and so on up.
     ancestors: tuple[int, ...] = ()
+    #: Whether it is a graphics process too.
+    draws: bool = False
 
 
 class Card(NamedTuple):
@@ -115,15 +117,7 @@ def _card(handle: Any) -> Card:
     read_memory = pynvml.nvmlDeviceGetMemoryInfo
     memory = _ask(read_memory, handle, pynvml.nvmlMemory_v2) or _ask(read_memory, handle)
     total = memory.total - getattr(memory, "reserved", 0) if memory else None
-    computing = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-    drawing = _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
-    holders, graphics = None, 0
-    if computing is not None and _is_plausible([*computing, *drawing], total - memory.free if memory else 0):
-        holders = tuple(
-            Holder(row.pid, row.usedGpuMemory, _program(row.pid), lineage(row.pid)[1:]) for row in computing
-        )
-        pids = {holder.pid for holder in holders}  # One that does both is in both lists.
-        graphics = sum(row.usedGpuMemory or 0 for row in drawing if row.pid not in pids)
+    holders, graphics = _processes(handle, total - memory.free if memory else 0)
     return Card(
         uuid=pynvml.nvmlDeviceGetUUID(handle),
         name=_ask(pynvml.nvmlDeviceGetName, handle) or "GPU",
@@ -137,6 +131,27 @@ def _card(handle: Any) -> Card:
         capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
         driver=_ask(pynvml.nvmlSystemGetDriverVersion) or "",
     )
+
+
+def _processes(handle: Any, used: int) -> tuple[tuple[Holder, ...] | None, int]:
+    """The card's compute processes, if NVML's lists can be believed, and the bytes of those that only draw."""
+    import pynvml
+
+    computing = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    if computing is None:
+        return None, 0
+    listed = {row.pid for row in computing}
+    clients = _ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
+    computing += [row for row in clients if row.pid not in listed]
+    drawing = {row.pid: row for row in _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []}
+    if not _is_plausible([*computing, *drawing.values()], used):
+        return None, 0
+    holders = tuple(
+        Holder(row.pid, row.usedGpuMemory, _program(row.pid), lineage(row.pid)[1:], row.pid in drawing)
+        for row in computing
+    )
+    only_drawing = drawing.keys() - {holder.pid for holder in holders}
+    return holders, sum(drawing[pid].usedGpuMemory or 0 for pid in only_drawing)
 
 
 def _is_plausible(processes: list[Any], used: int) -> bool:

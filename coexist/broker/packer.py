@@ -8,7 +8,7 @@ from coexist.broker import contexts
 from coexist.broker.devices import Gpu
 from coexist.broker.plans import Placement
 from coexist.broker.requests import UNDECIDED, Request
-from coexist.broker.rooms import Room, usable
+from coexist.broker.rooms import Room
 from coexist.config import Config
 from coexist.errors import ConfigError
 from coexist.sizes import GRANULE, Budget, Share, Size, format_size
@@ -26,7 +26,7 @@ def cap_of(budgets: Sequence[Budget], gpu: Gpu, config: Config, context: int) ->
         if isinstance(budget, Size):
             cap += budget.amount
         elif isinstance(budget, Share):
-            cap += max(0, budget.amount * usable(gpu, config) - context)
+            cap += max(0, budget.amount * (gpu.total - config.reserve - gpu.desktop) - context)
         else:
             cap += budget.amount * gpu.total
     return 0 if cap == 0 else _whole_granules(cap)

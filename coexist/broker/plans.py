@@ -41,7 +41,7 @@ class Placement:
     #: What its context is expected to cost.
     contexts: tuple[int, ...] = ()
     #: The ledger file of the `coexist run` whose reservation it comes out of, if any.
-    within: str = ""
+    within: tuple[str, ...] = ()
 
     @property
     def guard(self) -> str:

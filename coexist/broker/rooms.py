@@ -65,20 +65,26 @@ def outside(gpu: Gpu, tenants: Sequence[Tenant]) -> int:
 
 def uncharged(gpu: Gpu) -> int:
     """What is in use and in no compute process's figure: graphics, managed memory and other containers."""
-    return gpu.used - sum(holder.used or 0 for holder in gpu.holders or () if gpu.is_attributed)
+    return gpu.used - sum(holder.used or 0 for holder in gpu.holders or ())
 
 
 def with_desktop(gpu: Gpu, tenants: Sequence[Tenant]) -> Gpu:
-    """Count what a display takes without being listed, as under WSL or seen from a container."""
+    """Count what a display takes beyond the listed graphics: a browser that also computes, or all of it under WSL."""
     if not gpu.has_display:
         return gpu
-    unlisted = min(uncharged(gpu), outside(gpu, tenants), gpu.total // 4)  # More is likelier a job, which will end.
-    return dataclasses.replace(gpu, desktop=max(gpu.desktop, unlisted))
+    pids = {tenant.pid for tenant in tenants}
+    if gpu.is_attributed:
+        drawing = [each for each in gpu.holders or () if each.draws and owner_of(each, pids) not in pids]
+        likely = uncharged(gpu) + sum(each.used or 0 for each in drawing)
+    else:  # What has come since a worker with no budget did may be that worker's.
+        likely = min([gpu.used, *(each.outside for each in tenants if each.uuid == gpu.uuid and each.grows)])
+    likely = min(likely, outside(gpu, tenants), gpu.total // 4)  # More is likelier a job, which will end.
+    return dataclasses.replace(gpu, desktop=max(gpu.graphics, likely))
 
 
 def usable(gpu: Gpu, config: Config) -> int:
-    """All that can ever be reserved, of which a share is a part."""
-    return max(0, gpu.total - config.reserve - gpu.desktop)
+    """All that can ever be reserved."""
+    return max(0, gpu.total - config.reserve - gpu.graphics)
 
 
 @dataclasses.dataclass(eq=False)

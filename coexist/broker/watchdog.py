@@ -125,7 +125,7 @@ class Ward:
 
     def _look_for_managed_memory(self, gpu: Gpu, tenants: list[Tenant]) -> None:
         """Warn if memory that NVML charges to nobody would put it over budget. Nobody is stopped on that guess."""
-        entry, now = self.booking.entry, uncharged(gpu) - gpu.desktop
+        entry, now = self.booking.entry, uncharged(gpu) - gpu.graphics
         least = self._least_uncharged[gpu.uuid] = min(now, self._least_uncharged.get(gpu.uuid, now))
         used, grown = usage(gpu, tenants).get(entry.pid, 0), now - max(0, least)
         is_suspicious = used > 0 and grown > self.config.slabs and used + grown > entry.reserved[gpu.uuid]

@@ -162,4 +162,4 @@ def _tensor(origin: str, block: Block, layout: tuple[Any, ...], dtype: str) -> A
         raise TransferError(f"{adapter.name} took {dtype} when the channel was opened, and does no longer.")
     device = slab.device
     with cuda.sparing_captures():
-        return adapter.from_gpu(dlpack.export(block, device, dlpack.Layout(*layout)), copy=slabs.is_process_shared)
+        return adapter.from_gpu(dlpack.export(block, device, dlpack.Layout(*layout)), copy=cuda.is_process_shared)

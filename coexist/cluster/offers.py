@@ -82,7 +82,7 @@ class Offer(NamedTuple):
 
     def _plan_on(self, cards: Sequence[Gpu], requests: Sequence[Request], mode: str) -> Plan:
         empty = [
-            dataclasses.replace(card, index=n, uuid=f"number {n}", free=card.total - card.desktop, holders=())
+            dataclasses.replace(card, index=n, uuid=f"number {n}", free=card.total - card.graphics, holders=())
             for n, card in enumerate(cards)
         ]
         return planner.plan(requests, Survey(tuple(empty)), [], self.config, mode)

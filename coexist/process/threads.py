@@ -10,12 +10,12 @@ from typing import Any
 
 from coexist.channels.tickets import Holdings
 from coexist.process.messages import Lane
-from coexist.transport import slabs
+from coexist.transport import cuda
 
 
 def run_together(calls: Sequence[Callable[[], Any]], lanes: Sequence[Lane], holdings: Sequence[Holdings]) -> Any:
     """Raises the first failure or, in a chain, the one furthest on. Threads may run on, so then end the process."""
-    slabs.is_process_shared |= len(calls) > 1
+    cuda.is_process_shared |= len(calls) > 1
     outcomes: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
     failures: dict[int, BaseException] = {}
 

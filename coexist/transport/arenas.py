@@ -91,11 +91,13 @@ class Region:
         """Its address here."""
         raise NotImplementedError
 
-    def give_back(self, start: int, stop: int) -> None:
-        """Return these pages to the system, for every process that maps them."""
+    def give_back(self, start: int, stop: int) -> bool:
+        """Return these pages to the system, for every process that maps them. False if that may work only later."""
+        return True
 
-    def prepare_to_lend(self) -> None:
-        """Called before a block is handed out."""
+    def extend_to(self, stop: int) -> bool:
+        """Called before a block that ends there is handed out. False if it cannot be, just now."""
+        return True
 
     def orphan(self) -> None:
         """Called when a borrowed one outlives the link that brought it."""
@@ -109,7 +111,11 @@ class Region:
 
 
 class Arena(Region):
-    """A mapping that lasts as long as this object. Pages take memory only once they are written."""
+    """A mapping that lasts as long as this object. Pages take memory only once they are written.
+
+    Where holes cannot be punched, the file ends with the highest block that has been lent, and either side frees
+    what it holds by truncating it.
+    """
 
     def __init__(self, token: bytes, fd: int, size: int, shared: bool) -> None:
         """Takes over `fd`."""
@@ -128,6 +134,8 @@ class Arena(Region):
         arena = cls(os.urandom(8), fd, size, shared)
         try:
             os.ftruncate(fd, size)
+            if not can_punch_holes():
+                os.ftruncate(fd, 0)
         except OSError as error:
             raise TransferError(f"Cannot size shared memory: {error.strerror}. Check `ulimit -f`.") from None
         return arena
@@ -144,18 +152,33 @@ class Arena(Region):
     def locate(self) -> int:
         return self.address
 
-    def give_back(self, start: int, stop: int) -> None:
+    def give_back(self, start: int, stop: int) -> bool:
         if start >= stop or self.frozen:
-            return
+            return True
         if can_punch_holes():
             self._libc.madvise(self.address + start, stop - start, mmap.MADV_REMOVE)
-        elif stop == self.size and self.fd >= 0:
-            os.ftruncate(self.fd, start)
+        elif self.fd >= 0:
+            return self._resize(lambda length: min(length, start) if length <= stop else None)
+        return True
 
-    def prepare_to_lend(self) -> None:
-        # Only the lender makes it whole again, since a borrower could be killed before it had.
-        if not can_punch_holes():
-            os.ftruncate(self.fd, self.size)
+    def extend_to(self, stop: int) -> bool:
+        return can_punch_holes() or self._resize(lambda length: max(length, stop))
+
+    def _resize(self, new_length: Callable[[int], int | None]) -> bool:
+        """Give the file the length that follows from its present one, unless the peer is resizing it."""
+        import fcntl
+
+        try:
+            fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Never waited for: the peer may have been stopped.
+        except (BlockingIOError, PermissionError):
+            return False
+        try:
+            length = os.fstat(self.fd).st_size
+            if (wanted := new_length(length)) not in (None, length):
+                os.ftruncate(self.fd, wanted or 0)
+            return wanted is not None
+        finally:
+            fcntl.lockf(self.fd, fcntl.LOCK_UN)
 
     def orphan(self) -> None:
         super().orphan()

@@ -16,6 +16,10 @@ _RELAXED_CAPTURE = 2
 # Those of which cuda.h says that the process must be relaunched, and an uncorrectable memory error.
 _LASTING = {214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911}
 
+#: Whether functions run side by side in this process, so that one may be capturing a CUDA graph at any moment.
+#: Neither the context nor the default stream is then waited for. Instead a tensor is copied out of its slab.
+is_process_shared = False
+
 _copy_streams: dict[int, c_void_p] = {}
 
 
@@ -73,8 +77,10 @@ def sparing_captures() -> Iterator[None]:
         _call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
-def _copy_stream(device: int) -> c_void_p:
-    # Not the default stream, whose use invalidates the capture of any blocking one.
+def _copy_stream(device: int) -> c_void_p | None:
+    # The default stream waits for every blocking one, which is safer, but invalidates the capture of any.
+    if not is_process_shared:
+        return None
     if device not in _copy_streams:
         stream = c_void_p()
         _call("cuStreamCreate", byref(stream), _NON_BLOCKING)
@@ -105,7 +111,7 @@ def create(device: int, size: int) -> int:
 
 
 def copy(device: int, target: int, source: int, size: int) -> None:
-    """Queue a copy, which waits for no other work. Either address may be the host's."""
+    """Queue a copy. Either address may be the host's."""
     with _on(device):
         _call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), _copy_stream(device))
 

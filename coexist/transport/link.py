@@ -24,6 +24,9 @@ from coexist.transport.wire import Wire
 
 W = TypeVar("W", Wire, Mailbox)
 
+# Enough for the lender to have freed what lies above a dead block, where that must come first.
+_MOST_VISITS = 5
+
 
 class Constant:
     """A pickle that never changes, such as a function's code: each peer gets and loads it once."""
@@ -65,6 +68,7 @@ class _Borrowings(janitor.Tidied):
         self.dead: deque[int] = deque()
         self._cold: set[int] = set()
         self._given_back: set[int] = set()
+        self._visits_left = 0
         self._lender_gone = False
 
     def borrow(self, ticket: int, arena: Region, offset: int, size: int) -> Block:
@@ -91,13 +95,14 @@ class _Borrowings(janitor.Tidied):
     def tidy(self) -> bool:
         # On a silent link the lender never hears of these, so their memory is this side's to free.
         dead = set(self.dead.copy()) - self._given_back
-        for ticket in dead & self._cold & self._held.keys():
+        cold = dead & self._cold & self._held.keys()
+        for ticket in sorted(cold, key=lambda ticket: -self._held[ticket][1]):  # An arena is truncated from its top.
             arena, start, stop = self._held[ticket]
-            if not arena.shared:
-                arena.give_back(start, stop)
-        self._given_back |= dead & self._cold
-        self._cold = dead - self._cold
-        return bool(self._cold)
+            if arena.shared or arena.give_back(start, stop):
+                self._given_back.add(ticket)
+        self._visits_left = _MOST_VISITS if dead - self._cold else self._visits_left - 1
+        self._cold = dead - self._given_back
+        return bool(self._cold) and self._visits_left > 0
 
     def close(self) -> None:
         """Free all of the lender's memory but the blocks that are still in use."""

@@ -122,7 +122,9 @@ class Pool(janitor.Tidied):
     def _take(self, size: int, spaces: Iterable[_Space]) -> Block | None:
         for space in spaces:
             if (offset := space.take(size)) is not None:
-                space.arena.prepare_to_lend()
+                if not space.arena.extend_to(offset + size):
+                    space.put(offset, offset + size)
+                    continue
                 block = Block(space.arena, offset, size, self._bury)
                 if offset + size > space.warm_top:
                     self._check_room(min(size, offset + size - space.warm_top))

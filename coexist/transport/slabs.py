@@ -18,10 +18,6 @@ from coexist.transport.pool import Pool
 
 SMALLEST_SLAB = 8 << 20
 
-#: Whether functions run side by side in this process, so that one may be capturing a CUDA graph at any moment.
-#: The context is then never synchronised. Instead a tensor is copied out of its slab as it arrives.
-is_process_shared = False
-
 _made_here: weakref.WeakSet["Slab"] = weakref.WeakSet()
 _received: weakref.WeakSet["Slab"] = weakref.WeakSet()
 _dead: deque[tuple[int, int, int, list[int]]] = deque()
@@ -83,7 +79,7 @@ class Slab(Region):
 
     def finish_work(self) -> None:
         # A framework lets go of a tensor as soon as the kernels that read it are queued.
-        if self._mapping is not None and not is_process_shared:
+        if self._mapping is not None and not cuda.is_process_shared:
             cuda.finish_all_work(self.device)
 
     def close(self) -> None:
@@ -146,7 +142,7 @@ def unmap_dead() -> None:
     while _dead:
         with contextlib.suppress(IndexError, cuda.Refused):  # A leak is better than freeing what may be read.
             device, address, size, reservations = _dead.popleft()
-            if not is_process_shared:
+            if not cuda.is_process_shared:
                 cuda.finish_all_work(device)
             with cuda.sparing_captures():
                 cuda.unmap_memory(device, address, size)

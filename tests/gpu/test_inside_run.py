@@ -127,3 +127,52 @@ def test_partition_and_another_run_come_out_of_it_too(simgpu):
 def test_on_an_exclusive_gpu_the_command_itself_is_no_process(simgpu):
     simgpu(exclusive=True)
     assert command(*under_run("2GiB", "print(job('1GiB')())")).stdout == "1024\n"
+
+
+@pytest.mark.parametrize("nvml", ["", "pid-1"])
+def test_what_the_script_itself_uses_is_not_lent(simgpu, nvml):
+    simgpu(nvml=nvml)
+    source = """
+        import pytest
+        toyflow.allocate(1000 << 20)
+        print(job("512MiB")())
+        with pytest.warns(UserWarning, match="beside"):
+            print(job("1900MiB")())
+    """
+    assert command(*under_run("2GiB", source)).stdout == "512\n1900\n"
+
+
+def test_a_worker_beside_it_is_not_charged_for_the_workers_that_it_starts(simgpu):
+    simgpu()
+    source = """
+        import time
+        warnings.simplefilter("ignore")
+
+        def parent():
+            fill()
+            return coexist.task(lambda: (fill(), time.sleep(1))[0], memory="1000MiB")()
+
+        with coexist.Worker(memory="2GiB") as worker:
+            worker.call(int)  # So it is planned with no framework known, and is watched.
+            print(worker.call(parent))
+    """
+    assert command(*under_run("1GiB", source)).stdout == "1000\n"
+
+
+def test_a_finished_writers_slab_stays_inside_it(simgpu):
+    simgpu()
+    source = """
+        import gpu_work, support
+        channel = coexist.Channel()
+
+        def state():
+            [gpu] = coexist.status()["gpus"]
+            return sorted(each["reserved"] >> 20 for each in gpu["holders"])
+
+        with coexist.Worker("cupy", memory="256MiB") as reader:
+            kept = reader.submit(lambda: gpu_work.kept.append(channel.get()))
+            coexist.task(lambda: channel.put(gpu_work.allocate("cupy", 200)), framework="cupy", memory="256MiB")()
+            kept.result()
+            assert support.eventually(lambda: state() == [200, 1024, 3584 - 1024 - 200]), state()
+    """
+    command(*under_run("3GiB", source))

@@ -7,6 +7,9 @@ import gpu_work
 import support
 import toyflow
 from coexist.broker import devices
+from coexist.broker.devices import Gpu
+from coexist.broker.nvml import Holder
+from coexist.broker.rooms import Tenant, with_desktop
 from support import MiB
 
 OUTSIDER = "import sys, toyflow; toyflow.allocate(int(sys.argv[1]) << 20); print(flush=True); sys.stdin.read()"
@@ -79,6 +82,35 @@ def test_a_job_beside_a_desktop_is_waited_for_and_shrinks_no_share(simgpu, monke
         coexist.plan(job("100%"))
 
 
+def test_where_the_desktop_is_a_guess_a_worker_is_not_taken_for_it_and_a_size_waits(simgpu, monkeypatch, program):
+    monkeypatch.setenv("SIMGPU_GRAPHICS_MIB", "300")
+    simgpu(nvml="hidden")
+    with coexist.Worker("toyflow") as worker:
+        worker.call(toyflow.allocate, 1500 * MiB)
+        assert coexist.status()["notes"][-1].startswith("Graphics use 300 MiB")
+    program(OUTSIDER, 1500).stdout.readline()
+    with pytest.raises(coexist.BudgetError, match="would wait"):
+        coexist.plan(job("6GiB"))
+
+
+def test_a_browser_that_also_computes_is_part_of_the_desktop_and_a_worker_that_draws_is_not():
+    holders = (Holder(10, 400 * MiB, "browser", draws=True), Holder(20, 1000 * MiB, "python", draws=True))
+    gpu = Gpu(0, "GPU-0", "Card", 8192 * MiB, 6492 * MiB, holders=holders, graphics=300 * MiB, has_display=True)
+    assert with_desktop(gpu, [Tenant("a Worker", "GPU-0", 0, pid=20, grows=True)]).desktop == 700 * MiB
+
+
+@pytest.mark.parametrize("fault", ["", "hidden", "pid-1"])
+def test_a_second_partition_does_not_count_the_first_ones_memory_twice(simgpu, script, config_file, fault):
+    simgpu(nvml=fault)
+    config_file("wait = 0")
+    script("""
+        import coexist, toyflow
+        coexist.partition(toyflow="5GiB")
+        toyflow.allocate(4500 << 20)
+        coexist.partition(cupy="1GiB")
+    """)
+
+
 def test_an_unreadable_card_hides_no_other(simgpu, monkeypatch, program):
     monkeypatch.setenv("SIMGPU_REFUSED", "1")
     simgpu(4096, 4096, 4096)
@@ -109,7 +141,8 @@ def test_a_driver_that_fails_once_is_an_error_and_not_a_host_with_no_gpu(simgpu,
 def test_a_driver_that_disagrees_with_nvml_is_asked_again(simgpu, monkeypatch):
     simgpu(4096, 8192)
     monkeypatch.setenv("SIMGPU_INIT_ERROR", "100")
-    assert not devices.survey().gpus
+    with pytest.raises(coexist.BudgetError, match="finds no GPU, although NVML does"):
+        job("64MiB")()
     monkeypatch.delenv("SIMGPU_INIT_ERROR")
     assert len(devices.survey().gpus) == 2
 

@@ -49,6 +49,18 @@ def test_a_burst_of_small_arrays_is_given_back(confined):
     """)
 
 
+def test_small_results_are_given_back_while_their_worker_is_idle(confined):
+    confined("""
+        with coexist.Worker("numpy") as worker:
+            for count in (400, 300):
+                kept, *dropped = worker.call(lambda: [np.full(100_000, n + 1.0) for n in range(count)])
+                assert resident_shared_bytes(worker.pid) > 200 * MiB and all(each.all() for each in dropped)
+                del dropped
+                assert eventually(lambda: resident_shared_bytes(worker.pid) < 4 * MiB) and (kept == 1).all()
+                del kept
+    """)
+
+
 def test_a_dead_workers_results_are_freed_one_by_one_and_keep_no_descriptor(confined):
     confined("""
         coexist.launch(int)
