@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-import sys
+import time
 
 import numpy as np
 
@@ -78,26 +78,51 @@ def describe(tensor):
     return package, int(tensor.__dlpack_device__()[0]) == 2, np.asarray(host).tolist()
 
 
-def convolve_with_kernels(framework):
-    picture = upload(framework, np.ones((1, 1, 64, 64), "float32"))
-    if framework == "tensorflow":
-        tf = sys.modules["tensorflow"]
-        return float(tf.reduce_sum(tf.nn.conv2d(picture, tf.ones((3, 3, 1, 1)), 1, "VALID", "NCHW")))
-    if framework == "torch":
-        return sys.modules["torch"].nn.functional.conv2d(picture, picture[..., :3, :3]).sum().item()
-    if framework == "cupy":
-        from cupyx.scipy.signal import convolve2d
+def put(framework, array):
+    """A tensor on the GPU or, where that is hidden, on the CPU, so that code with kernels can be tried there."""
+    import coexist
 
-        return float(convolve2d(picture[0, 0], picture[0, 0, :3, :3], "valid").sum())
-    return float(sys.modules["jax"].lax.conv(picture, picture[..., :3, :3], (1, 1), "VALID").sum())
+    return upload(framework, array) if coexist.driver.may_have_gpu() else coexist.convert(array, framework)
+
+
+def compute_with_kernels(framework):
+    """Run a matrix product and a convolution, which load cuBLAS and cuDNN, and say whether both are right."""
+    import coexist
+
+    square, pictures = (put(framework, np.ones(shape, "float32")) for shape in [(512, 512), (8, 16, 16, 16)])
+    if framework == "tensorflow":
+        import tensorflow as tf
+
+        convolved = tf.nn.conv2d(pictures, tf.ones((3, 3, 16, 8)), 1, "VALID")
+    elif framework == "torch":
+        import torch
+
+        convolved = torch.nn.functional.conv2d(pictures, pictures[..., :3, :3])
+    elif framework == "jax":
+        import jax
+
+        convolved = jax.lax.conv(pictures, pictures[..., :3, :3], (1, 1), "VALID")
+    else:  # CuPy has no cuDNN. NumPy runs the same lines on the CPU.
+        convolved = sum(pictures[:, layer, y : y + 14, x : x + 14] for layer, y, x in np.ndindex(16, 3, 3))
+    product, convolved = coexist.convert([square @ square, convolved], "numpy")
+    return bool((product == 512).all() and np.allclose(convolved, 16 * 3 * 3, rtol=0.01))
+
+
+def grow(mebibytes):
+    """Take memory from the driver, 64 MiB at a time and slowly, as a library with no cap does. It needs no compiler."""
+    library = use_primary_context()
+    for _ in range(mebibytes // 64):
+        assert library.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(64 * MiB)) == 0
+        time.sleep(0.05)
 
 
 def used_here():
     """In MiB, over all GPUs. None where NVML does not know this process by its pid."""
     from coexist.broker import nvml
 
-    holders = [holder for card in nvml.cards() for holder in card.holders or ()]
-    if not all(holder.program and holder.used is not None for holder in holders):
+    lists = [card.holders for card in nvml.cards()]
+    holders = [holder for each in lists for holder in each or ()]
+    if None in lists or not all(holder.program and holder.used is not None for holder in holders):
         return None
     return sum(holder.used for holder in holders if holder.pid == os.getpid()) // MiB
 
@@ -105,6 +130,13 @@ def used_here():
 def cuda():
     library = ctypes.CDLL("libcuda.so.1")
     assert library.cuInit(0) == 0
+    return library
+
+
+def use_primary_context():
+    """Make the first GPU's primary context current, and return the driver."""
+    library, context = cuda(), ctypes.c_void_p()
+    assert library.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == library.cuCtxSetCurrent(context) == 0
     return library
 
 

@@ -23,3 +23,17 @@ def test_each_benchmark_runs_at_a_tiny_size(tmp_path, arguments, rows):
 def test_the_gpu_benchmark_gives_no_time_without_a_real_gpu():
     done = support.python(support.ROOT / "benchmarks/gpu.py", check=False)
     assert not done.stdout and "real GPU" in done.stderr
+
+
+def test_the_gpu_benchmarks_cases_that_need_hardware_run_on_the_cpu(script):
+    """With torch on the CPU, so that a real GPU is not the first to run this code."""
+    script(f"""
+        import sys
+        sys.path.insert(0, {str(support.ROOT / "benchmarks")!r})
+        import gpu
+
+        if __name__ == "__main__":
+            assert gpu.launched("isolate", side=64, device="cpu") > 0
+            assert gpu.launched("partition", side=64, device="cpu") > 0
+            assert gpu.by_torch(gpu.WARM_UP + 2, "cpu") > 0
+    """)

@@ -1,33 +1,34 @@
-"""A test that takes `gpu` runs on the simulated GPU, or with --real-gpu on the hardware. `simgpu` is never real."""
+"""A test that takes `gpu` runs on the simulated GPU, and in gpu_check on the machine's own. `simgpu` is never real."""
 
 import contextlib
 import ctypes
 import dataclasses
-import importlib.metadata
 import importlib.util
-import json
 import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import textwrap
 from pathlib import Path
 
+import pynvml
 import pytest
 
+import coexist
 import gpu_work
-from coexist.broker import devices, nvml
+from coexist.broker import devices
 from gpu_work import MiB
 
 BUILT = Path(sys.prefix) / "simgpu"
-LEAST_FREE = 6144 * MiB
 
 
 @dataclasses.dataclass
 class Machine:
+    #: Whether gpu_check found the GPU on this machine, so that a test may assume none of its figures.
     real: bool
     trace: Path | None = None
+    #: False on the simulated GPU, even where `real` is true because gpu_check is being rehearsed on it.
+    runs_kernels: bool = False
 
     @property
     def frameworks(self):
@@ -42,21 +43,67 @@ class Machine:
         """MiB in use on each visible GPU."""
         return [(gpu.total - gpu.free) // MiB for gpu in devices.survey().gpus]
 
+    def status_of(self, worker):
+        """The worker's row in `coexist.status()`."""
+        return next(row for row in coexist.status()["gpus"][0]["holders"] if row["pid"] == worker.pid)
+
+    def nvml_handle(self):
+        """The first visible GPU's handle, for asking NVML without coexist in between."""
+        uuid = devices.survey().gpus[0].uuid
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return next(each for each in handles if pynvml.nvmlDeviceGetUUID(each) == uuid)
+
+    def listed(self):
+        """NVML's list of processes, each as [pid, MiB or None]."""
+        rows = pynvml.nvmlDeviceGetComputeRunningProcesses(self.nvml_handle())
+        return [[row.pid, row.usedGpuMemory and row.usedGpuMemory // MiB] for row in rows]
+
+    def charged_to(self, pid):
+        """The MiB that NVML lists under this pid. None if it does not list it, or gives no figure."""
+        return dict(self.listed()).get(pid)
+
+
+def pytest_collection_modifyitems(config, items):
+    """The other tests assume that the machine's GPUs are hidden, or that the simulated one has been built."""
+    if config.getoption("--real-gpu"):
+        items[:] = [item for item in items if {"gpu", "simgpu"} & set(item.fixturenames) == {"gpu"}]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def nvml_started(request):
+    """A real NVML may keep a socket or a pipe open, which must not count as the first test's leak."""
+    if request.config.getoption("--real-gpu"):
+        devices.survey()
+
+
+@pytest.fixture(scope="session")
+def simulator_variables():
+    """Gives the variables that show the simulated GPU to the virtual environment at a prefix."""
+
+    def variables(prefix, ledger):
+        built, [site] = Path(prefix, "simgpu"), Path(prefix).glob("lib/python3.*/site-packages")
+        assert (built / "python/.built").exists(), "Run `make simgpu` first."
+        return {
+            "LD_LIBRARY_PATH": os.pathsep.join(map(str, [built / "lib", site / "nvidia/cu13/lib", built / "empty"])),
+            "LD_PRELOAD": str(built / "lib/libcudart.so.13"),  # PyTorch's RPATH beats the path above.
+            "PYTHONPATH": str(built / "python"),
+            "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",  # It would ask cuBLAS and others for their versions.
+            "SIMGPU_LAZY": "1",
+            "SIMGPU_LEDGER": str(ledger),
+        }
+
+    return variables
+
 
 @pytest.fixture
-def simgpu(request, monkeypatch, tmp_path):
+def simgpu(request, monkeypatch, tmp_path, simulator_variables):
     """Call it to make a machine, as in `simgpu(8192, 4096, nvml="denied")`."""
     if request.config.getoption("--real-gpu"):
         pytest.skip("needs the simulated GPU")
-    assert (BUILT / "python/.built").exists(), "Run `make simgpu` first."
-    wheels = Path(sysconfig.get_path("purelib")) / "nvidia/cu13/lib"
-    monkeypatch.setenv("LD_LIBRARY_PATH", os.pathsep.join(map(str, [BUILT / "lib", wheels, BUILT / "empty"])))
-    monkeypatch.setenv("LD_PRELOAD", str(BUILT / "lib/libcudart.so.13"))  # PyTorch's RPATH beats the path above.
-    monkeypatch.setenv("PYTHONPATH", str(BUILT / "python"))
+    for name, text in simulator_variables(sys.prefix, tmp_path / "ledger").items():
+        monkeypatch.setenv(name, text)
     monkeypatch.syspath_prepend(BUILT / "python")
-    monkeypatch.setenv("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # It would ask cuBLAS and others for their versions.
-    monkeypatch.setenv("SIMGPU_LAZY", "1")
-    monkeypatch.setenv("SIMGPU_LEDGER", str(tmp_path / "ledger"))
     monkeypatch.setenv("SIMGPU_TRACE", str(tmp_path / "trace"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     # This process gets only NVML, by name from now on. The driver goes to those that it starts.
@@ -75,15 +122,23 @@ def simgpu(request, monkeypatch, tmp_path):
 
 @pytest.fixture
 def gpu(request, monkeypatch):
-    if not request.config.getoption("--real-gpu"):
-        if request.node.get_closest_marker("hardware"):
-            pytest.skip("runs kernels, which needs a real GPU")
-        return request.getfixturevalue("simgpu")()
-    emptiest = max(devices.survey().gpus, key=lambda each: each.free, default=None)
-    if emptiest is None or emptiest.free < LEAST_FREE:
-        pytest.exit(f"The check needs a GPU with {LEAST_FREE // MiB} MiB free, and found {emptiest}.", 1)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", emptiest.uuid)
-    return Machine(real=True)
+    if request.config.getoption("--real-gpu"):
+        survey = devices.survey()
+        assert survey.gpus, survey.notes
+        emptiest = max(survey.gpus, key=lambda each: each.free)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", emptiest.uuid)
+        machine = Machine(real=True, runs_kernels=not emptiest.name.startswith("Simulated"))
+    else:
+        machine = request.getfixturevalue("simgpu")()
+    if request.node.get_closest_marker("hardware") and not machine.runs_kernels:
+        pytest.skip("runs kernels, which needs a real GPU")
+    return machine
+
+
+@pytest.fixture(params=[pytest.param(True, marks=pytest.mark.hardware), False], ids=["kernels", "no-kernels"])
+def kernels(request):
+    """Runs a test with its kernels and without, so that the simulated GPU exercises the rest of its code."""
+    return request.param
 
 
 @pytest.fixture(params=gpu_work.FRAMEWORKS)
@@ -93,8 +148,10 @@ def framework(request, gpu):
 
 
 @pytest.fixture(scope="session")
-def toycaffe(tmp_path_factory):
+def toycaffe(tmp_path_factory, request):
     """The folder of a C library that calls `cudaMalloc` itself, with its Python module and a program."""
+    if request.config.getoption("--real-gpu"):
+        pytest.skip("needs a compiler and the simulated GPU's runtime. On hardware, use gpu_work.grow.")
     folder, source = tmp_path_factory.mktemp("toycaffe"), Path(__file__).parent / "toycaffe"
     for output, flags in (("libtoycaffe.so", ["-shared", "-fPIC"]), ("toycaffe-train", [])):
         linked = [BUILT / "lib/libcudart.so.13", f"-Wl,-rpath-link,{BUILT / 'lib'}"]
@@ -117,33 +174,3 @@ def program():
             return process
 
         yield start
-
-
-def pytest_terminal_summary(terminalreporter, exitstatus, config):
-    if not (path := config.getoption("--real-gpu")):
-        return
-    reports = [
-        report for kind in ("passed", "failed", "error", "skipped") for report in terminalreporter.stats.get(kind, [])
-    ]
-    versions = {each.name: each.version for each in importlib.metadata.distributions()}
-    try:
-        cards = [{"name": card.name, "total": card.total, "exclusive": card.exclusive} for card in nvml.cards()]
-    except nvml.Unavailable as error:
-        cards = str(error)
-    report = {
-        "passed": exitstatus == 0,
-        "gpus": cards,
-        "packages": {n: v for n, v in sorted(versions.items()) if n.startswith(("nvidia", *gpu_work.FRAMEWORKS))},
-        "tests": {
-            each.nodeid: {
-                "outcome": each.outcome,
-                "seconds": round(getattr(each, "duration", 0), 1),
-                "figures": dict(getattr(each, "user_properties", ())),
-                "detail": each.longreprtext[-2000:],
-            }
-            for each in reports
-        },
-    }
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(json.dumps(report, indent=1))
-    terminalreporter.write_line(f"The report is in {path}.")

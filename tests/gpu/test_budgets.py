@@ -1,7 +1,9 @@
 """Each framework's real allocator, held to its budget."""
 
 import functools
+import json
 import os
+import sys
 
 import numpy as np
 import psutil
@@ -9,7 +11,8 @@ import pytest
 
 import coexist
 import support
-from gpu_work import allocate, convolve_with_kernels, describe, fill, hold, upload, used_here
+from coexist.sizes import format_size
+from gpu_work import allocate, compute_with_kernels, describe, fill, hold, upload, used_here
 
 
 def job(function, framework, *args, **options):
@@ -59,16 +62,32 @@ def test_all_together_each_fills_its_budget_and_no_more(gpu, mode, tmp_path, rec
     assert after[0] <= before[0] + 16 if gpu.real else after == before == [0]
 
 
+def test_run_does_not_stop_a_framework_that_fills_its_budget(gpu, framework, kernels, record_property):
+    source = f"""if True:
+        import time, gpu_work
+        from coexist.broker import watchdog
+        assert not {kernels} or gpu_work.compute_with_kernels("{framework}")
+        print(gpu_work.fill("{framework}", step=128))
+        time.sleep(5 * watchdog.PERIOD_SECONDS)  # No event marks a look that finds nothing wrong.
+    """
+    done = support.command("run", "--memory=1GiB", "--json", sys.executable, "-c", source)
+    record_property("report", json.loads(done.stderr.splitlines()[-1]))
+    assert 512 <= int(done.stdout) <= 1024
+
+
 def test_going_past_a_budget_is_one_clear_error(gpu, framework):
     with (
         coexist.Worker(gpu.frameworks[-1], memory="256MiB") as neighbour,
         coexist.Worker(framework, memory="512MiB") as worker,
     ):
         neighbour.call(hold, gpu.frameworks[-1], 8)
+        reserved = gpu.status_of(neighbour)["reserved"]
+        assert gpu.real or reserved == 768 * support.MiB  # A real card's context may be larger.
         with pytest.raises(coexist.OutOfMemory) as caught:
             worker.call(hold, framework, 600)
         worker.call(hold, framework, 400)
-        parts = [f"{framework} ran out", "budget is 512 MiB", "a Worker has reserved 768 MiB", "Raise `memory`"]
+        parts = [f"{framework} ran out", "budget is 512 MiB", "Raise `memory`"]
+        parts.append(f"a Worker has reserved {format_size(reserved)}")
         assert all(part in str(caught.value) for part in parts + ([] if gpu.real else [f"(pid {neighbour.pid}) uses"]))
         assert caught.value.__cause__ is not None
 
@@ -84,8 +103,8 @@ def test_with_no_budget_nothing_preallocates(gpu, framework):
 @pytest.mark.hardware
 def test_kernels_run_under_a_budget_in_both_modes(gpu):
     for mode in ("isolate", "partition"):
-        jobs = [job(convolve_with_kernels, name, memory="512MiB") for name in gpu.frameworks]
-        assert coexist.launch(*jobs, mode=mode) == (62 * 62 * 9,) * len(jobs)
+        jobs = [job(compute_with_kernels, name, memory="512MiB") for name in gpu.frameworks]
+        assert coexist.launch(*jobs, mode=mode) == (True,) * len(jobs)
 
 
 def test_tensorflow_keeps_odd_caps(gpu):
@@ -266,7 +285,7 @@ def test_numpy_and_cpu_workers_see_no_gpu(gpu, framework):
 
 def test_a_framework_that_cannot_reach_the_gpu(simgpu, monkeypatch):
     simgpu()
-    monkeypatch.setattr("sys.path", [entry for entry in __import__("sys").path if "simgpu" not in entry])
+    monkeypatch.setattr("sys.path", [entry for entry in sys.path if "simgpu" not in entry])
     monkeypatch.delenv("PYTHONPATH")  # That leaves JAX with no CUDA plug-in.
     for options in ({"memory": "1GiB"}, {"device": 0}):
         with pytest.raises(coexist.BudgetError, match="jax cannot reach the GPU"):

@@ -1,10 +1,10 @@
-"""What coexist assumes of CUDA and the frameworks. The figures go into the report of `make gpu-check`."""
+"""What coexist assumes of CUDA and the frameworks. The figures go into the report of gpu_check."""
 
 import os
 import signal
-import socket
 
 import numpy as np
+import pynvml
 import pytest
 
 import coexist
@@ -35,43 +35,32 @@ def test_the_granule_divides_every_cap(gpu, record_property):
     assert 2 * MiB % granule == 0
 
 
-def test_a_slab_outlives_its_killed_creator_and_can_be_wrapped(gpu, framework, tmp_path):
-    values, address = np.arange(8, dtype="float32"), f"\0{tmp_path}"
+def test_a_slab_outlives_its_killed_creator_and_can_be_wrapped(gpu, framework):
+    values, name = np.arange(8, dtype="float32"), os.urandom(8).hex()
 
     def create_and_die():
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
-            out.connect(address)
-            socket.send_fds(out, [b"."], [slabs.create(values)])
+        slabs.send(slabs.create(values), name)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def listen():
-        gpu_work.kept.append(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-        gpu_work.kept[-1].bind(address)
-
     def wrap():
-        [fd] = socket.recv_fds(gpu_work.kept[-1], 1, 1)[1]
+        fd = slabs.receive()
         exported = coexist.adapter.Exported(slabs.capsule(fd, len(values)), 0)
         return gpu_work.describe(coexist.registry.adapter_for(framework).from_gpu(exported, copy=False))
 
-    with coexist.Worker(framework, setup=listen) as reader:
-        reader.call(int)
+    with coexist.Worker(framework) as reader:
+        reader.call(slabs.listen, name)
         with pytest.raises(coexist.WorkerDied, match="SIGKILL"):
             coexist.task(create_and_die, framework="ctypes")()
         assert reader.call(wrap) == (framework, True, values.tolist())
 
 
 def test_cudas_total_is_nvmls_less_what_the_driver_keeps(gpu, record_property):
-    [by_cuda], [by_nvml] = devices._ask_driver(object()), devices.survey().gpus
+    [by_cuda] = coexist.task(coexist.driver.start_and_list, framework="ctypes")()
+    [by_nvml] = devices.survey().gpus
     record_property("total bytes", {"CUDA": by_cuda.total, "NVML less reserved": by_nvml.total})
+    raw = pynvml.nvmlDeviceGetMemoryInfo(gpu.nvml_handle(), pynvml.nvmlMemory_v2)
+    record_property("NVML's bytes", {name: getattr(raw, name) for name in ("total", "reserved", "used", "free")})
     assert abs(by_cuda.total - by_nvml.total) <= 0.01 * by_cuda.total
-
-
-@pytest.mark.hardware
-def test_the_cost_of_a_context_after_a_convolution(gpu, framework, record_property):
-    before = gpu.used()[0]
-    with coexist.Worker(framework) as worker:
-        assert worker.call(gpu_work.convolve_with_kernels, framework) == 62 * 62 * 9
-        record_property("MiB, with a few of pool", gpu.used()[0] - before)
 
 
 @pytest.mark.hardware

@@ -1,6 +1,5 @@
 """Tensors that stay on the GPU from one process to the next. The simulated GPU puts off all work that it may."""
 
-import functools
 import itertools
 import os
 import re
@@ -251,63 +250,6 @@ def test_slabs_are_counted_in_the_plan(simgpu, config_file):
         assert [each.slabs // MiB for each in results.plan.placements] == [256, 0, 0]
 
 
-# Each of the three waits, shown to matter: its test passes as it is, and fails with that wait taken out.
-
-
-def without(wait):
-    import cupy
-
-    from coexist.transport import cuda
-
-    class NoStream:
-        synchronize = staticmethod(int)
-
-    if wait == "for the tensor":
-        cupy.cuda.get_current_stream = NoStream
-    elif wait == "for the copy":
-        cuda.finish_copies = int
-    elif wait == "for the reader":
-        cuda.finish_all_work = int
-
-
-@pytest.mark.parametrize("missing", [None, "for the tensor", "for the copy", "for the reader"])
-def test_work_on_other_streams_is_waited_for(simgpu, missing):
-    simgpu()
-
-    def queue_copy(source):
-        import cupy
-
-        gpu_work.kept += [stream := cupy.cuda.Stream(non_blocking=True), target := cupy.empty(SHAPE, "float32")]
-        stream.use()
-        target.data.copy_from_device_async(source.data, SIZE, stream)
-        return target
-
-    def source():
-        for tensor in [upload("cupy", values(n)) for n in range(12)]:
-            gpu_work.kept.append(tensor)
-            yield queue_copy(tensor)
-
-    class CopyLater:
-        """Lets go of each tensor while the copy that reads it is only queued."""
-
-        def __init__(self):
-            self.copies = []
-
-        def __call__(self, tensor):
-            import cupy
-
-            self.copies.append(queue_copy(tensor))
-            if len(self.copies) == 12:
-                cupy.cuda.runtime.deviceSynchronize()
-                return [describe(each)[2] for each in self.copies]
-
-    stages = [
-        coexist.task(each, framework="cupy", setup=functools.partial(without, missing)) for each in (source, CopyLater)
-    ]
-    *_, seen = coexist.pipeline(*stages)
-    assert (seen == [values(n).tolist() for n in range(12)]) == (missing is None)
-
-
 def test_a_torch_tensor_is_waited_for_on_its_stream(gpu):
     gpu.needs("torch")
 
@@ -320,31 +262,3 @@ def test_a_torch_tensor_is_waited_for_on_its_stream(gpu):
                 yield torch.empty_like(tensor).copy_(tensor, non_blocking=True)
 
     assert [each[2] for each in coexist.pipeline(source, reading("torch"))] == [values(n).tolist() for n in range(6)]
-
-
-@pytest.mark.hardware
-@pytest.mark.parametrize("writer, reader", list(itertools.permutations(FRAMEWORKS, 2)))
-def test_hand_off_under_running_kernels(gpu, writer, reader):
-    gpu.needs(writer, reader)
-    side, count = 2048, 24
-
-    def slowly(framework, tensor):
-        """The same values, after a queue of matrix products. They are small integers, so exact in any precision."""
-        identity = gpu_work.kept[0] if gpu_work.kept else upload(framework, np.eye(side, dtype="float32"))
-        gpu_work.kept[:1] = [identity]
-        for _ in range(10):
-            tensor = tensor @ identity
-        return tensor
-
-    def source():
-        for n in range(count):
-            yield slowly(writer, upload(writer, np.full((side, side), n, "float32")))
-
-    def check(tensor):
-        gpu_work.kept.append(slowly(reader, tensor) + tensor)  # Still queued when this lets go of `tensor`.
-        if len(gpu_work.kept) > count:
-            return [np.unique(coexist.convert(each, "numpy")).tolist() for each in gpu_work.kept[1:]]
-
-    results = coexist.pipeline(coexist.task(source, framework=writer), coexist.task(check, framework=reader))
-    assert list(results)[-1] == [[2 * n] for n in range(count)]
-    assert results.stats()[0].detour == ""

@@ -74,4 +74,4 @@ def test_a_failed_assertion_in_a_kernel_retires_its_worker(gpu):
     with coexist.Worker("torch") as worker:
         with pytest.raises(Exception, match="CUDA_ERROR_ASSERT has broken"):
             worker.call(index_out_of_range)
-        assert worker.call(gpu_work.convolve_with_kernels, "torch") == 62 * 62 * 9
+        assert worker.call(gpu_work.compute_with_kernels, "torch")
