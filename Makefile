@@ -2,11 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHONS := $(abspath $(VENV))/pythons
-REPORT ?= build/gpu-check/report.json
-GPU_CHECK_NEEDS := cloudpickle nvidia-ml-py platformdirs psutil pytest pytest-timeout rich threadpoolctl typer
-OFFLINE_INSTALL = $(PYTHON) -m pip install --quiet --no-index --find-links build/wheels --target build/gpu-check/site
 
-.PHONY: demo bench test lint simgpu gpu-check gpu-wheels clean
+.PHONY: demo bench test lint simgpu clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -14,29 +11,19 @@ demo: $(VENV)/.demo
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
-test: lint simgpu
+# With ARGS, the rehearsal is left out.
+test: lint simgpu build/wheels/.fetched $(if $(ARGS),,gpu-rehearsal)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy gpu_check
 	$(BIN)/lint-imports
 
 simgpu: $(VENV)/.test
 	$(MAKE) -C tests/simgpu OUT=$(abspath $(VENV))/simgpu PYTHON=$(abspath $(BIN))/python
-
-# For a machine with a real GPU. PYTHON has the frameworks to check; the rest comes from build/wheels.
-gpu-check: | build/wheels
-	rm -rf build/gpu-check/site
-	$(OFFLINE_INSTALL) $(GPU_CHECK_NEEDS)
-	$(OFFLINE_INSTALL) --no-deps .
-	PYTHONPATH=$(abspath build/gpu-check/site) $(PYTHON) -m pytest tests/gpu --real-gpu=$(REPORT) $(ARGS)
-	-PYTHONPATH=$(abspath build/gpu-check/site) $(PYTHON) benchmarks/gpu.py > $(dir $(REPORT))times.json
-
-# The one step that downloads. For a machine with no network, take it elsewhere and carry the folder over.
-gpu-wheels build/wheels:
-	$(PYTHON) -m pip download --quiet --dest build/wheels setuptools $(GPU_CHECK_NEEDS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info
