@@ -14,7 +14,9 @@ from coexist import ledger
 
 
 def pytest_addoption(parser):
-    parser.addoption("--real-gpu", metavar="REPORT", help="run tests/gpu on the hardware, and write this JSON report")
+    parser.addoption(
+        "--real-gpu", metavar="EVENTS", help="for gpu_check: use this machine's GPU, and send results to this file"
+    )
 
 
 def pytest_configure(config):

@@ -39,8 +39,9 @@ def capture_until(path, mode):
         ("jax", "tensorflow", THREAD_LOCAL),
     ],
 )
-def test_a_hand_off_in_a_shared_process_leaves_another_threads_capture_valid(simgpu, tmp_path, writer, reader, mode):
-    machine, channel = simgpu(), coexist.Channel()
+def test_a_hand_off_in_a_shared_process_leaves_another_threads_capture_valid(gpu, tmp_path, writer, reader, mode):
+    gpu.needs(writer, reader)
+    channel = coexist.Channel()
     arrays = [np.full((300, 100), n, "float32") for n in range(8)]
 
     def write():
@@ -61,12 +62,12 @@ def test_a_hand_off_in_a_shared_process_leaves_another_threads_capture_valid(sim
     functions = {write: writer, read: reader, lambda: capture_until(tmp_path / "done", mode): writer}
     tasks = [coexist.task(function, framework=name) for function, name in functions.items()]
     on_gpu, seen, status = coexist.launch(*tasks, mode="partition")
-    assert status == 0, machine.trace.read_text()[-3000:]
+    assert status == 0
     assert seen == [(reader, True, array.tolist()) for array in arrays] and on_gpu == 8 * arrays[0].nbytes
 
 
-def test_synchronising_the_context_does_invalidate_a_capture(simgpu, tmp_path):
-    simgpu()
+def test_synchronising_the_context_does_invalidate_a_capture(gpu, tmp_path):
+    gpu.needs("cupy")
 
     def synchronise():
         upload("cupy", np.ones(2))
