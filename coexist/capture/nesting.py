@@ -2,13 +2,14 @@
 
 import contextlib
 import sys
-import threading
 from collections.abc import Iterator
+
+from coexist import locks
 
 #: A level of containers takes two or three of these.
 _SAFE_LIMIT = 5000
 
-_lock = threading.Lock()
+_lock = locks.lock()
 _lowered_from: list[int] = []  # One entry for each pickler at work.
 
 

@@ -157,12 +157,16 @@ def test_ctrl_c_at_any_moment_of_a_busy_loop_costs_no_state(script):
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         with coexist.Worker("numpy") as worker:
             kept, array = worker.create(list, "ab"), np.arange(20_000)
+
+            def loop(n):  # Python 3.14 lets an interrupt at the end of a `while` escape the `try` just around it.
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 4e-3))
+                while True:
+                    os.environ["TURN"] = str(n)
+                    assert (worker.call(np.negative, array) == -array).all()
+
             for n in range(300):
                 try:
-                    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 4e-3))
-                    while True:
-                        os.environ["TURN"] = str(n)
-                        assert (worker.call(np.negative, array) == -array).all()
+                    loop(n)
                 except KeyboardInterrupt:
                     pass
                 assert kept[1] == "b" and worker.call(os.getenv, "TURN") == os.getenv("TURN")
