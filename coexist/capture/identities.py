@@ -1,21 +1,23 @@
 """Tokens by which a function or class that travels by value is the same one each time, in both directions."""
 
 import os
-import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
+
+from coexist import locks
 
 #: In a worker, the classes that the present call has brought up to date.
 of_this_call: weakref.WeakSet[type] = weakref.WeakSet()
 
-_lock = threading.Lock()
+_lock = locks.lock()
 _tokens: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 _objects: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 _made_here: weakref.WeakSet[Any] = weakref.WeakSet()
 # A worker may return these by token long after a notebook has redefined their names.
 _kept: list[Any] = []
-_sentinels: dict[bytes, object] = {}
-_sentinel_tokens: dict[int, bytes] = {}
+_permanent: dict[bytes, Any] = {}
+_permanent_tokens: dict[int, bytes] = {}
 
 
 def token_of(value: Any) -> bytes:
@@ -49,27 +51,29 @@ def is_received(value: Any) -> bool:
 
 
 def is_top_level(value: Any) -> bool:
-    return "<" not in value.__qualname__
+    return "<" not in getattr(value, "__qualname__", "<")
 
 
-def token_of_sentinel(sentinel: object) -> bytes:
-    """A bare `object()` has nothing but its identity. It takes no weak reference, so it is kept for good."""
+def token_of_kept(value: object) -> bytes:
+    """For what takes no weak reference, and so is kept for good: a bare `object()`, or a type alias."""
     with _lock:
-        token = _sentinel_tokens.setdefault(id(sentinel), os.urandom(12))
-        _sentinels[token] = sentinel
+        token = _permanent_tokens.setdefault(id(value), os.urandom(12))
+        _permanent[token] = value
         return token
 
 
-def sentinel(token: bytes) -> object:
+def kept(token: bytes, make: Callable[[], Any] = object) -> Any:
+    """The object of that token, which is made the first time."""
+    made = _permanent[token] if token in _permanent else make()
     with _lock:
-        found = _sentinels.setdefault(token, object())
-        _sentinel_tokens[id(found)] = token
+        found = _permanent.setdefault(token, made)
+        _permanent_tokens[id(found)] = token
         return found
 
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = locks.lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -13,10 +13,11 @@ from collections.abc import Callable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-from coexist.capture import identities, namespaces, origins, reach, rebuild
+from coexist.capture import generics, hints, identities, namespaces, origins, reach, rebuild
 from coexist.capture.code import facts_of
 from coexist.capture.namespaces import Deferred, Missing, Namespace, Stamp
 from coexist.capture.scopes import Late, PackLate, ScopePickler
+from coexist.errors import TransferError
 from coexist.transport import arrays
 from coexist.transport.pool import Pool
 from coexist.transport.values import Call, Destination, ValuePickler
@@ -44,6 +45,7 @@ class CodePickler(ScopePickler):
         #: The last objects met. When pickling fails, the culprit is among them.
         self.recent: deque[Any] = deque(maxlen=32)
         self._reducers = reducers
+        self._generics = generics.Reducer()
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
@@ -69,7 +71,11 @@ class CodePickler(ScopePickler):
         if cls is weakref.WeakKeyDictionary or cls is weakref.WeakValueDictionary:  # As in `singledispatch`.
             return cls, (), None, None, iter(list(value.items()))
         if cls is object:
-            return identities.sentinel, (identities.token_of_sentinel(value),)
+            return identities.kept, (identities.token_of_kept(value),)
+        if cls in generics.KINDS and not self._is_importable(value):
+            return self._generics.reduce(value, self._unless_guest) or super().reducer_override(value)
+        if cls is typing.ForwardRef:
+            return hints.reduce_forward_ref(value)
         if id(value) in _SENTINELS:
             return getattr, (dataclasses, _SENTINELS[id(value)])
         if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):  # A decorated function.
@@ -88,6 +94,19 @@ class CodePickler(ScopePickler):
             return rebuild.original, (identities.token_of(value), value.__qualname__)
         return None
 
+    # Type aliases and type parameters
+
+    def _is_importable(self, value: Any) -> bool:
+        module = origins.loaded(value.__module__) if hasattr(value, "__name__") else None
+        found = module and origins.namespace(module).get(value.__name__)
+        return found is value and not self._by_value(value.__module__)
+
+    def _unless_guest(self, part: Any) -> Any:
+        if self._annotation(part) is part:
+            return part
+        advice = "Name that one too in `framework=`, or use the type itself."
+        return generics.Unavailable(TransferError(f"{part!r} belongs to another framework than the worker's. {advice}"))
+
     # Functions
 
     def _reduce_function(self, function: FunctionType) -> Any:
@@ -102,9 +121,11 @@ class CodePickler(ScopePickler):
             "__doc__": function.__doc__,
             "__defaults__": function.__defaults__,
             "__kwdefaults__": function.__kwdefaults__,
-            "__annotations__": self._annotations(function),
+            **hints.as_attribute(self._annotations(function)),
             "__dict__": dict(function.__dict__),
         }
+        if parameters := getattr(function, "__type_params__", None):
+            attributes["__type_params__"] = parameters
         steps = [Call(rebuild.fill_function, function, attributes, variables)]
         values: dict[str, Any] = {}
         if reach.is_from_library(function):
@@ -155,7 +176,7 @@ class CodePickler(ScopePickler):
             for name, value in own.items()
             if name not in _NOT_SENT and not isinstance(value, types.MemberDescriptorType)
         }
-        own["__annotations__"] = self._annotations(cls)
+        own |= hints.as_attribute(self._annotations(cls))
         arguments: tuple[Any, ...] = (identities.token_of(cls), type(cls), cls.__name__, cls.__bases__, body)
         maker: Callable[..., type] = rebuild.skeleton
         members = {}

@@ -21,7 +21,10 @@ _MOST = 16
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _BY_NAME: Any = (type, FunctionType, types.BuiltinFunctionType, np.ufunc, type(np.sum))
 # A class's records about itself, which nobody changes in place.
-_ABOUT_CLASS = ("__dict__", "__weakref__", "__annotations__", "__slotnames__", "_abc_impl", "__abstractmethods__")
+_ABOUT_CLASS = (
+    *("__dict__", "__weakref__", "__slotnames__", "_abc_impl", "__abstractmethods__"),
+    *("__annotations__", "__annotate_func__", "__annotations_cache__"),
+)
 _OF_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__name__", "__qualname__", "__doc__")
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from coexist import registry
-from coexist.capture import frameworks, namespaces, origins, reach, rebuild
+from coexist.capture import frameworks, hints, namespaces, origins, reach, rebuild
 from coexist.capture.namespaces import FROM_A_CHANNEL, Deferred, Namespace, Stamp
 from coexist.errors import TransferError
 from coexist.transport.arenas import Block
@@ -117,10 +117,7 @@ class ScopePickler(ValuePickler):
         return annotation
 
     def _annotations(self, value: Any) -> dict[str, Any]:
-        try:
-            annotations = dict(value.__annotations__)
-        except NameError:  # From Python 3.14 they are evaluated only now.
-            return {}
+        annotations = hints.read(value)
         return {name: self._annotation(found) for name, found in annotations.items()} if self._defers else annotations
 
     # Modules

@@ -3,6 +3,7 @@
 import contextvars
 import io
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,9 +17,11 @@ from coexist.transport import arrays, numpy_versions
 from coexist.transport.link import Attachment, Parcel
 from coexist.transport.pool import Pool
 
+# These releases have a low limit on recursion in C, which no setting raises.
+MOST_LEVELS = 450 if (3, 12) <= sys.version_info[:3] < (3, 12, 3) else 1000
 TOO_DEEP = (
-    "It is nested too deeply: 200 levels always pass, and up to 1,000 with a higher `sys.setrecursionlimit`. "
-    "Flatten it."
+    f"It is nested too deeply: 200 levels always pass, and up to {MOST_LEVELS:,} with a higher "
+    "`sys.setrecursionlimit`. Flatten it."
 )
 
 #: While it is set, collects the models in the parcels that are opened.
