@@ -19,6 +19,7 @@ _LIMIT = "CUPY_GPU_MEMORY_LIMIT"
 class CuPy(Adapter):
     name = "cupy"
     modules = ("cupy", "cupyx", "cupy_backends")
+    oldest_version = "14"
     import_variables = ("CUPY_",)
     install_hint = "pip install cupy-cuda13x, or cupy-cuda12x"
 

@@ -2,17 +2,26 @@
 
 import enum
 import importlib.util
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from coexist import versions
 from coexist.adapter import DLPACK_DTYPES, Adapter, Array, Exported, Grant, aligned_copy, no_such_dtype
-from coexist.errors import TransferError
+from coexist.errors import BudgetError, TransferError
 
 # Where the caller computes says nothing about where its workers should.
 _LOCAL_SETTINGS = ("jax_platforms", "jax_platform_name", "jax_default_device", "jax_cuda_visible_devices")
+# The settings that decide results, and that mean the same in every supported version.
+_PORTABLE = (
+    *("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable"),
+    *("jax_numpy_dtype_promotion", "jax_numpy_rank_promotion", "jax_debug_nans", "jax_debug_infs", "jax_disable_jit"),
+)
+_VERSION = "version"  # Among the settings, so that a worker learns if its own differs.
+_FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _UNIFIED_MEMORY = "TF_FORCE_UNIFIED_MEMORY"  # It lifts the limit to the whole card.
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -21,6 +30,7 @@ _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 class Jax(Adapter):
     name = "jax"
     modules = ("jax", "jaxlib")
+    oldest_version = "0.4.33"
     libraries = ("equinox", "flax", "haiku", "optax")
     import_variables = ("JAX_", "XLA_", "TF_CPP_")
     install_hint = "pip install 'jax[cuda13]', or 'jax[cuda12]'"
@@ -43,7 +53,7 @@ class Jax(Adapter):
             return {"JAX_PLATFORMS": "cpu"}
         found: dict[str, str | None] = {}
         # Setting both names is an error, so keep to the one that the user chose.
-        name = _OLD_FRACTION if _OLD_FRACTION in environment else "XLA_CLIENT_MEM_FRACTION"
+        name = _OLD_FRACTION if _OLD_FRACTION in environment or _reads_only_old_fraction() else _FRACTION
         if grant.caps is None:
             found[name] = environment.get(name, "0.95")  # Its default would leave a quarter of the card unused.
         else:
@@ -67,6 +77,9 @@ class Jax(Adapter):
     def limit(self, grant: Grant | None) -> None:
         if grant is None:  # The variable is read at import, and that may be past.
             sys.modules["jax"].config.update("jax_platforms", "cpu")
+        elif grant.must_hold and not versions.is_too_old(self):
+            with self.optional("check that it reads its cap from the environment"):
+                _require_fraction_is_read()
 
     def read_limits(self) -> list[int | None]:
         return [(device.memory_stats() or {}).get("bytes_limit") for device in _gpus()]
@@ -87,7 +100,7 @@ class Jax(Adapter):
         return bool(self.reaches_gpu())
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        kinds = (sys.modules["jax"].errors.JaxRuntimeError, ValueError)
+        kinds = (_runtime_error(), ValueError)
         return isinstance(error, kinds) and str(error).startswith("RESOURCE_EXHAUSTED") and self.holds_gpu()
 
     def dtype_name(self, tensor: Any) -> str:
@@ -104,7 +117,12 @@ class Jax(Adapter):
         import jax
 
         shared = jax.dlpack.from_dlpack(exported)
-        return jax.device_put(shared, shared.device, may_alias=False).block_until_ready() if copy else shared
+        if not copy:
+            return shared
+        own = jax.device_put(shared, shared.device, may_alias=False) if self.is_at_least("0.4.36") else shared
+        if own.unsafe_buffer_pointer() == shared.unsafe_buffer_pointer():  # Some versions ignore that argument.
+            own = jax.device_put(np.array(shared), shared.device)
+        return own.block_until_ready()
 
     def is_tensor(self, value: object) -> bool:
         import jax
@@ -132,7 +150,7 @@ class Jax(Adapter):
         try:
             held = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
             return jax.device_put(array if held == array.dtype else _narrowed(array, held))
-        except (TypeError, jax.errors.JaxRuntimeError) as error:
+        except (TypeError, _runtime_error()) as error:
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise
             raise no_such_dtype("JAX", array.dtype) from None
@@ -143,7 +161,7 @@ class Jax(Adapter):
         if not isinstance(value, jax.Array):
             return NotImplemented
         if _is_key(value):
-            return _key, (jax.random.key_data(value), str(jax.random.key_impl(value)))
+            return _key, (jax.random.key_data(value), _key_implementation(value))
         return _array, (self.to_numpy(value), value.weak_type)
 
     def registration(self, definition: Any) -> tuple[Any, ...] | None:
@@ -152,7 +170,7 @@ class Jax(Adapter):
 
     def read_settings(self) -> dict[str, Any]:
         values = sys.modules["jax"].config.values
-        return {
+        return {_VERSION: self.version()} | {
             name: value.value if isinstance(value, enum.Enum) else value
             for name, value in values.items()
             if isinstance(value, int | float | str | enum.Enum | None) and name not in _LOCAL_SETTINGS
@@ -160,6 +178,12 @@ class Jax(Adapter):
 
     def apply_settings(self, changed: Mapping[str, Any]) -> None:
         config = sys.modules["jax"].config
+        if _VERSION in changed:  # The rest may differ only in their defaults, and those can stop it from starting.
+            versions.warn_once(
+                f"The script has jax {changed[_VERSION]} and its worker {self.version()}, so of `jax.config` the "
+                f"worker starts with only {', '.join(_PORTABLE)}. Set others in `setup=`, or use one version."
+            )
+            changed = {name: value for name, value in changed.items() if name in _PORTABLE}
         for name, value in changed.items():
             if name in config.values:  # Some exist only once a submodule has been imported.
                 config.update(name, value)
@@ -173,6 +197,30 @@ def _at_most(text: str | None, fraction: float) -> bool:
         return float(text or "") <= fraction
     except ValueError:
         return False
+
+
+def _reads_only_old_fraction() -> bool:
+    import importlib.metadata
+
+    try:
+        return versions.numbers(importlib.metadata.version("jaxlib")) < (0, 4, 33)
+    except importlib.metadata.PackageNotFoundError:
+        return False
+
+
+def _require_fraction_is_read() -> None:
+    """Reading the real limit back would start its backends, before the script has configured them."""
+    options = importlib.import_module("jaxlib.xla_client").generate_pjrt_gpu_plugin_options()
+    if options.get("memory_fraction") != float(os.environ.get(_OLD_FRACTION) or os.environ.get(_FRACTION) or "nan"):
+        raise BudgetError(
+            f"jax {Jax().version()} does not take its cap from {_FRACTION}, or the script has unset that. "
+            "Leave it set, upgrade coexist, or drop the budget."
+        )
+
+
+def _runtime_error() -> Any:
+    jax = sys.modules["jax"]
+    return getattr(jax.errors, "JaxRuntimeError", None) or jax.lib.xla_client.XlaRuntimeError
 
 
 def _gpus() -> list[Any]:
@@ -209,6 +257,11 @@ def _narrowed(array: Array, dtype: np.dtype[Any]) -> Array:
     )
 
 
+def _key_implementation(key: Any) -> str:
+    found = sys.modules["jax"].random.key_impl(key)
+    return found if isinstance(found, str) else str(found._impl.name)  # Early versions give an object.
+
+
 def _key(data: Any, implementation: str) -> Any:
     import jax
 
@@ -216,7 +269,8 @@ def _key(data: Any, implementation: str) -> Any:
 
 
 def _array(array: Array, weak: bool) -> Any:
-    from jax._src.lax import lax
-
     made = Jax().from_numpy(array, False)
-    return lax._convert_element_type(made, made.dtype, weak_type=True) if weak else made
+    if weak:
+        with Jax().optional("keep an array weakly typed"):
+            return sys.modules["jax._src.lax.lax"]._convert_element_type(made, made.dtype, weak_type=True)
+    return made

@@ -1,5 +1,6 @@
 """Keras, a front end whose work is done by the framework of its backend."""
 
+import functools
 import json
 import os
 import sys
@@ -10,7 +11,7 @@ import numpy as np
 
 from coexist.adapter import Adapter, Array
 
-from . import keras_models
+from . import keras_models, settings
 
 _SETTINGS = ("floatx", "epsilon", "image_data_format", "x64_mode", "max_epochs", "max_steps_per_epoch")
 _SWITCHES = ("interactive_logging", "traceback_filtering")
@@ -19,12 +20,14 @@ _SWITCHES = ("interactive_logging", "traceback_filtering")
 class Keras(Adapter):
     name = "keras"
     modules = ("keras",)
+    oldest_version = "3.10"
     libraries = ("keras_hub",)
 
     def backend(self) -> str:
         # Not `keras.config`, which is absent until the import has finished.
         if config := sys.modules.get("keras.src.backend.config"):
-            return str(config._BACKEND)
+            with self.optional("tell which backend it was imported with"):
+                return str(config._BACKEND)
         home = os.environ.get("KERAS_HOME") or "~/.keras"
         try:
             with open(os.path.expanduser(os.path.join(home, "keras.json"))) as file:
@@ -47,7 +50,7 @@ class Keras(Adapter):
         return np.asarray(tensor.numpy())
 
     def reduce(self, value: Any, gpu_allowed: bool) -> Any:
-        return keras_models.reduce(value, gpu_allowed)
+        return keras_models.reduce(self, value, gpu_allowed)
 
     def registration(self, definition: Any) -> tuple[Any, ...] | None:
         name = sys.modules["keras.src.saving.object_registration"].GLOBAL_CUSTOM_NAMES.get(definition)
@@ -62,20 +65,30 @@ class Keras(Adapter):
         return [hash(self.to_numpy(variable).tobytes()) for variable in model.trainable_variables[-2:]]
 
     def read_settings(self) -> dict[str, Any]:
-        config = sys.modules["keras"].config
-        found = {name: getattr(config, name)() for name in _SETTINGS if hasattr(config, name)}
-        found |= {name: getattr(config, f"is_{name}_enabled")() for name in _SWITCHES}
-        # `dtype_policy()` would fix the default policy for good, and a later `set_floatx` be ignored.
-        policy = sys.modules["keras.src.backend.common.global_state"].get_global_attribute("dtype_policy")
-        return found | {"dtype_policy": policy and policy.name}
+        return settings.read(self, _settings())
 
     def apply_settings(self, changed: Mapping[str, Any]) -> None:
-        config = sys.modules["keras"].config
-        for name, value in changed.items():
-            if name in _SWITCHES:
-                getattr(config, f"{'enable' if value else 'disable'}_{name}")()
-            else:
-                getattr(config, f"set_{name}")(config.floatx() if name == "dtype_policy" and not value else value)
+        settings.apply(self, _settings(), changed)
+
+
+@functools.cache
+def _settings() -> settings.Table:
+    config = sys.modules["keras"].config
+
+    def switch(name: str, on: bool) -> None:
+        getattr(config, f"{'enable' if on else 'disable'}_{name}")()
+
+    found: dict[str, Any] = {
+        name: (getattr(config, name), getattr(config, f"set_{name}")) for name in _SETTINGS if hasattr(config, name)
+    }
+    found |= {name: (getattr(config, f"is_{name}_enabled"), functools.partial(switch, name)) for name in _SWITCHES}
+    return found | {"dtype_policy": (_dtype_policy, lambda name: config.set_dtype_policy(name or config.floatx()))}
+
+
+def _dtype_policy() -> str | None:
+    # `dtype_policy()` would fix the default policy for good, and a later `set_floatx` be ignored.
+    policy = sys.modules["keras.src.backend.common.global_state"].get_global_attribute("dtype_policy")
+    return None if policy is None else str(policy.name)
 
 
 def _register(definition: Any, package: str, name: str) -> None:

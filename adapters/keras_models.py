@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from coexist.adapter import Array
+from coexist.adapter import Adapter, Array
 from coexist.errors import TransferError
 
 _VARIABLE_STATE = ("_autocast", "_path", "trainable", "regularizer", "constraint", "overwrite_with_gradient")
@@ -27,7 +27,7 @@ _KEPT = (
 _WRAPPED = ("build", "call", "quantize", "_torch_params")
 
 
-def reduce(value: Any, gpu_allowed: bool) -> Any:
+def reduce(adapter: Adapter, value: Any, gpu_allowed: bool) -> Any:
     import keras
 
     if isinstance(value, keras.Variable):
@@ -42,7 +42,7 @@ def reduce(value: Any, gpu_allowed: bool) -> Any:
     if isinstance(value, keras.layers.InputLayer):
         return _from_config, (type(value), value.get_config())
     if isinstance(value, keras.Layer) and not hasattr(value, "save_assets"):
-        return _reduce_layer(value)
+        return _reduce_layer(adapter, value)
     if isinstance(value, keras.Metric):
         contents = (_attributes(value, keras.Metric), value._variables, None)
         options = {"name": value.name, "dtype": value._dtype_policy}
@@ -116,7 +116,7 @@ def _optimizer(cls: Any, config: Any, no_decay: Any, trained: Any, values: list[
 # Layers
 
 
-def _reduce_layer(layer: Any) -> Any:
+def _reduce_layer(adapter: Adapter, layer: Any) -> Any:
     import keras
     from keras.src.models import Functional
 
@@ -129,9 +129,12 @@ def _reduce_layer(layer: Any) -> Any:
         maker, arguments = _functional, (options, *_graph(layer))  # type: ignore[assignment]
     else:
         maker, arguments = _blank, (base, options)
-    compiled_with = None
+    compiled_with: Any = None
     if getattr(layer, "compiled", False):
-        compiled_with = {**_plain(layer._compile_config.config), "optimizer": layer.optimizer, "auto_scale_loss": False}
+        chosen = {**_plain(layer._compile_config.config), "optimizer": layer.optimizer, "auto_scale_loss": False}
+        compiled_with = chosen, None
+        with adapter.optional("send a compiled model's running metrics"):
+            compiled_with = chosen, _running_metrics(layer)
     attributes = _attributes(layer, base) | {"_dtype_policy": layer.dtype_policy}
     if history := getattr(layer, "history", None):
         attributes["history"] = history
@@ -146,7 +149,7 @@ def _blank(cls: Any, base: Any, options: dict[str, Any]) -> Any:
     return made
 
 
-def _fill(made: Any, state: tuple[dict[str, Any], list[Any], dict[str, Any] | None]) -> None:
+def _fill(made: Any, state: tuple[dict[str, Any], list[Any], Any]) -> None:
     attributes, variables, compiled_with = state
     with _receiving():
         made._tracker.unlock()
@@ -161,7 +164,38 @@ def _fill(made: Any, state: tuple[dict[str, Any], list[Any], dict[str, Any] | No
             made._post_build()
             made._lock_state()
         if compiled_with is not None:
-            sys.modules["keras"].Model.compile(made, **compiled_with)
+            chosen, running = compiled_with
+            sys.modules["keras"].Model.compile(made, **chosen)
+            if running is not None:
+                _restore_running_metrics(made, *running)
+
+
+def _running_metrics(model: Any) -> tuple[Any, ...]:
+    """What compiling again would reset. Keras 3.10's `train_on_batch` reports these averages."""
+    loss, of_outputs = model._compile_loss, None
+    # Building it again with stand-ins is safe unless it chooses a loss from the targets' shapes.
+    if loss is not None and loss.metrics and not {"ce", "crossentropy"} & set(map(str, _leaves(loss._user_loss))):
+        of_outputs = loss._y_true_build_structure, loss._y_pred_build_structure, loss.metrics
+    return model._loss_tracker, model._compile_metrics, of_outputs
+
+
+def _restore_running_metrics(model: Any, total: Any, metrics: Any, of_outputs: Any) -> None:
+    import keras
+
+    pairs = [(model._loss_tracker, total)]
+    if metrics is not None and metrics.built:
+        vars(model._compile_metrics).update(_attributes(metrics, keras.Metric))
+    if of_outputs is not None:
+        *structures, saved = of_outputs
+        model._compile_loss.build(*keras.tree.map_structure(lambda _: keras.KerasTensor((None, 1)), structures))
+        pairs += zip(model._compile_loss.metrics, saved, strict=True)
+    for new, old in pairs:
+        for variable, value in zip(new.variables, old.variables, strict=True):
+            variable.assign(value)
+
+
+def _leaves(nest: Any) -> list[Any]:
+    return list(sys.modules["keras"].tree.flatten(nest))
 
 
 def _attributes(value: Any, base: type) -> dict[str, Any]:

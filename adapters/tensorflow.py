@@ -12,6 +12,8 @@ import numpy as np
 from coexist.adapter import ALIGNMENT, Adapter, Array, Exported, Grant, aligned_copy, no_such_dtype
 from coexist.errors import BudgetError, TransferError
 
+from . import settings, tf_keras
+
 _BUILD_IT_THERE = "It lives in this process's TensorFlow runtime. Build it inside the function that uses it."
 _DEVICES_LISTED = (
     "`tf.test.is_gpu_available`, `tf.test.gpu_device_name` or `device_lib.list_local_devices` has set up its devices"
@@ -28,6 +30,7 @@ class TensorFlow(Adapter):
     name = "tensorflow"
     aliases = ("tf",)
     modules = ("tensorflow", "tf_keras")
+    oldest_version = "2.19"
     libraries = ("tensorflow_datasets", "tensorflow_hub", "tensorflow_text")
     # Importing it imports Keras, and JAX where that is installed.
     import_variables = ("TF_", "XLA_", "KERAS_", "JAX_", "AUTOGRAPH_", "PROTOCOL_BUFFERS_")
@@ -45,7 +48,7 @@ class TensorFlow(Adapter):
         return str(tf.sysconfig.get_build_info().get("cuda_version", "yes")) if tf.test.is_built_with_cuda() else ""
 
     def started(self) -> bool:
-        return bool(self.too_late(None))
+        return bool(_what_started_it())
 
     def variables(self, grant: Grant | None, environment: Mapping[str, str]) -> dict[str, str | None]:
         if grant is None:
@@ -63,12 +66,7 @@ class TensorFlow(Adapter):
         return found
 
     def too_late(self, grant: Grant | None) -> str:
-        context = _eager().context_safe()
-        if context is not None and context._context_handle is not None:
-            return "its runtime was started by a first tensor, variable, dataset or model, or by `list_logical_devices`"
-        if _sessions_made() > _own_sessions:
-            return "a `tf.compat.v1.Session` has set up its devices"
-        return ""
+        return _what_started_it()
 
     def limit(self, grant: Grant | None) -> None:
         import tensorflow as tf
@@ -165,7 +163,10 @@ class TensorFlow(Adapter):
         if tensor.dtype in (tf.resource, tf.variant):
             raise TransferError(_BUILD_IT_THERE)
         # `.numpy()` would copy. A lone string needs the dtype, or NumPy would drop its trailing NULs.
-        return np.asarray(tensor._numpy(), dtype=object if tensor.dtype == tf.string else None)
+        dtype = object if tensor.dtype == tf.string else None
+        with self.optional("read its tensors without a copy"):
+            return np.asarray(tensor._numpy(), dtype=dtype)
+        return np.asarray(tensor.numpy(), dtype=dtype)
 
     def from_numpy(self, array: Array, on_gpu: bool) -> Any:
         import tensorflow as tf
@@ -213,11 +214,10 @@ class TensorFlow(Adapter):
         return [hash(self.to_numpy(variable).tobytes()) for variable in model.trainable_variables[-2:]]
 
     def read_settings(self) -> dict[str, Any]:
-        return {name: read() for name, (read, _) in _settings().items()}
+        return settings.read(self, _settings())
 
     def apply_settings(self, changed: Mapping[str, Any]) -> None:
-        for name, value in changed.items():
-            _settings()[name][1](value)
+        settings.apply(self, _settings(), changed)
 
     def setting_of(self, variable: str) -> str | None:
         return {"TF_NUM_INTRAOP_THREADS": "threads", "TF_NUM_INTEROP_THREADS": "inter-op threads"}.get(variable)
@@ -235,6 +235,16 @@ def _eager() -> Any:
     return sys.modules["tensorflow.python.eager.context"]
 
 
+def _what_started_it() -> str:
+    context = _eager().context_safe()
+    if context is not None and context._context_handle is not None:
+        return "its runtime was started by a first tensor, variable, dataset or model, or by `list_logical_devices`"
+    with TensorFlow().optional("tell whether a Session has started it"):  # `limit` still finds that out.
+        if _sessions_made() > _own_sessions:
+            return "a `tf.compat.v1.Session` has set up its devices"
+    return ""
+
+
 def _sessions_made() -> int:
     return int(sys.modules["tensorflow.python.client.session"]._python_session_create_counter.get_cell().value())
 
@@ -248,11 +258,10 @@ def _session_limits(caps: tuple[int, ...]) -> list[int]:
     global _own_sessions
     import tensorflow as tf
 
-    context = _eager().context()
+    chosen = settings.read(TensorFlow(), _settings())
     # The thread pools are made now too, and made once.
     config = tf.compat.v1.ConfigProto(
-        intra_op_parallelism_threads=context._intra_op_parallelism_threads,
-        inter_op_parallelism_threads=context._inter_op_parallelism_threads,
+        intra_op_parallelism_threads=chosen.get("threads"), inter_op_parallelism_threads=chosen.get("inter-op threads")
     )
     for cap in caps:
         config.gpu_options.experimental.virtual_devices.add(memory_limit_mb=[cap >> 20])
@@ -262,9 +271,11 @@ def _session_limits(caps: tuple[int, ...]) -> list[int]:
 
 
 @functools.cache
-def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
+def _settings() -> settings.Table:
     import tensorflow as tf
-    from tensorflow.python.framework import config, ops
+
+    def internal(module: str) -> Any:
+        return sys.modules[f"tensorflow.python.framework.{module}"]
 
     def private(name: str) -> Callable[[], Any]:
         # The public getters build the whole configuration, which looks for GPUs and so starts the driver.
@@ -288,8 +299,8 @@ def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
             tf.config.optimizer.set_experimental_options,
         ),
         "determinism": (
-            config.is_op_determinism_enabled,
-            switch(config.enable_op_determinism, config.disable_op_determinism),
+            lambda: internal("config").is_op_determinism_enabled(),
+            switch(experimental.enable_op_determinism, lambda: internal("config").disable_op_determinism()),
         ),
         "TF32": (
             experimental.tensor_float_32_execution_enabled,
@@ -301,9 +312,10 @@ def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
             switch(v1.enable_eager_execution, v1.disable_eager_execution),
         ),
         "NumPy behaviour": (
-            lambda: ops._dtype_conversion_mode.name.lower(),
+            lambda: internal("ops")._dtype_conversion_mode.name.lower(),
             lambda mode: tf.experimental.numpy.experimental_enable_numpy_behavior(dtype_conversion_mode=mode),
         ),
+        "tf-keras": (tf_keras.read_settings, tf_keras.apply_settings),
     }
 
 

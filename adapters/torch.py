@@ -1,16 +1,19 @@
 """PyTorch."""
 
 import collections
+import ctypes
 import functools
 import io
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from coexist import driver, fallbacks
 from coexist.adapter import (
     ALIGNMENT,
     DLPACK_DTYPES,
@@ -22,9 +25,12 @@ from coexist.adapter import (
     aligned_copy,
     dtype_named,
     keep_off_gpu,
+    needs_ml_dtypes,
     no_such_dtype,
 )
 from coexist.errors import TransferError
+
+from . import settings
 
 # Parents before children, and the old flags before the new: setting one resets those after it.
 _FP32_PRECISIONS = [
@@ -38,16 +44,16 @@ _FLAGS = (
     *("cublas_allow_fp16_accumulation", "deterministic_fill_uninitialized_memory"),
     *("cublas_allow_fp16_reduced_precision_reduction", "cublas_allow_bf16_reduced_precision_reduction"),
 )
+_ADDED_IN = {"cublas_allow_fp16_accumulation": "2.7", "fp32 precision": "2.9"}
 
 _FRACTION_KEY = re.compile(r"per_process_memory_fraction\s*:\s*([0-9]*\.?[0-9]+)")
-
-_Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
 class Torch(Adapter):
     name = "torch"
     aliases = ("pytorch",)
     modules = ("torch",)
+    oldest_version = "2.6"
     libraries = (
         *("accelerate", "diffusers", "lightning", "pytorch_lightning", "sentence_transformers"),
         *("timm", "torchaudio", "torchvision", "transformers"),
@@ -94,11 +100,11 @@ class Torch(Adapter):
 
         def set_fractions() -> None:
             own = _own_fraction(os.environ)[1] or 1.0
-            for device in range(sys.modules["torch"]._C._cuda_getDeviceCount()):
-                cap = grant.caps[device] if grant and grant.caps else 0
-                cuda.set_per_process_memory_fraction(
-                    min(own, cap / cuda.get_device_properties(device).total_memory), device
-                )
+            with fallbacks.capping(self, grant is not None and grant.must_hold):
+                for device in _each_device():
+                    cap = grant.caps[device] if grant and grant.caps else 0
+                    fraction = min(own, cap / cuda.get_device_properties(device).total_memory)
+                    cuda.set_per_process_memory_fraction(fraction, device)
 
         if grant is None or grant.caps is not None:
             cuda._lazy_call(set_fractions)  # When CUDA starts, and so before any allocation.
@@ -111,10 +117,8 @@ class Torch(Adapter):
         if not cuda.is_available():
             return []
         cuda.init()
-        return [
-            int(cuda.get_per_process_memory_fraction(device) * cuda.get_device_properties(device).total_memory)
-            for device in range(cuda.device_count())
-        ]
+        fractions = sorted((device, cuda.get_per_process_memory_fraction(device)) for device in _each_device())
+        return [int(fraction * cuda.get_device_properties(device).total_memory) for device, fraction in fractions]
 
     def pool_bytes(self, device: int) -> int | None:
         return None if self.escaped_cap() else int(sys.modules["torch"].cuda.memory_reserved(device))
@@ -175,7 +179,8 @@ class Torch(Adapter):
             raise TransferError(f"Only PyTorch can hold it: {problem}.")
         dtype = _numpy_dtype(tensor.dtype)
         if dtype is None:
-            raise no_such_dtype("NumPy", tensor.dtype)
+            is_added = tensor.dtype.is_floating_point and "_x2" not in str(tensor.dtype)  # Not the packed kinds.
+            raise needs_ml_dtypes(str(tensor.dtype)) if is_added else no_such_dtype("NumPy", tensor.dtype)
         tensor = tensor.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg()
         if dtype.isbuiltin == 1:
             return np.asarray(tensor.numpy())
@@ -211,9 +216,9 @@ class Torch(Adapter):
 
         if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             return _reduce_script(value, gpu_allowed)
-        if isinstance(value, torch._ops.OpOverloadPacket):
-            return _operator, (*value._qualified_op_name.split("::"),)
         if not isinstance(value, torch.Tensor):
+            if type(value).__name__ == "OpOverloadPacket":
+                return _operator, (*value._qualified_op_name.split("::"),)
             return NotImplemented
         if _not_dense(value) or _numpy_dtype(value.dtype) is None:
             if value.is_cuda and not gpu_allowed:
@@ -224,7 +229,9 @@ class Torch(Adapter):
         )
         array = self.to_numpy(value)
         form = (type(value), value.is_cuda and gpu_allowed, channels_last, value.requires_grad)
-        hooks = [list((kind or {}).values()) for kind in (value._backward_hooks, value._post_accumulate_grad_hooks)]
+        hooks: list[list[Any]] = [[], []]
+        with self.optional("send a tensor's gradient hooks"):
+            hooks = [list((kind or {}).values()) for kind in (value._backward_hooks, value._post_accumulate_grad_hooks)]
         state = (value.grad if value.is_leaf else None, vars(value), *hooks)
         array = array.transpose(0, 2, 3, 1) if channels_last else array
         return _tensor, (array, *form), state, None, None, _set_tensor_state
@@ -244,18 +251,10 @@ class Torch(Adapter):
         return samples, [each._version for each in parameters]
 
     def read_settings(self) -> dict[str, Any]:
-        found = {}
-        for name, (read, _) in _settings().items():
-            try:
-                found[name] = read()
-            except RuntimeError:  # An old TF32 flag has no value once the new ones disagree with it.
-                continue
-        return found
+        return settings.read(self, _settings())
 
     def apply_settings(self, changed: Mapping[str, Any]) -> None:
-        for name, (_, write) in _settings().items():
-            if changed.get(name) is not None:
-                write(changed[name])
+        settings.apply(self, _settings(), {name: value for name, value in changed.items() if value is not None})
 
     def setting_of(self, variable: str) -> str | None:
         return "threads" if variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS") else None
@@ -281,12 +280,32 @@ def _own_fraction(environment: Mapping[str, str]) -> tuple[str, float | None]:
     return name, float(match[1]) if match else None
 
 
+def _each_device() -> Iterator[int]:
+    """Each GPU's index, for a call that up to torch 2.9 makes that GPU current and gives it a context.
+
+    So the current one comes last, and with several GPUs the new contexts are destroyed again.
+    """
+    torch = sys.modules["torch"]
+    current, count = torch.cuda.current_device(), torch._C._cuda_getDeviceCount()
+    for device in sorted(range(count), key=current.__eq__):
+        had_context = driver.has_primary_context(device)
+        yield device
+        is_new = not had_context and driver.has_primary_context(device) and torch.cuda.current_device() == device
+        if is_new and count > 1 and _is_only_thread():
+            ctypes.CDLL(torch._C.__file__).cudaDeviceReset()  # Found in the runtime that torch is linked to.
+            driver.library().cuCtxSetCurrent(None)  # A destroyed context would look like some library's own.
+
+
+def _is_only_thread() -> bool:
+    """Another thread could have begun to use the new context. A notebook's own threads are all daemons."""
+    return [thread for thread in threading.enumerate() if not thread.daemon] == [threading.current_thread()]
+
+
 @functools.cache
-def _settings() -> dict[str, _Setting]:
+def _settings() -> settings.Table:
     import torch
 
-    native = torch._C
-    found: dict[str, _Setting] = {
+    found: dict[str, Any] = {
         "default dtype": (
             lambda: str(torch.get_default_dtype()).removeprefix("torch."),
             lambda name: torch.set_default_dtype(getattr(torch, name)),
@@ -301,14 +320,12 @@ def _settings() -> dict[str, _Setting]:
     for device in ("cpu", "cuda"):
         found[f"{device} autocast"] = functools.partial(_autocast, device), functools.partial(_set_autocast, device)
     for flag in _FLAGS:
-        if hasattr(native, f"_get_{flag}"):
-            found[flag] = getattr(native, f"_get_{flag}"), functools.partial(_set_flag, flag)
+        found[flag] = functools.partial(_flag, f"_get_{flag}"), functools.partial(_set_flag, flag)
     for kind in ("flash", "mem_efficient", "math", "cudnn"):
         cuda = torch.backends.cuda
         found[f"{kind} attention"] = getattr(cuda, f"{kind}_sdp_enabled"), getattr(cuda, f"enable_{kind}_sdp")
-    if hasattr(native, "_get_fp32_precision_getter"):
-        found["fp32 precision"] = _fp32_precisions, _set_fp32_precisions
-    return found
+    found["fp32 precision"] = _fp32_precisions, _set_fp32_precisions
+    return {name: setting for name, setting in found.items() if Torch().is_at_least(_ADDED_IN.get(name, ""))}
 
 
 def _default_device() -> str:
@@ -334,8 +351,18 @@ def _set_determinism(mode: int) -> None:
     sys.modules["torch"].use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
 
 
+def _flag(getter: str) -> Any:
+    try:
+        return getattr(sys.modules["torch"]._C, getter)()
+    except RuntimeError:  # An old TF32 flag has no value once the new ones disagree with it.
+        return None
+
+
 def _set_flag(flag: str, value: Any) -> None:
-    getattr(sys.modules["torch"]._C, f"_set_{flag}")(*(value if isinstance(value, tuple) else [value]))
+    # Later versions pair some flags with a second one, and the caller may have another version.
+    values = value if isinstance(value, tuple) else (value,)
+    is_pair = isinstance(_flag(f"_get_{flag}"), tuple)
+    getattr(sys.modules["torch"]._C, f"_set_{flag}")(*(values if is_pair else values[:1]))
 
 
 def _fp32_precisions() -> list[str]:
@@ -391,7 +418,9 @@ def _tensor(array: Array, cls: Any, on_gpu: bool, channels_last: bool, requires_
     tensor = Torch().from_numpy(array, on_gpu and not keep_off_gpu.get())
     if cls is torch.Tensor:
         return tensor.requires_grad_(requires_grad)
-    return torch.Tensor._make_subclass(cls, tensor, requires_grad)
+    with Torch().optional("rebuild a parameter except as a view"):
+        return torch.Tensor._make_subclass(cls, tensor, requires_grad)
+    return tensor.as_subclass(cls).requires_grad_(requires_grad)
 
 
 def _set_tensor_state(tensor: Any, state: tuple[Any, ...]) -> None:

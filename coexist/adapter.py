@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coexist import fallbacks, versions
 from coexist.errors import TransferError
 
 Array = NDArray[Any]
@@ -32,6 +33,13 @@ class Grant:
     caps: tuple[int, ...] | None = None
     #: Whether to take memory as it is needed. None leaves that to the user's own variables, and else means no.
     growth: bool | None = None
+    #: False if the user gave no budget, and the caps only keep the process out of others' reservations.
+    is_budget: bool = True
+
+    @property
+    def must_hold(self) -> bool:
+        """Whether it is an error if the caps cannot be put in force."""
+        return self.is_budget and self.caps is not None
 
 
 class Adapter:
@@ -45,6 +53,8 @@ class Adapter:
     aliases: tuple[str, ...] = ()
     #: The framework's top-level packages. A template imports the first.
     modules: tuple[str, ...]
+    #: The oldest supported version, as in "2.6". An older one runs with a warning, and cannot have a budget.
+    oldest_version = ""
     #: Packages that run on the framework but import it late, so that looking at them does not show it.
     libraries: tuple[str, ...] = ()
     #: Prefixes of the environment variables that it reads while it is imported.
@@ -71,6 +81,13 @@ class Adapter:
         """Further requirements that keep to builds which still support cards of this compute capability."""
         return ()
 
+    def optional(self, feature: str) -> fallbacks.Optional:
+        """A context manager for lines that use a private name. If that is gone, it warns once and skips them.
+
+        `feature` completes the sentence "coexist cannot ...".
+        """
+        return fallbacks.Optional(self, feature)
+
     # The process. None of these may import the framework or start CUDA.
 
     def backend(self) -> str:
@@ -79,6 +96,14 @@ class Adapter:
 
     def imported(self) -> bool:
         return sys.modules.get(self.modules[0]) is not None
+
+    def version(self) -> str:
+        """The framework's version, or empty if it is not imported or does not say."""
+        return str(getattr(sys.modules.get(self.modules[0]), "__version__", ""))
+
+    def is_at_least(self, version: str) -> bool:
+        """Whether the imported framework is of this version or a later one."""
+        return versions.numbers(self.version()) >= versions.numbers(version)
 
     def started(self) -> bool:
         """Whether the imported framework has set up its devices in this process."""
@@ -274,10 +299,22 @@ def dtype_named(name: str) -> np.dtype[Any] | None:
     """NumPy's or ml_dtypes' dtype of that name."""
     scalar = np.sctypeDict.get(name)
     if scalar is None:
-        import ml_dtypes  # Slow to import, and most programs never need it.
-
+        try:
+            import ml_dtypes  # Slow to import, and most programs never need it.
+        except ImportError:
+            return None
         scalar = getattr(ml_dtypes, name, None)
     return None if scalar is None else np.dtype(scalar)
+
+
+def needs_ml_dtypes(dtype: str) -> TransferError:
+    """For a dtype that `dtype_named` does not find."""
+    found = getattr(sys.modules.get("ml_dtypes"), "__version__", None)
+    state = f"ml_dtypes {found} does not add it" if found else f"{sys.executable} lacks ml_dtypes, which may add it"
+    return TransferError(
+        f"NumPy has no dtype for {dtype}, and {state}. Cast the values to float32, or run "
+        f"`pip install --upgrade ml_dtypes numpy=={np.__version__}`."
+    )
 
 
 def no_such_dtype(framework: str, dtype: object) -> TransferError:

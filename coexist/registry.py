@@ -6,7 +6,7 @@ import sys
 import warnings
 import weakref
 
-from coexist import luggage
+from coexist import fallbacks, luggage
 from coexist.adapter import NEWEST_CUDA, Adapter
 from coexist.errors import ConfigError
 
@@ -33,6 +33,7 @@ def adapters() -> dict[str, Adapter]:
     for entry in (*brought, *entry_points(group=_GROUP)):
         try:
             adapter = entry.load()()
+            fallbacks.protect(adapter)
             found[adapter.name] = adapter
         except Exception as error:
             warnings.warn(f"coexist skips the adapter {entry.value}, which is broken: {error!r}", stacklevel=1)

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from coexist import registry
+from coexist import registry, versions
 from coexist.adapter import Adapter
 from coexist.capture import interpreter, sources
 from coexist.errors import ConfigError
@@ -22,6 +22,8 @@ Seeds = dict[str, int]
 SHARE, THREADS = "share", "threads"
 #: The group with the user's own modules, for a worker on another machine.
 SOURCES = "sources"
+#: The group with the warnings about versions that the caller has given, and that a worker need not repeat.
+_SAID = "said"
 _BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -36,6 +38,8 @@ def read(env: Mapping[str, str | None], path: list[str], frameworks: tuple[str, 
                 found[adapter.name] = adapter.read_settings()
                 for variable in env:
                     found[adapter.name].pop(adapter.setting_of(variable) or "", None)
+    if versions.said:
+        found[_SAID] = dict.fromkeys(versions.said)
     if extra or env:
         found["environment"] = {k: v for k, v in {**found["environment"], **extra, **env}.items() if v is not None}
     return found
@@ -112,6 +116,7 @@ class Receiver:
             numpy.random.seed(seeds.get("numpy"))
 
     def apply(self, changed: Settings) -> None:
+        versions.said.update(changed.pop(_SAID, ()))
         interpreter.apply_environment(changed.pop("environment", {}))
         interpreter.apply_python(changed.pop("python", {}))
         if modules := changed.pop(SOURCES, {}):
@@ -167,7 +172,7 @@ def blas() -> Any:
 
 def _share_threads(adapter: Adapter, default: int, cores: int) -> None:
     """Unless the script or a variable has chosen a number."""
-    is_chosen = adapter.read_settings()[THREADS] != default or THREADS in map(adapter.setting_of, os.environ)
+    is_chosen = adapter.read_settings().get(THREADS) != default or THREADS in map(adapter.setting_of, os.environ)
     if not is_chosen and not adapter.started():
         adapter.apply_settings({THREADS: min(cores, default or cores)})
 

@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any
 
+from coexist import versions
 from coexist.adapter import Grant
 from coexist.process import enforcer
 
@@ -27,9 +28,14 @@ def take_up(orders: dict[str, Any]) -> None:
         return tuple(sizes if places is None else (sizes[place] for place in places if place < len(sizes)))
 
     grants = {
-        name: fields and Grant(narrowed(fields[0]), fields[1] and narrowed(fields[1]), fields[2])
+        name: fields and Grant(narrowed(fields[0]), fields[1] and narrowed(fields[1]), *fields[2:])
         for name, fields in orders["grants"].items()
         if name not in enforcer.grants  # The script has called `partition` for it.
     }
+    versions.report_to(_say)
     for remark in remarks + enforcer.impose(grants):
-        print("coexist:", remark, file=sys.stderr)
+        _say(remark)
+
+
+def _say(remark: str) -> None:
+    print("coexist:", remark, file=sys.stderr)

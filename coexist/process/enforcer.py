@@ -3,13 +3,13 @@
 import dataclasses
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterable, Mapping
 
-from coexist import driver, registry
+from coexist import driver, fallbacks, locks, registry, versions
 from coexist.adapter import Adapter, Grant
 from coexist.errors import BudgetError, ConfigError
 from coexist.process.guests import ImportWatch
+from coexist.transport import cap_reports
 
 #: By framework. None keeps it off the GPU.
 grants: dict[str, Grant | None] = {}
@@ -21,7 +21,7 @@ before_limit: list[Callable[[Adapter], None]] = []
 _imposed: dict[str, str | None] = {}
 _waiting: dict[str, bool] = {}  # Each with whether to hide the GPU from it too.
 _watching = False
-_lock = threading.RLock()
+_lock = locks.rlock()
 
 
 def watch_imports() -> None:
@@ -33,9 +33,12 @@ def watch_imports() -> None:
 
 def impose(new: Mapping[str, Grant | None], hide: bool = False) -> list[str]:
     """Returns a warning for each of the user's variables that had to give way."""
+    for framework, grant in new.items():
+        _refuse_if_too_old(registry.adapter_for(framework), grant)
     remarks = _set_grants(new, hide)
     watch_imports()
     _limit_imported(_waiting)
+    warn_if_too_old(framework for framework, grant in new.items() if grant or hide)
     return remarks
 
 
@@ -73,8 +76,10 @@ def restore_variables() -> None:
 
 def confirm(framework: str) -> None:
     """Start the framework on its GPUs, and read its caps back."""
-    grant, limits = grants[framework], registry.adapter_for(framework).read_limits()
+    grant, adapter, limits = grants[framework], registry.adapter_for(framework), None
     assert grant is not None
+    with fallbacks.capping(adapter, grant.must_hold):
+        limits = adapter.read_limits()
     if limits is None:
         return
     if len(limits) < len(grant.totals):
@@ -82,6 +87,14 @@ def confirm(framework: str) -> None:
     for limit, cap in zip(limits, grant.caps or (), strict=False):
         if limit is None or limit > cap:
             raise BudgetError(f"{framework} was capped at {cap:,} bytes, but reports a limit of {limit}.")
+
+
+def warn_if_too_old(frameworks: Iterable[str]) -> None:
+    """For frameworks that are in use here. A front end, such as Keras, counts with its backend."""
+    for backend in map(registry.adapter_for, frameworks):
+        fronts = [each for each in registry.adapters().values() if each.imported() and each.backend() == backend.name]
+        if old := next(filter(versions.is_too_old, [backend, *fronts]), None):
+            versions.warn_once(versions.warning(old))
 
 
 def unreachable(framework: str) -> str:
@@ -108,17 +121,33 @@ def with_totals(grant: Grant, devices: list[driver.Device]) -> Grant:
 
 
 def _on_import(adapter: Adapter) -> None:
-    for callback in before_limit:
-        callback(adapter)
-    with _lock:
-        _limit_imported(_waiting)
+    used = registry.adapter_for(adapter.backend())
+    # Those that it has imported in turn may never be used, so they are no reason to fail.
+    imported = [name for name in list(_waiting) if name == used.name or ((grant := grants[name]) and grant.must_hold)]
+    try:
+        _refuse_if_too_old(used, grants.get(used.name))
+        for callback in before_limit:
+            callback(adapter)
+    finally:  # Even then, since the script may go on with those others.
+        with _lock:
+            _limit_imported(_waiting)
+    warn_if_too_old(imported)
+
+
+def _refuse_if_too_old(adapter: Adapter, grant: Grant | None) -> None:
+    if grant and grant.must_hold and registry.is_cappable(adapter.name) and versions.is_too_old(adapter):
+        raise fallbacks.too_old_for_a_budget(adapter)
 
 
 def _limit_imported(frameworks: Iterable[str]) -> None:
     for framework in sorted(frameworks):
         adapter = registry.adapter_for(framework)
         if adapter.imported():
-            hide = _waiting.pop(framework, False)
-            adapter.limit(grants[framework])
+            hide, grant = _waiting.pop(framework, False), grants[framework]
+            is_binding = bool(grant and grant.must_hold) and not versions.is_too_old(adapter)
+            with fallbacks.capping(adapter, is_binding):
+                adapter.limit(grant)
+            if is_binding and registry.is_cappable(framework):
+                cap_reports.send(framework)
             if hide:
                 adapter.hide_gpu()

@@ -10,6 +10,7 @@ from typing import Any
 
 from coexist import registry
 from coexist.adapter import Adapter
+from coexist.errors import BudgetError
 
 
 class ImportWatch(MetaPathFinder):
@@ -19,6 +20,8 @@ class ImportWatch(MetaPathFinder):
         self._on_import = on_import
         self._packages = {adapter.modules[0]: adapter for adapter in registry.adapters().values()}
         self._thread = threading.local()
+        # A failed import can be tried again, which must not give the framework without its cap.
+        self._refusals: dict[str, str] = {}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         if name not in self._packages:
@@ -31,13 +34,19 @@ class ImportWatch(MetaPathFinder):
 
     def _execute(self, loader: Loader, module: ModuleType) -> None:
         adapter = self._packages[module.__name__]
+        if refusal := self._refusals.get(adapter.name):
+            raise BudgetError(refusal)
         nested, self._thread.busy = getattr(self._thread, "busy", False), True
         try:
             loader.exec_module(module)
         finally:
             self._thread.busy = nested
-        if not nested:
-            self._on_import(adapter)
+        try:
+            if not nested:
+                self._on_import(adapter)
+        except BudgetError as error:
+            self._refusals[adapter.name] = str(error)
+            raise
 
 
 class _WatchedLoader(Loader):

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -37,11 +38,11 @@ def test_x64_follows_the_script_unless_env_decides():
     assert coexist.launch(dtype) == (np.float32,)
 
 
-@jax.tree_util.register_dataclass
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["weight"], meta_fields=["name"])
 @dataclasses.dataclass
 class State:
     weight: jax.Array
-    name: str = dataclasses.field(default="state", metadata={"static": True})
+    name: str = "state"
 
 
 def test_a_registered_class_is_still_a_pytree():

@@ -166,6 +166,26 @@ def test_state_that_no_config_holds(worker):
         np.testing.assert_equal(worker.call(step), step())
 
 
+@pytest.mark.filterwarnings("ignore:.*changed the weights")
+def test_a_compiled_models_running_averages_go_on(worker):
+    inputs = keras.Input((4,))
+    model = keras.Model(inputs, {name: keras.layers.Dense(4, name=name)(inputs) for name in "ab"})
+    model.compile(
+        "sgd", {"a": "mse", "b": quartic}, metrics={"a": ["mae", quartic], "b": keras.metrics.MeanSquaredError()}
+    )
+    targets = {"a": X, "b": -X}
+
+    def step():
+        before = model.get_metrics_result()
+        after = model.train_on_batch(X, targets, return_dict=True)
+        fitted = model.fit(X, targets, shuffle=False, verbose=0).history
+        return before, {name: float(value) for name, value in after.items()}, fitted
+
+    model.train_on_batch(X, targets)
+    assert worker.call(step) == step()
+    assert worker.call(lambda: model).get_metrics_result() == model.get_metrics_result()
+
+
 @keras.saving.register_keras_serializable("tests")
 class Registered(keras.layers.Dense):
     pass

@@ -140,12 +140,20 @@ def test_settings_hold(script):
         torch.backends.cuda.enable_flash_sdp(False)
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
+        has_precisions = torch.__version__ >= "2.9"
+
+        def precisions():
+            cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+            if not has_precisions:
+                return torch.get_float32_matmul_precision()
+            return cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, matmul.fp32_precision
+
         def state():
             cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
             return (
                 str(torch.ones(1).dtype), torch.get_num_threads(), torch.get_num_interop_threads(),
                 torch.get_deterministic_debug_mode(), torch.is_grad_enabled(), cudnn.benchmark,
-                cudnn.deterministic, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, matmul.fp32_precision,
+                cudnn.deterministic, precisions(),
                 torch.backends.cuda.flash_sdp_enabled(), matmul.allow_fp16_reduced_precision_reduction,
                 torch.ones(1).device.type,
             )
@@ -153,8 +161,9 @@ def test_settings_hold(script):
         with coexist.Worker() as worker:
             assert worker.call(state) == state(), (worker.call(state), state())
             assert worker.call(lambda: torch.backends.cudnn.allow_tf32) is False
-            torch.backends.cudnn.conv.fp32_precision = "tf32"
-            torch.backends.cuda.matmul.fp32_precision = "ieee"
+            if has_precisions:
+                torch.backends.cudnn.conv.fp32_precision = "tf32"
+                torch.backends.cuda.matmul.fp32_precision = "ieee"
             torch.set_default_device("meta")
             assert worker.call(state) == state(), (worker.call(state), state())
     """)

@@ -18,8 +18,9 @@ __attribute__((visibility("hidden"))) cudaError_t remember(int status) {
     return status;
 }
 
+static CUcontext primaries[MAX_GPUS], was_reset[MAX_GPUS];
+
 static CUresult use_primary_context(int device) {
-    static CUcontext primaries[MAX_GPUS];
     if (device < 0 || device >= MAX_GPUS) return CUDA_ERROR_INVALID_DEVICE;
     CUresult status = primaries[device] ? CUDA_SUCCESS : cuDevicePrimaryCtxRetain(&primaries[device], device);
     return status ?: cuCtxSetCurrent(primaries[device]);
@@ -28,7 +29,19 @@ static CUresult use_primary_context(int device) {
 static CUresult ensure_context(void) {
     CUcontext current = NULL;
     CUresult status = cuInit(0) ?: cuCtxGetCurrent(&current);
-    return status || current ? status : use_primary_context(0);
+    if (status || !current) return status ?: use_primary_context(0);
+    for (int device = 0; device < MAX_GPUS; device++)
+        if (current == was_reset[device]) return use_primary_context(device);
+    return CUDA_SUCCESS;
+}
+
+/* The context stays current, and comes back at its next use. Unlike a real one, it survives others' references. */
+static CUresult reset_device(void) {
+    CUdevice device = 0;
+    if (cuCtxGetDevice(&device) || !primaries[device]) return CUDA_SUCCESS;
+    was_reset[device] = primaries[device];
+    primaries[device] = NULL;
+    return cuDevicePrimaryCtxRelease(device);
 }
 
 /* Errors and versions */
@@ -101,6 +114,7 @@ cudaError_t cudaGetDeviceCount(int *count) {
 }
 
 cudaError_t cudaSetDevice(int device) { return WITH_DRIVER(use_primary_context(device)); }
+cudaError_t cudaDeviceReset(void) { return WITH_DRIVER(reset_device()); }
 cudaError_t cudaDeviceSynchronize(void) { return WITH_CONTEXT(cuCtxSynchronize()); }
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {

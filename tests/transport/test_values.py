@@ -260,7 +260,7 @@ def test_a_tensor_is_read_where_it_lies_in_shared_memory(receiver):
         (lambda: torch.tensor([0.1], dtype=torch.float64), "jax", "exactly"),
         (lambda: torch.eye(2).to_sparse(), "tensorflow", "to_dense"),
         (lambda: torch.empty(2, device="meta"), "numpy", "no values"),
-        (lambda: torch.ones(2).to(torch.float8_e8m0fnu), "tensorflow", "no dtype"),
+        *[(lambda: torch.ones(2).to(torch.float8_e8m0fnu), "tensorflow", "no dtype")] * (torch.__version__ >= "2.7"),
         (lambda: jax.random.key(0), "torch", "key_data"),
     ],
 )
