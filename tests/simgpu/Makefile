@@ -2,6 +2,9 @@
 LIB := $(OUT)/lib
 CUDA12 := $(OUT)/headers/nvidia/cuda_runtime/include
 CUDA13 := $(OUT)/headers/nvidia/cu13/include
+# The CUDA version of JAX's plug-in, and the command that relinks CuPy: empty where CuPy is not installed.
+JAX_CUDA ?= 13
+RELINK ?= sh relink_cupy.sh $(PYTHON) $(CUDA13) $(LIB)/libcudart.so.13 $(OUT)/python
 COMMON := machine.c ledger.c trace.c
 
 # TensorFlow registers no GPU unless it can load CUDA 12's maths libraries, though it calls nothing in them here.
@@ -32,9 +35,11 @@ $(LIB)/libnvidia-ml.so.1: nvml.c $(BASE)
 $(LIB)/libcudart.so.%: runtime.c $(LIB)/libcuda.so.1 $(BASE)
 	$(call library,runtime,$(CUDA$*),-Xlinker --default-symver)
 
+# A PyTorch for CUDA 12 brings a real cuBLAS and cuFFT and needs them, so those are linked to instead.
+$(OUT)/empty/libcublas% $(OUT)/empty/libcufft%: REAL = $(wildcard $(dir $(PYTHON))../lib/python3.*/site-packages/nvidia/*/lib/$(@F))
 $(OUT)/empty/%:
 	@mkdir -p $(@D)
-	$(CC) -shared -x c /dev/null -o $@ -Wl,-soname,$*
+	$(if $(REAL),ln -s $(REAL) $@,$(CC) -shared -x c /dev/null -o $@ -Wl,-soname,$*)
 
 $(OUT)/headers/.installed:
 	$(PYTHON) -m pip install --quiet --upgrade --no-deps --target $(@D) nvidia-cuda-runtime-cu12==12.9.79 \
@@ -43,8 +48,9 @@ $(OUT)/headers/.installed:
 
 # What goes first on the module path: a CuPy that starts here, and JAX's own CUDA plug-in.
 $(OUT)/python/.built: relink_cupy.sh jax_plugin.py ../../pyproject.toml | $(LIB)/libcudart.so.13
-	sh relink_cupy.sh $(PYTHON) $(CUDA13) $(LIB)/libcudart.so.13 $(@D)
+	rm -rf $(@D)
+	$(RELINK)
 	version=$$($(PYTHON) -c 'import importlib.metadata as m; print(m.version("jax"))') && $(PYTHON) -m pip install \
-		--quiet --no-deps --target $(@D) jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
+		--quiet --no-deps --target $(@D) jax-cuda$(JAX_CUDA)-plugin==$$version jax-cuda$(JAX_CUDA)-pjrt==$$version
 	cp jax_plugin.py $(@D)/jax_plugins/simgpu.py
 	touch $@

@@ -1,0 +1,59 @@
+# The two ends of the supported range. docs/versions.md says what each target shows.
+.PHONY: test-pythons test-python-3.11 test-python-3.14 test-oldest
+
+VERSIONS := $(abspath $(VENV))/versions
+OLDEST := $(VERSIONS)/oldest
+TOO_OLD := $(VERSIONS)/too-old
+PYTEST := bin/pytest -q -p no:cacheprovider
+
+# Those left out need, in order: a later torch; a JAX that can copy on the GPU; a torch that does not crash when it
+# starts CUDA after TensorFlow's import, as 2.6 does here without coexist too; and the environment of `make test`.
+OLDEST_TESTS := tests/adapters tests/transport/test_values.py tests/api/test_partition_mode.py \
+	$(addprefix tests/versions/, oldest.py test_missing_names.py test_torch_contexts.py) \
+	$(addprefix tests/gpu/, test_budgets.py test_devices.py test_handoff.py test_sharing.py) \
+	tests/gpu/test_command.py::test_run_caps_an_unchanged_scripts_framework_as_it_is_imported \
+	--deselect tests/gpu/test_budgets.py::test_other_variables_are_kept \
+	--deselect tests/gpu/test_sharing.py::test_convert_stays_on_the_gpu \
+	--deselect tests/gpu/test_sharing.py::test_too_late_says_what_started_the_framework \
+	--deselect tests/gpu/test_handoff.py::test_a_tensor_stays_on_the_gpu_between_two_environments
+
+# One core each.
+test-pythons: simgpu
+	$(MAKE) --jobs 2 --output-sync --keep-going test-python-3.11 test-python-3.14
+
+test-python-3.11 test-python-3.14: test-python-%: $(VERSIONS)/%/.installed
+	$(<D)/$(PYTEST) -p versions.framework_free $(ARGS)
+
+# The GPU tests put the simulated runtime on this path, in the place of NVIDIA's.
+test-oldest: export LD_LIBRARY_PATH := $(OLDEST)/simgpu/headers/nvidia/cuda_runtime/lib
+test-oldest: export COEXIST_NEWEST_PYTHON := $(abspath $(BIN))/python
+test-oldest: $(VENV)/.test $(OLDEST)/.installed $(TOO_OLD)/.installed
+	$(MAKE) -C tests/simgpu OUT=$(OLDEST)/simgpu PYTHON=$(OLDEST)/bin/python JAX_CUDA=12
+	$(MAKE) -C tests/simgpu OUT=$(TOO_OLD)/simgpu PYTHON=$(TOO_OLD)/bin/python JAX_CUDA=12 RELINK=
+	$(OLDEST)/$(PYTEST) $(OLDEST_TESTS) $(ARGS)
+	$(TOO_OLD)/$(PYTEST) tests/versions/too_old.py $(ARGS)
+
+# A new environment with a dependency group, and whatever else the second argument names.
+define environment
+	$(firstword $|) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(@D)/bin/python -m pip install --quiet --group $(1) $(2)
+endef
+
+$(VERSIONS)/3.11/.installed: PINS = $$($(@D)/bin/python tests/versions/lower_bounds.py)
+$(VERSIONS)/3.11/.installed $(VERSIONS)/3.14/.installed: $(VERSIONS)/%/.installed: pyproject.toml | $(PYTHONS)/%/bin/python
+	$(call environment,test-tools,--editable . $(PINS))
+	mkdir -p $(@D)/simgpu/python && touch $(@D)/simgpu/python/.built
+	ln -s $(abspath $(VENV))/simgpu/lib $(@D)/simgpu/lib
+	touch $@
+
+# coexist comes last, as it does for a user, and must leave the rest as it is.
+# Without NVIDIA's runtime beside it, torch takes the one on LD_LIBRARY_PATH. Nothing here uses triton.
+$(OLDEST)/.installed $(TOO_OLD)/.installed: $(VERSIONS)/%/.installed: pyproject.toml | $(PYTHONS)/3.11/bin/python
+	$(call environment,$*)
+	$(@D)/bin/python -m pip freeze > $(@D)/before.txt
+	$(@D)/bin/python -m pip install --quiet --editable .
+	$(@D)/bin/python -m pip freeze > $(@D)/after.txt
+	! grep --line-regexp --fixed-strings --invert-match --file $(@D)/after.txt $(@D)/before.txt
+	$(@D)/bin/python -m pip uninstall --quiet --yes nvidia-cuda-runtime-cu12 triton
+	touch $@
