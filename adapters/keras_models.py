@@ -48,7 +48,7 @@ def reduce(adapter: Adapter, value: Any, gpu_allowed: bool) -> Any:
         options = {"name": value.name, "dtype": value._dtype_policy}
         return _blank, (type(value), keras.Metric, options), contents, None, None, _fill
     if isinstance(value, keras.Operation) and not isinstance(value, keras.Layer | keras.Function):
-        return _from_config, (type(value), value.get_config())
+        return _from_config, (type(value), value.get_config()), {"name": value.name}  # Keras 3.10's config lacks it.
     return NotImplemented  # Vocabularies, above all, live in the backend's tables, which only Keras can save.
 
 

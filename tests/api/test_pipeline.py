@@ -226,7 +226,6 @@ def test_a_script_may_end_with_a_pipeline_still_running(script):
 
 
 def test_it_has_a_length_when_its_source_has_one():
-    tqdm.set_lock(threading.RLock())  # From Python 3.14, its own lock starts a process that stays.
     bar = io.StringIO()
     assert list(tqdm(coexist.pipeline(np.arange(4), int), file=bar)) == [0, 1, 2, 3]
     assert "4/4" in bar.getvalue()

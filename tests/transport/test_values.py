@@ -231,7 +231,9 @@ def test_convert_shares_only_where_no_write_can_surprise():
 
     mutable, frozen = torch.ones(1000), tf.ones(1000)
     assert shares(mutable, "numpy") and shares(mutable.numpy(), "torch")
-    assert shares(frozen, "jax") and shares(jax.numpy.ones(1000), "tf") and shares(frozen, "numpy")
+    # An early JAX aligns its own arrays too little for TensorFlow.
+    of_jax = jax.device_put(coexist.adapter.aligned_copy(np.ones(1000, "float32")))
+    assert shares(frozen, "jax") and shares(of_jax, "tf") and shares(frozen, "numpy")
     assert not coexist.convert(frozen, "numpy").flags.writeable
     assert not (shares(frozen, "torch") or shares(mutable, "tf") or shares(mutable, "jax"))
 

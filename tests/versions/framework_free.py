@@ -10,6 +10,7 @@ import collections
 import functools
 import inspect
 import re
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,11 @@ ABSENT = re.compile(r"\b(tensorflow|torch|cupy|jax|keras|ml_dtypes|ray|skimage|F
 UNSEEN = ("test_the_manuals_examples_run", "test_config_init_writes_budgets_that_fit_and_replaces_nothing")
 
 _left_out = collections.Counter()
+
+
+def pytest_configure():
+    # From Python 3.14 any lock of `multiprocessing` starts this process, which must not count as a test's leak.
+    resource_tracker.ensure_running()
 
 
 def pytest_ignore_collect(collection_path, config):

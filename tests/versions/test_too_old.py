@@ -77,6 +77,8 @@ def test_a_budget_in_a_worker_is_refused(oldflow, script):
 
 
 def test_a_budget_under_partition_is_refused_before_and_after_the_import(oldflow, script):
+    # Like torch's, its import does not work a second time.
+    oldflow.write_text("import sys; assert not hasattr(sys, 'loaded'); __version__ = sys.loaded = '1.9.0'")
     script(f"""{PRELUDE}
         coexist.partition(oldflow="64MiB")
         for _ in range(2):

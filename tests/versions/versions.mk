@@ -43,6 +43,7 @@ endef
 $(VERSIONS)/3.11/.installed: PINS = $$($(@D)/bin/python tests/versions/lower_bounds.py)
 $(VERSIONS)/3.11/.installed $(VERSIONS)/3.14/.installed: $(VERSIONS)/%/.installed: pyproject.toml | $(PYTHONS)/%/bin/python
 	$(call environment,test-tools,--editable . $(PINS))
+	$(@D)/bin/python -m compileall -q coexist adapters
 	mkdir -p $(@D)/simgpu/python && touch $(@D)/simgpu/python/.built
 	ln -s $(abspath $(VENV))/simgpu/lib $(@D)/simgpu/lib
 	touch $@
