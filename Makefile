@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHONS := $(abspath $(VENV))/pythons
 
-.PHONY: demo bench test lint simgpu clean
+.PHONY: demo bench test test-main lint simgpu clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -11,8 +11,10 @@ demo: $(VENV)/.demo
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
-# With ARGS, the rehearsal is left out.
-test: lint simgpu build/wheels/.fetched $(if $(ARGS),,gpu-rehearsal)
+# With ARGS, only the main suite runs.
+test: test-main $(if $(ARGS),,gpu-rehearsal test-pythons)
+
+test-main: lint simgpu build/wheels/.fetched
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test

@@ -75,7 +75,8 @@ def describe(tensor):
     """Its framework, whether it is on a GPU, and its values, read by the framework's own means."""
     package = type(tensor).__module__.partition(".")[0].removesuffix("lib")
     host = tensor.cpu() if package == "torch" else tensor.get() if package == "cupy" else tensor
-    return package, int(tensor.__dlpack_device__()[0]) == 2, np.asarray(host).tolist()
+    on_gpu = "GPU" in tensor.backing_device if package == "tensorflow" else int(tensor.__dlpack_device__()[0]) == 2
+    return package, on_gpu, np.asarray(host).tolist()
 
 
 def put(framework, array):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from coexist import shield
+from coexist import locks, shield
 from coexist.api.runner import Runner
 from coexist.channels import tickets
 from coexist.stations import waiting
@@ -80,11 +80,11 @@ class Calls:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         #: Held by whoever uses the runner.
-        self.turn = threading.RLock()
+        self.turn = locks.rlock()
         self.pending: dict[Call, Job] = {}
         self._queue: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._starting, self._is_finished = threading.RLock(), False
+        self._starting, self._is_finished = locks.rlock(), False
         weakref.finalize(self, self._queue.put, None).atexit = False
         _queues.add(self)
 

@@ -1,10 +1,9 @@
 """`partition`: budgets for the frameworks of the calling process."""
 
 import os
-import threading
 from typing import Any
 
-from coexist import config, driver, registry, sizes
+from coexist import config, driver, locks, registry, sizes
 from coexist.adapter import Grant
 from coexist.broker import bookings
 from coexist.broker.requests import Request
@@ -16,7 +15,7 @@ from coexist.sizes import Budget
 from coexist.stations.allowances import grant_of
 from coexist.stations.remarks import warn
 
-_lock = threading.Lock()
+_lock = locks.lock()
 _budgets: dict[str, Budget | None] = {}
 _booking: bookings.Booking | None = None
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
-from coexist import config, finalisers
+from coexist import config, finalisers, locks
 from coexist.adapter import Array
 from coexist.api import stages
 from coexist.api.stats import StageStats, Stats
@@ -120,7 +120,7 @@ class _Chain:
         self.names = ["source" if in_caller else name_of(split_options(source)[0])]
         self.names += [name_of(split_options(step)[0]) for step in steps]
         self.delivered, self.is_closed = 0, False
-        self._pid, self._closing = os.getpid(), threading.Lock()
+        self._pid, self._closing = os.getpid(), locks.lock()
         self._channels = [Channel(buffer) for _ in self.names]
         memory = meters.allocate(len(self.names))
         self.meters = [Meter.from_buffer(row.data) for row in memory]

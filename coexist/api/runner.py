@@ -3,10 +3,10 @@
 import contextvars
 import functools
 import os
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
+from coexist import locks
 from coexist.api import engines
 from coexist.capture import failures, frameworks, parcels, settings
 from coexist.capture.pickler import Reducers
@@ -37,7 +37,7 @@ class Runner:
         self._packer = Packer(reducers or {})
         self._reader: settings.Reader | None = None
         self._queue = os.urandom(8)
-        self._deciding = threading.RLock()
+        self._deciding = locks.rlock()
 
     def decide(self, *roots: Any, built: Any = None) -> None:
         """Take the frameworks that these use, unless the worker has some."""

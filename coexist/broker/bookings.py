@@ -10,12 +10,11 @@ import dataclasses
 import logging
 import os
 import random
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from coexist import driver, ledger, registry
+from coexist import driver, ledger, locks, registry
 from coexist.broker import devices, entries, measuring
 from coexist.broker.admission import MustWait, admit
 from coexist.broker.devices import Survey
@@ -33,7 +32,7 @@ HERE = "this program"
 
 _POLL_SECONDS = 0.1
 
-_lock = threading.RLock()
+_lock = locks.rlock()
 _live: set["Booking"] = set()
 _jitter = random.SystemRandom()  # The script's own generator must not advance.
 
@@ -284,7 +283,7 @@ def _release_all() -> None:
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = locks.rlock()
     _live.clear()  # To the child they are another program's.
 
 

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from coexist import locks
 from coexist.broker import bookings, devices
 from coexist.broker.bookings import Booking
 from coexist.broker.devices import Gpu, Survey
@@ -163,7 +164,7 @@ class Ward:
         return max(GRANULE, (max(0, used.get(pid, 0) - context) + spare // len(growers)) // GRANULE * GRANULE)
 
 
-_lock = threading.Lock()
+_lock = locks.lock()
 _wards: set[Ward] = set()
 _is_running = False
 
@@ -234,7 +235,7 @@ def _survey_for(wards: list[Ward]) -> Survey:
 
 def _after_fork() -> None:
     global _lock, _is_running
-    _lock, _is_running = threading.Lock(), False
+    _lock, _is_running = locks.lock(), False
     _wards.clear()
 
 

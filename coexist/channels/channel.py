@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, cast
 
-from coexist import finalisers
+from coexist import finalisers, locks
 from coexist.channels import keeper
 from coexist.channels.endings import READER, WRITER, Ending, ending_of
 from coexist.channels.ends import End, Reader, Writer
@@ -24,7 +24,7 @@ departing: contextvars.ContextVar[dict[bytes, "Channel"]] = contextvars.ContextV
 #: The holds of the function that this thread runs. Functions that share a process share their channels.
 holds_here: contextvars.ContextVar[Mapping[bytes, Hold]] = contextvars.ContextVar("holds_here")
 
-_lock = threading.Lock()
+_lock = locks.lock()
 
 
 class Channel:
@@ -202,7 +202,7 @@ def _leave_in_background(holds: list[Hold]) -> None:
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = locks.lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from coexist import shield
+from coexist import locks, shield
 from coexist.capture import items
 from coexist.channels import handoff
 from coexist.channels.endings import READER, WRITER, Ending, ending_of
@@ -33,7 +33,7 @@ class End:
         #: Seconds spent waiting for the other end.
         self.waited = 0.0
         self._mailbox, self._link = mailbox, Link(mailbox)
-        self._lock = threading.RLock()
+        self._lock = locks.rlock()
         self._closed: Ending | None = None
 
     def close(self, ending: Ending) -> None:

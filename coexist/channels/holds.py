@@ -1,10 +1,9 @@
 """One function's hold on a channel, or its maker's: the ticket to the keeper, and the ends that it has claimed."""
 
 import os
-import threading
 from typing import Any, NamedTuple
 
-from coexist import shield
+from coexist import locks, shield
 from coexist.channels.endings import WRITER, Ending
 from coexist.channels.ends import End, Reader, Writer
 from coexist.transport.mailbox import Mailbox
@@ -28,7 +27,7 @@ class Hold:
         #: Whether it outlasts the call that brought it.
         self.is_kept = False
         self._ticket: Wire | None = ticket
-        self._lock = threading.RLock()
+        self._lock = locks.rlock()
         self._pid = os.getpid()
 
     def end(self, role: int) -> End:

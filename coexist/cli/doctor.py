@@ -124,6 +124,8 @@ def _problems_of(found: Row, drivers_cuda: str | None, has_gpu: bool) -> list[Pr
     install = f"Install its CUDA build: {adapter.install_hint}."
     if found["python"] == sys.executable and adapter.requirements(NEWEST_CUDA):
         install += f" Or give it an environment of its own: coexist env add {name}"
+    if complaint := found["too_old"]:
+        return [_problem(f"{complaint} It cannot have a budget.", f"Upgrade {name} there.")]
     if found["error"]:
         return [_problem(f"{name} does not start. {_gist(found['error'])}", f"Mend that, or reinstall it. {install}")]
     if not has_gpu:

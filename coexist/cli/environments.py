@@ -23,10 +23,11 @@ from coexist.options import Options
 from coexist.process import descendants, interpreters
 from coexist.process.interpreters import Interpreter
 from coexist.text import printable
+from coexist.transport import numpy_versions
 
 OLDEST_CUDA = 12
 # The worker's side of coexist needs these, which are compiled and so cannot be brought along.
-_ALWAYS = (f"numpy>={interpreters.OLDEST_NUMPY}", "ml_dtypes")
+_ALWAYS = (f"numpy>={numpy_versions.LOADS_NUMPY_2}", "ml_dtypes")
 # A file that tells an environment that was built here from one of the user's own.
 _MARK = "built-by-coexist"
 

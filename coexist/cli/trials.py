@@ -11,7 +11,7 @@ import sys
 import warnings
 from typing import Any
 
-from coexist import config, registry
+from coexist import config, registry, versions
 from coexist.api.runner import Runner
 from coexist.config import Config
 from coexist.errors import BudgetError, ConfigError, OutOfMemory
@@ -57,7 +57,7 @@ def print_those_here() -> None:
 
 def try_one(name: str, python: str | None, settings: Config) -> Row:
     row: Row = {"name": name, "python": python or sys.executable}
-    row |= dict.fromkeys(["version", "cuda", "reaches_gpu", "runs_kernel", "error", "kernel_error"])
+    row |= dict.fromkeys(["version", "cuda", "reaches_gpu", "runs_kernel", "error", "kernel_error", "too_old"])
     # With no table: a budget there may not fit now, and that is no fault of the framework's.
     env = settings.tables.get(name, Options()).env
     options = Options((name,), python=python, env=env, timeout=_STEP_SECONDS, engine=LOCAL)
@@ -77,6 +77,8 @@ def describe(name: str) -> Row:
     """In a worker: the framework's version and build, and whether it finds a GPU."""
     adapter = registry.adapter_for(name)
     version = getattr(importlib.import_module(adapter.modules[0]), "__version__", None)
+    if versions.is_too_old(adapter):
+        return {"version": adapter.version(), "reaches_gpu": None, "too_old": versions.complaint(adapter)}
     limits = adapter.read_limits()
     return {
         "version": version and str(version),

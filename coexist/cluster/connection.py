@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from coexist import shield
+from coexist import locks, shield
 from coexist.errors import ConfigError
 
 # A nap is cut into these, since no thread can wait on several locks at once.
@@ -19,7 +19,7 @@ _TURNS = 10
 #: By a node's id, and then by holder: the share of each GPU there that this program holds.
 held: collections.defaultdict[str, dict[int, dict[str, float]]] = collections.defaultdict(dict)
 
-_lock = threading.Lock()
+_lock = locks.lock()
 _is_inherited = False
 
 

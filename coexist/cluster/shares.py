@@ -8,7 +8,6 @@ import collections
 import dataclasses
 import functools
 import math
-import threading
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from coexist import locks
 from coexist.broker import devices
 from coexist.cluster import connection
 from coexist.cluster.connection import Answer
@@ -45,7 +45,7 @@ class Shares:
     """Those of one launch or worker on one node. Any thread may close it."""
 
     def __init__(self) -> None:
-        self._connection, self._lock = connection.identity(), threading.RLock()
+        self._connection, self._lock = connection.identity(), locks.rlock()
         self._held: list[Share] = []
         self._is_closed = False
 

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from coexist import ledger, shield
+from coexist import ledger, locks, shield
 from coexist.errors import ConfigError, WorkerDied
 from coexist.process import relay, templates
 from coexist.process.interpreters import Interpreter
@@ -62,7 +62,7 @@ class Process:
         self._killed = self._is_busy = self._has_had_channels = False
         self._calls = self._interrupted_call = 0
         self._last_words = ""
-        self._ending, self._closing = threading.Lock(), threading.Lock()
+        self._ending, self._closing = locks.lock(), locks.lock()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             wires, fds = [], []
             for _ in ("status", "link", "caps"):
@@ -277,7 +277,7 @@ def _end_all() -> None:
 def _disown_all() -> None:
     for process in list(_processes):
         process.ended, process._is_busy = True, False
-        process._ending, process._closing = threading.Lock(), threading.Lock()
+        process._ending, process._closing = locks.lock(), locks.lock()
 
 
 shield.before_threads_are_joined(_interrupt_all_after_ctrl_c)

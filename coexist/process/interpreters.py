@@ -15,13 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coexist import registry
+from coexist import registry, versions
 from coexist.capture import origins
 from coexist.errors import ConfigError
+from coexist.transport import numpy_versions
 
 OLDEST_PYTHON = (3, 11)
-#: The first that loads NumPy 2's pickles.
-OLDEST_NUMPY = "1.26.1"
 
 # Matplotlib, which TensorFlow imports, raises for a backend that is not installed.
 _NOTEBOOK_BACKENDS = ("module://", "inline", "widget", "ipympl")
@@ -89,8 +88,8 @@ class Interpreter:
             raise ConfigError(
                 f"{self.python} is Python {version[0]}.{version[1]}, and coexist needs {needed} or later."
             )
-        if complaint := self._complaint(()):
-            raise ConfigError(complaint)
+        if self._ask().missing:
+            raise ConfigError(f"{self.python} cannot import numpy. Install that there.")
 
     def has(self, framework: str) -> bool:
         package = _package(framework)
@@ -111,7 +110,8 @@ class Interpreter:
         if self.python is None:
             return []
         # It is compiled against one major version of NumPy.
-        dtypes = ["ml_dtypes"] if _numbers(self._ask().numpy)[0] == _numbers(np.__version__)[0] else []
+        theirs, ours = (versions.numbers(each)[:1] for each in (self._ask().numpy, np.__version__))
+        dtypes = ["ml_dtypes"] if theirs == ours else []
         return [*dtypes, *(name for name in _editable_packages() if name not in registry.package_owners())]
 
     def with_cuda_wheels(self, environment: Mapping[str, str]) -> dict[str, str]:
@@ -128,9 +128,7 @@ class Interpreter:
         if missing:
             other_way = ", or name only what is needed as `framework`" if len(frameworks) > 1 else ""
             return f"{self.python} cannot import {' or '.join(dict.fromkeys(missing))}. Install that there{other_way}."
-        if _numbers(numpy) < _numbers(OLDEST_NUMPY):
-            return f"{self.python} has NumPy {numpy}, and coexist needs {OLDEST_NUMPY} or later. Upgrade it there."
-        return ""
+        return numpy_versions.conflict(self.executable, numpy)
 
     def _ask(self, *packages: str) -> _Facts:
         assert self.python is not None
@@ -173,10 +171,6 @@ def variables(python: str | None) -> dict[str, str | None]:
         kept = [each for each in entries if each.startswith(prefix + os.sep) or not _holds_libraries(each)]
         found[name] = os.pathsep.join(kept) or None
     return found
-
-
-def _numbers(version: str) -> list[int]:
-    return list(map(int, re.findall("[0-9]+", version)))
 
 
 def _editable_packages() -> Iterator[str]:

@@ -10,6 +10,7 @@ import sys
 import threading
 from typing import Any
 
+from coexist import locks
 from coexist.process.notes import Notes
 from coexist.transport import wire
 
@@ -17,7 +18,7 @@ _NAMES = ("stdout", "stderr")
 _PIPE_BYTES = 1 << 16
 _DRAIN_SECONDS = 3.0
 
-_lock = threading.RLock()
+_lock = locks.rlock()
 _passed = threading.Condition(_lock)
 _relays: dict[int, "Relay"] = {}
 _poller: "select.epoll | None" = None
@@ -158,7 +159,7 @@ def _forget_parents() -> None:
     global _lock, _passed, _poller
     if _poller is not None:
         _poller.close()
-    _lock, _poller = threading.RLock(), None
+    _lock, _poller = locks.rlock(), None
     _passed = threading.Condition(_lock)
     _relays.clear()
 

@@ -5,11 +5,10 @@ import importlib.util
 import os
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Mapping, Sequence
 
-from coexist import ledger, registry
+from coexist import ledger, locks, registry
 from coexist.process import descendants, template
 from coexist.process.interpreters import Interpreter
 from coexist.process.notes import SHOW_STACKS
@@ -98,7 +97,7 @@ class Template:
         return self._last_words
 
 
-_lock = threading.RLock()
+_lock = locks.rlock()
 _templates: dict[object, Template] = {}  # The least recently used first.
 _retired: list[Template] = []
 
@@ -173,7 +172,7 @@ def _location(module: str) -> tuple[str, object]:
 
 def _forget_parents() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = locks.rlock()
     for inherited in (*_templates.values(), *_retired):
         inherited.process.returncode = 0  # It is no child of this process.
     _templates.clear()

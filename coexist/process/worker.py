@@ -11,7 +11,7 @@ import threading
 import traceback
 from typing import Any, NoReturn
 
-from coexist import registry
+from coexist import registry, versions
 from coexist.adapter import Adapter
 from coexist.capture import failures, identities, namespaces, parcels, settings, spawning
 from coexist.channels import channel, tickets
@@ -80,6 +80,7 @@ class _Worker:
         self._warnings: list[str] = []
         self._warned_of_training = False
         self._calls = 0
+        versions.report_to(lambda message: self._warnings.append(message))
         enforcer.before_limit.append(self._on_import)
         enforcer.watch_imports()
 
@@ -148,6 +149,8 @@ class _Worker:
             self._tenancy.follow(self._caps, self._frameworks)
             for name in self._frameworks:  # Where the template could not, and as part of the start-up.
                 importlib.import_module(registry.adapter_for(name).modules[0])
+        if request.seeds:
+            enforcer.warn_if_too_old(self._frameworks)
 
     def _run(self, request: Request, given: list[Parcel], holdings: list[tickets.Holdings]) -> Any:
         calls, models = self._load(request, given)
@@ -204,6 +207,7 @@ class _Worker:
     def _on_import(self, adapter: Adapter) -> None:
         self._imported.append(registry.adapter_for(adapter.backend()))
         self._settings.catch_up()
+        enforcer.warn_if_too_old([adapter.backend()])
 
     def _first_used(self) -> tuple[str, ...]:
         # A library may have imported one only to see whether it is there, so prefer any that has started.

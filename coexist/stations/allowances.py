@@ -26,7 +26,9 @@ def allowance_of(booking: Booking, config: Config) -> Allowance | None:
     placement, request = booking.placement, booking.placement.request
     totals = tuple(gpu.total for gpu in placement.gpus)
     grants = {
-        framework: Grant(totals, placement.caps.get(framework), request.growth.get(framework) if budgets else True)
+        framework: Grant(
+            totals, placement.caps.get(framework), request.growth.get(framework) if budgets else True, bool(budgets)
+        )
         for framework, budgets in request.budgets.items()
         if totals
     }

@@ -106,9 +106,10 @@ class LocalStation(Station):
             others = self.booking.describe_others() if self.booking else ""
             raise OutOfMemory(f"The watchdog stopped {job.what}, because {self._verdicts.pop()} {others}") from None
         finally:
-            with self._switching:
-                self.running = self.thread = None
+            self.running = self.thread = None  # First, since Ctrl-C can land in any call.
             job.discard()
+            with self._switching:  # An `interrupt` that has seen this job must not reach the next.
+                pass
 
     def interrupt(self, job: Job) -> None:
         with self._switching:

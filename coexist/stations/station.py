@@ -2,11 +2,11 @@
 
 import abc
 import math
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from coexist import locks
 from coexist.adapter import Array
 from coexist.broker.requests import Request
 from coexist.capture.settings import Seeds, Settings
@@ -67,7 +67,7 @@ class Station(abc.ABC):
         self.running: Job | None = None
         #: The identity of the thread that runs it.
         self.thread: int | None = None
-        self._switching = threading.Lock()
+        self._switching = locks.lock()
 
     @property
     @abc.abstractmethod

@@ -7,13 +7,13 @@ import ctypes
 import functools
 import mmap
 import os
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
+from coexist import locks
 from coexist.adapter import Array
 from coexist.errors import TransferError
 
@@ -23,7 +23,7 @@ _MREMAP_OVER = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 #: Guards this process's bookkeeping of arenas and blocks. Finalisers never take it.
-lock = threading.RLock()
+lock = locks.rlock()
 
 _blocks_in_use: weakref.WeakSet["Block"] = weakref.WeakSet()
 

@@ -4,9 +4,9 @@ import contextlib
 import os
 import socket
 import struct
-import threading
 from collections.abc import Mapping
 
+from coexist import locks
 from coexist.transport import wire
 
 #: Holds the watchdogs' addresses, so that any descendant finds them.
@@ -22,7 +22,7 @@ class Inbox:
     def __init__(self) -> None:
         self.address = f"coexist-{os.urandom(8).hex()}"
         self._capped: dict[int, set[str]] = {}
-        self._lock = threading.Lock()
+        self._lock = locks.lock()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._socket.setblocking(False)
