@@ -159,6 +159,10 @@ nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t device, unsig
     return list((Usage){.used = bytes, .count = bytes > 0, .holders = {{DISPLAY_SERVER_PID, bytes}}}, count, rows);
 }
 
+nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *rows) {
+    return list((Usage){0}, count, rows);
+}
+
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_v1_t *rows) {
     nvmlProcessInfo_t newer[MAX_PROCESSES];
     nvmlReturn_t status = nvmlDeviceGetComputeRunningProcesses_v3(device, count, newer);
