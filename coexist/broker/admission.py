@@ -55,7 +55,7 @@ def _admit_to_host(host: Host, requests: Sequence[Request], config: Config, mode
     if not any(request.has_budget for request in requests) and not any(gpu.exclusive for gpu in host.survey.gpus):
         ahead = []
     held = host.held_here()
-    # Some wait for what this program holds. To queue behind them would be to wait for ithost.
+    # Some wait for what this program holds. To queue behind them would be to wait for itself.
     stuck = [entry for entry in ahead if _needs_any_of(host, entry, held, config)]
     ahead = [entry for entry in ahead if entry not in stuck]
     try:
