@@ -56,7 +56,7 @@ def is_missing_name(adapter: Versioned, error: BaseException) -> bool:
     return in_adapter and isinstance(error, KeyError | TypeError)  # As from `sys.modules`, or from a call.
 
 
-def lose(adapter: Versioned, feature: str, error: BaseException) -> None:
+def warn_of_loss(adapter: Versioned, feature: str, error: BaseException) -> None:
     """Warn once. A version that is too old has one warning for everything, and only where it is used."""
     if not versions.is_too_old(adapter):
         versions.warn_once(f"{_describe(adapter, feature, error)} Upgrade coexist, or use an earlier {adapter.name}.")
@@ -74,7 +74,7 @@ class Optional:
     def __exit__(self, kind: object, error: BaseException | None, frames: TracebackType | None) -> bool:
         if error is None or not is_missing_name(self._adapter, error):
             return False
-        lose(self._adapter, self._feature, error)
+        warn_of_loss(self._adapter, self._feature, error)
         return True
 
 
@@ -88,7 +88,7 @@ def capping(adapter: Versioned, is_budget: bool) -> Iterator[None]:
         if not is_missing_name(adapter, error):
             raise
         if not is_budget:
-            lose(adapter, "cap it, so it is only watched", error)
+            warn_of_loss(adapter, "cap it, so it is only watched", error)
         elif versions.is_too_old(adapter):
             raise too_old_for_a_budget(adapter) from None
         else:
@@ -123,7 +123,7 @@ def _with_fallback(adapter: Versioned, method: Any, feature: str, fallback: Call
         except Exception as error:
             if _under_budget.get() is adapter or not is_missing_name(adapter, error):
                 raise
-            lose(adapter, feature, error)
+            warn_of_loss(adapter, feature, error)
             return fallback()
 
     return call

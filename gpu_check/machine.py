@@ -3,7 +3,6 @@
 import importlib.metadata
 import importlib.util
 import json
-import mmap
 import os
 import platform
 import sys
@@ -15,6 +14,7 @@ _PACKAGES = (*FRAMEWORKS, "coexist", "cuda", "keras", "ml_dtypes", "ml-dtypes", 
 
 def describe() -> dict[str, Any]:
     from coexist.broker import devices, nvml
+    from coexist.transport import arenas
 
     survey = devices.survey()
     # Reversed, so that of two with one name the one that is imported wins.
@@ -24,7 +24,7 @@ def describe() -> dict[str, Any]:
         "interpreter": sys.executable,
         "kernel": f"{platform.release()} {platform.version()}",
         "cores": os.cpu_count(),
-        "allows_madv_remove": _allows_madv_remove(),
+        "allows_madv_remove": arenas.can_punch_holes(),
         "driver": nvml.versions(),
         "gpus": [
             {key: getattr(gpu, key) for key in ("name", "capability", "total", "free", "exclusive")}
@@ -34,15 +34,6 @@ def describe() -> dict[str, Any]:
         "frameworks": [name for name in FRAMEWORKS if importlib.util.find_spec(name)],
         "packages": {name: versions[name] for name in sorted(versions) if name.startswith(_PACKAGES)},
     }
-
-
-def _allows_madv_remove() -> bool:
-    """gVisor does not, and coexist then gives shared memory back in another way."""
-    try:
-        mmap.mmap(-1, mmap.PAGESIZE).madvise(mmap.MADV_REMOVE)
-    except OSError:
-        return False
-    return True
 
 
 if __name__ == "__main__":

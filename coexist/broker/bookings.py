@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from coexist import driver, ledger, locks, registry
-from coexist.broker import devices, entries, measuring
+from coexist.broker import devices, entries, measuring, nvml
 from coexist.broker.admission import MustWait, admit
 from coexist.broker.devices import Survey
 from coexist.broker.entries import Entry
@@ -76,7 +76,7 @@ class Booking(Filed):
             outside={gpu.uuid: max(0, outside(gpu, host.tenants())) for gpu in host.survey.gpus if gpu.uuid in uuids},
             framework=", ".join(request.budgets),
             guard=placement.guard,
-            grows=not (request.has_budget or request.is_idle),
+            grows=request.grows,
             since=int(time.time()),
             within=placement.within,
             **more,
@@ -103,7 +103,8 @@ def look(survey: Survey | None = None, besides: Filed | None = None) -> Host:
     files = {entry.file for entry in own} | {besides.entry.file if besides else ""}
     own = [entry for entry in own if besides is None or entry is not besides.entry]
     host = Host(survey, own, [entry for entry in found if entry.file not in files])
-    gpus = tuple(with_desktop(gpu, host.tenants()) for gpu in survey.gpus)
+    tenants = host.tenants()
+    gpus = tuple(with_desktop(gpu, tenants) for gpu in survey.gpus)
     return dataclasses.replace(host, survey=dataclasses.replace(survey, gpus=gpus))
 
 
@@ -158,7 +159,7 @@ def book_here(request: Request, config: Config, replacing: Booking | None) -> tu
         host, gpus = look(), []
         for gpu in host.survey.gpus:
             if gpu.is_attributed:
-                used = sum(holder.used or 0 for holder in gpu.holders or () if holder.pid == os.getpid())
+                used = nvml.used_by(os.getpid(), gpu.holders)
             else:
                 used = host.likely_use(replacing.entry, gpu) if replacing else 0
             holders = gpu.holders and tuple(holder for holder in gpu.holders if holder.pid != os.getpid())

@@ -44,21 +44,21 @@ def measure_worker(pid: int, frameworks: Sequence[str], gpus: Sequence[Gpu], poo
     now = {gpu.uuid: gpu for gpu in devices.whole_machine().gpus if gpu.is_attributed}
     for gpu, pool in zip(gpus, pools, strict=True):
         if gpu.uuid in now and pool is not None:
-            size = _used_by(pid, now[gpu.uuid].holders) - pool
+            size = nvml.used_by(pid, now[gpu.uuid].holders) - pool
             # Any more is some other library's allocations, which later workers need not make.
             if size <= 2 * contexts.bare(contexts.recall(gpu.model)):
                 contexts.remember(gpu.model, frameworks, size)
 
 
 def print_bare_context(uuid: str) -> None:
-    """The child's program. It sees only that GPU."""
+    """Print the bytes that a bare context takes. It runs in a child that sees only that GPU."""
     driver.library().cuInit(0)
     for _ in range(_ATTEMPTS):
         before = _card(uuid)
         with cuda.temporary_context(0):
             during = _card(uuid)
         after = _card(uuid)
-        size = _used_by(os.getpid(), during.holders)
+        size = nvml.used_by(os.getpid(), during.holders)
         if not size and before.free and during.free and after.free and abs(before.free - after.free) <= _NOISE:
             size = before.free - during.free
         if size > 0:
@@ -102,7 +102,3 @@ def _ask_child(uuid: str) -> int:
 
 def _card(uuid: str) -> nvml.Card:
     return next(card for card in nvml.cards() if card.uuid == uuid)
-
-
-def _used_by(pid: int, holders: Sequence[nvml.Holder] | None) -> int:
-    return sum(holder.used or 0 for holder in holders or () if holder.pid == pid)

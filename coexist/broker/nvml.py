@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from coexist.sizes import MiB
@@ -72,6 +72,11 @@ def cards() -> list[Card]:
         except pynvml.NVMLError as error:
             found.append(((), Card(error=f"NVML cannot read its GPU {index} ({error}).")))
     return [card for _, card in sorted(found, key=lambda pair: pair[0])]
+
+
+def used_by(pid: int, holders: Sequence[Holder] | None) -> int:
+    """The bytes that NVML charges to this process itself, without its descendants."""
+    return sum(holder.used or 0 for holder in holders or () if holder.pid == pid)
 
 
 def versions() -> dict[str, str]:

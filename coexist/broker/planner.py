@@ -44,7 +44,7 @@ def _with_mode(plan: Plan, mode: str, why: str) -> Plan:
 
 def _place(requests: Sequence[Request], survey: Survey, tenants: Sequence[Tenant], config: Config) -> Plan:
     if survey.has_failed:
-        return _place_blindly(requests, survey)
+        return _place_without_driver(requests, survey)
     if not survey.gpus:
         note = "Everything runs on the CPU, and budgets are ignored."
         return Plan("", tuple(map(Placement, requests)), (*survey.notes, note))
@@ -60,7 +60,7 @@ def _place(requests: Sequence[Request], survey: Survey, tenants: Sequence[Tenant
     return Plan("", placements, (*packer.reasons, *_deductions(placements, config), *survey.notes, *warnings), warnings)
 
 
-def _place_blindly(requests: Sequence[Request], survey: Survey) -> Plan:
+def _place_without_driver(requests: Sequence[Request], survey: Survey) -> Plan:
     """Plan where the driver has failed. It may yet work for a worker, whose budget nothing would then hold."""
     fix = 'Try again, or run `coexist doctor`. To work on the CPU, set CUDA_VISIBLE_DEVICES="".'
     wanting = [request for request in requests if request.wants_gpu and not request.is_idle]

@@ -40,7 +40,7 @@ class Placement:
     slabs: int = 0
     #: What its context is expected to cost.
     contexts: tuple[int, ...] = ()
-    #: The ledger file of the `coexist run` whose reservation it comes out of, if any.
+    #: For `Entry.within`: the ledger file of the `coexist run` that it comes out of, or nothing.
     within: tuple[str, ...] = ()
 
     @property

@@ -37,6 +37,11 @@ class Request:
         return bool(self.budgets) and self.device != "cpu"
 
     @property
+    def grows(self) -> bool:
+        """Whether it has no budget, and is expected to take memory."""
+        return not (self.has_budget or self.is_idle)
+
+    @property
     def has_budget(self) -> bool:
         return any(self.budgets.values())
 

@@ -79,7 +79,7 @@ class Ward:
                 return
         if request.has_budget:
             for gpu, planned in zip(gpus, self.booking.placement.gpus, strict=True):
-                self._say_if_blind(gpu, planned)
+                self._warn_if_unattributed(gpu, planned)
                 if gpu.is_attributed:
                     self._look_for_managed_memory(gpu, everyone)
         else:
@@ -104,7 +104,7 @@ class Ward:
         pids, context = {tenant.pid for tenant in tenants}, self._contexts[gpu.uuid]
         own = [holder for holder in gpu.holders or () if owner_of(holder, pids) == entry.pid]
         # A capped framework may fill its budget, and then only its context is more than was expected.
-        capped = self.inbox.read().keys()
+        capped = self.inbox.read()
         if used <= limit + context and any(capped & {holder.pid, *holder.ancestors} for holder in own):
             return ""
         several = f"It had {len(own)} processes there, each with a context of its own. " if len(own) > 1 else ""
@@ -118,11 +118,11 @@ class Ward:
         self._streaks[kind, gpu.uuid] = self._streaks.get((kind, gpu.uuid), 0) + 1 if condition else 0
         return self._streaks[kind, gpu.uuid] >= _STEADY_TICKS
 
-    def _say_if_blind(self, gpu: Gpu, planned: Gpu) -> None:
-        """On an idle card nothing shows that NVML's process list is useless, so the plan could not warn of it."""
+    def _warn_if_unattributed(self, gpu: Gpu, planned: Gpu) -> None:
+        """Warn if NVML's process list has proved useless. The plan could not, since an idle card does not show it."""
         is_only_guard = self.booking.placement.guard == WATCHDOG
-        if self._is_steady("blind", gpu, is_only_guard and planned.is_attributed and not gpu.is_attributed):
-            self.log_once("blind", describe_unguarded(self.booking.placement.request.name, gpu))
+        if self._is_steady("unattributed", gpu, is_only_guard and planned.is_attributed and not gpu.is_attributed):
+            self.log_once("unattributed", describe_unguarded(self.booking.placement.request.name, gpu))
 
     def _look_for_managed_memory(self, gpu: Gpu, tenants: list[Tenant]) -> None:
         """Warn if memory that NVML charges to nobody would put it over budget. Nobody is stopped on that guess."""

@@ -150,7 +150,7 @@ def _problems_of(found: Row, drivers_cuda: str | None, has_gpu: bool) -> list[Pr
 
 
 def _major(version: str) -> int:
-    """0 for a build that does not say."""
+    """The major version, or 0 for a build that does not say."""
     major = version.partition(".")[0]
     return int(major) if major.isdigit() else 0
 

@@ -34,7 +34,7 @@ def try_configured(settings: Config) -> list[Row]:
 def try_elsewhere(python: str) -> list[Row]:
     """Try each framework of that interpreter. coexist itself runs there, so it may be another version of Python."""
     Interpreter(python).check_can_run_coexist()
-    program = f"{registry.bootstrap()}; import {__name__} as trials; trials.print_those_here()"
+    program = f"{registry.bootstrap()}; import {__name__} as trials; trials.print_installed()"
     environment = {**os.environ, **interpreters.variables(python)}
     done = subprocess.run(
         [python, "-P", "-c", program],
@@ -49,8 +49,8 @@ def try_elsewhere(python: str) -> list[Row]:
     return list(json.loads(done.stdout.splitlines()[-1]))
 
 
-def print_those_here() -> None:
-    """The program of `try_elsewhere`."""
+def print_installed() -> None:
+    """Try each framework of this interpreter, and print the rows as JSON for `try_elsewhere`."""
     settings = config.load()
     print(f"\n{json.dumps([try_one(name, None, settings) for name in _frameworks() if _is_here(name, settings)])}")
 
@@ -88,7 +88,7 @@ def describe(name: str) -> Row:
 
 
 def run_kernel(name: str) -> bool | None:
-    """In a worker."""
+    """In a worker: whether a kernel gives the right result. None if the adapter has none."""
     return registry.adapter_for(name).run_kernel()
 
 

@@ -102,7 +102,7 @@ class Node:
         if bid.shares:
             self._reason += f" The card that it gave takes {gpus:g}."
         requests = [placement.request for placement in bid.plan.placements if placement.gpus]
-        if 0 < gpus < 1 and any(not (request.has_budget or request.is_idle) for request in requests):
+        if 0 < gpus < 1 and any(request.grows for request in requests):
             self._growth = Growth(self.agent, self._shares, self._id, cards[0], gpus)
         return bid
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 import socket
 import struct
-from collections.abc import Mapping
 
 from coexist import locks
 from coexist.transport import wire
@@ -21,7 +20,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self.address = f"coexist-{os.urandom(8).hex()}"
-        self._capped: dict[int, set[str]] = {}
+        self._capped: set[int] = set()
         self._lock = locks.lock()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
@@ -29,14 +28,14 @@ class Inbox:
         self._socket.bind(f"\0{self.address}")
         wire.close_in_children(self._socket)
 
-    def read(self) -> Mapping[int, set[str]]:
-        """The capped frameworks of each process that has reported so far, by its pid."""
+    def read(self) -> set[int]:
+        """The pids of the processes that have reported a cap so far."""
         with self._lock, contextlib.suppress(OSError):
             while True:
-                name, ancillary, _, _ = self._socket.recvmsg(_LONGEST_NAME, socket.CMSG_SPACE(_CREDENTIALS.size))
+                _, ancillary, _, _ = self._socket.recvmsg(_LONGEST_NAME, socket.CMSG_SPACE(_CREDENTIALS.size))
                 pid, uid, _ = _CREDENTIALS.unpack(ancillary[0][2])
                 if os.getuid() in (uid, 0):
-                    self._capped.setdefault(pid, set()).add(name.decode(errors="replace"))
+                    self._capped.add(pid)
         return self._capped
 
     def close(self) -> None:

@@ -89,9 +89,8 @@ class Slab(Region):
 
     def __del__(self) -> None:
         if self._mapping is not None:
-            self._dead.append(
-                (*self._mapping, self._fds[1:])
-            )  # The memory lives, and is reserved, until it is unmapped.
+            # The memory lives, and is reserved, until it is unmapped.
+            self._dead.append((*self._mapping, self._fds[1:]))
             del self._fds[1:]
         self.close()
 

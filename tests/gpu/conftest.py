@@ -41,7 +41,7 @@ class Machine:
 
     def used(self):
         """MiB in use on each visible GPU."""
-        return [(gpu.total - gpu.free) // MiB for gpu in devices.survey().gpus]
+        return [gpu.used // MiB for gpu in devices.survey().gpus]
 
     def status_of(self, worker):
         """The worker's row in `coexist.status()`."""
@@ -139,6 +139,18 @@ def gpu(request, monkeypatch):
 def kernels(request):
     """Runs a test with its kernels and without, so that the simulated GPU exercises the rest of its code."""
     return request.param
+
+
+@pytest.fixture
+def live_slab(simgpu):
+    """Two workers of 1 GiB each, one of which keeps a tensor of 200 MiB in a slab of the other's."""
+    simgpu()
+    channel = coexist.Channel()
+    with coexist.Worker("cupy", memory="1GiB") as writer, coexist.Worker("cupy", memory="1GiB") as reader:
+        kept = reader.submit(lambda: gpu_work.kept.append(channel.get()))
+        writer.call(lambda: channel.put(gpu_work.allocate("cupy", 200)))
+        kept.result()
+        yield
 
 
 @pytest.fixture(params=gpu_work.FRAMEWORKS)

@@ -8,7 +8,6 @@ import textwrap
 import pytest
 
 import coexist
-import gpu_work
 import support
 from support import MiB
 
@@ -69,11 +68,5 @@ def test_it_counts_workers_inside_a_command_once(simgpu, program, old_status):
     assert [each["used"] // MiB for each in gpu["holders"] if each["reserved"]] == [3372]
 
 
-def test_it_counts_a_live_writers_slabs_once(simgpu, old_status):
-    simgpu()
-    channel = coexist.Channel()
-    with coexist.Worker("cupy", memory="1GiB") as writer, coexist.Worker("cupy", memory="1GiB") as reader:
-        kept = reader.submit(lambda: gpu_work.kept.append(channel.get()))
-        writer.call(lambda: channel.put(gpu_work.allocate("cupy", 200)))
-        kept.result()
-        assert old_status()["gpus"][0]["available"] == (8192 - 256 - 2 * 1792) * MiB
+def test_it_counts_a_live_writers_slabs_once(live_slab, old_status):
+    assert old_status()["gpus"][0]["available"] == (8192 - 256 - 2 * 1792) * MiB

@@ -19,9 +19,7 @@ INVALIDATED = 901
 
 def capture_until(path, mode):
     """CUDA's status for a capture that lasts until the file exists."""
-    cuda, stream = gpu_work.cuda(), ctypes.c_void_p()
-    context = ctypes.c_void_p()
-    assert not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) and not cuda.cuCtxSetCurrent(context)
+    cuda, stream = gpu_work.use_primary_context(), ctypes.c_void_p()
     assert not cuda.cuStreamCreate(ctypes.byref(stream), 1)
     assert support.eventually(path.with_name("ready").exists, 120)
     assert not cuda.cuStreamBeginCapture_v2(stream, mode)
@@ -125,13 +123,7 @@ def test_a_finished_writers_slabs_stay_reserved_while_they_live(simgpu, monkeypa
         assert support.eventually(lambda: reserved()[0] == {"a Worker": held} and len(os.listdir(state_dir)) == 1)
 
 
-def test_a_live_writers_slabs_count_once(simgpu):
-    simgpu()
-    channel = coexist.Channel()
-    with coexist.Worker("cupy", memory="1GiB") as writer, coexist.Worker("cupy", memory="1GiB") as reader:
-        kept = reader.submit(lambda: gpu_work.kept.append(channel.get()))
-        writer.call(lambda: channel.put(gpu_work.allocate("cupy", 200)))
-        kept.result()
-        [gpu] = coexist.status()["gpus"]
-        assert [each["reserved"] // MiB for each in gpu["holders"]] == [1792, 1792]
-        assert gpu["available"] // MiB == 8192 - 256 - 2 * 1792
+def test_a_live_writers_slabs_count_once(live_slab):
+    [gpu] = coexist.status()["gpus"]
+    assert [each["reserved"] // MiB for each in gpu["holders"]] == [1792, 1792]
+    assert gpu["available"] // MiB == 8192 - 256 - 2 * 1792
