@@ -44,6 +44,7 @@ def test_a_hand_off_in_a_shared_process_leaves_another_threads_capture_valid(gpu
 
     def write():
         tensors = [upload(writer, array) for array in arrays]
+        (tmp_path / "uploaded").touch()
         assert support.eventually((tmp_path / "capturing").exists, 120)
         for tensor in tensors:
             channel.put(tensor)
@@ -51,6 +52,8 @@ def test_a_hand_off_in_a_shared_process_leaves_another_threads_capture_valid(gpu
 
     def read():
         upload(reader, arrays[0])
+        # An upload allocates and synchronises, which a global capture forbids to every thread.
+        assert support.eventually((tmp_path / "uploaded").exists, 120)
         (tmp_path / "ready").touch()
         seen = [describe(tensor) for tensor in channel]
         channel.close()
