@@ -17,8 +17,7 @@ RELEASE = "9de35f4"
 @pytest.fixture(scope="module")
 def released_code(tmp_path_factory):
     archive = subprocess.run(["git", "archive", RELEASE, "coexist", "adapters"], cwd=support.ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs the repository's history, back to {RELEASE}")
+    support.needs(f"the repository's history, back to {RELEASE}", archive.returncode == 0)
     folder = tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
     (folder / "adapters").rename(folder / "coexist_adapters")
@@ -52,6 +51,19 @@ def test_each_respects_the_others_reservation_and_place_in_the_queue(simgpu, old
     assert old.stdout.readline() == "got it\n"
     with pytest.raises(coexist.BudgetError, match="has reserved 6,656 MiB"):
         coexist.plan(coexist.task(int, framework="toyflow", memory="2GiB"))
+
+
+def test_todays_program_queues_behind_the_releases(simgpu, program, old_program, old_status):
+    simgpu()
+    source = "with coexist.Worker('toyflow', memory='5GiB') as w: w.call(int); print(w.pid, flush=True); input()"
+    old = old_program(source)
+    old_worker = int(old.stdout.readline())
+    assert [each["pid"] for each in coexist.status()["gpus"][0]["holders"]] == [old_worker]
+    new = program(f"import coexist\n{source}")
+    assert support.eventually(lambda: coexist.status()["queue"], 60)
+    assert [each["pid"] for each in old_status()["queue"]] == [new.pid]
+    old.communicate("\n")
+    assert new.communicate("\n")[0].strip().isdigit()
 
 
 def test_it_counts_workers_inside_a_command_once(simgpu, program, old_status):
