@@ -1,3 +1,4 @@
+import ast
 import importlib.resources
 import os
 import re
@@ -29,13 +30,24 @@ def test_the_demo_gives_what_direct_calls_give(capsys, monkeypatch):
 
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(support.ROOT.glob("docs/*.md")))]
-TESTED_ELSEWHERE = ("docs/adapters.md", "docs/ray.md")
-PRINTED = {"README.md": "mode: isolate", "docs/pipelines.md": "The busiest is", "docs/recipes.md": "The best rate is"}
+TESTED_ELSEWHERE = ("docs/adapters.md", "docs/ray.md", "docs/tutorial.md")
+PRINTED = {
+    "README.md": "mode: isolate",
+    "docs/pipelines.md": "The busiest is",
+    "docs/troubleshooting.md": "The best rate is",
+}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if support.examples(page) and page not in TESTED_ELSEWHERE])
 def test_the_manuals_examples_run(script, page):
     assert PRINTED[page] in script("\n".join(support.examples(page)))
+
+
+def anchors(path):
+    """Return the anchors that GitHub gives to a page's headings."""
+    prose = re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -44,16 +56,44 @@ def test_the_manuals_links_lead_somewhere(page):
         target = (support.ROOT / page).parent / path if path else support.ROOT / page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], path
+            # With two headings of one name, a link would lead to the first, whichever was meant.
+            assert anchors(target).count(anchor) == 1, f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    _, table = (support.ROOT / "README.md").read_text().split("## Documentation")
+    assert sorted(re.findall(r"\]\((docs/[^)#]*)\)", table)) == sorted(PAGES[1:])
+
+
+def members(source):
+    """Return the source of each member of the one class in a module."""
+    [cls] = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]
+    return [ast.unparse(node) for node in cls.body if not isinstance(node, ast.Expr)]
 
 
 def test_the_documented_adapter_is_the_one_that_is_tested():
-    assert support.examples("docs/adapters.md") == [(support.TESTS / "toyflow/toyflow_adapter.py").read_text()]
+    core, rest = map(members, support.examples("docs/adapters.md"))
+    assert len(core) == 7
+    assert sorted(core + rest) == sorted(members((support.TESTS / "toyflow/toyflow_adapter.py").read_text()))
+
+
+def test_the_seven_core_members_make_a_working_adapter(script, tmp_path):
+    # Beside the script, it is found before the tests' own module of this name.
+    support.write(tmp_path / "toyflow_adapter.py", support.examples("docs/adapters.md")[0])
+    printed = script("""
+        import sys, coexist, toyflow
+
+        def double(tensor):
+            assert "read_settings" not in vars(sys.modules["toyflow_adapter"].ToyFlow)
+            return toyflow.Tensor(tensor.values * 2)
+
+        print(repr(coexist.task(double)(toyflow.Tensor([1, 2]))))
+    """)
+    assert printed == "array([2, 4])\n"
 
 
 def test_the_documented_config_file_is_valid(config_file):
-    [example] = support.examples("docs/config.md", "toml")
+    [example] = support.examples("docs/command.md", "toml")
     config_file(example)
     assert coexist.config.load().tables["tensorflow"].allow_growth
 

@@ -1,4 +1,4 @@
-# The two ends of the supported range. docs/versions.md says what each target shows.
+# The two ends of the supported range. docs/environments.md says what each target shows.
 .PHONY: test-pythons test-python-3.11 test-python-3.14 test-oldest
 
 VERSIONS := $(abspath $(VENV))/versions
