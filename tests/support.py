@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import linecache
 import mmap
 import os
 import platform
@@ -10,12 +11,15 @@ import struct
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
 import psutil
 
-from coexist.broker import bookings
+from coexist import shield
+from coexist.api.calls import Call
+from coexist.broker import bookings, watchdog
 from coexist.process import templates
 from coexist.transport import shared
 
@@ -38,6 +42,75 @@ def eventually(condition, seconds=15):
             return False
         time.sleep(0.02)
     return True
+
+
+def wait_for(condition, seconds=60):
+    assert eventually(condition, seconds), f"{condition} was still false after {seconds} seconds."
+
+
+def when(condition, action):
+    """Call `action` on a new thread once the condition holds."""
+    threading.Thread(target=lambda: (wait_for(condition), action()), daemon=True).start()
+
+
+def calls_of(function, thread):
+    """The frames of `function` on the thread's stack."""
+    frame, found = sys._current_frames().get(thread.ident), []
+    while frame is not None:
+        if frame.f_code is function.__code__:
+            found.append(frame)
+        frame = frame.f_back
+    return found
+
+
+def is_waiting(thread=None):
+    """Whether a thread of this process, by default the main one, is in one of coexist's blocking waits."""
+    thread = thread or threading.main_thread()
+    # A future blocks on a lock, and handles Ctrl-C only once it has got that far.
+    lines = [linecache.getline(each.f_code.co_filename, each.f_lineno) for each in calls_of(Call.exception, thread)]
+    return bool(calls_of(shield.down, thread)) or any(".acquire(" in line for line in lines)
+
+
+def is_idle(pid):
+    """Whether every thread of another process is blocked in the kernel."""
+    try:
+        return all("State:\tS" in (task / "status").read_text() for task in Path(f"/proc/{pid}/task").iterdir())
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def record_thread(path):
+    """As a function's last step, write its thread's id for `has_finished`. The rename makes that atomic."""
+    write(path.with_suffix(".new"), str(threading.get_native_id())).rename(path)
+
+
+def has_finished(path):
+    """Whether the recorded thread has sent its outcome: it has exited, or its process has nothing left to do."""
+    return path.exists() and (is_gone(thread := int(path.read_text())) or is_idle(thread))
+
+
+def count_watchdog_checks(patch=setattr):
+    """Make this process's watchdog append a byte to a file in the folder WATCHDOG_CHECKS after each check."""
+    path = Path(os.environ["WATCHDOG_CHECKS"], str(os.getpid()))
+    init, check = watchdog.Ward.__init__, watchdog.Ward.check
+
+    def init_and_create_file(*args, **kwargs):
+        init(*args, **kwargs)
+        path.touch()
+
+    def check_and_count(*args, **kwargs):
+        check(*args, **kwargs)
+        with path.open("ab") as file:
+            file.write(b".")
+
+    patch(watchdog.Ward, "__init__", init_and_create_file)
+    patch(watchdog.Ward, "check", check_and_count)
+
+
+def wait_for_watchdog(checks):
+    """In any process, wait until each counted watchdog has begun and finished that many more checks."""
+    before = {path: path.stat().st_size for path in Path(os.environ["WATCHDOG_CHECKS"]).iterdir()}
+    wait_for(lambda: all(path.stat().st_size > size + checks for path, size in before.items()))
 
 
 def is_gone(pid):
@@ -145,6 +218,10 @@ def refuse_hole_punching():
 
 def command(*arguments, code=0, env=None, **options):
     """Run the `coexist` command, and check its exit code."""
-    done = python("-mcoexist", *arguments, check=False, env={"COLUMNS": "200", **(env or {})}, **options)
+    start = ["-mcoexist"]
+    if "WATCHDOG_CHECKS" in os.environ:
+        run = "runpy.run_module('coexist', run_name='__main__')"
+        start = ["-c", f"import runpy, support; support.count_watchdog_checks(); {run}"]
+    done = python(*start, *arguments, check=False, env={"COLUMNS": "200", **(env or {})}, **options)
     assert done.returncode == code, done.stdout + done.stderr
     return done

@@ -81,7 +81,7 @@ def test_a_worker_finishes_its_threads_and_exit_handlers(tmp_path):
         import atexit
 
         atexit.register((tmp_path / "handler").touch)
-        threading.Timer(0.2, (tmp_path / "thread").touch).start()
+        threading.Thread(target=lambda: (threading.main_thread().join(), (tmp_path / "thread").touch())).start()
 
     coexist.launch(leave_work)
     assert {path.name for path in tmp_path.iterdir()} == {"handler", "thread"}

@@ -110,12 +110,21 @@ def test_each_stage_gets_its_own_kind_of_tensor(mode):
 
 @pytest.mark.parametrize("buffer", [1, 4])
 def test_an_endless_source_runs_only_so_far_ahead(buffer):
-    source = itertools.count()
-    with coexist.pipeline(source, same, same, buffer=buffer) as results:
+    source, readers = itertools.count(), set()
+
+    def read():
+        readers.add(threading.current_thread())
+        yield from source
+
+    def is_stalled():
+        stages_are_idle = all(support.is_idle(each.pid) for each in psutil.Process().children(recursive=True))
+        return stages_are_idle and support.is_waiting(*readers)
+
+    with coexist.pipeline(read(), same, same, buffer=buffer) as results:
         assert next(results) == 0
         most = 1 + 3 * (buffer + 1)
         assert support.eventually(lambda: repr(source) == f"count({most})")
-        time.sleep(0.2)
+        support.wait_for(is_stalled)
         assert repr(source) == f"count({most})"
 
 
@@ -131,9 +140,11 @@ def test_a_failure_comes_after_every_earlier_result(mode, place):
 
 
 @both_modes
-def test_of_two_failures_the_one_at_the_earlier_item_is_raised(mode):
-    late = fail_at(3, lambda: (time.sleep(0.3), 1 / 0))
-    seen, error = drain(coexist.pipeline(range(9), fail_at(4), late, mode=mode))
+def test_of_two_failures_the_one_at_the_earlier_item_is_raised(mode, tmp_path):
+    failed = tmp_path / "failed"
+    early = fail_at(4, lambda: (support.record_thread(failed), {}["the later item"]))
+    late = fail_at(3, lambda: (support.wait_for(lambda: support.has_finished(failed)), 1 / 0))
+    seen, error = drain(coexist.pipeline(range(9), early, late, mode=mode))
     assert seen == [0, 1, 2] and type(error) is ZeroDivisionError and "stage 2" in error.__notes__[0]
 
 
@@ -294,14 +305,29 @@ def test_100_000_items_leave_memory_and_descriptors_flat():
 
 
 def test_closing_waits_for_the_source_to_be_let_go():
-    source = ((time.sleep(0.1), n)[1] for n in itertools.count())
+    fetching = threading.Event()
+
+    def is_being_joined():
+        joins = support.calls_of(threading.Thread.join, threading.main_thread())
+        return any(frame.f_locals["self"] is threading.current_thread() for frame in joins)
+
+    def fetch():
+        yield 0
+        fetching.set()
+        support.wait_for(is_being_joined)
+        yield from itertools.count(1)
+
+    source = fetch()
     with coexist.pipeline(source, same) as results:
         assert next(results) == 0
+        support.wait_for(fetching.is_set)
     assert next(source) > 0
 
     blocked = threading.Event()
-    with pytest.warns(UserWarning, match="still fetching"), coexist.pipeline(iter(blocked.wait, None), same):
-        time.sleep(0.2)
+    fetching.clear()
+    stuck = iter(lambda: (fetching.set(), blocked.wait()), None)
+    with pytest.warns(UserWarning, match="still fetching"), coexist.pipeline(stuck, same):
+        support.wait_for(fetching.is_set)
     blocked.set()
 
 

@@ -35,9 +35,17 @@ class Counter:
         return self.total + other.total
 
 
-def test_calls_share_one_process_and_keep_their_order(worker):
+@pytest.fixture
+def gate(tmp_path):
+    """A file for a call to wait for, so that later calls stay queued until the test creates it."""
+    return tmp_path / "gate"
+
+
+def test_calls_share_one_process_and_keep_their_order(worker, gate):
     log = worker.create(list)
-    futures = [worker.submit(lambda log, n: (time.sleep(0.01), log.append(n)), log, n) for n in range(20)]
+    worker.submit(support.wait_for, gate.exists)
+    futures = [worker.submit(lambda log, n: log.append(n), log, n) for n in range(20)]
+    support.when(support.is_waiting, gate.touch)
     assert worker.call(list, log) == list(range(20))
     assert all(future.done() for future in futures)
     assert worker.call(os.getpid) == worker.pid != os.getpid()
@@ -46,13 +54,14 @@ def test_calls_share_one_process_and_keep_their_order(worker):
     assert worker.call(dict, fn=1, self=2) == {"fn": 1, "self": 2}
 
 
-def test_submit_takes_the_values_of_the_moment(worker):
-    worker.submit(time.sleep, 0.2)
+def test_submit_takes_the_values_of_the_moment(worker, gate):
+    worker.submit(support.wait_for, gate.exists)
     batch = np.zeros(100_000)
     futures = []
     for value in range(5):
         batch[:] = value
         futures.append(worker.submit(np.mean, batch))
+    gate.touch()
     assert [future.result() for future in futures] == [0, 1, 2, 3, 4]
 
 
@@ -65,20 +74,23 @@ def test_many_threads_each_get_their_own_answers(worker):
         assert all(threads.map(ask, range(8)))
 
 
-def test_a_callback_may_call_the_worker(worker):
+def test_a_callback_may_call_the_worker(worker, gate):
     answers = []
-    first = worker.submit(time.sleep, 0.2)
+    first = worker.submit(support.wait_for, gate.exists)
     first.add_done_callback(lambda _: answers.append(worker.call(abs, -1)))
-    assert worker.submit(abs, -2).result(30) == 2
+    second = worker.submit(abs, -2)
+    gate.touch()
+    assert second.result(30) == 2
     assert answers == [1]
 
 
-def test_shutdown_finishes_or_cancels_what_is_queued():
+def test_shutdown_finishes_or_cancels_what_is_queued(gate):
     worker = coexist.Worker("numpy")
     pid = worker.pid
     assert repr(worker) == f"<coexist.Worker numpy, pid {pid}>"
-    running, queued = worker.submit(time.sleep, 0.3), worker.submit(abs, -1)
+    running, queued = worker.submit(support.wait_for, gate.exists), worker.submit(abs, -1)
     assert support.eventually(running.running)
+    queued.add_done_callback(lambda _: gate.touch())
     worker.shutdown(cancel_futures=True)
     assert running.result(0) is None and queued.cancelled()
     assert not psutil.pid_exists(pid)
@@ -87,10 +99,11 @@ def test_shutdown_finishes_or_cancels_what_is_queued():
             use(list)
 
 
-def test_shutdown_without_waiting_still_ends_the_process():
+def test_shutdown_without_waiting_still_ends_the_process(gate):
     worker = coexist.Worker("numpy")
-    pid, future = worker.pid, worker.submit(lambda: time.sleep(0.2) or 7)
+    pid, future = worker.pid, worker.submit(lambda: support.wait_for(gate.exists) or 7)
     worker.shutdown(wait=False)
+    gate.touch()
     assert future.result() == 7
     assert support.eventually(lambda: not psutil.pid_exists(pid))
 
@@ -192,11 +205,12 @@ def test_an_object_goes_when_its_proxy_does(worker, tmp_path):
     assert (tmp_path / "dropped").exists()
 
 
-def test_an_object_lasts_for_a_queued_call_whose_proxy_has_gone(worker):
+def test_an_object_lasts_for_a_queued_call_whose_proxy_has_gone(worker, gate):
     kept = worker.create(list, "ab")
-    worker.submit(time.sleep, 0.2)
+    worker.submit(support.wait_for, gate.exists)
     queued = worker.submit(len, kept)
     del kept
+    gate.touch()
     assert queued.result() == 2
 
 
@@ -248,6 +262,9 @@ def test_a_forked_child_can_neither_use_nor_harm_the_worker(script):
 def test_ctrl_c_in_a_with_block_does_not_wait_for_the_queue():
     with pytest.raises(KeyboardInterrupt), coexist.Worker("numpy") as worker:
         futures = [worker.submit(time.sleep, 600) for _ in range(3)]
-        threading.Timer(0.3, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+        support.when(
+            lambda: futures[0].running() and support.is_waiting(),
+            lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT),
+        )
         futures[0].result()
     assert all(future.done() for future in futures)

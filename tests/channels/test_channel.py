@@ -220,20 +220,26 @@ def test_a_put_after_the_reader_left_fails_though_there_is_room(worker):
 
 @both_modes
 @pytest.mark.parametrize("first", [True, False])
-def test_launch_raises_the_cause_and_not_its_echo(mode, first):
+def test_launch_raises_the_cause_and_not_its_echo(mode, first, tmp_path):
     channel = coexist.Channel()
 
     class SlowToArrive(Exception):
         def __reduce__(self):
-            time.sleep(0.1)
+            support.wait_for(lambda: support.has_finished(tmp_path / "echo"))
             return SlowToArrive, ()
 
     def fail():
         channel.put(0) if first else channel.get()
         raise SlowToArrive
 
+    def echo():
+        try:
+            list(channel) if first else count_up(channel)
+        finally:
+            support.record_thread(tmp_path / "echo")
+
     with pytest.raises(SlowToArrive):
-        coexist.launch(lambda: list(channel) if first else count_up(channel), fail, mode=mode)
+        coexist.launch(echo, fail, mode=mode)
 
 
 @both_modes
@@ -242,14 +248,18 @@ def test_it_closes_when_every_other_holder_has_returned(mode):
     assert coexist.launch(lambda: list(channel), lambda: channel.capacity, mode=mode) == ([], 2)
 
 
-def test_a_bystanders_return_closes_nothing():
+def test_a_bystanders_return_closes_nothing(tmp_path):
     channel = coexist.Channel()
 
+    def bystander():
+        support.record_thread(tmp_path / "bystander")
+        return channel.capacity
+
     def late_writer():
-        time.sleep(0.3)
+        support.wait_for(lambda: support.has_finished(tmp_path / "bystander"))
         write(channel, "abc")
 
-    assert coexist.launch(lambda: "".join(channel), lambda: channel.capacity, late_writer)[0] == "abc"
+    assert coexist.launch(lambda: "".join(channel), bystander, late_writer)[0] == "abc"
 
 
 def test_a_call_that_is_cancelled_or_never_starts_ends_the_channel(worker):
@@ -299,12 +309,21 @@ def test_leaving_a_worker_does_not_wait_for_a_function_that_waits_for_the_caller
     assert "the caller raised ZeroDivisionError" in str(reading.exception())
 
 
-def test_closing_wakes_both_ends(worker):
+def test_closing_wakes_both_ends(worker, tmp_path):
+    def report_and_block(blocked, channel, path):
+        support.when(functools.partial(support.is_waiting, threading.current_thread()), path.touch)
+        blocked(channel)
+
     for blocked, kind in ((count_up, BrokenPipeError), (coexist.Channel.get, EOFError)):
         here, there = coexist.Channel(), coexist.Channel()
         with ThreadPoolExecutor() as threads:
-            waiting = [threads.submit(blocked, here), worker.submit(blocked, there)]
-            time.sleep(0.2)
+            paths = [tmp_path / f"{place} {kind.__name__}" for place in ("here", "there")]
+            waiting = [
+                threads.submit(report_and_block, blocked, here, paths[0]),
+                worker.submit(report_and_block, blocked, there, paths[1]),
+            ]
+            for path in paths:
+                support.wait_for(path.exists)
             here.close()
             there.close()
             assert [type(each.exception()) for each in waiting] == [kind, kind]

@@ -123,12 +123,11 @@ def test_ctrl_c_stops_a_call_and_keeps_the_worker(cluster):
     class Interrupting(io.StringIO):
         def write(self, text):
             if "asleep" in text:
-                os.kill(os.getpid(), signal.SIGINT)
+                support.when(support.is_waiting, lambda: os.kill(os.getpid(), signal.SIGINT))
 
     def sleep(is_deaf=False):
         if is_deaf:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-        time.sleep(0.5)  # Until the caller waits.
         print("asleep")
         time.sleep(600)
 
@@ -145,7 +144,7 @@ def test_ctrl_c_stops_a_call_and_keeps_the_worker(cluster):
             coexist.launch(sleep, engine="ray")
 
 
-def test_no_call_gets_anothers_result_when_a_handler_raises_between_asking_and_awaiting(cluster):
+def test_no_call_gets_anothers_result_when_a_handler_raises_between_asking_and_awaiting(cluster, tmp_path):
     def ring_at(count):
         def hook(frame, event, _):
             if event == "call" and frame.f_code.co_qualname == "Answer.__init__" and next(answers) == count:
@@ -157,22 +156,25 @@ def test_no_call_gets_anothers_result_when_a_handler_raises_between_asking_and_a
     with coexist.Worker("numpy", engine="ray") as worker:
         for count in (0, 1):  # The call itself, and the first request for a report.
             worker.call(int)
+            raised = tmp_path / f"raised {count}"
             with pytest.raises(TimeoutError):
                 ring_at(count)
-                worker.call(lambda: time.sleep(1) or "cut short")
+                worker.call(lambda path: support.wait_for(path.exists) or "cut short", raised)
+            raised.touch()
             assert [worker.call(str, text) for text in "ab"] == ["a", "b"]
 
 
-def test_output_waits_for_a_slow_reader(cluster):
+def test_output_waits_for_a_slow_reader(cluster, tmp_path):
     class Slow(io.StringIO):
         def write(self, text):
-            time.sleep(0 if self.tell() else 3)
+            support.wait_for((tmp_path / "printed").exists)
             return super().write(text)
 
     def count():
         for n in range(5000):
             print(n)
-            time.sleep(0.0003)
+            time.sleep(0.0003)  # Spreads the output over many reports.
+        (tmp_path / "printed").touch()
 
     with contextlib.redirect_stdout(Slow()) as out:
         coexist.launch(count, engine="ray")
@@ -201,7 +203,7 @@ def test_a_forked_child_is_refused(cluster):
 
 def test_at_exit_a_pipeline_is_closed_and_after_ctrl_c_a_threads_call_is_stopped(two_nodes, tmp_path):
     source = f"""if True:
-        import concurrent.futures, itertools, pathlib, time, coexist
+        import concurrent.futures, itertools, pathlib, time, coexist, support
         def mark(name): pathlib.Path("{tmp_path}", name).touch()
         def source():
             try: yield from itertools.count()
@@ -212,7 +214,7 @@ def test_at_exit_a_pipeline_is_closed_and_after_ctrl_c_a_threads_call_is_stopped
         results = coexist.pipeline(source, engine="ray")
         next(results)
         concurrent.futures.ThreadPoolExecutor().submit(coexist.task(sleep, engine="ray"))
-        while not pathlib.Path("{tmp_path}", "asleep").exists(): time.sleep(0.05)
+        support.wait_for(pathlib.Path("{tmp_path}", "asleep").exists, 300)
         raise KeyboardInterrupt
     """
     two_nodes.run(sys.executable, "-c", source, codes=(-signal.SIGINT, 1))  # An `eval` at exit makes it 1.
@@ -305,7 +307,9 @@ def test_a_pipeline_is_bounded_times_each_item_and_closes_early(cluster):
     taken = itertools.count()
     with coexist.pipeline(iter(taken.__next__, None), abs, buffer=1, engine="ray") as results:
         assert next(results) == 0
-        time.sleep(1)
+        # One result has been read, and four channels, two bridges, the stage and the source hold one item each.
+        support.wait_for(lambda: int(re.search(r"\d+", repr(taken))[0]) >= 9)
+        coexist.launch(int, engine="ray")  # Many round trips, in which an unbounded source would run on.
     assert next(taken) <= 10 and not [each for each in threading.enumerate() if "bridge" in each.name]
 
     results = coexist.pipeline(

@@ -16,6 +16,7 @@ import pytest
 
 import coexist
 import gpu_work
+import support
 from coexist.broker import devices
 from gpu_work import MiB
 
@@ -118,6 +119,13 @@ def simgpu(request, monkeypatch, tmp_path, simulator_variables):
         return Machine(real=False, trace=tmp_path / "trace")
 
     return make
+
+
+@pytest.fixture
+def counted_watchdog(tmp_path_factory, monkeypatch):
+    """Lets `support.wait_for_watchdog` follow the watchdogs of this process and of `support.command`."""
+    monkeypatch.setenv("WATCHDOG_CHECKS", str(tmp_path_factory.mktemp("checks")))
+    support.count_watchdog_checks(monkeypatch.setattr)
 
 
 @pytest.fixture

@@ -62,13 +62,13 @@ def test_all_together_each_fills_its_budget_and_no_more(gpu, mode, tmp_path, rec
     assert after[0] <= before[0] + 16 if gpu.real else after == before == [0]
 
 
+@pytest.mark.usefixtures("counted_watchdog")
 def test_run_does_not_stop_a_framework_that_fills_its_budget(gpu, framework, kernels, record_property):
     source = f"""if True:
-        import time, gpu_work
-        from coexist.broker import watchdog
+        import gpu_work, support
         assert not {kernels} or gpu_work.compute_with_kernels("{framework}")
         print(gpu_work.fill("{framework}", step=128))
-        time.sleep(5 * watchdog.PERIOD_SECONDS)  # No event marks a look that finds nothing wrong.
+        support.wait_for_watchdog(5)
     """
     done = support.command("run", "--memory=1GiB", "--json", sys.executable, "-c", source)
     record_property("report", json.loads(done.stderr.splitlines()[-1]))

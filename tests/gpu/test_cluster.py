@@ -3,7 +3,6 @@
 import functools
 import itertools
 import os
-import threading
 import time
 
 import numpy as np
@@ -87,7 +86,10 @@ def test_a_busy_cluster_is_waited_for_and_a_lost_node_is_not_retried(cluster, tm
     with pytest.raises(coexist.BudgetError, match="Ray has not had that free"):
         on_ray(node, framework="cupy", memory="50%")()
     del os.environ["COEXIST_CONFIG"]
-    threading.Timer(4, ray.util.remove_placement_group, [others]).start()
+    support.when(
+        lambda: any(group["state"] == "PENDING" for group in ray.util.placement_group_table().values()),
+        lambda: ray.util.remove_placement_group(others),
+    )
 
     def note_and_sleep():
         with open(tmp_path / "runs", "a") as runs:
@@ -139,7 +141,7 @@ def test_a_budget_reaches_a_card_that_is_large_enough_whichever_ray_prefers(clus
     # CUDA counts the larger card first. With that taken for a moment, the smaller one becomes the fullest.
     larger, smaller = (ray.util.placement_group([{"GPU": share}]) for share in (1, 0.1))
     assert larger.wait(60) and smaller.wait(60)
-    threading.Timer(5, ray.util.remove_placement_group, [larger]).start()
+    support.when(lambda: free_gpus() < 0.9, lambda: ray.util.remove_placement_group(larger))
     assert on_ray(card_size, framework="cupy", memory="5GiB")() == 16384
     assert support.eventually(lambda: free_gpus() == 1.9), free_gpus()
     with coexist.Worker("cupy", memory="2GiB", engine="ray") as worker:

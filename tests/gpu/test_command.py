@@ -8,10 +8,10 @@ import re
 import signal
 import subprocess
 import sys
-import time
 import tomllib
 from pathlib import Path
 
+import psutil
 import pytest
 from rich.console import Console
 from rich.terminal_theme import DIMMED_MONOKAI
@@ -125,7 +125,9 @@ def test_run_stops_a_command_that_leaves_its_gpu(simgpu, toycaffe):
 
 def test_run_holds_on_while_the_commands_children_use_the_gpu(simgpu, toycaffe, program):
     gpu = simgpu()
-    done = command("run", "--memory", "256MiB", "sh", "-c", f"{toycaffe}/toycaffe-train 6000 0 & sleep 0.2", code=137)
+    until_it_allocates = f'until [ "$(grep -cs "^$! cuMemAlloc" {gpu.trace})" -ge 2 ]; do sleep 0.01; done'
+    line = f"{toycaffe}/toycaffe-train 6000 0 & {until_it_allocates}"
+    done = command("run", "--memory", "256MiB", "sh", "-c", line, code=137)
     assert "past its budget" in done.stderr and gpu.used() == [0]
 
     running = program(
@@ -156,15 +158,25 @@ ECHO = """if True:
 """
 
 
+def has_handler(pid, number):
+    mask = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
+    return int(mask, 16) >> (number - 1) & 1
+
+
 @pytest.mark.parametrize("last", [signal.SIGTERM, signal.SIGKILL])
 def test_run_passes_signals_on(simgpu, program, last):
     simgpu()
     running = program(None, COMMAND, "run", "--memory", "1GiB", sys.executable, "-c", ECHO, start_new_session=True)
     pid = int(running.stdout.readline().split()[2])
+    support.wait_for(lambda: has_handler(running.pid, signal.SIGUSR1))
+    children = psutil.Process(running.pid).children
     for send, number in ((os.kill, signal.SIGUSR1), (os.killpg, signal.SIGINT), *((os.kill, n) for n in (10, 2, 10))):
-        time.sleep(0.3)  # Long enough for a second copy of the last to show.
+        support.wait_for(lambda: support.is_idle(pid))
+        before = set(children())
         send(running.pid, number)
-        assert running.stdout.readline() == f"got {number:d}\n"
+        assert running.stdout.readline() == f"got {number:d}\n"  # A second copy of the last would come first.
+        if send is os.killpg:  # `run` replaces its helper process once it has handled a signal to the group.
+            support.wait_for(lambda before=before: set(children()) - before)
     running.send_signal(last)
     assert running.wait() == -last and support.eventually(lambda: support.is_gone(pid))
 

@@ -4,7 +4,6 @@ import ctypes
 import json
 import logging
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -158,15 +157,16 @@ GROWING = """if True:
     gpu_work.hold(sys.argv[1], 448) if sys.argv[1] in gpu_work.FRAMEWORKS else __import__(sys.argv[1])
     for size in sys.argv[2:]:
         ctypes.CDLL("libcudart.so.13").cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(int(size) << 20))
-    time.sleep(1)
 """
 
 
 @pytest.mark.parametrize("name", gpu_work.FRAMEWORKS)
+@pytest.mark.usefixtures("counted_watchdog")
 def test_a_capped_command_is_not_stopped_for_a_context_that_grows(card, name):
     card(520)
+    source = GROWING + "    import support; support.wait_for_watchdog(10)"
     report = json.loads(
-        command("run", "--json", "--memory", "512MiB", sys.executable, "-c", GROWING, name, 400).stderr.splitlines()[-1]
+        command("run", "--json", "--memory", "512MiB", sys.executable, "-c", source, name, 400).stderr.splitlines()[-1]
     )
     assert report["stopped"] is None and report["peak"] > (512 + 694) * MiB
 
@@ -188,13 +188,14 @@ def test_a_folder_named_torch_is_no_cap(card, tmp_path):
     command("run", "--memory", "256MiB", sys.executable, "-c", source, "math", 600, code=137)
 
 
+@pytest.mark.usefixtures("counted_watchdog")
 def test_a_capped_worker_is_not_stopped_for_a_context_that_grows(card):
     card(300)
 
     def work():
         gpu_work.hold("cupy", 250)
         allocate_outside_the_pool(400)
-        time.sleep(1)  # Ten looks of the watchdog's.
+        support.wait_for_watchdog(10)
         return gpu_work.used_here()
 
     with coexist.Worker(memory="256MiB") as worker:

@@ -142,15 +142,17 @@ def test_what_the_script_itself_uses_is_not_lent(simgpu, nvml):
     assert command(*under_run("2GiB", source)).stdout == "512\n1900\n"
 
 
+@pytest.mark.usefixtures("counted_watchdog")
 def test_a_worker_beside_it_is_not_charged_for_the_workers_that_it_starts(simgpu):
     simgpu()
     source = """
-        import time
+        import support
+        support.count_watchdog_checks()
         warnings.simplefilter("ignore")
 
         def parent():
             fill()
-            return coexist.task(lambda: (fill(), time.sleep(1))[0], memory="1000MiB")()
+            return coexist.task(lambda: (fill(), support.wait_for_watchdog(10))[0], memory="1000MiB")()
 
         with coexist.Worker(memory="2GiB") as worker:
             worker.call(int)  # So it is planned with no framework known, and is watched.

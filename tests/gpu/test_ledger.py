@@ -84,13 +84,15 @@ def written():
         record.remove()
 
 
-def test_a_request_waits_says_once_for_whom_and_then_runs(simgpu, holder, caplog):
+def test_a_request_waits_says_once_for_whom_and_then_runs(simgpu, holder, caplog, monkeypatch):
     simgpu()
     other = holder("6GiB")
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(job("2GiB"))
         assert support.eventually(queue_length)
-        time.sleep(0.5)
+        attempts, turn = [], ledger.turn
+        monkeypatch.setattr(ledger, "turn", lambda: (attempts.append(None), turn())[1])
+        support.wait_for(lambda: len(attempts) > 5)
         assert not waiting.done() and coexist.status()["queue"][0]["wants"] == [{"gpu": 0, "bytes": 2560 * MiB}]
         other.stdin.close()
         assert waiting.result() == 0
@@ -316,12 +318,14 @@ def test_an_outsider_still_counts_where_nvml_does_not_say_who_holds_what(simgpu,
             worker.call(toyflow.allocate, 1000 * MiB)
 
 
+@pytest.mark.usefixtures("counted_watchdog")
 def test_another_containers_reservation_counts_once_and_gets_nobody_stopped(simgpu, program, written):
     simgpu()
     written(VERSION_1.replace("2684354560", str(4608 * MiB)))
     program("import sys, toyflow; toyflow.allocate(3700 << 20); print(flush=True); sys.stdin.read()").stdout.readline()
     assert coexist.status()["gpus"][0]["available"] == (8192 - 256 - 4608) * MiB
-    assert coexist.task(lambda: (gpu_work.make_own_context(), time.sleep(0.5), 1)[2], framework="ctypes")() == 1
+    task = coexist.task(lambda: (gpu_work.make_own_context(), support.wait_for_watchdog(5), 1)[2], framework="ctypes")
+    assert task() == 1
 
 
 def test_an_entry_cannot_claim_everyones_processes(simgpu, program, written):

@@ -12,7 +12,6 @@ import coexist
 import gpu_work
 import support
 import toyflow
-from coexist.broker import watchdog
 from gpu_work import MiB
 
 
@@ -42,11 +41,12 @@ def test_a_c_library_runs_beside_tensorflow_and_torch(simgpu, library):
 
 
 @pytest.mark.parametrize("framework", ["toycaffe", None])
+@pytest.mark.usefixtures("counted_watchdog")
 def test_it_is_stopped_past_its_budget_and_context(simgpu, library, framework, monkeypatch):
     simgpu()
     with coexist.Worker(framework, memory="256MiB") as worker:
         assert worker.call(grow, 448) == 0
-        time.sleep(3 * watchdog.PERIOD_SECONDS)
+        support.wait_for_watchdog(3)
         assert row_of(worker)["used"] == 748 * MiB and "watchdog" in row_of(worker)["guard"]
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # As a caller that keeps itself on the CPU does.
         with pytest.raises(
@@ -64,12 +64,13 @@ def test_what_its_children_use_counts(simgpu, toycaffe):
         train()
 
 
+@pytest.mark.usefixtures("counted_watchdog")
 def test_a_capped_framework_is_not_stopped_for_a_large_context(simgpu, monkeypatch):
     monkeypatch.setenv("SIMGPU_CONTEXT_MIB", "700")
     simgpu()
     with coexist.Worker(memory="256MiB") as worker:
         worker.call(int)  # So it is planned with no framework known, and is watched.
-        worker.call(lambda: (gpu_work.hold("cupy", 250), time.sleep(0.5)))
+        worker.call(lambda: (gpu_work.hold("cupy", 250), support.wait_for_watchdog(5)))
         assert (row_of(worker)["used"], row_of(worker)["guard"]) == (950 * MiB, "allocator cap, watchdog")
 
 
@@ -166,15 +167,16 @@ def test_one_whose_cap_cannot_change_is_stopped_when_it_grows_into_a_reservation
         assert other.communicate("\n")[0] == "filled\n"
 
 
+@pytest.mark.usefixtures("counted_watchdog")
 def test_it_does_not_pay_for_an_outsider_that_grew(simgpu, program, library):
     simgpu()
     with coexist.Worker("toycaffe") as worker:
         worker.call(grow, 128)
         pid = worker.pid
         program(RESERVER).stdout.readline()
-        time.sleep(3 * watchdog.PERIOD_SECONDS)
+        support.wait_for_watchdog(3)
         program("import sys, toyflow; toyflow.allocate(5 << 30); print(flush=True); sys.stdin.read()").stdout.readline()
-        time.sleep(3 * watchdog.PERIOD_SECONDS)
+        support.wait_for_watchdog(3)
         assert worker.call(os.getpid) == pid
 
 

@@ -1,11 +1,14 @@
 """Each kind of failure in each phase of a call, and the end of the caller."""
 
+import contextlib
 import ctypes
+import fcntl
 import gzip
 import os
 import signal
 import subprocess
 import sys
+import termios
 import textwrap
 import threading
 import time
@@ -153,9 +156,14 @@ def test_the_report_has_the_stack_with_its_source_and_the_end_of_stderr(script):
     assert printed.endswith("stderr:\n" + "".join(f"  step {n}\n" for n in range(19_991, 20_000)) + "  90%  [31m\n")
 
 
-def test_a_crash_in_a_shared_process_shows_the_thread_that_crashed():
+def test_a_crash_in_a_shared_process_shows_the_thread_that_crashed(tmp_path):
+    begun = tmp_path / "begun"
     with pytest.raises(coexist.WorkerDied, match=r"(?s)stack.*in abort.*Another thread.*in <lambda>"):
-        coexist.launch(lambda: time.sleep(600), lambda: (time.sleep(0.2), abort()), mode="partition")
+        coexist.launch(
+            lambda: (begun.touch(), time.sleep(600)),
+            lambda: (support.wait_for(begun.exists), abort()),
+            mode="partition",
+        )
 
 
 def test_queued_calls_go_on_and_proxies_say_that_their_object_is_gone(worker):
@@ -174,6 +182,16 @@ def test_a_call_made_just_as_an_idle_worker_dies_gets_a_new_one(worker):
         assert worker.call(np.sum, array) == array.sum()
 
 
+def unread_socket_bytes():
+    """What this process has sent on its sockets, and the peers have not read."""
+    total = 0
+    for fd, target in support.descriptors().items():
+        if target.startswith("socket:"):
+            with contextlib.suppress(OSError):
+                total += int.from_bytes(fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    return total
+
+
 @pytest.mark.parametrize("direction", ["in", "out"])
 def test_a_kill_in_mid_transfer(worker, monkeypatch, direction):
     """The message is far larger than its socket, so the kill comes with part of it sent."""
@@ -182,7 +200,7 @@ def test_a_kill_in_mid_transfer(worker, monkeypatch, direction):
     pid, read = worker.call(os.getpid), Wire._read
     if direction == "in":
         os.kill(pid, signal.SIGSTOP)
-        threading.Timer(0.5, os.kill, (pid, signal.SIGKILL)).start()
+        support.when(lambda: unread_socket_bytes() > 16_384, lambda: os.kill(pid, signal.SIGKILL))
         assert worker.call(len, bytes(20 * MiB)) == 20 * MiB  # Nothing of it had run.
     else:
         with monkeypatch.context() as patch, pytest.raises(coexist.WorkerDied, match="SIGKILL"):
@@ -194,10 +212,10 @@ def test_a_kill_in_mid_transfer(worker, monkeypatch, direction):
 def test_a_child_that_keeps_the_socket_open_hides_no_death(worker):
     def fork_natively_and_die():
         libc = ctypes.PyDLL(None)
-        if libc.fork() == 0:
+        if (child := libc.fork()) == 0:
             libc.setsid()
             libc.sleep(600)
-        time.sleep(0.1)
+        support.wait_for(lambda: os.getsid(child) == child)
         os.abort()
 
     with pytest.raises(coexist.WorkerDied, match="SIGABRT"):

@@ -37,12 +37,12 @@ def busy(tmp_path):
 
 @pytest.fixture
 def ctrl_c(tmp_path):
-    """Presses it once the function has begun, and expects one KeyboardInterrupt."""
+    """Presses it once the function has begun and the caller waits, and expects one KeyboardInterrupt."""
 
     def press(times, wakes):
         assert support.eventually((tmp_path / "begun").exists)
-        for _ in range(times):
-            time.sleep(0.2)
+        for count in range(times):
+            support.wait_for((tmp_path / "interrupted").exists if count else support.is_waiting)
             signal.pthread_kill(threading.main_thread().ident if wakes else threading.get_ident(), signal.SIGINT)
 
     @contextlib.contextmanager
@@ -207,14 +207,22 @@ def test_ctrl_c_leaves_another_threads_call_alone(worker, ctrl_c, tmp_path):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("way", ["call", "result", "launch"])
-def test_a_second_ctrl_c_kills_at_once(busy, ctrl_c, config_file, way):
+def test_a_second_ctrl_c_kills_at_once(ctrl_c, config_file, way, tmp_path):
+    def ignore_and_report():
+        while True:
+            try:
+                (tmp_path / "begun").touch()
+                time.sleep(600)
+            except KeyboardInterrupt:
+                (tmp_path / "interrupted").touch()
+
     config_file("grace = '1h'")
     with coexist.Worker("numpy") as worker:
         with ctrl_c(times=2):
             if way == "launch":
-                coexist.launch(lambda: busy(ignore_interrupts))
+                coexist.launch(ignore_and_report)
             else:
-                (worker.call if way == "call" else worker.submit)(busy, ignore_interrupts).result()
+                (worker.call if way == "call" else worker.submit)(ignore_and_report).result()
         assert worker.call(abs, -1) == 1
 
 
@@ -272,8 +280,9 @@ def test_a_terminals_ctrl_c_gives_one_traceback(line):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     environment = os.environ | {"PYTHONPATH": str(support.TESTS / "toyflow")}
     with subprocess.Popen([sys.executable, "-c", source + line], env=environment, **pipes) as caller:
-        caller.stdout.readline()
-        time.sleep(0.2)
+        for _ in range(max(1, line.count("busy"))):  # Each function, or the import that hangs, prints a line.
+            caller.stdout.readline()
+        support.wait_for(lambda: support.is_idle(caller.pid))
         os.killpg(caller.pid, signal.SIGINT)
         errors = caller.communicate(timeout=60)[1]
     assert errors.count("Traceback") == errors.count("KeyboardInterrupt") == 1, errors
@@ -309,8 +318,14 @@ def test_no_interrupt_is_lost(how):
 
 def test_a_signal_handler_cannot_take_another_calls_result(script):
     script("""
-        import signal, sys, time, pytest, coexist
-        worker, later = coexist.Worker("numpy"), []
+        import os, pathlib, signal, pytest, coexist, support
+        worker, later, handled = coexist.Worker("numpy"), [], pathlib.Path(__file__).with_name("handled")
+
+        def signal_the_caller(caller):
+            support.wait_for(lambda: support.is_idle(caller))
+            os.kill(caller, signal.SIGALRM)
+            support.wait_for(handled.exists)
+            return "mine"
 
         def checkpoint(*_):
             for wait in (lambda: worker.call(str, "theirs"), lambda: worker.submit(int).result()):
@@ -318,17 +333,19 @@ def test_a_signal_handler_cannot_take_another_calls_result(script):
                     wait()
             later.append(worker.submit(str, "later"))
             worker.shutdown()
+            handled.touch()
 
         worker.call(int)
         signal.signal(signal.SIGALRM, checkpoint)
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
-        assert worker.call(lambda: time.sleep(0.5) or "mine") == "mine" and later[0].result() == "later"
+        assert worker.call(signal_the_caller, os.getpid()) == "mine"
+        assert later[0].result() == "later"
     """)
 
 
-def test_a_handler_may_replace_itself_during_a_call(worker):
-    before = signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.SIG_IGN))
+def test_a_handler_may_replace_itself_during_a_call(worker, tmp_path):
+    handled = tmp_path / "handled"
+    before = signal.signal(signal.SIGINT, lambda *_: (signal.signal(signal.SIGINT, signal.SIG_IGN), handled.touch()))
     try:
-        worker.call(lambda caller: (os.kill(caller, signal.SIGINT), time.sleep(0.2)), os.getpid())
+        worker.call(lambda caller: (os.kill(caller, signal.SIGINT), support.wait_for(handled.exists)), os.getpid())
     finally:
         assert signal.signal(signal.SIGINT, before) is signal.SIG_IGN
