@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from coexist import versions
-from coexist.adapter import DLPACK_DTYPES, Adapter, Array, Exported, Grant, aligned_copy, no_such_dtype
+from coexist.adapter import DLPACK_DTYPES, Adapter, Array, Exported, Grant, aligned_copy, no_such_dtype, versions
 from coexist.errors import BudgetError, TransferError
 
 # Where the caller computes says nothing about where its workers should.

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from coexist import driver, fallbacks
+from coexist import driver
 from coexist.adapter import (
     ALIGNMENT,
     DLPACK_DTYPES,
@@ -24,6 +24,7 @@ from coexist.adapter import (
     address_of,
     aligned_copy,
     dtype_named,
+    fallbacks,
     keep_off_gpu,
     needs_ml_dtypes,
     no_such_dtype,

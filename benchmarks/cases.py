@@ -18,7 +18,7 @@ import work
 from peers import Coexist, CoexistSubmit, OneProcess, Peer, Stage
 
 import coexist
-from coexist.process import templates
+from coexist.process import fork_servers
 
 KiB, MiB = 1 << 10, 1 << 20
 _IMPORT = "import time, numpy; start = time.perf_counter(); import coexist; print(time.perf_counter() - start)"
@@ -123,7 +123,7 @@ def sweep(run: Run) -> Iterator[Row]:
     rates = np.geomspace(0.001, 0.02, run.size(20, 1)).tolist()
     label = f"a sweep of {len(rates)} Keras trials"
     for peer in run.peers:
-        templates.stop_all()  # The first import counts.
+        fork_servers.stop_all()  # The first import counts.
         with _peak_memory() as peak:
             yield run.timed(label, peer.name, lambda p=peer: [p.fresh("keras_trial", rate) for rate in rates], 1, 0)  # type: ignore[misc]
         yield Row(f"{label}, peak memory of the process tree", peer.name, peak, "MiB")

@@ -10,8 +10,8 @@ from coexist.errors import BudgetError, ConfigError, Error, OutOfMemory, RemoteE
 _HOMES = {
     "Channel": "channels.channel",
     "Worker": "api.worker",
-    "convert": "transport.convert",
-    "empty": "transport.shared",
+    "convert": "pickling.convert",
+    "empty": "ipc.shared",
     "launch": "api.launch",
     "partition": "api.partition",
     "pipeline": "api.pipeline",
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from coexist.api.task import task
     from coexist.api.worker import Worker
     from coexist.channels.channel import Channel
-    from coexist.transport.convert import convert
-    from coexist.transport.shared import empty
+    from coexist.ipc.shared import empty
+    from coexist.pickling.convert import convert
 else:
 
     def __getattr__(name: str) -> Any:

@@ -6,8 +6,8 @@ import sys
 import warnings
 import weakref
 
-from coexist import fallbacks, luggage
-from coexist.adapter import NEWEST_CUDA, Adapter
+from coexist.adapter import NEWEST_CUDA, Adapter, fallbacks
+from coexist.base import bootstrap
 from coexist.errors import ConfigError
 
 NUMPY = "numpy"
@@ -29,7 +29,7 @@ def adapters() -> dict[str, Adapter]:
     from importlib.metadata import EntryPoint, entry_points
 
     found: dict[str, Adapter] = {}
-    brought = [EntryPoint("", value, _GROUP) for value in luggage.brought("adapters")]
+    brought = [EntryPoint("", value, _GROUP) for value in bootstrap.brought("adapters")]
     for entry in (*brought, *entry_points(group=_GROUP)):
         try:
             adapter = entry.load()()
@@ -41,10 +41,10 @@ def adapters() -> dict[str, Adapter]:
 
 
 @functools.cache
-def bootstrap(*spares: str) -> str:
+def bootstrap_statement(*spares: str) -> str:
     """A statement that lets any interpreter import coexist. An adapter inside its framework stays with that."""
     classes = [type(adapter) for adapter in adapters().values()]
-    return luggage.pack((cls for cls in classes if cls.__module__.partition(".")[0] not in package_owners()), spares)
+    return bootstrap.pack((cls for cls in classes if cls.__module__.partition(".")[0] not in package_owners()), spares)
 
 
 def adapter_for(framework: str) -> Adapter:

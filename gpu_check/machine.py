@@ -14,7 +14,7 @@ _PACKAGES = (*FRAMEWORKS, "coexist", "cuda", "keras", "ml_dtypes", "ml-dtypes", 
 
 def describe() -> dict[str, Any]:
     from coexist.broker import devices, nvml
-    from coexist.transport import arenas
+    from coexist.ipc import arenas
 
     survey = devices.survey()
     # Reversed, so that of two with one name the one that is imported wins.

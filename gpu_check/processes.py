@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from coexist.process import descendants
+from coexist.base import linux
 from gpu_check.workspace import Workspace
 
 POLL_SECONDS = 0.02
@@ -21,7 +21,7 @@ _KILL_SECONDS = 5
 @contextlib.contextmanager
 def python(arguments: list[str], workspace: Workspace, log: Path) -> Iterator[subprocess.Popen[bytes]]:
     """Run this interpreter in the workspace, with its output appended to `log`."""
-    descendants.adopt_orphans()  # Workers are in sessions of their own, so killing a group would miss them.
+    linux.adopt_orphans()  # Workers are in sessions of their own, so killing a group would miss them.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Some checks abort a worker, and its core takes long to write.
     with open(log, "ab") as output:
         child = subprocess.Popen(
@@ -32,7 +32,7 @@ def python(arguments: list[str], workspace: Workspace, log: Path) -> Iterator[su
             stdout=output,
             stderr=output,
             start_new_session=True,
-            preexec_fn=descendants.die_with_parent,  # If the script is killed, coexist's workers follow pytest.
+            preexec_fn=linux.die_with_parent,  # If the script is killed, coexist's workers follow pytest.
         )
     try:
         yield child
@@ -52,7 +52,7 @@ def _end_descendants(child: subprocess.Popen[bytes]) -> None:
     deadline = time.monotonic() + _KILL_SECONDS
     child.kill()
     wait(child, _KILL_SECONDS)
-    while pids := descendants.children():
+    while pids := linux.children():
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, os.WNOHANG)

@@ -9,8 +9,8 @@ import textwrap
 import pytest
 
 import coexist
-import support
-from coexist import ledger
+from coexist.ledger import ledger_files
+from testkit import support
 
 
 def pytest_addoption(parser):
@@ -24,7 +24,7 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     os.environ.pop("COEXIST_CONFIG", None)
     os.environ["XDG_CONFIG_HOME"] = os.devnull
-    coexist.config.SYSTEM_FILE = os.path.join(os.devnull, "coexist.toml")
+    coexist.config.loader.SYSTEM_FILE = os.path.join(os.devnull, "coexist.toml")
     if not config.getoption("--real-gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         from hypothesis import HealthCheck, settings
@@ -66,7 +66,7 @@ def nothing_left_behind(state_dir):
 
     yield
     assert support.eventually(clean, 5), support.holdings() - before
-    assert support.eventually(lambda: not ledger.scan(), 5), ledger.scan()
+    assert support.eventually(lambda: not ledger_files.scan(), 5), ledger_files.scan()
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ def apart(tmp_path_factory, request):
     """The interpreters of an environment for each framework, and of one for a caller that has neither."""
     if request.config.getoption("--real-gpu"):
         pytest.skip("needs the environment of `make test`")
-    import environments
+    from testkit import environments
 
     contents = {"tensorflow": ["tensorflow"], "torch": ["torch", "numpy"], "caller": ["coexist-gpu", "ray"]}
     return {name: environments.make(tmp_path_factory.mktemp(name), *each) for name, each in contents.items()}

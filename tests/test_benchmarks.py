@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-import support
+from testkit import support
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import coexist
-import support
+from testkit import support
 
 
 def test_the_demo_gives_what_direct_calls_give(capsys, monkeypatch):
@@ -95,7 +95,7 @@ def test_the_seven_core_members_make_a_working_adapter(script, tmp_path):
 def test_the_documented_config_file_is_valid(config_file):
     [example] = support.examples("docs/command.md", "toml")
     config_file(example)
-    assert coexist.config.load().tables["tensorflow"].allow_growth
+    assert coexist.config.load_config().tables["tensorflow"].allow_growth
 
 
 def test_the_picture_pipeline_names_a_users_pictures(tmp_path):

@@ -14,7 +14,7 @@ from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_core.utils import run_sync
 
-import support
+from testkit import support
 
 
 @dataclasses.dataclass

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import coexist
-import support
+from testkit import support
 
 USE = """
 import sys, numpy, coexist

@@ -1,1 +1,1 @@
-"""The functions and classes that users call."""
+"""The functions and classes that users call. Runs in the caller."""

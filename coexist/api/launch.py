@@ -5,16 +5,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from coexist import config, shield
-from coexist.api import engines
-from coexist.api.team import Member, Team, check_mode, runner_for
+from coexist.analysis import detection
+from coexist.api.group import Member, Team, check_mode, runner_for
+from coexist.base import signals, waits
 from coexist.broker.plans import Plan
-from coexist.capture import frameworks
 from coexist.channels import channel
-from coexist.channels.endings import is_knock_on
-from coexist.config import Config
-from coexist.options import parse_named, parse_timeout
-from coexist.stations import waiting
+from coexist.channels.closing import is_knock_on
+from coexist.config import Config, load_config
+from coexist.config.options import parse_named, parse_timeout
+from coexist.engine import allocation
 
 # How long a function's complaint about a channel waits for the failure behind it.
 _KNOCK_ON_SECONDS = 5.0
@@ -22,8 +21,8 @@ _KNOCK_ON_SECONDS = 5.0
 
 def plan(*fns: Callable[[], Any], mode: str | None = None, engine: str | None = None) -> Plan:
     """What `launch` would do now, and why. It runs none of the functions, and reserves nothing."""
-    settings, mode = config.load(), check_mode(mode)
-    return engines.plan([member.runner.station for member in _members(fns, engine, settings, None)], settings, mode)
+    settings, mode = load_config(), check_mode(mode)
+    return allocation.plan([member.runner.station for member in _members(fns, engine, settings, None)], settings, mode)
 
 
 def launch(
@@ -34,7 +33,7 @@ def launch(
     The first failure stops the others and is raised. Either way, the processes have been reaped by then, and
     their GPU memory is free. `timeout` limits each function, start-up aside; so does a task's own.
     """
-    settings, mode = config.load(), check_mode(mode)
+    settings, mode = load_config(), check_mode(mode)
     limit = None if timeout is None else parse_named("timeout", parse_timeout, timeout)
     team = Team(_members(fns, engine, settings, limit), settings, mode)
     try:
@@ -57,7 +56,7 @@ def _members(fns: Sequence[Any], engine: str | None, settings: Config, timeout: 
         runner, function = runner_for(given, engine, settings)
         runner.decide(function)
         station = runner.station
-        hands_off = bool(channel.known) and frameworks.reaches(channel.Channel, function, station.options.setup)
+        hands_off = bool(channel.known) and detection.reaches(channel.Channel, function, station.options.setup)
         station.request = dataclasses.replace(station.request, hands_off=hands_off)
         members.append(Member(runner, function, timeout=timeout))
     return members
@@ -71,9 +70,9 @@ def _results(outcomes: list[Future[Any]]) -> tuple[Any, ...]:
         return all(outcome.done() for outcome in outcomes)
 
     try:
-        waiting.until(lambda: have_ended() or failures(), outcomes)
-        waiting.until(lambda: have_ended() or not all(map(is_knock_on, failures())), outcomes, _KNOCK_ON_SECONDS)
-        with shield.Up():
+        waits.until(lambda: have_ended() or failures(), outcomes)
+        waits.until(lambda: have_ended() or not all(map(is_knock_on, failures())), outcomes, _KNOCK_ON_SECONDS)
+        with signals.Up():
             if failures():
                 raise min(failures(), key=is_knock_on)
             return tuple(outcome.result() for outcome in outcomes)

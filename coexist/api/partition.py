@@ -3,21 +3,22 @@
 import os
 from typing import Any
 
-from coexist import config, driver, locks, registry, sizes
+from coexist import driver, registry
 from coexist.adapter import Grant
-from coexist.broker import bookings
+from coexist.base import locks
+from coexist.base.log import warn
+from coexist.broker import reservations
 from coexist.broker.requests import Request
-from coexist.config import Config
+from coexist.config import Config, load_config, units
+from coexist.config.options import parse_named
+from coexist.config.units import Budget
+from coexist.engine.assignments import grant_of
 from coexist.errors import BudgetError, ConfigError
-from coexist.options import parse_named
-from coexist.process import enforcer
-from coexist.sizes import Budget
-from coexist.stations.allowances import grant_of
-from coexist.stations.remarks import warn
+from coexist.limits import allocators
 
 _lock = locks.lock()
 _budgets: dict[str, Budget | None] = {}
-_booking: bookings.Booking | None = None
+_booking: reservations.Booking | None = None
 
 
 def partition(**budgets: str | float) -> None:
@@ -29,19 +30,19 @@ def partition(**budgets: str | float) -> None:
     wanted = _parse(budgets)
     with _lock:
         changed = {name: budget for name, budget in wanted.items() if _budgets.get(name, "unset") != budget}
-        survey, settings = bookings.look().survey, config.load()
+        survey, settings = reservations.look().survey, load_config()
         is_inherited = _booking is not None and _booking.entry.pid != os.getpid()  # The caps are, but not the memory.
         if changed and survey.has_failed:
             raise BudgetError(f"{survey.notes[0]} So no limit can be set. Try again, or run `coexist doctor`.")
         if not (changed or is_inherited) or not survey.gpus:
             return
-        request = Request(bookings.HERE, {n: (b,) for n, b in (_budgets | changed).items() if b}, device=(0,))
+        request = Request(reservations.HERE, {n: (b,) for n, b in (_budgets | changed).items() if b}, device=(0,))
         for name, grant in _grants(changed, request, settings).items():
             _check_in_time(name, grant)
-        booking, warnings = bookings.book_here(request, settings, replacing=None if is_inherited else _booking)
+        booking, warnings = reservations.book_here(request, settings, replacing=None if is_inherited else _booking)
         try:
             grants = _grants(changed, request, settings)  # Again, since the context may have been measured just now.
-            remarks = [*enforcer.impose(grants, hide=True), *warnings]
+            remarks = [*allocators.impose(grants, hide=True), *warnings]
         except BaseException:
             booking.release()
             raise
@@ -54,7 +55,7 @@ def partition(**budgets: str | float) -> None:
 
 
 def _grants(budgets: dict[str, Budget | None], request: Request, settings: Config) -> dict[str, Grant | None]:
-    gpus = bookings.look().survey.gpus
+    gpus = reservations.look().survey.gpus
     return {
         name: grant_of(name, budget, gpus, settings, request.budgets) if budget else None
         for name, budget in budgets.items()
@@ -70,13 +71,13 @@ def _parse(budgets: dict[str, Any]) -> dict[str, Budget | None]:
         if not registry.is_cappable(name):
             raise BudgetError(f"{name} has no allocator that coexist can cap. Give it a process with `launch`.")
         on_cpu = isinstance(value, str) and value.strip().lower() == "cpu"
-        found[name] = None if on_cpu else parse_named(key, sizes.parse_budget, value)
+        found[name] = None if on_cpu else parse_named(key, units.parse_budget, value)
     return found
 
 
 def _check_in_time(name: str, grant: Grant | None) -> None:
     adapter = registry.adapter_for(name)
-    present = enforcer.grants.get(name, Grant(()))
+    present = allocators.grants.get(name, Grant(()))
     if name not in _budgets and (present is None or present.caps):
         raise BudgetError(f"This worker has its own limit for {name}. Change its `framework` or `memory` instead.")
     if name in _budgets and (present is None or adapter.preallocates):
@@ -88,4 +89,4 @@ def _check_in_time(name: str, grant: Grant | None) -> None:
             "restart the kernel. Or run the work with `launch`."
         )
     if grant and adapter.needs_primary_context and driver.foreign_context_is_current():
-        raise enforcer.foreign_context(name)
+        raise allocators.foreign_context(name)

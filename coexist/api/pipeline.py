@@ -17,25 +17,25 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
-from coexist import config, finalisers, locks
 from coexist.adapter import Array
-from coexist.api import stages
+from coexist.api.group import Chain, Member, Team, check_mode, runner_for
 from coexist.api.stats import StageStats, Stats
 from coexist.api.task import split_options
-from coexist.api.team import Chain, Member, Team, check_mode, runner_for
+from coexist.base import finalisers, locks, waits
 from coexist.broker.plans import Plan
-from coexist.capture.failures import with_note
 from coexist.channels.channel import Channel, check_capacity
-from coexist.channels.endings import Ending, writer_has_gone
-from coexist.config import Config
+from coexist.channels.closing import Ending, writer_has_gone
+from coexist.config import Config, load_config
+from coexist.engine.calls import name_of
+from coexist.engine.sites import Here
 from coexist.errors import WorkerDied
-from coexist.stations import meters, waiting
-from coexist.stations.jobs import name_of
-from coexist.stations.meters import Meter
-from coexist.stations.sites import Here
+from coexist.pickling.exceptions import with_note
+from coexist.protocol import meters
+from coexist.protocol.meters import Meter
+from coexist.worker import stages
 
 if TYPE_CHECKING:
-    from coexist.cluster.bridges import Bridge
+    from coexist.engine.ray.bridges import Bridge
 
 _DROP_SECONDS = 15.0
 # How long a source in the caller may take to come back with the item that it is fetching.
@@ -116,7 +116,7 @@ class _Chain:
     """All but the user's handle, which can thus be dropped while threads refer to this."""
 
     def __init__(self, source: Any, steps: Sequence[Any], buffer: int, mode: str | None, engine: str | None) -> None:
-        in_caller, settings = _is_iterable(source), config.load()
+        in_caller, settings = _is_iterable(source), load_config()
         self.names = ["source" if in_caller else name_of(split_options(source)[0])]
         self.names += [name_of(split_options(step)[0]) for step in steps]
         self.delivered, self.is_closed = 0, False
@@ -207,7 +207,7 @@ class _Chain:
         far = {row: crew.site for crew in crews for row in crew.runner.station.rows}
         if not far:
             return {}
-        from coexist.cluster.bridges import Bridge
+        from coexist.engine.ray.bridges import Bridge
 
         atexit.unregister(_close_all)
         atexit.register(_close_all)  # After Ray's own hook, so that it runs before.
@@ -226,7 +226,7 @@ class _Chain:
                     # The loss of a node is for its stages to tell.
                     if row in self._bridges and not isinstance(error := self._bridges[row].error, WorkerDied | None):
                         raise with_note(error, f"It came from {self._describe(row)} of the pipeline.")
-                waiting.until_done([outcomes[place]])
+                waits.until_done([outcomes[place]])
                 if (error := outcomes[place].exception()) is not None:
                     with_note(error, self._blame(crews[place]))
                     if isinstance(error, StopIteration):  # It would pass for the end of the results.

@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from coexist.capture.reach import is_dunder
+from coexist.analysis.references import is_dunder
 from coexist.errors import TransferError
-from coexist.process import held
+from coexist.worker import objects
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,8 +55,8 @@ class Proxy:
         part = Proxy(self._coexist_held, (*self._coexist_path, name))
         if not self._coexist_path and name in self._coexist_held.methods:
             return part
-        value = _apply(part, held.fetch)
-        return part if value is held.Callable else value
+        value = _apply(part, objects.fetch)
+        return part if value is objects.Callable else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         _apply(self, setattr, name, value)
@@ -93,14 +93,14 @@ def reduce_proxy(worker: object, proxy: Proxy) -> Any:
     record = proxy._coexist_held
     if record.worker is not worker:
         raise TransferError("Its object is in another worker. Fetch what you need from that one, and send that.")
-    return held.find, (record.key, proxy._coexist_path)
+    return objects.find, (record.key, proxy._coexist_path)
 
 
 def _apply(proxy: Proxy, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     record = proxy._coexist_held
     root = record.proxy()
     result = record.apply(_name(proxy), (record.cls, root, proxy._coexist_path, action, *args), kwargs)
-    return root if result is held.Itself else result
+    return root if result is objects.Itself else result
 
 
 def _name(proxy: Proxy) -> str:

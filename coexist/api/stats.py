@@ -3,9 +3,9 @@
 import time
 from typing import NamedTuple
 
-from coexist.sizes import MiB, format_size
-from coexist.stations.meters import Meter
-from coexist.tables import format_table
+from coexist.base.tables import format_table
+from coexist.config.units import MiB, format_size
+from coexist.protocol.meters import Meter
 
 
 class StageStats(NamedTuple):

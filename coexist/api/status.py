@@ -7,18 +7,19 @@ import os
 import time
 from typing import Any
 
-from coexist import config, ledger
-from coexist.broker import bookings, entries
+from coexist.broker import reservations
+from coexist.broker.capacity import Room, owner_of, usage
 from coexist.broker.devices import Gpu
-from coexist.broker.host import Host
 from coexist.broker.plans import NOTHING, guard_on
-from coexist.broker.rooms import Room, owner_of, usage
-from coexist.sizes import format_size
+from coexist.broker.snapshots import Host
+from coexist.config import load_config
+from coexist.config.units import format_size
+from coexist.ledger import entries, ledger_files
 
 
 def status() -> dict[str, Any]:
     """The visible GPUs with their holders, and the queue, as plain data. Sizes are bytes, or None if unknown."""
-    host, settings = bookings.look(), config.load()
+    host, settings = reservations.look(), load_config()
     indices = {gpu.uuid: gpu.index for gpu in host.survey.gpus}
     gpus = [
         {name: getattr(gpu, name) for name in ("index", "uuid", "name", "total", "free", "exclusive")}
@@ -39,7 +40,7 @@ def status() -> dict[str, Any]:
     ]
     notes = list(host.survey.notes)
     notes += [f"Graphics use {format_size(gpu.desktop)} of {gpu}." for gpu in host.survey.gpus if gpu.desktop]
-    return {"gpus": gpus, "queue": queue, "notes": notes, "ledger": ledger.folder()}
+    return {"gpus": gpus, "queue": queue, "notes": notes, "ledger": ledger_files.folder()}
 
 
 def _holders(gpu: Gpu, host: Host) -> list[dict[str, Any]]:

@@ -6,10 +6,10 @@ import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, overload
 
-from coexist import config
-from coexist.api.runner import Runner
-from coexist.options import Options
-from coexist.stations.jobs import name_of
+from coexist.config import load_config
+from coexist.config.options import Options
+from coexist.engine.calls import name_of
+from coexist.engine.client import Runner
 
 P = ParamSpec("P")
 
@@ -24,7 +24,7 @@ class Task(Generic[P]):
         self.options = options
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        with contextlib.closing(Runner(name_of(self.__wrapped__), self.options, config.load())) as runner:
+        with contextlib.closing(Runner(name_of(self.__wrapped__), self.options, load_config())) as runner:
             return runner.run(runner.prepare(self.__wrapped__, args, kwargs))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

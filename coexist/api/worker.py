@@ -10,18 +10,18 @@ from concurrent.futures import Executor, Future
 from types import FunctionType
 from typing import Any
 
-from coexist import config, sizes
-from coexist.api.calls import SHUT_DOWN, Calls
+from coexist.api.futures import SHUT_DOWN, Calls
 from coexist.api.proxy import Held, Proxy, reduce_proxy
-from coexist.api.runner import Runner
 from coexist.api.task import split_options
-from coexist.capture import repeats
-from coexist.capture.pickler import Reducers
+from coexist.config import load_config, units
+from coexist.config.options import LOCAL, Options, parse_named
+from coexist.engine.base import Lifespan, Station
+from coexist.engine.calls import Job, name_of
+from coexist.engine.client import Runner
 from coexist.errors import ConfigError
-from coexist.options import LOCAL, Options, parse_named
-from coexist.process import held
-from coexist.stations.jobs import Job, name_of
-from coexist.stations.station import Lifespan, Station
+from coexist.pickling import call_cache
+from coexist.pickling.code import Reducers
+from coexist.worker import objects
 
 _keys = itertools.count()
 _open: weakref.WeakSet["Worker"] = weakref.WeakSet()
@@ -47,12 +47,12 @@ class Worker(Executor):
     ) -> None:
         if max_calls is not None and (type(max_calls) is not int or max_calls < 1):
             raise ConfigError(f"`max_calls` must be a whole number above 0; got {max_calls!r}.")
-        most = None if max_host_memory is None else parse_named("max_host_memory", sizes.parse_size, max_host_memory)
+        most = None if max_host_memory is None else parse_named("max_host_memory", units.parse_size, max_host_memory)
         self._lifespan = Lifespan(max_calls, most)
         self._identity = object()
         reducers: Reducers = {Proxy: functools.partial(reduce_proxy, self._identity)}
         self._runner = Runner(
-            "a Worker", Options.parse({"framework": framework, **options}), config.load(), self._lifespan, reducers
+            "a Worker", Options.parse({"framework": framework, **options}), load_config(), self._lifespan, reducers
         )
         self._owner_pid = os.getpid()
         self._calls = Calls(self._runner)
@@ -89,7 +89,7 @@ class Worker(Executor):
         if not callable(cls):
             raise TypeError(f"create takes a class, and got an instance of {type(cls).__name__}.")
         cls, key = self._plain(cls), next(_keys)
-        job = self._runner.prepare(held.create, (key, cls, *args), kwargs, what=name_of(cls), keeps=True, shown=2)
+        job = self._runner.prepare(objects.create, (key, cls, *args), kwargs, what=name_of(cls), keeps=True, shown=2)
         try:
             name, methods = self._call(job)
         except BaseException:
@@ -119,12 +119,14 @@ class Worker(Executor):
         cls, root, path, action = args[:4]
         key = (root._coexist_held.key, path, action)
         job = self._runner.prepare_repeat(key, args[4:], kwargs)
-        return self._call(job or self._runner.prepare(held.apply, args, kwargs, what=what, shown=4, repeat=(key, cls)))
+        return self._call(
+            job or self._runner.prepare(objects.apply, args, kwargs, what=what, shown=4, repeat=(key, cls))
+        )
 
     def _prepare(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
         self._check_open()
         fn = fn if type(fn) is FunctionType else self._plain(fn)
-        key = repeats.key_of(fn)
+        key = call_cache.key_of(fn)
         return self._runner.prepare_repeat(key, args, kwargs) or self._runner.prepare(
             fn, args, kwargs, repeat=(key, fn)
         )

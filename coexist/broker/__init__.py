@@ -1,1 +1,1 @@
-"""Decides who gets how much of which GPU. It returns plans and verdicts, and starts no worker."""
+"""Decides who gets how much of which GPU, and watches that. Runs in the caller, and starts no worker."""

@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 
 from coexist.broker import planner
-from coexist.broker.entries import Entry
-from coexist.broker.host import Host
+from coexist.broker.capacity import usable
 from coexist.broker.planner import NotNow
 from coexist.broker.plans import Plan
 from coexist.broker.requests import Request
-from coexist.broker.rooms import usable
+from coexist.broker.snapshots import Host
 from coexist.config import Config
+from coexist.config.units import format_size
 from coexist.errors import BudgetError
-from coexist.sizes import format_size
+from coexist.ledger.entries import Entry
 
 
 class MustWait(Exception):

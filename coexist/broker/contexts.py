@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Collection, Iterable
 
 from coexist.config import Config
-from coexist.sizes import GRANULE, MiB
+from coexist.config.units import GRANULE, MiB
 
 VERSION = 1
 #: No context is as large as this, so a larger figure is a wrong one.

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 
 from coexist import driver
+from coexist.base import memory
+from coexist.base.text import printable
 from coexist.broker import contexts, nvml
 from coexist.broker.contexts import Measured
 from coexist.broker.nvml import Card, Holder
-from coexist.text import printable
-from coexist.transport import memory
 
 _PROBE_SECONDS = 60
 _MPS_NOTE = (

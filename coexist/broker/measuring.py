@@ -7,14 +7,15 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from coexist import driver, ledger, registry
+from coexist import driver, registry
+from coexist.base import cuda
 from coexist.broker import contexts, devices, nvml
 from coexist.broker.devices import Gpu
-from coexist.broker.packer import context_of
+from coexist.broker.placer import context_of
 from coexist.broker.plans import Placement
 from coexist.config import Config
-from coexist.sizes import MiB
-from coexist.transport import cuda
+from coexist.config.units import MiB
+from coexist.ledger import ledger_files
 
 _PROBE_SECONDS = 60
 _TURN_SECONDS = 5
@@ -72,7 +73,7 @@ def _measure_bare_context(gpu: Gpu) -> None:
     attempt = (contexts.path(), gpu.model)
     if not gpu.model or attempt in _unmeasurable:
         return
-    with ledger.turn(_TURN_SECONDS):  # Where only the card's total is known, two at once would count each other.
+    with ledger_files.turn(_TURN_SECONDS):  # Where only the card's total is known, two at once would count each other.
         if contexts.bare(contexts.recall(gpu.model)):
             return
         try:
@@ -85,7 +86,12 @@ def _measure_bare_context(gpu: Gpu) -> None:
 
 
 def _ask_child(uuid: str) -> int:
-    steps = ["import sys", "sys.path[:] = sys.argv[2:]", registry.bootstrap(), f"import {__name__} as measuring"]
+    steps = [
+        "import sys",
+        "sys.path[:] = sys.argv[2:]",
+        registry.bootstrap_statement(),
+        f"import {__name__} as measuring",
+    ]
     program = "; ".join([*steps, "measuring.print_bare_context(sys.argv[1])"])
     done = subprocess.run(
         [sys.executable, "-c", program, uuid, *map(os.fspath, sys.path)],

@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from coexist.sizes import MiB
-from coexist.text import printable
+from coexist.base.text import printable
+from coexist.config.units import MiB
 
 #: CUDA 13 builds nothing for a lower compute capability, though its driver may still run such cards.
 LOWEST_FOR_CUDA_13 = (7, 5)

@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from coexist.broker.capacity import Room, Tenant, describe_holders
 from coexist.broker.devices import Survey
-from coexist.broker.packer import Packer
+from coexist.broker.placer import Packer
 from coexist.broker.plans import NOTHING, Placement, Plan, describe_unguarded, guard_on
 from coexist.broker.requests import Request, merge
-from coexist.broker.rooms import Room, Tenant, describe_holders
 from coexist.config import Config
+from coexist.config.units import format_size
 from coexist.errors import BudgetError, ConfigError
-from coexist.sizes import format_size
 
 
 class NotNow(BudgetError):

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from coexist import registry
+from coexist.base.tables import format_table
 from coexist.broker.devices import Gpu
 from coexist.broker.requests import UNDECIDED, Request
-from coexist.sizes import format_size
-from coexist.tables import format_table
+from coexist.config.units import format_size
 
 CAP, WATCHDOG, NOTHING = "allocator cap", "watchdog", "nothing"
 

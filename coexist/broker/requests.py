@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from coexist import registry
-from coexist.config import Config, find_interpreter
+from coexist.config.loader import Config, find_interpreter
+from coexist.config.options import Device, Options
+from coexist.config.units import Budget
 from coexist.errors import ConfigError
-from coexist.options import Device, Options
-from coexist.sizes import Budget
 
 #: Stands for the framework of a process whose code does not show which it will use.
 UNDECIDED = "undecided"

@@ -13,16 +13,16 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from coexist import locks
-from coexist.broker import bookings, devices
-from coexist.broker.bookings import Booking
+from coexist.base import locks
+from coexist.broker import devices, reservations
+from coexist.broker.capacity import Tenant, owner_of, uncharged, unspent, usage
 from coexist.broker.devices import Gpu, Survey
-from coexist.broker.host import Host
 from coexist.broker.plans import WATCHDOG, describe_unguarded
-from coexist.broker.rooms import Tenant, owner_of, uncharged, unspent, usage
+from coexist.broker.reservations import Booking
+from coexist.broker.snapshots import Host
 from coexist.config import Config
-from coexist.sizes import GRANULE, MiB, format_size
-from coexist.transport.cap_reports import Inbox
+from coexist.config.units import GRANULE, MiB, format_size
+from coexist.limits.cap_reports import Inbox
 
 PERIOD_SECONDS = 0.1
 # With no reservation on the host, NVML is asked only this often: to lift caps, and to know who has grown since.
@@ -200,8 +200,8 @@ def _run() -> None:
             if not _is_running:
                 return
         with _logging_errors(wards):
-            if tick % _QUIET_TICKS == 0 or bookings.any_reserved():
-                host = bookings.look(_survey_for(wards))
+            if tick % _QUIET_TICKS == 0 or reservations.any_reserved():
+                host = reservations.look(_survey_for(wards))
                 for ward in wards:
                     with _logging_errors([ward]):
                         ward.check(host)

@@ -1,1 +1,1 @@
-"""Queues from one function to another: who holds them, their two ends, and tensors that stay on the GPU."""
+"""Bounded queues from one function to another, and tensors that stay on the GPU. Runs in both."""

@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, cast
 
-from coexist import finalisers, locks
-from coexist.channels import keeper
-from coexist.channels.endings import READER, WRITER, Ending, ending_of
+from coexist.base import finalisers, locks
+from coexist.channels import coordinator
+from coexist.channels.closing import READER, WRITER, Ending, ending_of
 from coexist.channels.ends import End, Reader, Writer
-from coexist.channels.holds import Hold, Terms
+from coexist.channels.handle import Hold, Terms
 from coexist.errors import ConfigError, TransferError
-from coexist.transport.shared import require_linux
+from coexist.ipc.shared import require_linux
 
 #: This process's channels, by token.
 known: weakref.WeakValueDictionary[bytes, "Channel"] = weakref.WeakValueDictionary()
@@ -161,7 +161,7 @@ class Channel:
                 raise TransferError(f"This Channel has gone to another machine. {self._ON_RAY}")
             with _lock:
                 if not self._holds:
-                    self._holds.append(Hold(keeper.start(), Terms("the caller", self.capacity, in_caller=True)))
+                    self._holds.append(Hold(coordinator.start(), Terms("the caller", self.capacity, in_caller=True)))
         if not self._holds:
             raise RuntimeError(
                 "The call that brought this channel has returned. Give it to `Worker.create` to keep it."

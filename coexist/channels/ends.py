@@ -8,17 +8,17 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from coexist import locks, shield
-from coexist.capture import items
+from coexist.base import locks, signals
 from coexist.channels import handoff
-from coexist.channels.endings import READER, WRITER, Ending, ending_of
+from coexist.channels.closing import READER, WRITER, Ending, ending_of
 from coexist.channels.handoff import Probe, Shipper, Verdict
 from coexist.errors import WorkerDied
-from coexist.transport import flat, slabs
-from coexist.transport.arenas import Block
-from coexist.transport.link import Link, Parcel
-from coexist.transport.mailbox import Mailbox
-from coexist.transport.pool import Pool
+from coexist.ipc import slabs
+from coexist.ipc.arenas import Block
+from coexist.ipc.connection import Link, Parcel
+from coexist.ipc.mailbox import Mailbox
+from coexist.ipc.pool import Pool
+from coexist.pickling import fastpath, items
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class End:
         try:
             if self._closed:
                 raise self._closed.error_for(self.role)
-            with shield.Up():
+            with signals.Up():
                 slabs.unmap_dead()
                 return action(deadline, *args)
         finally:
@@ -72,7 +72,7 @@ class End:
             if ending := self._ending():
                 raise ending.error_for(self.role)
             now = time.monotonic()
-            shield.down(self._mailbox.wait, max(0, deadline - now))
+            signals.down(self._mailbox.wait, max(0, deadline - now))
             self._mailbox.listen()
             self.waited += time.monotonic() - now
             if now >= deadline and not self._ending():
@@ -102,7 +102,7 @@ class Writer(End):
             raise ending.error_for(WRITER)
         if not self._wait_until(self._has_room, deadline):
             raise TimeoutError
-        parcel = item if type(item) is Parcel else flat.pack(item, self._pool, True) or self._pickle(item, deadline)
+        parcel = item if type(item) is Parcel else fastpath.pack(item, self._pool, True) or self._pickle(item, deadline)
         if parcel.attachments:
             self._count(parcel)
         self.host_bytes += self._link.send(None, [parcel])

@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 
 from coexist import registry
 from coexist.adapter import DLPACK_DTYPES, Adapter, Exported
-from coexist.capture.items import ItemPickler, kind_for
+from coexist.base import cuda
+from coexist.config.units import format_size
 from coexist.errors import TransferError
-from coexist.sizes import format_size
-from coexist.transport import cuda, dlpack, slabs
-from coexist.transport.arenas import Block
-from coexist.transport.slabs import Slab, SlabAllowance, SlabPool
+from coexist.ipc import dlpack, slabs
+from coexist.ipc.arenas import Block
+from coexist.ipc.slabs import Slab, SlabAllowance, SlabPool
+from coexist.pickling.items import ItemPickler, kind_for
 
 _DTYPES = sorted(DLPACK_DTYPES | {"bfloat16"})
 

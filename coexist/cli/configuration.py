@@ -7,16 +7,16 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from coexist import config, registry
+from coexist import registry
+from coexist.base.text import printable
 from coexist.broker import devices
-from coexist.broker.packer import context_of
+from coexist.broker.capacity import usable
+from coexist.broker.placer import context_of
 from coexist.broker.requests import UNDECIDED
-from coexist.broker.rooms import usable
-from coexist.config import Config
+from coexist.config import Config, load_config, loader
+from coexist.config.options import FRACTION
+from coexist.config.units import FractionOfTotal, MiB, Size, format_size
 from coexist.errors import ConfigError
-from coexist.options import FRACTION
-from coexist.sizes import FractionOfTotal, MiB, Size, format_size
-from coexist.text import printable
 
 _SETTINGS = {
     "mode": "isolate, partition or auto.",
@@ -31,7 +31,7 @@ _SETTINGS = {
 
 
 def write_new(path: Path | None) -> str:
-    target = os.path.abspath(os.path.expanduser(path or config.user_file()))
+    target = os.path.abspath(os.path.expanduser(path or loader.user_file()))
     text = _template()
     try:
         with contextlib.suppress(FileExistsError):
@@ -47,7 +47,7 @@ def write_new(path: Path | None) -> str:
 
 def values_in_force() -> list[dict[str, Any]]:
     """Each value is as a file would give it."""
-    settings = config.load()
+    settings = load_config()
     values: dict[str, Any] = {key: _setting(settings, key) for key in _SETTINGS}
     for framework, table in settings.tables.items():
         for key, value in table.given().items():

@@ -8,27 +8,28 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from coexist import config, ledger, registry
+from coexist import registry
 from coexist.adapter import NEWEST_CUDA
 from coexist.broker import devices, nvml
 from coexist.broker.devices import Survey
 from coexist.cli import mounts, trials
 from coexist.cli.trials import Row
-from coexist.config import Config
+from coexist.config import Config, load_config, loader
 from coexist.errors import ConfigError
-from coexist.process.interpreters import Interpreter
+from coexist.ledger import ledger_files
+from coexist.state.interpreters import Interpreter
 
 Problem = dict[str, str]
 
 
 def examine(pythons: Sequence[str] = ()) -> dict[str, Any]:
     """The report. With `pythons`, on their frameworks in place of those that this interpreter would use."""
-    pythons = list(dict.fromkeys(config.find_interpreter(os.path.expanduser(each), "--python") for each in pythons))
+    pythons = list(dict.fromkeys(loader.find_interpreter(os.path.expanduser(each), "--python") for each in pythons))
     problems: list[Problem] = []
     frameworks: list[Row] = []
     survey, versions = devices.survey(), nvml.versions()
     try:
-        settings = config.load()
+        settings = load_config()
     except ConfigError as error:
         problems.append(_problem(str(error), "Mend that file, and run this again for the frameworks."))
     else:
@@ -38,7 +39,7 @@ def examine(pythons: Sequence[str] = ()) -> dict[str, Any]:
         problems += _problems_of(found, versions.get("cuda"), bool(survey.gpus))
     for python in dict.fromkeys([*(pythons or [sys.executable]), *(found["python"] for found in frameworks)]):
         with contextlib.suppress(ConfigError):  # Another problem has said so.
-            problems += _clashes(config.find_interpreter(python, "`python`"))
+            problems += _clashes(loader.find_interpreter(python, "`python`"))
     return {
         "driver": versions,
         "gpus": [
@@ -88,14 +89,14 @@ def _problems_of_host(survey: Survey) -> list[Problem]:
         fix = "Install NVIDIA's driver or, in a container, pass it the GPU. Until then all work runs on the CPU."
         return [_problem(survey.notes[0], fix)]
     try:
-        ledger.check()
-    except ledger.Unusable as error:
+        ledger_files.check()
+    except ledger_files.Unusable as error:
         return [_problem(*error.args)]
-    if not mounts.is_private(ledger.folder()):
+    if not mounts.is_private(ledger_files.folder()):
         return []
     return [
         _problem(
-            f"The ledger in {ledger.folder()} is private to this job or service, as under systemd's PrivateTmp or "
+            f"The ledger in {ledger_files.folder()} is private to this job or service, as under systemd's PrivateTmp or "
             "SLURM's job_container/tmpfs. So it and other programs on the host do not see each other's reservations.",
             "For every user, set COEXIST_STATE_DIR to one folder of this host with mode 1777, such as /run/coexist.",
         )
@@ -110,9 +111,9 @@ def _notes(survey: Survey) -> list[str]:
         for gpu in survey.gpus
         if gpu.exclusive
     ]
-    if mounts.is_containers_own(ledger.folder()):
+    if mounts.is_containers_own(ledger_files.folder()):
         notes.append(
-            f"The ledger in {ledger.folder()} is this container's own. If other containers or the host use the same "
+            f"The ledger in {ledger_files.folder()} is this container's own. If other containers or the host use the same "
             "GPU, mount one folder there in all of them."
         )
     return notes

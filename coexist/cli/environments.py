@@ -14,16 +14,18 @@ from typing import Any
 
 import platformdirs
 
-from coexist import config, config_edit, registry
+from coexist import registry
 from coexist.adapter import NEWEST_CUDA
+from coexist.base import linux
+from coexist.base.text import printable
 from coexist.broker import devices, nvml
 from coexist.cli import doctor
+from coexist.config import editing, load_config, loader
+from coexist.config.options import Options
 from coexist.errors import ConfigError
-from coexist.options import Options
-from coexist.process import descendants, interpreters
-from coexist.process.interpreters import Interpreter
-from coexist.text import printable
-from coexist.transport import numpy_versions
+from coexist.pickling import numpy_versions
+from coexist.state import interpreters
+from coexist.state.interpreters import Interpreter
 
 OLDEST_CUDA = 12
 # The worker's side of coexist needs these, which are compiled and so cannot be brought along.
@@ -34,16 +36,16 @@ _MARK = "built-by-coexist"
 
 def add(name: str, packages: Sequence[str], path: Path | None, cuda: int | None) -> dict[str, Any]:
     """Unless all goes well, the config file is left as it is."""
-    framework, settings = registry.resolve(_project(name)), config.load()
+    framework, settings = registry.resolve(_project(name)), load_config()
     build = requirements(framework, cuda)
     wanted = [*build, *packages]
     if version := name.removeprefix(_project(name)):  # As in cupy==14.2.0, whose project is cupy-cuda13x.
         wanted.append(_project(build[0] if build else name) + version)
     if not wanted:
         raise ConfigError(f"coexist does not know which packages make {framework}. Name them after it.")
-    if not os.path.isabs(file := config.user_file()):
+    if not os.path.isabs(file := loader.user_file()):
         raise ConfigError("You have no home folder, and so no config file. Set HOME or XDG_CONFIG_HOME.")
-    config_edit.check_writable(file)
+    editing.check_writable(file)
     before = settings.tables.get(framework, Options()).python
     folder = os.path.abspath(os.path.expanduser(path or _default_folder(framework, before)))
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that pip is stopped, and a half-made folder removed.
@@ -58,8 +60,8 @@ def add(name: str, packages: Sequence[str], path: Path | None, cuda: int | None)
         raise ConfigError("\n".join([f"{folder} is kept, but not recorded. Mend it, and run this again.", *lines]))
 
     _say(4, f"Recording it in {file}" + (f", in place of {before}" if before not in (None, python) else ""))
-    config_edit.set_text(file, framework, "python", python)
-    now = config.load()
+    editing.set_text(file, framework, "python", python)
+    now = load_config()
     overruled_by = None if now.tables[framework].python == python else now.sources[f"{framework}.python"]
     return found | {"config": file, "overruled_by": overruled_by}
 
@@ -144,7 +146,7 @@ def _make_empty(folder: str) -> bool:
 
 
 def _run(command: list[str], complaint: str) -> None:
-    descendants.adopt_orphans()
+    linux.adopt_orphans()
     try:
         subprocess.run(command, stdout=2, check=True)  # Its progress must stay out of a report on stdout.
     except OSError as error:
@@ -154,7 +156,7 @@ def _run(command: list[str], complaint: str) -> None:
     except subprocess.CalledProcessError:
         raise ConfigError(f"{complaint}, for the reason above. The config file is unchanged.") from None
     finally:  # If it was stopped, its own children would go on writing to the folder.
-        while orphans := descendants.children():
+        while orphans := linux.children():
             for orphan in orphans:
                 os.kill(orphan, signal.SIGKILL)
                 os.waitpid(orphan, 0)

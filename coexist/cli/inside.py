@@ -4,9 +4,8 @@ import os
 import sys
 from typing import Any
 
-from coexist import versions
-from coexist.adapter import Grant
-from coexist.process import enforcer
+from coexist.adapter import Grant, versions
+from coexist.limits import allocators
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -30,10 +29,10 @@ def take_up(orders: dict[str, Any]) -> None:
     grants = {
         name: fields and Grant(narrowed(fields[0]), fields[1] and narrowed(fields[1]), *fields[2:])
         for name, fields in orders["grants"].items()
-        if name not in enforcer.grants  # The script has called `partition` for it.
+        if name not in allocators.grants  # The script has called `partition` for it.
     }
     versions.report_to(_say)
-    for remark in remarks + enforcer.impose(grants):
+    for remark in remarks + allocators.impose(grants):
         _say(remark)
 
 

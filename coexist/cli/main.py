@@ -16,8 +16,8 @@ from rich.live import Live
 
 import coexist
 from coexist.adapter import NEWEST_CUDA
+from coexist.base.text import printable
 from coexist.cli import configuration, doctor, environments, run, views
-from coexist.text import printable
 
 app = typer.Typer(
     help="Share a GPU between frameworks and between programs.",

@@ -14,33 +14,34 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from coexist import config, registry
+from coexist import registry
 from coexist.adapter import Grant
-from coexist.broker import bookings, devices, entries, requests, watchdog
-from coexist.broker.bookings import Booking
-from coexist.broker.rooms import usage
+from coexist.base import linux
+from coexist.base.text import printable
+from coexist.broker import devices, requests, reservations, watchdog
+from coexist.broker.capacity import usage
+from coexist.broker.reservations import Booking
 from coexist.cli.signals import Signals
-from coexist.config import Config
-from coexist.options import Options
-from coexist.process import descendants
-from coexist.process.templates import RUN_VARIABLE
-from coexist.sizes import MiB, format_size
-from coexist.stations import allowances
-from coexist.text import printable
-from coexist.transport import cap_reports
+from coexist.config import Config, load_config
+from coexist.config.options import Options
+from coexist.config.units import MiB, format_size
+from coexist.engine import assignments
+from coexist.ledger import entries
+from coexist.limits import cap_reports
+from coexist.process.fork_servers import RUN_VARIABLE
 
 STOPPED_FOR_MEMORY = 137
 
 
 def supervise(command: list[str], given: Mapping[str, Any], as_json: bool) -> int:
     """Returns the exit code, or minus the signal."""
-    settings, options = config.load(), Options.parse(given)
+    settings, options = load_config(), Options.parse(given)
     name = " ".join([os.path.basename(command[0]), *command[1:2]])
     request = requests.make(name, options.framework or (), options, settings)
     # Growth, so that the peak says what was needed and not what was allowed.
     growth = dict.fromkeys(request.budgets, True) | dict(request.growth)
     request = dataclasses.replace(request, growth=growth, is_command=True, hands_off=False)
-    plan, [booking] = bookings.book([request], settings, "isolate", pid=os.getpid(), program=entries.COMMAND)
+    plan, [booking] = reservations.book([request], settings, "isolate", pid=os.getpid(), program=entries.COMMAND)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(booking.release)
         for warning in plan.warnings:
@@ -86,12 +87,12 @@ def exit_as(code: int) -> NoReturn:
 
 def _variables(booking: Booking, settings: Config) -> dict[str, str]:
     """Those that choose the GPUs, and make any Python in the command cap its frameworks."""
-    allowance = allowances.allowance_of(booking, settings)
+    allowance = assignments.allowance_of(booking, settings)
     if allowance is None:
         return {}
     grants: dict[str, Grant | None] = dict.fromkeys(registry.adapters()) | allowance.grants
     orders = {
-        "bootstrap": registry.bootstrap(),
+        "bootstrap": registry.bootstrap_statement(),
         "modules": [adapter.modules[0] for adapter in registry.adapters().values()],
         "grants": {name: grant and dataclasses.astuple(grant) for name, grant in grants.items()},
         "variables": allowance.variables
@@ -102,10 +103,10 @@ def _variables(booking: Booking, settings: Config) -> dict[str, str]:
 
 
 def _start(command: list[str], environment: dict[str, str], booking: Booking) -> subprocess.Popen[bytes]:
-    descendants.adopt_orphans()  # So that what they use still counts as the command's.
+    linux.adopt_orphans()  # So that what they use still counts as the command's.
     if booking.record is not None:  # The reservation then outlasts a SIGKILL here for as long as the command does.
         os.set_inheritable(os.dup(booking.record.file.fileno()), True)
-    return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=descendants.die_with_parent)
+    return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=linux.die_with_parent)
 
 
 def _wait(
@@ -119,9 +120,9 @@ def _wait(
     while True:
         has_ended, used = child.poll() is not None, measure()
         peak, was_blind = max(peak, used or 0), was_blind or used is None
-        while (dead := descendants.dead_child()) not in (None, child.pid):
+        while (dead := linux.dead_child()) not in (None, child.pid):
             was_killed |= os.waitstatus_to_exitcode(os.waitpid(dead or 0, 0)[1]) == -signal.SIGKILL
-        targets = descendants.children() - {signals.witness.pid} if has_ended else {child.pid}
+        targets = linux.children() - {signals.witness.pid} if has_ended else {child.pid}
         if has_ended and not (targets and (used or reasons)):
             return peak or (None if was_blind else 0), was_killed or child.returncode == -signal.SIGKILL
         numbers = [signal.SIGKILL] if reasons else signals.take()
@@ -139,7 +140,7 @@ def _used(booking: Booking, settings: Config) -> int | None:
     """None if NVML does not say."""
     if not booking.placement.gpus:
         return None
-    host = bookings.look(devices.whole_machine()).seen_by(booking.entry, settings)
+    host = reservations.look(devices.whole_machine()).seen_by(booking.entry, settings)
     known = [gpu for gpu in host.survey.gpus if gpu.is_attributed]
     if not any(gpu.uuid in booking.entry.reserved for gpu in known):
         return None

@@ -11,13 +11,14 @@ import sys
 import warnings
 from typing import Any
 
-from coexist import config, registry, versions
-from coexist.api.runner import Runner
-from coexist.config import Config
+from coexist import registry
+from coexist.adapter import versions
+from coexist.config import Config, load_config
+from coexist.config.options import LOCAL, Options
+from coexist.engine.client import Runner
 from coexist.errors import BudgetError, ConfigError, OutOfMemory
-from coexist.options import LOCAL, Options
-from coexist.process import interpreters
-from coexist.process.interpreters import Interpreter
+from coexist.state import interpreters
+from coexist.state.interpreters import Interpreter
 
 _STEP_SECONDS = 120
 
@@ -34,7 +35,7 @@ def try_configured(settings: Config) -> list[Row]:
 def try_elsewhere(python: str) -> list[Row]:
     """Try each framework of that interpreter. coexist itself runs there, so it may be another version of Python."""
     Interpreter(python).check_can_run_coexist()
-    program = f"{registry.bootstrap()}; import {__name__} as trials; trials.print_installed()"
+    program = f"{registry.bootstrap_statement()}; import {__name__} as trials; trials.print_installed()"
     environment = {**os.environ, **interpreters.variables(python)}
     done = subprocess.run(
         [python, "-P", "-c", program],
@@ -51,7 +52,7 @@ def try_elsewhere(python: str) -> list[Row]:
 
 def print_installed() -> None:
     """Try each framework of this interpreter, and print the rows as JSON for `try_elsewhere`."""
-    settings = config.load()
+    settings = load_config()
     print(f"\n{json.dumps([try_one(name, None, settings) for name in _frameworks() if _is_here(name, settings)])}")
 
 

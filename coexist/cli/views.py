@@ -9,9 +9,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from coexist.sizes import format_size
-from coexist.tables import format_table
-from coexist.text import printable
+from coexist.base.tables import format_table
+from coexist.base.text import printable
+from coexist.config.units import format_size
 
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
 _USED, _UNSPENT, _FREE = "█▒·"

@@ -1,1 +1,1 @@
-"""Templates, the workers that they fork, and the handles on both. Everything here takes plain data."""
+"""Handles on worker processes and fork servers, and their output. Runs in the caller."""

@@ -12,18 +12,19 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from coexist import ledger, locks, shield
+from coexist.base import locks, signals
 from coexist.errors import ConfigError, WorkerDied
-from coexist.process import relay, templates
-from coexist.process.interpreters import Interpreter
-from coexist.process.relay import Relay
-from coexist.transport import wire
-from coexist.transport.link import Link, Message, Parcel
-from coexist.transport.wire import Wire
+from coexist.ipc import sockets
+from coexist.ipc.connection import Link, Message, Parcel
+from coexist.ipc.sockets import Wire
+from coexist.ledger import ledger_files
+from coexist.process import fork_servers, output
+from coexist.process.output import Relay
+from coexist.state.interpreters import Interpreter
 
 #: How long a worker may take over its threads and exit handlers before it is killed.
 EXIT_SECONDS = 10.0
-_NAP_MILLISECONDS = int(shield.NAP_SECONDS * 1000)
+_NAP_MILLISECONDS = int(signals.NAP_SECONDS * 1000)
 
 _processes: weakref.WeakSet["Process"] = weakref.WeakSet()
 
@@ -48,7 +49,7 @@ class Process:
         environment: Mapping[str, str],
         python: Interpreter,
         patience: Patience,
-        reservation: ledger.Record | None,
+        reservation: ledger_files.Record | None,
     ) -> None:
         """The template shares the reservation, so that it lasts until the process has been reaped."""
         self.pid: int | None = None
@@ -70,17 +71,17 @@ class Process:
                 wires.append(ours.enter_context(contextlib.closing(near)))
                 fds.append(theirs.enter_context(contextlib.closing(far)).fileno())
             self._relay = ours.enter_context(contextlib.closing(Relay(theirs)))
-            fds += [*relay.own_descriptors(theirs), *self._relay.far_fds]
-            self.template = templates.request_worker(frameworks, environment, python, fds, reservation)
+            fds += [*output.own_descriptors(theirs), *self._relay.far_fds]
+            self.template = fork_servers.request_worker(frameworks, environment, python, fds, reservation)
             ours.pop_all()
         self._status, self._link, self._caps = wires[0], Link(wires[1]), wires[2]
-        self._poll, self._status_fd = wire.Eager([self._link.wire, self._status]).wait, self._status.fileno()
-        self.streams = relay.OwnStreams()
+        self._poll, self._status_fd = sockets.Eager([self._link.wire, self._status]).wait, self._status.fileno()
+        self.streams = output.OwnStreams()
         _processes.add(self)
 
     def wait_until_started(self) -> int:
         if self.pid is None:
-            if not shield.down(self._status.wait, self._patience.startup):
+            if not signals.down(self._status.wait, self._patience.startup):
                 words = self.template.abandon()
                 raise TimeoutError(f"Importing {self.template.name} {too_slow_to_start(self._patience.startup)}{words}")
             self.template.relay.drain()
@@ -131,7 +132,7 @@ class Process:
             for each in wires:
                 each.close()
             try:
-                while not (ready := shield.down(self._poll, _nap(watch) if watch else _NAP_MILLISECONDS)):
+                while not (ready := signals.down(self._poll, _nap(watch) if watch else _NAP_MILLISECONDS)):
                     pass
                 if ready[0][0] == self._status_fd:  # A child that native code forked may keep the link open.
                     raise EOFError
@@ -209,7 +210,7 @@ class Process:
     def _stop_call(self) -> bool:
         """Whether the worker answered the interrupt in time."""
         self.interrupt()
-        has_answered = shield.down(self._link.wire.wait, self._patience.grace)
+        has_answered = signals.down(self._link.wire.wait, self._patience.grace)
         with contextlib.suppress(EOFError):
             if has_answered:
                 self._link.receive()
@@ -255,7 +256,7 @@ def _describe_exit(code: int | None) -> str:
 
 def _interrupt_all_after_ctrl_c() -> None:
     """At exit, before Python waits for the threads that are in calls. One that goes on past its grace is killed."""
-    for process in list(_processes) if isinstance(shield.last_error(), KeyboardInterrupt) else ():
+    for process in list(_processes) if isinstance(signals.last_error(), KeyboardInterrupt) else ():
         if process._is_busy:
             process.interrupt()
             timer = threading.Timer(min(process._patience.grace, EXIT_SECONDS), process.kill)
@@ -271,7 +272,7 @@ def _end_all() -> None:
             process.kill()
         else:
             process.end()
-    templates.stop_all()
+    fork_servers.stop_all()
 
 
 def _disown_all() -> None:
@@ -280,6 +281,6 @@ def _disown_all() -> None:
         process._ending, process._closing = locks.lock(), locks.lock()
 
 
-shield.before_threads_are_joined(_interrupt_all_after_ctrl_c)
+signals.before_threads_are_joined(_interrupt_all_after_ctrl_c)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_all)

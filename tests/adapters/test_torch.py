@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import coexist
-import support
+from testkit import support
 
 
 class Net(nn.Module):

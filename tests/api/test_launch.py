@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import coexist
-import support
+from testkit import support
 
 
 def hold(path):

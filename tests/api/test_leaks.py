@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import coexist
-import support
-from support import MiB
+from testkit import support
+from testkit.support import MiB
 
 leaked = []
 

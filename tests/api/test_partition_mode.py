@@ -11,7 +11,7 @@ import tensorflow as tf
 import torch
 
 import coexist
-import support
+from testkit import support
 
 
 def test_one_process_and_a_thread_each_at_the_same_time(tmp_path):
@@ -64,7 +64,7 @@ def test_every_setup_runs_once_and_first(config_file):
 
 def test_with_no_gpu_partition_only_checks_its_arguments():
     coexist.partition(tensorflow="900GiB", torch="cpu")
-    assert not coexist.process.enforcer.grants
+    assert not coexist.limits.allocators.grants
     with pytest.raises(coexist.ConfigError, match=r"`torch`: .*no unit"):
         coexist.partition(torch=2)
     with pytest.raises(coexist.ConfigError, match="Did you mean 'torch'"):

@@ -13,8 +13,8 @@ import pytest
 from tqdm import tqdm
 
 import coexist
-import support
-from support import MiB
+from testkit import support
+from testkit.support import MiB
 
 both_modes = pytest.mark.parametrize("mode", ["isolate", "partition"])
 

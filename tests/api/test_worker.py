@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import coexist
-import support
+from testkit import support
 
 
 class Counter:
@@ -225,7 +225,7 @@ def test_a_warm_call_does_not_send_its_code_again(worker):
     exec(f"def big():\n    return len({'x' * support.MiB!r})", names)
 
     def bytes_sent():
-        from coexist.transport.wire import Wire
+        from coexist.ipc.sockets import Wire
 
         sizes, send = [], Wire.send
         with pytest.MonkeyPatch.context() as patch:

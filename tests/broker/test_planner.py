@@ -9,8 +9,8 @@ from coexist.broker import planner, requests
 from coexist.broker.devices import Gpu, Survey
 from coexist.broker.nvml import Holder
 from coexist.config import Config
-from coexist.options import Options
-from support import MiB
+from coexist.config.options import Options
+from testkit.support import MiB
 
 
 def card(index, total, used=0, **more):

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import coexist
-import support
-from support import MiB
+from testkit import support
+from testkit.support import MiB
 
 both_modes = pytest.mark.parametrize("mode", ["isolate", "partition"])
 

@@ -15,10 +15,9 @@ import pynvml
 import pytest
 
 import coexist
-import gpu_work
-import support
 from coexist.broker import devices
-from gpu_work import MiB
+from testkit import gpu_work, support
+from testkit.gpu_work import MiB
 
 BUILT = Path(sys.prefix) / "simgpu"
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-import support
+from testkit import support
 
 PREFIX = Path(sys.prefix) / "rehearsal"
 OUT = support.ROOT / "build/gpu-rehearsal"

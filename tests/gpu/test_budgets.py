@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 import coexist
-import support
-from coexist.sizes import format_size
-from gpu_work import allocate, compute_with_kernels, describe, fill, hold, upload, used_here
+from coexist.config.units import format_size
+from testkit import support
+from testkit.gpu_work import allocate, compute_with_kernels, describe, fill, hold, upload, used_here
 
 
 def job(function, framework, *args, **options):
@@ -65,7 +65,7 @@ def test_all_together_each_fills_its_budget_and_no_more(gpu, mode, tmp_path, rec
 @pytest.mark.usefixtures("counted_watchdog")
 def test_run_does_not_stop_a_framework_that_fills_its_budget(gpu, framework, kernels, record_property):
     source = f"""if True:
-        import gpu_work, support
+        from testkit import gpu_work, support
         assert not {kernels} or gpu_work.compute_with_kernels("{framework}")
         print(gpu_work.fill("{framework}", step=128))
         support.wait_for_watchdog(5)

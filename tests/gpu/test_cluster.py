@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import coexist
-import gpu_work
-import support
-from clusters import Cluster, free_gpus
+from testkit import gpu_work, support
+from testkit.clusters import Cluster, free_gpus
 
 on_ray = functools.partial(coexist.task, engine="ray")
 

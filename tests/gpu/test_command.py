@@ -17,11 +17,10 @@ from rich.console import Console
 from rich.terminal_theme import DIMMED_MONOKAI
 
 import coexist
-import support
-from coexist import ledger
-from coexist.broker import entries
 from coexist.cli import views
-from support import MiB, command
+from coexist.ledger import entries, ledger_files
+from testkit import support
+from testkit.support import MiB, command
 
 COMMAND = "-mcoexist"
 
@@ -68,7 +67,7 @@ def test_run_caps_an_unchanged_scripts_framework_as_it_is_imported(gpu, framewor
         f"""
         import sys
         assert not {{"numpy", "coexist"}} & sys.modules.keys()
-        import gpu_work
+        from testkit import gpu_work
         print(gpu_work.fill("{framework}"))
         """,
     )
@@ -77,7 +76,7 @@ def test_run_caps_an_unchanged_scripts_framework_as_it_is_imported(gpu, framewor
 
 def test_run_caps_a_framework_in_an_environment_that_has_no_coexist(simgpu, apart):
     simgpu()
-    source = "import gpu_work; print(gpu_work.fill('torch'))"
+    source = "from testkit import gpu_work; print(gpu_work.fill('torch'))"
     assert 384 <= int(command("run", "--memory", "512MiB", apart["torch"], "-c", source, cwd="/").stdout) <= 512
 
 
@@ -100,7 +99,9 @@ def test_a_script_under_run_keeps_its_own_partition_and_its_choice_among_its_gpu
     simgpu(8192, 8192, 8192)
     source = "import coexist; coexist.partition(toyflow='1GiB'); import toyflow; print(toyflow.limit >> 20)"
     assert command("run", sys.executable, "-c", source).stdout == "1024\n"
-    source = "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '1'; import gpu_work as w; print(w.fill('cupy'))"
+    source = (
+        "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '1'; from testkit import gpu_work as w; print(w.fill('cupy'))"
+    )
     done = command(
         "run",
         "--memory",
@@ -248,7 +249,7 @@ def test_other_users_text_is_only_text(simgpu):
     fields = json.loads(entries.new("", {uuid: MiB}).dump()) | dict.fromkeys(["name", "program", "guard"], nasty)
     with contextlib.ExitStack() as cleanup:
         for ticket in (0, 1):
-            cleanup.callback(ledger.Record(json.dumps(fields | {"ticket": ticket}).encode()).remove)
+            cleanup.callback(ledger_files.Record(json.dumps(fields | {"ticket": ticket}).encode()).remove)
         shown = command("status").stdout
     assert shown.count("[red]x[/b]?]0;t???:smile:") == 5 and "\x1b" not in shown
 
@@ -264,7 +265,7 @@ def test_config_init_writes_budgets_that_fit_and_replaces_nothing(simgpu, tmp_pa
     assert "is left as it is" in command("config", "init", env=home, code=1).stderr and path.read_text() == text
 
     config_file(re.sub(r"^#(?!python)(?=\S)", "", text, flags=re.MULTILINE).replace("device = 0", "device = 1"))
-    settings = coexist.config.load()
+    settings = coexist.config.load_config()
     assert coexist.config.Config(tables=settings.tables) == settings and len(settings.tables) == 5
     assert all(
         each.reserved[0] > 1024 * MiB

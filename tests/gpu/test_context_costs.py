@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 import coexist
-import gpu_work
-import support
-from gpu_work import MiB
+from testkit import gpu_work, support
+from testkit.gpu_work import MiB
 
 BUDGET = 1024
 

@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 
 import coexist
-import gpu_work
-import support
 from coexist.broker import contexts
-from support import MiB, command
+from testkit import gpu_work, support
+from testkit.support import MiB, command
 
 
 @pytest.fixture
@@ -164,7 +163,7 @@ GROWING = """if True:
 @pytest.mark.usefixtures("counted_watchdog")
 def test_a_capped_command_is_not_stopped_for_a_context_that_grows(card, name):
     card(520)
-    source = GROWING + "    import support; support.wait_for_watchdog(10)"
+    source = GROWING + "    from testkit import support; support.wait_for_watchdog(10)"
     report = json.loads(
         command("run", "--json", "--memory", "512MiB", sys.executable, "-c", source, name, 400).stderr.splitlines()[-1]
     )

@@ -8,10 +8,9 @@ import pynvml
 import pytest
 
 import coexist
-import gpu_work
-import slabs
 from coexist.broker import devices
-from gpu_work import MiB
+from testkit import gpu_work, slabs
+from testkit.gpu_work import MiB
 
 
 def test_tensorflows_own_limit_at_even_and_odd_sizes(gpu, record_property):

@@ -5,9 +5,9 @@ import os
 import pytest
 
 import coexist
-import gpu_work
 from coexist.broker import devices
-from gpu_work import hold
+from testkit import gpu_work
+from testkit.gpu_work import hold
 
 A, B, C = (f"GPU-{digit * 8}" for digit in "abc")
 

@@ -10,11 +10,10 @@ import pytest
 from rich.console import Console
 
 import coexist
-import environments
-import support
 from coexist.cli import doctor, mounts, trials, views
 from coexist.cli.environments import requirements
-from support import command
+from testkit import environments, support
+from testkit.support import command
 
 
 def problems_of(report):

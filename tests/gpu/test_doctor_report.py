@@ -2,7 +2,7 @@
 
 import json
 
-import support
+from testkit import support
 
 
 def test_doctor_finds_that_each_framework_reaches_the_gpu(gpu, record_property):

@@ -8,8 +8,8 @@ import textwrap
 import pytest
 
 import coexist
-import support
-from support import MiB
+from testkit import support
+from testkit.support import MiB
 
 RELEASE = "9de35f4"
 

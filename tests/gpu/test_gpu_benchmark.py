@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-import support
+from testkit import support
 
 BENCHMARK = support.ROOT / "benchmarks/gpu.py"
 NEED_HARDWARE = ["handoff-torch", "products-isolate", "products-partition", "products-plain"]

@@ -13,10 +13,17 @@ import psutil
 import pytest
 from packaging.requirements import Requirement
 
-import support
+from testkit import support
 
 WHEELS = support.ROOT / "build/wheels"
-COPIED = ["pyproject.toml", "tests/conftest.py", "tests/support.py", "tests/gpu_work.py", "tests/gpu/conftest.py"]
+COPIED = [
+    "pyproject.toml",
+    "tests/conftest.py",
+    "tests/testkit/__init__.py",
+    "tests/testkit/support.py",
+    "tests/testkit/gpu_work.py",
+    "tests/gpu/conftest.py",
+]
 PARTS = """
 PARTS[:] = [
     Part("first", "The first", 60, ("test_toy.py::test_b_*", "test_toy.py::test_a_*")),

@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 
 import coexist
-import gpu_work
-import support
-from gpu_work import FRAMEWORKS, MiB, describe, upload
+from testkit import gpu_work, support
+from testkit.gpu_work import FRAMEWORKS, MiB, describe, upload
 
 SHAPE = (300, 101)
 SIZE = 300 * 101 * 4

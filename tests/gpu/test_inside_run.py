@@ -8,9 +8,9 @@ import textwrap
 import pytest
 
 import coexist
-import support
-from coexist import ledger
-from support import MiB, command
+from coexist.ledger import ledger_files
+from testkit import support
+from testkit.support import MiB, command
 
 START = """
     import sys, warnings, coexist, toyflow
@@ -45,7 +45,7 @@ def test_they_come_out_of_its_reservation(simgpu, program, nvml):
     assert gpu["available"] // MiB == 8192 - 256 - 6656
 
     # What a program that knows only version 1 makes of the ledger.
-    stored = [json.loads(found.data) for found in ledger.scan()]
+    stored = [json.loads(found.data) for found in ledger_files.scan()]
     assert sorted((sum(each["reserved"].values()) // MiB, each["pid"]) for each in stored) == [
         (0, 0),
         (0, 0),
@@ -67,7 +67,7 @@ def test_they_do_not_queue_behind_a_program_that_waits_for_the_command(simgpu, p
 def test_one_with_no_budget_gets_what_is_left_of_it(simgpu):
     simgpu()
     source = """
-        import gpu_work
+        from testkit import gpu_work
         with coexist.Worker("toyflow", memory="512MiB"):
             print(coexist.task(gpu_work.fill, framework="cupy")("cupy"))
     """
@@ -146,7 +146,7 @@ def test_what_the_script_itself_uses_is_not_lent(simgpu, nvml):
 def test_a_worker_beside_it_is_not_charged_for_the_workers_that_it_starts(simgpu):
     simgpu()
     source = """
-        import support
+        from testkit import support
         support.count_watchdog_checks()
         warnings.simplefilter("ignore")
 
@@ -164,7 +164,7 @@ def test_a_worker_beside_it_is_not_charged_for_the_workers_that_it_starts(simgpu
 def test_a_finished_writers_slab_stays_inside_it(simgpu):
     simgpu()
     source = """
-        import gpu_work, support
+        from testkit import gpu_work, support
         channel = coexist.Channel()
 
         def state():

@@ -19,12 +19,11 @@ import psutil
 import pytest
 
 import coexist
-import gpu_work
-import support
 import toyflow
-from coexist import ledger
-from coexist.broker import bookings, entries
-from support import MiB
+from coexist.broker import reservations
+from coexist.ledger import entries, ledger_files
+from testkit import gpu_work, support
+from testkit.support import MiB
 
 HOLDER = """
     import sys, coexist, toyflow
@@ -76,7 +75,7 @@ def written():
 
     def write(data):
         uuid = coexist.status()["gpus"][0]["uuid"]
-        records.append(ledger.Record(data if isinstance(data, bytes) else data.replace("UUID", uuid).encode()))
+        records.append(ledger_files.Record(data if isinstance(data, bytes) else data.replace("UUID", uuid).encode()))
         return records[-1]
 
     yield write
@@ -90,8 +89,8 @@ def test_a_request_waits_says_once_for_whom_and_then_runs(simgpu, holder, caplog
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(job("2GiB"))
         assert support.eventually(queue_length)
-        attempts, turn = [], ledger.turn
-        monkeypatch.setattr(ledger, "turn", lambda: (attempts.append(None), turn())[1])
+        attempts, turn = [], ledger_files.turn
+        monkeypatch.setattr(ledger_files, "turn", lambda: (attempts.append(None), turn())[1])
         support.wait_for(lambda: len(attempts) > 5)
         assert not waiting.done() and coexist.status()["queue"][0]["wants"] == [{"gpu": 0, "bytes": 2560 * MiB}]
         other.stdin.close()
@@ -239,7 +238,7 @@ def test_nothing_in_the_folder_can_block_the_host(simgpu, written, state_dir, tm
     os.mkfifo(state_dir / "pipe.entry")
     (state_dir / "unlocked.entry").write_text(VERSION_1.replace("UUID", coexist.status()["gpus"][0]["uuid"]))
 
-    with ledger.turn():  # As a program that was stopped in mid-turn would hold it.
+    with ledger_files.turn():  # As a program that was stopped in mid-turn would hold it.
         assert job("100%")() == 0
     assert precious.read_text() == VERSION_1 and not (state_dir / "unlocked.entry").exists()
 
@@ -257,14 +256,14 @@ def test_a_folder_that_is_a_link_is_not_followed(simgpu, state_dir, tmp_path):
 def test_two_that_collide_with_no_turn_never_both_get_it(simgpu, written, monkeypatch, config_file):
     simgpu()
     config_file("wait = 0")
-    admit, rivals = bookings._admit, []
+    admit, rivals = reservations._admit, []
 
     def admit_and_be_overtaken(*arguments):
         made = admit(*arguments)
         rivals.append(rivals or written(VERSION_1))
         return made
 
-    monkeypatch.setattr(bookings, "_admit", admit_and_be_overtaken)
+    monkeypatch.setattr(reservations, "_admit", admit_and_be_overtaken)
     with pytest.raises(coexist.BudgetError, match="does not fit now"):
         job("6GiB")()
 
@@ -279,15 +278,16 @@ def test_two_users_with_umask_077_see_each_other(simgpu, program, monkeypatch, t
     (shared / "gpu").chmod(0o666)
     source = """
         import fcntl, os, pwd, sys, coexist
-        from coexist.broker import bookings, requests
-        from coexist.options import Options
+        from coexist.broker import reservations
+        from coexist.broker import requests
+        from coexist.config.options import Options
         config = coexist.config.Config(wait=0)
         request = requests.make("job", ("toyflow",), Options.parse({"memory": "5GiB"}), config)
         coexist.status()  # All is imported while the interpreter's own files can still be read.
         os.setgid(int(sys.argv[1])), os.setuid(int(sys.argv[1])), os.umask(0o077)
         for _ in sys.stdin:
             try:
-                print("got", bookings.book([request], config, "isolate")[0].warnings, flush=True)
+                print("got", reservations.book([request], config, "isolate")[0].warnings, flush=True)
             except coexist.BudgetError as error:
                 print(error, flush=True)
     """
@@ -406,7 +406,7 @@ def test_20_racing_programs_with_random_kills_never_overbook_and_none_starves(si
         each.stdin.close()
     chance, killed, totals, longest_queue = random.Random(0), set(), set(), 0
     while running := [each for each in racers if each.poll() is None]:
-        with ledger.turn():  # Between two attempts, so that none that is about to withdraw is seen.
+        with ledger_files.turn():  # Between two attempts, so that none that is about to withdraw is seen.
             now = coexist.status()
         holding = now["gpus"][0]["holders"]
         totals.add(sum(each["reserved"] for each in holding))

@@ -6,10 +6,9 @@ import os
 import pytest
 
 import coexist
-import gpu_work
-import support
-from coexist.transport import cuda
-from gpu_work import MiB
+from coexist.base import cuda
+from testkit import gpu_work, support
+from testkit.gpu_work import MiB
 
 
 def test_a_closed_session_keeps_its_gpu_memory_until_the_process_exits(gpu):

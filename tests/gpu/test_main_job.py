@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import coexist
-import gpu_work
-from gpu_work import MiB
+from testkit import gpu_work
+from testkit.gpu_work import MiB
 
 BUDGET = 512
 SHAPE = (64, MiB // 4)

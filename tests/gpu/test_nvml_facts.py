@@ -7,12 +7,10 @@ import signal
 import pytest
 
 import coexist
-import gpu_work
-import slabs
-import support
+from coexist.base import cuda
 from coexist.broker import devices
-from coexist.transport import cuda
-from gpu_work import MiB
+from testkit import gpu_work, slabs, support
+from testkit.gpu_work import MiB
 
 SLAB = 256
 #: What the driver may take or give back meanwhile, in MiB, for its own page tables and the like.

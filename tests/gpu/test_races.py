@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 
 import coexist
-import gpu_work
-from coexist.transport import cuda
+from coexist.base import cuda
+from testkit import gpu_work
 
 WAITS = ["for the tensor", "for the copy", "for the reader"]
 #: TensorFlow and JAX wait by themselves when they export or free a tensor, and do not let us choose a stream.

@@ -3,14 +3,13 @@
 import pytest
 
 import coexist
-import gpu_work
-import support
 import toyflow
 from coexist.broker import devices
+from coexist.broker.capacity import Tenant, with_desktop
 from coexist.broker.devices import Gpu
 from coexist.broker.nvml import Holder
-from coexist.broker.rooms import Tenant, with_desktop
-from support import MiB
+from testkit import gpu_work, support
+from testkit.support import MiB
 
 OUTSIDER = "import sys, toyflow; toyflow.allocate(int(sys.argv[1]) << 20); print(flush=True); sys.stdin.read()"
 

@@ -13,8 +13,8 @@ import pytest
 from release import pins
 
 import coexist
-import support
-from support import MiB
+from testkit import support
+from testkit.support import MiB
 
 WORKER = """if True:
     import coexist, plugflow

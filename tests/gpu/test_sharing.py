@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import coexist
-from gpu_work import current_context, describe, fill, hold, make_own_context, upload
+from testkit.gpu_work import current_context, describe, fill, hold, make_own_context, upload
 
 VALUES = np.arange(6, dtype="float32").reshape(2, 3)
 
@@ -236,7 +236,7 @@ def test_the_caller_never_starts_the_driver_and_is_told_when_its_tensorflow_has(
 
 def test_a_template_whose_import_starts_the_driver_still_gives_working_workers(simgpu, tmp_path, monkeypatch):
     simgpu(4096, 4096)
-    (tmp_path / "eager_library.py").write_text("import gpu_work\ngpu_work.cuda()")
+    (tmp_path / "eager_library.py").write_text("from testkit import gpu_work\ngpu_work.cuda()")
     monkeypatch.syspath_prepend(tmp_path)
 
     def use():

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import coexist
-import gpu_work
-import support
-from coexist import ledger
-from gpu_work import MiB, describe, upload
+from coexist.ledger import ledger_files
+from testkit import gpu_work, support
+from testkit.gpu_work import MiB, describe, upload
 
 GLOBAL, THREAD_LOCAL = 0, 1
 INVALIDATED = 901
@@ -113,7 +112,7 @@ def test_a_finished_writers_slabs_stay_reserved_while_they_live(simgpu, monkeypa
 
     def write():
         channel.put(gpu_work.allocate("cupy", 200))
-        return sorted(json.loads(found.data)["version"] for found in ledger.scan())
+        return sorted(json.loads(found.data)["version"] for found in ledger_files.scan())
 
     with coexist.Worker("cupy", memory="1GiB") as reader:
         kept = reader.submit(lambda: gpu_work.kept.append(channel.get()))

@@ -2,7 +2,7 @@
 
 import re
 
-import support
+from testkit import support
 
 END_OF_STEP = "-- end of step --"
 

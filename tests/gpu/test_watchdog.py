@@ -9,10 +9,9 @@ import time
 import pytest
 
 import coexist
-import gpu_work
-import support
 import toyflow
-from gpu_work import MiB
+from testkit import gpu_work, support
+from testkit.gpu_work import MiB
 
 
 @pytest.fixture

@@ -18,9 +18,9 @@ import psutil
 import pytest
 
 import coexist
-import support
 from coexist.process import handle
-from support import MiB
+from testkit import support
+from testkit.support import MiB
 
 
 def native_complaint():
@@ -195,7 +195,7 @@ def unread_socket_bytes():
 @pytest.mark.parametrize("direction", ["in", "out"])
 def test_a_kill_in_mid_transfer(worker, monkeypatch, direction):
     """The message is far larger than its socket, so the kill comes with part of it sent."""
-    from coexist.transport.wire import Wire
+    from coexist.ipc.sockets import Wire
 
     pid, read = worker.call(os.getpid), Wire._read
     if direction == "in":

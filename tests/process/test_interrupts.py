@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 import coexist
-import support
+from testkit import support
 
 
 @pytest.fixture

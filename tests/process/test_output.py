@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 
-import support
+from testkit import support
 
 
 def test_output_follows_a_redirection_call_by_call(script):

@@ -4,7 +4,7 @@ import sys
 import pytest
 from gpu.conftest import *  # noqa: F403  # The simulated GPU's fixtures.
 
-import support
+from testkit import support
 
 # It is about syntax that Python 3.11 lacks. `make test-pythons` runs it.
 collect_ignore = ["test_generics.py"] if sys.version_info < (3, 12) else []

@@ -6,8 +6,9 @@ import subprocess
 import sys
 
 import coexist
-import support
-from coexist import registry, versions
+from coexist import registry
+from coexist.adapter import versions
+from testkit import support
 
 NEWEST = os.environ["COEXIST_NEWEST_PYTHON"]
 

@@ -5,8 +5,7 @@ import shutil
 
 import pytest
 
-import environments
-import support
+from testkit import environments, support
 
 # What the oldest TensorFlow for Python 3.11 has, and what TensorFlow 2.15 has.
 USERS = [["numpy==1.23.5"], ["numpy==1.26.4", "ml_dtypes==0.2.0"]]

@@ -1,6 +1,6 @@
 """What differs between the versions of Python, and can be tried on all of them."""
 
-from coexist.transport.values import MOST_LEVELS, TOO_DEEP
+from coexist.pickling.values import MOST_LEVELS, TOO_DEEP
 
 
 def test_typing_objects_of_a_script_travel(script):
@@ -31,7 +31,7 @@ def test_the_stated_depth_of_nesting_passes(script):
 def test_ctrl_c_never_leaves_a_lock_held(script):
     script("""
         import signal
-        from coexist import locks
+        from coexist.base import locks
 
         def spin(lock):
             signal.setitimer(signal.ITIMER_REAL, 1e-4)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-import support
+from testkit import support
 
 ADAPTER = """
     import sys
@@ -89,7 +89,7 @@ def test_a_budget_under_partition_is_refused_before_and_after_the_import(oldflow
         import oldflow
         with refused():
             coexist.partition(oldflow="64MiB")
-        assert not coexist.ledger.scan()
+        assert not coexist.ledger.ledger_files.scan()
         with pytest.warns(UserWarning, match=FOUND) as seen:
             coexist.partition(oldflow="cpu")
         assert [warning.filename for warning in seen] == [__file__]

@@ -5,8 +5,8 @@ import json
 import pytest
 from versions.test_too_old import PRELUDE, oldflow  # noqa: F401
 
-import support
 from coexist import registry
+from testkit import support
 
 pytestmark = pytest.mark.usefixtures("oldflow")
 

@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-import support
+from testkit import support
 
 FOUND = {
     "tensorflow": "has tensorflow 2.15.1, and coexist needs 2.19 or later",

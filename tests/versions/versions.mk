@@ -8,7 +8,7 @@ PYTEST := bin/pytest -q -p no:cacheprovider
 
 # Those left out need, in order: a later torch; a JAX that can copy on the GPU; a torch that does not crash when it
 # starts CUDA after TensorFlow's import, as 2.6 does here without coexist too; and the environment of `make test`.
-OLDEST_TESTS := tests/adapters tests/transport/test_values.py tests/api/test_partition_mode.py \
+OLDEST_TESTS := tests/adapters tests/pickling/test_values.py tests/api/test_partition_mode.py \
 	$(addprefix tests/versions/, oldest.py test_missing_names.py test_torch_contexts.py) \
 	$(addprefix tests/gpu/, test_budgets.py test_devices.py test_handoff.py test_races.py test_sharing.py) \
 	tests/gpu/test_command.py::test_run_caps_an_unchanged_scripts_framework_as_it_is_imported \

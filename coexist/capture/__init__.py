@@ -1,1 +1,0 @@
-"""What a function needs in another process: its frameworks, its pickle and the settings of its script."""

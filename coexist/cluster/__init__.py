@@ -1,1 +1,0 @@
-"""The engine "ray": stations on the nodes of a cluster. It is imported only when that engine is asked for."""

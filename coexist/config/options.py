@@ -1,0 +1,172 @@
+"""The options of `task`, `Worker` and a framework's table in the config file, checked as soon as they are given."""
+
+import dataclasses
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from coexist import registry
+from coexist.config import units
+from coexist.config.units import Budget
+from coexist.errors import ConfigError
+
+FRACTION = "per_process_gpu_memory_fraction"
+MODES = ("auto", "isolate", "partition")
+ENGINES = LOCAL, RAY = "local", "ray"
+
+#: "all", "cpu", or GPUs by index and by UUID.
+Device = str | tuple[int | str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """None means that an option was left out."""
+
+    framework: tuple[str, ...] | None = None
+    #: From either of the two options that give a budget.
+    memory: Budget | Mapping[str, Budget] | None = None
+    allow_growth: bool | None = None
+    device: Device | None = None
+    python: str | None = None
+    env: Mapping[str, str] | None = None
+    setup: Callable[[], object] | None = None
+    timeout: float | None = None
+    engine: str | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        parsed = {}
+        for name, value in given.items():
+            if name not in PARSERS:
+                raise ConfigError(f"There is no option {name!r}.{registry.suggestion(name, list(PARSERS))}")
+            if value is not None:
+                parsed[name] = parse_named(name, PARSERS[name], value)
+        if FRACTION in parsed:
+            if "memory" in parsed:
+                raise ConfigError(f"`memory` and `{FRACTION}` each set the budget. Keep one.")
+            parsed["memory"] = parsed.pop(FRACTION)
+        return cls(**parsed)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def over(self, earlier: "Options") -> "Options":
+        """These options where they are given, and the earlier ones elsewhere."""
+        env = {**(earlier.env or {}), **(self.env or {})} or None
+        return dataclasses.replace(dataclasses.replace(earlier, **self.given()), env=env)
+
+
+def parse_named(name: str, parser: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return parser(value)
+    except ConfigError as error:
+        raise ConfigError(f"`{name}`: {error}") from None
+
+
+def parse_mode(value: Any) -> str:
+    return _one_of(MODES, "mode", value)
+
+
+def parse_engine(value: Any) -> str:
+    return _one_of(ENGINES, "engine", value)
+
+
+def parse_timeout(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ConfigError(f"It must be a number of seconds above 0; got {value!r}.")
+    return float(value)
+
+
+def _one_of(choices: Sequence[str], noun: str, value: Any) -> str:
+    choice = value.strip().lower() if isinstance(value, str) else None
+    if choice is None or choice not in choices:
+        raise ConfigError(f"{value!r} is no {noun}.{registry.suggestion(str(value), list(choices))}")
+    return choice
+
+
+def _several(value: Any) -> list[Any]:
+    items = list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes) else [value]
+    if not items:
+        raise ConfigError("It is empty. Name one, or leave it out.")
+    return items
+
+
+def _frameworks(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(registry.resolve, _several(value))))
+
+
+def _memory(value: Any) -> Budget | dict[str, Budget]:
+    if isinstance(value, Mapping):
+        return {registry.resolve(name): units.parse_budget(budget) for name, budget in value.items()}
+    return units.parse_budget(value)
+
+
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"It must be true or false; got {value!r}.")
+    return value
+
+
+def _device(value: Any) -> Device:
+    if isinstance(value, str):
+        if value.strip().lower() in ("all", "cpu"):
+            return value.strip().lower()
+        value = value.split(",")
+    return tuple(dict.fromkeys(map(_gpu, _several(value))))
+
+
+def _gpu(value: Any) -> int | str:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0:
+        return int(value)
+    text = value.strip() if isinstance(value, str) else ""
+    if index := re.fullmatch(r"(?:cuda:|gpu:)?([0-9]{1,4})", text, re.IGNORECASE):
+        return int(index[1])
+    if re.fullmatch(r"(GPU|MIG)-[0-9a-f-]+", text, re.IGNORECASE):
+        return text[:4].upper() + text[4:].lower()
+    raise ConfigError(f"{value!r} is not a GPU's index or UUID, a list of them, 'all' or 'cpu'.")
+
+
+def _interpreter(value: Any) -> str:
+    """Whether it exists is checked when it is needed, since a config file serves many hosts."""
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path.strip() or "\0" in path:
+        raise ConfigError(f"It must be the path of a Python interpreter; got {value!r}.")
+    return os.path.expanduser(path.strip())
+
+
+def _environment(value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"It maps names to strings, as {{'NAME': 'value'}} does; got {value!r}.")
+    found = {}
+    for name, text in value.items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+            raise ConfigError(f"{name!r} cannot be the name of an environment variable.")
+        if name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+            raise ConfigError(f"coexist sets {name} for each worker. Choose the GPU with `device`.")
+        text = os.fspath(text) if isinstance(text, os.PathLike) else text
+        if not isinstance(text, str) or "\0" in text:
+            raise ConfigError(f"{name!r} must be a string with no NUL in it; got {text!r}.")
+        found[name] = text
+    return found
+
+
+def _setup(value: Any) -> Any:
+    if not callable(value):
+        raise ConfigError(f"It must be a function that takes no arguments; got {value!r}.")
+    return value
+
+
+PARSERS: dict[str, Callable[[Any], Any]] = {
+    "framework": _frameworks,
+    "memory": _memory,
+    FRACTION: units.parse_fraction,
+    "allow_growth": _switch,
+    "device": _device,
+    "python": _interpreter,
+    "env": _environment,
+    "setup": _setup,
+    "timeout": parse_timeout,
+    "engine": parse_engine,
+}

@@ -1,0 +1,101 @@
+"""Calls that are ready to be sent, and the packing of their functions and arguments."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+from coexist.channels import transfers
+from coexist.channels.channel import Channel
+from coexist.ipc.connection import Constant, Parcel
+from coexist.ipc.pool import Pool
+from coexist.pickling import payloads
+from coexist.pickling.call_cache import Repeats
+from coexist.pickling.code import Reducers
+from coexist.pickling.values import Destination
+from coexist.protocol.messages import Lane
+from coexist.protocol.meters import Timer
+from coexist.state import settings
+
+
+class Job(NamedTuple):
+    """A call, packed with the values and settings of the moment when it was made."""
+
+    what: str
+    parcels: list[Parcel]
+    settings: settings.Settings
+    tickets: list[transfers.Ticket]
+    #: A notebook tells by this which cell the output belongs to.
+    context: contextvars.Context
+    is_repeat: bool = False
+    keeps: bool = False
+    lanes: tuple[Lane, ...] = ()
+    #: In place of the timeout.
+    timers: tuple[Timer, ...] = ()
+    #: Kept alive, or their objects could be dropped while the call is still queued.
+    proxies: list[Any] | None = None
+
+    def discard(self) -> None:
+        """Once it has been sent, or never will be. A future or a traceback would otherwise keep all this."""
+        self.parcels.clear()
+        if self.proxies:
+            self.proxies.clear()
+        for ticket in self.tickets:
+            if ticket.wire:
+                ticket.wire.close()
+
+
+class Invocation(NamedTuple):
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    #: The index of the first argument that the user wrote.
+    shown: int
+
+
+class Packer:
+    """For one worker. Any thread may use it."""
+
+    def __init__(self, reducers: Reducers) -> None:
+        self.pool, self.repeats, self._reducers = Pool(), Repeats(), reducers
+
+    def pack(
+        self, call: Invocation, what: str, subject: Any, destination: Destination
+    ) -> tuple[Parcel, dict[bytes, Channel], list[Any]]:
+        """With the channels and the proxies that are in it. `subject` is what the user knows as `what`."""
+        self.repeats.clear()
+        labels = {what: subject} | {f"{what}'s args[{n}]": value for n, value in enumerate(call.args[call.shown :])}
+        labels |= {f"{what}'s argument {name}": value for name, value in call.kwargs.items()}
+        proxies: list[Any] = []
+        reducers = {cls: functools.partial(_noting, proxies, each) for cls, each in self._reducers.items()}
+        with transfers.collecting() as channels:
+            return payloads.pack(call[:3], self.pool, destination, labels, reducers), channels, proxies
+
+    def learn(self, key: Hashable, code: Any, call: Invocation, what: str, frameworks: tuple[str, ...]) -> bool:
+        """Whether the call can be repeated. `code` is the function or class of the user's that it runs."""
+        function, args, kwargs, shown = call
+
+        def pack() -> Constant:
+            whole = functools.partial(function, *args[:shown]) if shown else function
+            data, parts = payloads.pack((whole, tuple(kwargs)), self.pool, Destination(frameworks), {}, self._reducers)
+            return Constant(data, cast(list[Constant], parts))
+
+        return self.repeats.add((key, *kwargs) if kwargs else key, code, what, frameworks, pack)
+
+
+def name_of(function: Any) -> str:
+    if not callable(function):
+        raise TypeError(f"Expected a function, got {type(function).__name__}. Pass it without calling it.")
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__qualname__", None) or type(function).__qualname__)
+
+
+def _noting(met: list[Any], reducer: Callable[[Any], Any], value: Any) -> Any:
+    met.append(value)
+    return reducer(value)
+
+
+def run_setup(*setups: Callable[[], object] | None) -> None:
+    for setup in filter(None, setups):
+        setup()

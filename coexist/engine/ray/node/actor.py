@@ -1,0 +1,116 @@
+"""The Ray actor that stands in for a caller on a node. It books and starts workers as any program there would.
+
+    caller == Ray's calls and object store ==> agent --- sockets and shared memory ---> workers
+
+It opens no function and no value, so it needs no framework.
+"""
+
+import collections
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from coexist.broker import devices, reservations
+from coexist.broker.capacity import outside, usable, usage
+from coexist.broker.plans import Plan
+from coexist.broker.requests import Request
+from coexist.channels import transfers
+from coexist.channels.channel import Channel
+from coexist.channels.closing import Ending
+from coexist.channels.transfers import Stub, Ticket
+from coexist.config import load_config
+from coexist.config.options import Options
+from coexist.engine.base import Lifespan
+from coexist.engine.calls import run_setup
+from coexist.engine.local import LocalStation
+from coexist.engine.ray import shares
+from coexist.engine.ray.endpoints import Gate
+from coexist.engine.ray.messages import FRONT, Report
+from coexist.engine.ray.node import slots
+from coexist.engine.ray.ray_payloads import Freight
+from coexist.protocol import meters
+
+
+class Agent:
+    def __init__(self, has_gpu: bool, stages: int, links: dict[bytes, int]) -> None:
+        """`links` has the capacity of each of a pipeline's own channels, by its token."""
+        if not has_gpu:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        slots.catch_output()
+        self._config = load_config()
+        self._desks: dict[int, slots.Desk] = {FRONT: slots.Desk()}
+        self._meters = meters.allocate(stages) if stages else None
+        self._channels = {token: Channel._twin(token, capacity, made_here=True) for token, capacity in links.items()}
+        self._gates = {token: Gate(channel) for token, channel in self._channels.items()}
+        self._tickets: dict[tuple[bytes, str], list[Ticket]] = collections.defaultdict(list)
+        self._bookings: list[reservations.Booking] = []
+
+    def whereabouts(self) -> tuple[str, list[str]]:
+        return shares.whereabouts()
+
+    def unbudgeted_share(self) -> float:
+        """The part of their card that its workers with no budget use, beyond the contexts that Ray has counted."""
+        host = reservations.look(devices.whole_machine())
+        tenants, parts = host.tenants(), []
+        for gpu in host.survey.gpus:
+            growing = [each for each in self._bookings if each.entry.grows and gpu.uuid in each.entry.reserved]
+            if not growing:
+                continue
+            if gpu.is_attributed:
+                used = sum(usage(gpu, tenants).get(each.entry.pid, 0) for each in growing)
+            else:  # All that has come since is taken to be theirs.
+                used = outside(gpu, tenants) - growing[0].entry.outside[gpu.uuid]
+            counted = sum(each.placement.contexts[0] for each in growing)
+            parts.append((used - counted) / max(1, usable(gpu, self._config)))
+        return max([0, *parts])
+
+    def begin(self, desk: int, verb: str, *arguments: Any) -> Report:
+        errand = getattr(self if desk == FRONT else self._desks[desk], verb)
+        return self._desks[desk].begin(functools.partial(errand, *arguments))
+
+    def report(self, desk: int, stop: str) -> Report:
+        return self._desks[desk].report(stop)
+
+    def book(self, requests: Sequence[Request], mode: str | None, program: str) -> Plan:
+        front, mode = self._desks[FRONT], mode or self._config.mode
+        plan, self._bookings = reservations.book(
+            requests, self._config, mode, lambda: not front.is_stopped, program=program
+        )
+        return plan
+
+    def open_desk(
+        self,
+        desk: int,
+        request: Request,
+        frameworks: tuple[str, ...],
+        has_setup: bool,
+        lifespan: Lifespan,
+        rows: list[int],
+    ) -> None:
+        options = Options(setup=run_setup if has_setup else None)  # The real one comes packed.
+        station = LocalStation(request, frameworks, options, self._config, lifespan)
+        station.booking, station.meters, station.rows = self._bookings[desk], self._meters, rows
+        self._desks[desk] = slots.StationDesk(station, self._ticket_for)
+
+    def admit(self, stub: Stub) -> None:
+        """Every holder is known before any runs, or a channel would seem deserted."""
+        token, terms = stub.token, stub.terms
+        if token not in self._channels:
+            self._channels[token] = Channel._twin(token, terms.capacity, made_here=True)
+            self._channels[token]._hold().step_away(Ending("left", "on Ray the caller cannot take part"))
+        self._tickets[token, terms.name] += transfers.issue([self._channels[token]], terms.name, terms.frameworks, None)
+
+    def take(self, token: bytes) -> tuple[bool, Freight | None]:
+        """Two values to Ray, so that the caller can pass an item on without fetching it."""
+        item = self._gates[token].take()
+        return item is not None, item
+
+    def give(self, token: bytes, item: Freight) -> bool:
+        return self._gates[token].give(item)
+
+    def shut(self, token: bytes, role: int) -> None:
+        self._gates[token].shut(role)
+
+    def _ticket_for(self, stub: Stub) -> Ticket:
+        return self._tickets[stub.token, stub.terms.name].pop()._replace(stub=stub)

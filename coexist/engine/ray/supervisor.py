@@ -1,0 +1,218 @@
+"""A station on a node of a Ray cluster, as the caller sees it."""
+
+import atexit
+import contextlib
+import dataclasses
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from coexist.base import finalisers, signals
+from coexist.broker import requests
+from coexist.channels.channel import Channel
+from coexist.channels.handle import Terms
+from coexist.channels.transfers import Stub, Ticket
+from coexist.config import Config
+from coexist.config.options import RAY, Options
+from coexist.engine.base import Failure, Lifespan, PackSetup, Station
+from coexist.engine.calls import Job
+from coexist.engine.ray import connection, node_settings, nodes, ray_payloads
+from coexist.engine.ray.messages import INTERRUPT, KILL, Opening, Order, Report, Shipment
+from coexist.engine.ray.nodes import Node
+from coexist.engine.ray.ray_payloads import Freight
+from coexist.engine.ray.remote_calls import Errand
+from coexist.errors import TransferError, WorkerDied
+from coexist.ipc.connection import Parcel
+from coexist.protocol.meters import Meter
+from coexist.state import settings, sources
+from coexist.state.settings import Settings
+
+# For this long after a node's last word, Ray is not asked whether it is still there.
+_TRUSTED_SECONDS = 1.0
+
+_stations: weakref.WeakSet["RemoteStation"] = weakref.WeakSet()
+
+
+class RemoteStation(Station):
+    """It is given a desk on a node, or else finds a node for itself: at first, and when that one has been lost."""
+
+    engine = RAY
+
+    def __init__(
+        self, name: str, frameworks: tuple[str, ...], options: Options, config: Config, lifespan: Lifespan
+    ) -> None:
+        # Until a node has made the real one, from its own config file.
+        request = requests.make(name, frameworks, dataclasses.replace(options, python=None), Config())
+        super().__init__(request, frameworks, options, config, lifespan)
+        self._node: Node | None = None
+        self._desk = 0
+        self._is_alone, self._is_closed = True, False
+        self._pid: int | None = None
+        self._stop = ""
+        self._sent: Settings = {}
+        self._sources, self._last_heard = sources.Reader(), 0.0
+        self._kill_at = math.inf
+        _stations.add(self)
+
+    @property
+    def is_booked(self) -> bool:
+        return self._node is not None
+
+    @property
+    def pid(self) -> int | None:
+        return None if self._node is None or self._node.agent.is_closed else self._pid
+
+    def read_settings(self, frameworks: tuple[str, ...] | None) -> Settings:
+        return node_settings.portable(self.options.env or {}, frameworks)
+
+    def issue(
+        self, channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue: bytes | None
+    ) -> list[Ticket]:
+        issued = []
+        for channel in channels:
+            if self._node is None or self._is_alone:
+                raise TransferError(f"Cannot send a Channel to {name}. {Channel._ON_RAY}")
+            if channel._token not in self._node.links:
+                channel._move_to(self._node)
+            issued.append(Ticket(Stub(channel._token, Terms(name, channel.capacity, frameworks)), None))
+            self._node.agent.call("admit", issued[-1].stub)
+        return issued
+
+    def take_desk(self, node: Node, desk: int, is_alone: bool = False) -> None:
+        node.agent.call(
+            "open_desk", desk, self.request, self.frameworks, bool(self.options.setup), self.lifespan, self.rows
+        )
+        self._node, self._desk, self._is_alone, self._sent = node, desk, is_alone, {}
+
+    def start(self, settings: Settings) -> None:
+        self._find_node()
+        self._errand("start", settings)
+
+    def wait_for_pid(self, settings: Settings) -> int:
+        self._find_node()
+        return int(self._errand("wait_for_pid", settings))
+
+    def run(self, job: Job, pack_setup: PackSetup) -> Parcel | Failure:
+        self.running, self.thread, self._stop = job, threading.get_ident(), ""
+        try:
+            # In the job's context, by which a notebook tells whose output it is.
+            outcome = job.context.copy().run(self._send, job, pack_setup)
+        except WorkerDied as error:
+            if self._node is not None and self._node.agent.is_closed:
+                error.args = (f"{job.what} did not finish. {error}",)
+            raise
+        finally:
+            with self._switching:
+                self.running = self.thread = None
+                self._stop, self._kill_at = "", math.inf
+            job.discard()
+        if isinstance(outcome, Freight):
+            return ray_payloads.unload(outcome)
+        failure: Failure = outcome._replace(parcels=list(map(ray_payloads.unload, outcome.parcels)))
+        return failure
+
+    def interrupt(self, job: Job) -> None:
+        with self._switching:
+            if self.running is job:
+                self._stop = self._stop or INTERRUPT
+
+    def kill(self, job: Job) -> None:
+        with self._switching:
+            if self.running is job:
+                self._stop = KILL
+
+    def close(self) -> None:
+        was_closed, self._is_closed = self._is_closed, True
+        if self._node is None or was_closed:
+            return
+        try:
+            with contextlib.suppress(WorkerDied):
+                self._errand("close")
+        finally:
+            if self._is_alone:
+                self._node.close()
+
+    def abandon(self) -> None:
+        if self._node is not None and not self._is_closed:
+            finalisers.run_aside(self.close)
+
+    def _find_node(self) -> None:
+        if not self._is_alone:
+            return
+        if node := self._node:
+            is_fresh = time.monotonic() - self._last_heard < _TRUSTED_SECONDS
+            if not node.agent.is_closed and (is_fresh or connection.identity() is None or node.is_alive()):
+                return
+            node.close()
+            self.seeds = self.seeds and settings.next_seeds(self.seeds)  # Its last process may have had these.
+        self._node = self._pid = None
+        with contextlib.ExitStack() as on_failure:
+            [(node, _)] = nodes.occupy([self], self.config, "isolate", on_failure, is_wanted=lambda: not self._stop)
+            for warning in node.book([self.request], "isolate", self._how_to_stop).warnings:
+                self.warn(warning)
+            self.take_desk(node, 0, is_alone=True)
+            on_failure.pop_all()
+
+    def _send(self, job: Job, pack_setup: PackSetup) -> Any:
+        shipment = self._shipment(job)
+        self._find_node()
+        # After an exception nothing shows what has arrived, so then the next order says everything again.
+        sent, self._sent, opening = self._sent, {}, None
+        if not sent:
+            setup = pack_setup()
+            opening = Opening(self.first_settings, self.seeds, self._shipment(setup))
+        wanted = job.settings | {settings.SOURCES: dict(self._sources.read())}
+        changed = {group: values for group, values in wanted.items() if sent.get(group) != values}
+        released, sharers = list(self.released), 1 if self._is_alone else self.sharers()
+        outcome = self._errand("run", Order(shipment, changed, self.frameworks, released, sharers, opening))
+        self._sent = sent | changed
+        for _ in released:
+            self.released.popleft()
+        return outcome
+
+    def _shipment(self, job: Job) -> Shipment:
+        loaded = [ray_payloads.load(parcel, f"{job.what} or its arguments", self.meters) for parcel in job.parcels]
+        stubs = [ticket.stub for ticket in job.tickets]
+        return Shipment(job.what, loaded, stubs, job.is_repeat, job.keeps, job.lanes, job.timers)
+
+    def _errand(self, *errand: Any) -> Any:
+        assert self._node is not None
+        return Errand(self._node.agent, self._desk, self._hear).run(errand, self.patience.grace, self._how_to_stop)
+
+    def _how_to_stop(self) -> str:
+        return KILL if time.monotonic() > self._kill_at else self._stop
+
+    def _hear(self, report: Report) -> None:
+        self._pid, self.seeds, self._last_heard = report.pid, report.seeds or self.seeds, time.monotonic()
+        self.frameworks = self.frameworks or report.frameworks
+        meters = self.meters
+        for row, data in report.meters:
+            meter = Meter.from_buffer_copy(data)
+            meter.call_began = meter.call_began and meter.call_began - report.now + time.monotonic()
+            meters[row].data[:] = bytes(meter)  # type: ignore[index]
+        for warning in report.warnings:
+            self.warn(warning)
+
+
+def _interrupt_all_after_ctrl_c() -> None:
+    for station in list(_stations) if isinstance(signals.last_error(), KeyboardInterrupt) else ():
+        if job := station.running:
+            station.interrupt(job)
+            station._kill_at = time.monotonic() + station.patience.grace
+
+
+@atexit.register  # After Ray's own hook, and so it runs before.
+def _close_all() -> None:
+    for station in list(_stations):
+        if not station.running:
+            station.close()
+        elif station._node is not None:  # On a daemon thread, which must make no further call of Ray's.
+            station._node.close()
+
+
+signals.before_threads_are_joined(_interrupt_all_after_ctrl_c)
+os.register_at_fork(after_in_child=_stations.clear)

@@ -1,0 +1,1 @@
+"""Puts caps in force in frameworks' allocators. Runs in any process that uses a framework."""

@@ -1,0 +1,1 @@
+"""Turns values, code and exceptions into payloads and back. Runs in both."""

@@ -1,0 +1,188 @@
+"""The caller's templates: one for each set of frameworks and of the settings that importing them reads."""
+
+import contextlib
+import importlib.util
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+from coexist import registry
+from coexist.base import linux, locks
+from coexist.ipc import sockets
+from coexist.ipc.shared import require_linux
+from coexist.ipc.sockets import Wire
+from coexist.ledger import ledger_files
+from coexist.process.output import Relay
+from coexist.protocol.crash_log import SHOW_STACKS
+from coexist.state.interpreters import Interpreter
+from coexist.worker import fork_server
+
+IDLE_SECONDS = 600.0
+MOST_TEMPLATES = 8
+#: Caps a script under `coexist run`. Its workers have budgets of their own.
+RUN_VARIABLE = "COEXIST_RUN"
+_STOP_SECONDS = 2.0
+
+# Prefixes of the variables that Python, the loader, NumPy or the maths libraries read only once.
+_START_UP_VARIABLES = (
+    *("PYTHON", "LD_", "LANG", "LC_", "TZ", "MALLOC_", "GLIBC_", "NPY_", "NUMPY_", "SCIPY_"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "BLIS_", "DNNL_", "ONEDNN_", "CUDA_HOME", "CUDA_PATH"),
+)
+
+
+class Template:
+    """Starts the process and returns; requests wait in the socket until its imports are done."""
+
+    def __init__(self, frameworks: tuple[str, ...], environment: Mapping[str, str], python: Interpreter) -> None:
+        self.name, self.python = " and ".join(frameworks) or "NumPy", python.executable
+        #: What a new worker has, apart from the variables that the imports set.
+        self.environment = {name: text for name, text in environment.items() if name != RUN_VARIABLE}
+        self.has_forked = False
+        self._last_words: str | None = None
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            self.control, control = Wire.pair()
+            ours.callback(self.control.close)
+            theirs.callback(control.close)
+            lifeline, held_here = os.pipe()
+            theirs.callback(os.close, lifeline)
+            self._lifeline = ours.enter_context(open(held_here, "wb", 0))
+            sockets.close_in_children(self._lifeline)
+            self.relay = ours.enter_context(contextlib.closing(Relay(theirs)))
+            stdout, stderr, *notes = self.relay.far_fds
+            fds = [control.fileno(), lifeline, *notes]
+            self.process = subprocess.Popen(
+                fork_server.command(python, "serve", fds),
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                env=self.environment,
+                pass_fds=fds,
+                start_new_session=True,  # Ctrl-C is for the caller, which decides what to stop.
+            )
+            linux.tie(lifeline, self.process.pid)
+            self.control.send(fork_server.Recipe(frameworks, IDLE_SECONDS))
+            self._resources = ours.pop_all()
+
+    def last_words(self) -> tuple[int | None, str]:
+        """The exit code of one that has hung up, with its stack and the end of its stderr."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+        with _lock:
+            return self.process.returncode, self._read_notes()
+
+    def abandon(self) -> str:
+        """Kill one whose import hangs, and say where it did."""
+        with _lock:
+            if self.process.poll() is None:
+                self.process.send_signal(SHOW_STACKS)
+                deadline = time.monotonic() + 1
+                while not self.relay.notes.has_stacks() and time.monotonic() < deadline:
+                    time.sleep(0.01)
+                time.sleep(0.05)  # It is written piece by piece.
+                linux.kill_with_group(self.process.pid)
+        return self.last_words()[1]
+
+    def release(self) -> bool:
+        """Close all that is held for it, if it has exited."""
+        if self.process.poll() is None:
+            return False
+        self._read_notes()
+        self._resources.close()
+        return True
+
+    def _read_notes(self) -> str:
+        if self._last_words is None:
+            self.relay.drain()
+            self._last_words = self.relay.notes.take_stacks() + self.relay.notes.last_lines()
+        return self._last_words
+
+
+_lock = locks.rlock()
+_templates: dict[object, Template] = {}  # The least recently used first.
+_retired: list[Template] = []
+
+
+def request_worker(
+    frameworks: tuple[str, ...],
+    environment: Mapping[str, str],
+    python: Interpreter,
+    fds: Sequence[int],
+    reservation: ledger_files.Record | None,
+) -> Template:
+    """Have a worker forked with these descriptors: its status wire, and those that `worker.main` takes."""
+    require_linux()
+    request: tuple[str, Sequence[int]] = (
+        (reservation.path, [*fds, reservation.file.fileno()]) if reservation else ("", fds)
+    )
+    key = python.python, _key(frameworks, environment)
+    with _lock:
+        _retired[:] = [old for old in _retired if not old.release()]
+        if key in _templates:
+            chosen = _templates[key] = _templates.pop(key)
+            try:
+                chosen.control.send(*request)
+                return chosen
+            except EOFError:
+                _retire(key)
+        if len(_templates) >= MOST_TEMPLATES:
+            _retire(next(iter(_templates)))
+        chosen = _templates[key] = Template(frameworks, environment, python)
+        with contextlib.suppress(EOFError):  # The status wire will tell of its death.
+            chosen.control.send(*request)
+        return chosen
+
+
+def stop_all() -> None:
+    """End the templates, and so their workers, and reap them."""
+    with _lock:
+        for key in list(_templates):
+            _retire(key)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while _retired:
+            old = _retired.pop()
+            if old.has_forked:  # It is listening, and has its workers' descendants to end.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    old.process.wait(deadline - time.monotonic())
+            if old.process.poll() is None:
+                linux.kill_with_group(old.process.pid)
+                old.process.wait()
+            old.release()
+
+
+def _retire(key: object) -> None:
+    """It exits once its workers have."""
+    _templates[key].control.close()
+    _retired.append(_templates.pop(key))
+
+
+def _key(frameworks: tuple[str, ...], environment: Mapping[str, str]) -> object:
+    adapters = [registry.adapter_for(name) for name in sorted(frameworks)]
+    prefixes = _START_UP_VARIABLES + tuple(p for adapter in adapters for p in adapter.import_variables)
+    variables = sorted(item for item in environment.items() if item[0].startswith(prefixes))
+    return sys.executable, *(_location(adapter.modules[0]) for adapter in adapters), *variables
+
+
+def _location(module: str) -> tuple[str, object]:
+    package = module.partition(".")[0]
+    if loaded := sys.modules.get(package):
+        return module, getattr(loaded, "__file__", None)
+    spec = importlib.util.find_spec(package)
+    return module, spec and spec.origin
+
+
+def _forget_parents() -> None:
+    global _lock
+    _lock = locks.rlock()
+    for inherited in (*_templates.values(), *_retired):
+        inherited.process.returncode = 0  # It is no child of this process.
+    _templates.clear()
+    _retired.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    # A child forked in the middle of `Popen` would keep its pipe open, and `Popen` would wait for that child.
+    os.register_at_fork(
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_forget_parents
+    )

@@ -1,1 +1,0 @@
-"""Runs calls that have been packed: the booking, the process, and its replacement."""

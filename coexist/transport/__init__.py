@@ -1,1 +1,0 @@
-"""Moves values between processes: small ones through a socket, array bytes through shared memory."""

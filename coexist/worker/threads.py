@@ -1,0 +1,63 @@
+"""Partition mode: several functions at once in one worker, a thread each."""
+
+import functools
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from coexist.base import cuda
+from coexist.channels.transfers import Holdings
+from coexist.protocol.messages import Lane
+
+
+def run_together(calls: Sequence[Callable[[], Any]], lanes: Sequence[Lane], holdings: Sequence[Holdings]) -> Any:
+    """Raises the first failure or, in a chain, the one furthest on. Threads may run on, so then end the process."""
+    cuda.is_process_shared |= len(calls) > 1
+    outcomes: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+    failures: dict[int, BaseException] = {}
+
+    def run(index: int) -> None:
+        result = None
+        try:
+            result = holdings[index].run(calls[index])
+        except BaseException as error:
+            failures[index] = error  # Before its channels close, and other functions fail of that.
+        holdings[index].give_up(failures.get(index))
+        outcomes.put((index, result))
+
+    start = time.monotonic()
+    for index, lane in enumerate(lanes):
+        threading.Thread(target=run, args=(index,), name=lane.what, daemon=True).start()
+    results: dict[int, Any] = {}
+    while running := [lane for index, lane in enumerate(lanes) if index not in results]:
+        first = min(running, key=lambda lane: lane.timeout or math.inf)
+        left = start + (first.timeout or math.inf) - time.monotonic()
+        try:
+            index, results[index] = outcomes.get(timeout=max(0, min(left, threading.TIMEOUT_MAX)))
+        except queue.Empty:
+            raise timed_out(first.what, first.timeout or 0) from None
+        if failed := list(failures):
+            if not lanes[failed[0]].is_chained:
+                raise failures[failed[0]]
+            if results.keys() >= set(range(max(failed), len(lanes))):
+                raise failures[max(failed)]
+    return tuple(results[index] for index in range(len(lanes)))
+
+
+def countdown(timeout: float, error: Callable[[], TimeoutError]) -> Callable[[], float]:
+    """Gives the seconds left, counted from its first call, and raises when there are none."""
+    deadline = functools.cache(lambda: time.monotonic() + timeout)
+
+    def left() -> float:
+        if (seconds := deadline() - time.monotonic()) < 0:
+            raise error()
+        return seconds
+
+    return left
+
+
+def timed_out(what: str, timeout: float) -> TimeoutError:
+    return TimeoutError(f"{what} took more than timeout={timeout:g} seconds, and was stopped.")
