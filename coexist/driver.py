@@ -16,7 +16,7 @@ _LIBRARY = "libcuda.so.1"
 _STUB_LIBRARY, _NO_DEVICE = 34, 100
 
 
-class Device(NamedTuple):
+class CudaDevice(NamedTuple):
     uuid: str
     name: str
     total: int
@@ -67,7 +67,7 @@ def foreign_context_is_current() -> bool:
     return current.value != primary.value
 
 
-def start_and_list() -> list[Device]:
+def start_and_list() -> list[CudaDevice]:
     """Starts the driver, and returns the visible GPUs in CUDA's order: none if there is no working driver."""
     count = ctypes.c_int()
     if not may_have_gpu() or library().cuInit(0) or library().cuDeviceGetCount(ctypes.byref(count)):
@@ -81,7 +81,7 @@ def error_name(status: int) -> str:
     return text.value.decode() if text.value else str(status)
 
 
-def _describe(ordinal: int) -> Device:
+def _describe(ordinal: int) -> CudaDevice:
     cuda = library()
     device, total = ctypes.c_int(), ctypes.c_size_t()
     identity, name = ctypes.create_string_buffer(16), ctypes.create_string_buffer(256)
@@ -89,7 +89,7 @@ def _describe(ordinal: int) -> Device:
     cuda.cuDeviceGetUuid_v2(identity, device)  # The first version gives a MIG instance its card's.
     cuda.cuDeviceGetName(name, len(name), device)
     cuda.cuDeviceTotalMem_v2(ctypes.byref(total), device)
-    return Device(f"GPU-{uuid.UUID(bytes=identity.raw)}", name.value.decode(errors="replace"), total.value)
+    return CudaDevice(f"GPU-{uuid.UUID(bytes=identity.raw)}", name.value.decode(errors="replace"), total.value)
 
 
 if __name__ == "__main__":

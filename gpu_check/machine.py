@@ -16,7 +16,7 @@ def describe() -> dict[str, Any]:
     from coexist.broker import devices, nvml
     from coexist.ipc import arenas
 
-    survey = devices.survey()
+    inventory = devices.inventory()
     # Reversed, so that of two with one name the one that is imported wins.
     versions = {str(each.name): each.version for each in reversed(list(importlib.metadata.distributions()))}
     return {
@@ -28,9 +28,9 @@ def describe() -> dict[str, Any]:
         "driver": nvml.versions(),
         "gpus": [
             {key: getattr(gpu, key) for key in ("name", "capability", "total", "free", "exclusive")}
-            for gpu in survey.gpus
+            for gpu in inventory.gpus
         ],
-        "notes": survey.notes,
+        "notes": inventory.notes,
         "frameworks": [name for name in FRAMEWORKS if importlib.util.find_spec(name)],
         "packages": {name: versions[name] for name in sorted(versions) if name.startswith(_PACKAGES)},
     }

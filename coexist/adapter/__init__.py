@@ -81,12 +81,12 @@ class Adapter:
         """Further requirements that keep to builds which still support cards of this compute capability."""
         return ()
 
-    def optional(self, feature: str) -> fallbacks.Optional:
+    def optional(self, feature: str) -> fallbacks.SkipIfMissing:
         """A context manager for lines that use a private name. If that is gone, it warns once and skips them.
 
         `feature` completes the sentence "coexist cannot ...".
         """
-        return fallbacks.Optional(self, feature)
+        return fallbacks.SkipIfMissing(self, feature)
 
     # The process. None of these may import the framework or start CUDA.
 

@@ -1,7 +1,7 @@
 """Keeps a name that a framework no longer has from breaking more than the feature that needs it.
 
 The registry wraps each adapter method in `_FEATURES`, so that it warns once and returns a safe answer. Within a
-method, `Optional` does the same for a few lines. A budget is never optional: under `capping` the loss is an error.
+method, `SkipIfMissing` does the same for a few lines. A budget is never optional: under `capping` the loss is an error.
 """
 
 import contextlib
@@ -62,7 +62,7 @@ def warn_of_loss(adapter: Versioned, feature: str, error: BaseException) -> None
         versions.warn_once(f"{_describe(adapter, feature, error)} Upgrade coexist, or use an earlier {adapter.name}.")
 
 
-class Optional:
+class SkipIfMissing:
     """A context manager that skips the rest of its block, with a warning, if a name is missing."""
 
     def __init__(self, adapter: Versioned, feature: str) -> None:

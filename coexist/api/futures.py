@@ -13,21 +13,21 @@ from typing import Any
 
 from coexist.base import locks, signals, waits
 from coexist.channels import transfers
-from coexist.engine.calls import Job
-from coexist.engine.client import Runner
+from coexist.engine.calls import PackedCall
+from coexist.engine.client import Client
 
 SHUT_DOWN = "This worker has been shut down. Make a new one."
 
-_queues: weakref.WeakSet["Calls"] = weakref.WeakSet()
+_queues: weakref.WeakSet["CallQueue"] = weakref.WeakSet()
 
 
 class Call(Future[Any]):
     """Ctrl-C while it is awaited stops every call that this thread has given to its worker."""
 
-    def __init__(self, calls: "Calls", job: Job, keep_alive: object) -> None:
+    def __init__(self, calls: "CallQueue", job: PackedCall, keep_alive: object) -> None:
         super().__init__()
         self.thread = threading.current_thread()
-        self._work: tuple[Calls, Job, object] | None = (calls, job, keep_alive)
+        self._work: tuple[CallQueue, PackedCall, object] | None = (calls, job, keep_alive)
         #: Held until it is done. Waiting on it is quicker than on `Future`'s condition.
         self._latch = threading.Lock()
         self._latch.acquire()
@@ -58,7 +58,7 @@ class Call(Future[Any]):
             if work[0].runner.station.running:
                 work[0].refuse_to_reenter()
             try:
-                for nap in signals.naps(timeout):
+                for nap in signals.wait_slices(timeout):
                     if self._latch.acquire(True, nap):
                         self._latch.release()
                     if self._work is None:
@@ -75,12 +75,12 @@ class Call(Future[Any]):
             self._latch.release()
 
 
-class Calls:
-    def __init__(self, runner: Runner) -> None:
+class CallQueue:
+    def __init__(self, runner: Client) -> None:
         self.runner = runner
         #: Held by whoever uses the runner.
         self.turn = locks.rlock()
-        self.pending: dict[Call, Job] = {}
+        self.pending: dict[Call, PackedCall] = {}
         self._queue: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._starting, self._is_finished = locks.rlock(), False
@@ -104,7 +104,7 @@ class Calls:
                 "worker. Set a flag there and make the call afterwards, or `submit` it."
             )
 
-    def submit(self, job: Job, keep_alive: object) -> Call:
+    def submit(self, job: PackedCall, keep_alive: object) -> Call:
         call = Call(self, job, keep_alive)
         self.pending[call] = job
         try:
@@ -132,7 +132,7 @@ class Calls:
         for call, job in begun:
             self._stop(job, call.done, deadline)
 
-    def _stop(self, job: Job, has_ended: Callable[[], bool], deadline: float) -> None:
+    def _stop(self, job: PackedCall, has_ended: Callable[[], bool], deadline: float) -> None:
         station, grace = self.runner.station, deadline - time.monotonic()
         waits.stop(lambda: station.interrupt(job), lambda: station.kill(job), has_ended, grace, 1)
 
@@ -140,7 +140,7 @@ class Calls:
         """Wait for the queue. `error` is what made this thread give up on the worker, if anything did."""
         self._is_finished = True
         try:
-            with self._standing_aside(error):
+            with self._marked_inactive(error):
                 waits.until_done(list(self.pending))
                 self._queue.put(None)
                 if self._thread:  # It may be in a callback.
@@ -149,16 +149,16 @@ class Calls:
             self.stop()
             raise
 
-    def _standing_aside(self, error: BaseException | None) -> contextlib.AbstractContextManager[None]:
+    def _marked_inactive(self, error: BaseException | None) -> contextlib.AbstractContextManager[None]:
         """From the channels of these calls, and of other workers' calls that these may wait for."""
         channels, others = self._channels(), [calls._channels() for calls in list(_queues)]
         while joined := [each for each in others if each & channels and not each <= channels]:
             channels = channels.union(*joined)
-        return transfers.standing_aside(channels, error)
+        return transfers.marked_inactive(channels, error)
 
     def _channels(self) -> set[bytes]:
         jobs = list(self.pending.values())
-        given = {ticket.stub.token for job in jobs for ticket in job.tickets}
+        given = {ticket.info.token for job in jobs for ticket in job.tickets}
         return given | self.runner.kept_channels if jobs else given
 
     def _start_thread(self) -> None:
@@ -182,7 +182,7 @@ def _before_threads_are_joined() -> None:
         if isinstance(error, KeyboardInterrupt):
             calls.stop()
         elif calls.pending:
-            with calls._standing_aside(error):
+            with calls._marked_inactive(error):
                 waits.until_done(list(calls.pending))
 
 

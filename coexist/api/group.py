@@ -19,19 +19,19 @@ from coexist.channels.channel import Channel
 from coexist.config import Config
 from coexist.config.options import Options, parse_mode, parse_named
 from coexist.engine import allocation
-from coexist.engine.calls import Job, name_of, run_setup
-from coexist.engine.client import Runner
+from coexist.engine.calls import PackedCall, name_of, run_setup
+from coexist.engine.client import Client
 from coexist.engine.sites import Site
 from coexist.pickling.values import Destination
-from coexist.protocol.messages import Lane
+from coexist.protocol.messages import ThreadSpec
 from coexist.protocol.meters import Timer
 
 # For the others when one has failed: enough to run their `finally` blocks, and hardly a delay to the error.
 _SHORT_GRACE = 0.5
 
 
-class Member(NamedTuple):
-    runner: Runner
+class FunctionSpec(NamedTuple):
+    runner: Client
     function: Callable[..., Any]
     #: With these, `function` is coexist's own, and the first is what the user gave.
     args: tuple[Any, ...] = ()
@@ -48,10 +48,10 @@ class Chain(NamedTuple):
     channels: Sequence[Channel]
 
 
-class Crew(NamedTuple):
+class GroupProcess(NamedTuple):
     """One process."""
 
-    runner: Runner
+    runner: Client
     site: Site
     #: The indices of the members that it runs.
     members: list[int]
@@ -62,17 +62,17 @@ def check_mode(mode: str | None) -> str | None:
     return None if mode is None else parse_named("mode", parse_mode, mode)
 
 
-def runner_for(given: Any, engine: str | None, settings: Config) -> tuple[Runner, Any]:
+def runner_for(given: Any, engine: str | None, settings: Config) -> tuple[Client, Any]:
     """With the plain function. A task's own engine wins."""
     function, options = split_options(given)
-    return Runner(name_of(function), options.over(Options.parse({"engine": engine})), settings), function
+    return Client(name_of(function), options.over(Options.parse({"engine": engine})), settings), function
 
 
-class Team:
+class WorkerGroup:
     """Books, packs and starts. If that fails, nothing has run and nothing is held."""
 
     def __init__(
-        self, members: Sequence[Member], settings: Config, mode: str | None, chain: Chain | None = None
+        self, members: Sequence[FunctionSpec], settings: Config, mode: str | None, chain: Chain | None = None
     ) -> None:
         self.remarks: list[str] = []
         self._members, self._chain, self._grace = members, chain, settings.grace
@@ -80,7 +80,7 @@ class Team:
         self._started = 0
         with contextlib.ExitStack() as cleanup:
             #: In the order of their last members.
-            self.crews: list[Crew] = []
+            self.crews: list[GroupProcess] = []
             sites = allocation.occupy([each.runner.station for each in members], settings, mode, chain, cleanup)
             self.plan = plans.combine([self._book(site, group, mode, cleanup) for site, group in sites])
             self.crews.sort(key=lambda crew: crew.members[-1])
@@ -114,9 +114,9 @@ class Team:
         runners = [self._members[index].runner for index in group]
         plan = site.book(list(map(self._timed_request, group)), mode)
         if plan.mode == "partition":
-            crews = [Crew(_shared_runner(runners, plan.placements[0].request), site, group, True)]
+            crews = [GroupProcess(_shared_runner(runners, plan.placements[0].request), site, group, True)]
         else:
-            crews = [Crew(runner, site, [index], False) for runner, index in zip(runners, group, strict=True)]
+            crews = [GroupProcess(runner, site, [index], False) for runner, index in zip(runners, group, strict=True)]
         # In a chain only stages of one kind share the cores, since the slowest may need them all.
         kinds = [crew.runner.station.frameworks if self._chain else () for crew in crews]
         for placement, crew in enumerate(crews):
@@ -139,22 +139,22 @@ class Team:
         station.request = dataclasses.replace(station.request, timeout=timeout)
         return station.request
 
-    def _prepare(self, crew: Crew, cleanup: contextlib.ExitStack) -> Job:
-        jobs, lanes = [], []
+    def _prepare(self, crew: GroupProcess, cleanup: contextlib.ExitStack) -> PackedCall:
+        jobs, thread_specs = [], []
         for member in map(self._members.__getitem__, crew.members):
             own, shown = member.runner.station, 1 if member.args else 0
-            destination = Destination(crew.runner.station.frameworks, lane=own.frameworks)
+            destination = Destination(crew.runner.station.frameworks, tensor_frameworks=own.frameworks)
             jobs.append(
                 crew.runner.prepare(
-                    member.function, member.args, what=own.request.name, shown=shown, destination=destination
+                    member.function, member.args, label=own.request.name, shown=shown, destination=destination
                 )
             )
             cleanup.callback(jobs[-1].discard)
-            lanes.append(Lane(own.request.name, own.request.timeout, bool(self._chain)))
-        job = _merge(jobs, crew.runner.station.request.name, lanes) if crew.is_shared else jobs[0]
+            thread_specs.append(ThreadSpec(own.request.name, own.request.timeout, bool(self._chain)))
+        job = _merge(jobs, crew.runner.station.request.name, thread_specs) if crew.is_shared else jobs[0]
         return job._replace(timers=tuple(self._timers[index] for index in crew.members if index in self._timers))
 
-    def _stop(self, jobs: list[Job]) -> None:
+    def _stop(self, jobs: list[PackedCall]) -> None:
         def to_all(action: str) -> None:
             for crew, job in zip(self.crews, jobs, strict=True):
                 getattr(crew.runner.station, action)(job)
@@ -165,7 +165,7 @@ class Team:
         waits.stop(lambda: to_all("interrupt"), lambda: to_all("kill"), have_ended, self._grace, math.inf)
 
 
-def _run(runner: Runner, job: Job, outcome: Future[Any]) -> None:
+def _run(runner: Client, job: PackedCall, outcome: Future[Any]) -> None:
     try:
         result = runner.run(job)
         runner.close()  # Now, so that its memory is free for those still running.
@@ -175,7 +175,7 @@ def _run(runner: Runner, job: Job, outcome: Future[Any]) -> None:
         del outcome  # The exception refers to this frame.
 
 
-def _shared_runner(runners: Sequence[Runner], request: Request) -> Runner:
+def _shared_runner(runners: Sequence[Client], request: Request) -> Client:
     stations = [runner.station for runner in runners]
     frameworks = tuple(dict.fromkeys(name for station in stations for name in station.frameworks))
     setups = dict.fromkeys(station.options.setup for station in stations if station.options.setup)
@@ -186,19 +186,23 @@ def _shared_runner(runners: Sequence[Runner], request: Request) -> Runner:
         engine=stations[0].engine,
     )
     # The options that must agree have been checked, so the config file has no more to say.
-    shared = Runner(request.name, options, dataclasses.replace(stations[0].config, tables={}))
+    shared = Client(request.name, options, dataclasses.replace(stations[0].config, tables={}))
     # The worker times each function. This is for one that never lets go of the GIL.
     timeout = max(station.request.timeout or math.inf for station in stations)
     shared.station.request = dataclasses.replace(request, timeout=timeout)
     return shared
 
 
-def _merge(jobs: Sequence[Job], name: str, lanes: Sequence[Lane]) -> Job:
-    return Job(
+def _merge(jobs: Sequence[PackedCall], name: str, thread_specs: Sequence[ThreadSpec]) -> PackedCall:
+    return PackedCall(
         name,
-        [job.parcels.pop() for job in jobs],
+        [job.payloads.pop() for job in jobs],
         jobs[-1].settings,
-        [each._replace(stub=each.stub._replace(lane=lane)) for lane, job in enumerate(jobs) for each in job.tickets],
+        [
+            each._replace(info=each.info._replace(function_index=lane))
+            for lane, job in enumerate(jobs)
+            for each in job.tickets
+        ],
         jobs[-1].context,
-        lanes=tuple(lanes),
+        thread_specs=tuple(thread_specs),
     )

@@ -6,11 +6,11 @@ from concurrent.futures import Future
 from typing import Any
 
 from coexist.analysis import detection
-from coexist.api.group import Member, Team, check_mode, runner_for
+from coexist.api.group import FunctionSpec, WorkerGroup, check_mode, runner_for
 from coexist.base import signals, waits
 from coexist.broker.plans import Plan
 from coexist.channels import channel
-from coexist.channels.closing import is_knock_on
+from coexist.channels.closing import is_secondary_error
 from coexist.config import Config, load_config
 from coexist.config.options import parse_named, parse_timeout
 from coexist.engine import allocation
@@ -35,7 +35,7 @@ def launch(
     """
     settings, mode = load_config(), check_mode(mode)
     limit = None if timeout is None else parse_named("timeout", parse_timeout, timeout)
-    team = Team(_members(fns, engine, settings, limit), settings, mode)
+    team = WorkerGroup(_members(fns, engine, settings, limit), settings, mode)
     try:
         results = _results(team.outcomes)
     except BaseException as error:
@@ -50,15 +50,15 @@ def launch(
     return tuple(by_member[index] for index in range(len(fns)))
 
 
-def _members(fns: Sequence[Any], engine: str | None, settings: Config, timeout: float | None) -> list[Member]:
+def _members(fns: Sequence[Any], engine: str | None, settings: Config, timeout: float | None) -> list[FunctionSpec]:
     members = []
     for given in fns:
         runner, function = runner_for(given, engine, settings)
         runner.decide(function)
         station = runner.station
-        hands_off = bool(channel.known) and detection.reaches(channel.Channel, function, station.options.setup)
-        station.request = dataclasses.replace(station.request, hands_off=hands_off)
-        members.append(Member(runner, function, timeout=timeout))
+        needs_slabs = bool(channel.known) and detection.reaches(channel.Channel, function, station.options.setup)
+        station.request = dataclasses.replace(station.request, needs_slabs=needs_slabs)
+        members.append(FunctionSpec(runner, function, timeout=timeout))
     return members
 
 
@@ -71,10 +71,10 @@ def _results(outcomes: list[Future[Any]]) -> tuple[Any, ...]:
 
     try:
         waits.until(lambda: have_ended() or failures(), outcomes)
-        waits.until(lambda: have_ended() or not all(map(is_knock_on, failures())), outcomes, _KNOCK_ON_SECONDS)
-        with signals.Up():
+        waits.until(lambda: have_ended() or not all(map(is_secondary_error, failures())), outcomes, _KNOCK_ON_SECONDS)
+        with signals.defer_sigint():
             if failures():
-                raise min(failures(), key=is_knock_on)
+                raise min(failures(), key=is_secondary_error)
             return tuple(outcome.result() for outcome in outcomes)
     finally:  # The exception refers to this frame, which must not keep it or the other results.
         outcomes = []

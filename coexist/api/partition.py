@@ -18,7 +18,7 @@ from coexist.limits import allocators
 
 _lock = locks.lock()
 _budgets: dict[str, Budget | None] = {}
-_booking: reservations.Booking | None = None
+_reservation: reservations.Reservation | None = None
 
 
 def partition(**budgets: str | float) -> None:
@@ -26,36 +26,40 @@ def partition(**budgets: str | float) -> None:
 
     A cap holds on every visible GPU, and is reserved on the first. The same call again changes nothing.
     """
-    global _booking
+    global _reservation
     wanted = _parse(budgets)
     with _lock:
         changed = {name: budget for name, budget in wanted.items() if _budgets.get(name, "unset") != budget}
-        survey, settings = reservations.look().survey, load_config()
-        is_inherited = _booking is not None and _booking.entry.pid != os.getpid()  # The caps are, but not the memory.
-        if changed and survey.has_failed:
-            raise BudgetError(f"{survey.notes[0]} So no limit can be set. Try again, or run `coexist doctor`.")
-        if not (changed or is_inherited) or not survey.gpus:
+        inventory, settings = reservations.snapshot().inventory, load_config()
+        is_inherited = (
+            _reservation is not None and _reservation.entry.pid != os.getpid()
+        )  # The caps are, but not the memory.
+        if changed and inventory.has_failed:
+            raise BudgetError(f"{inventory.notes[0]} So no limit can be set. Try again, or run `coexist doctor`.")
+        if not (changed or is_inherited) or not inventory.gpus:
             return
         request = Request(reservations.HERE, {n: (b,) for n, b in (_budgets | changed).items() if b}, device=(0,))
         for name, grant in _grants(changed, request, settings).items():
             _check_in_time(name, grant)
-        booking, warnings = reservations.book_here(request, settings, replacing=None if is_inherited else _booking)
+        reservation, warnings = reservations.reserve_here(
+            request, settings, replacing=None if is_inherited else _reservation
+        )
         try:
             grants = _grants(changed, request, settings)  # Again, since the context may have been measured just now.
-            remarks = [*allocators.impose(grants, hide=True), *warnings]
+            remarks = [*allocators.apply_grants(grants, hide=True), *warnings]
         except BaseException:
-            booking.release()
+            reservation.release()
             raise
-        if _booking is not None:
-            _booking.release()
-        _booking = booking
+        if _reservation is not None:
+            _reservation.release()
+        _reservation = reservation
         _budgets.update(changed)
     for remark in remarks:
         warn(remark)
 
 
 def _grants(budgets: dict[str, Budget | None], request: Request, settings: Config) -> dict[str, Grant | None]:
-    gpus = reservations.look().survey.gpus
+    gpus = reservations.snapshot().inventory.gpus
     return {
         name: grant_of(name, budget, gpus, settings, request.budgets) if budget else None
         for name, budget in budgets.items()

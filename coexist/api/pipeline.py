@@ -18,13 +18,13 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
 from coexist.adapter import Array
-from coexist.api.group import Chain, Member, Team, check_mode, runner_for
+from coexist.api.group import Chain, FunctionSpec, WorkerGroup, check_mode, runner_for
 from coexist.api.stats import StageStats, Stats
 from coexist.api.task import split_options
 from coexist.base import finalisers, locks, waits
 from coexist.broker.plans import Plan
 from coexist.channels.channel import Channel, check_capacity
-from coexist.channels.closing import Ending, writer_has_gone
+from coexist.channels.closing import CloseReason, writer_has_gone
 from coexist.config import Config, load_config
 from coexist.engine.calls import name_of
 from coexist.engine.sites import Here
@@ -69,7 +69,7 @@ class Pipeline(Iterator[Any]):
     def __init__(self, chain: "_Chain", length: int | None) -> None:
         self._chain, self._length = chain, length
         # It waits, so that the memory is free by the line after a `break`.
-        weakref.finalize(self, finalisers.run_aside, chain.close, _DROP_SECONDS).atexit = False
+        weakref.finalize(self, finalisers.run_from_finaliser, chain.close, _DROP_SECONDS).atexit = False
 
     @property
     def plan(self) -> Plan:
@@ -127,7 +127,7 @@ class _Chain:
         items = iter(source) if in_caller else None
         try:
             members = self._members([source, *steps], int(in_caller), memory, engine, settings)
-            self.team = Team(members, settings, mode, Chain(memory, self._channels))
+            self.team = WorkerGroup(members, settings, mode, Chain(memory, self._channels))
         except BaseException:
             self._leave_channels()
             raise
@@ -185,7 +185,7 @@ class _Chain:
 
     def _members(
         self, steps: list[Any], first: int, memory: Array, engine: str | None, settings: Config
-    ) -> list[Member]:
+    ) -> list[FunctionSpec]:
         runners, functions = {}, {}
         for index in range(first, len(steps)):
             runners[index], functions[index] = runner_for(steps[index], engine, settings)
@@ -196,9 +196,9 @@ class _Chain:
             refusal = (
                 "" if reader and reader.frameworks and reader.request.wants_gpu else "the reader takes no GPU tensor"
             )
-            runner.station.request = dataclasses.replace(runner.station.request, hands_off=not refusal)
+            runner.station.request = dataclasses.replace(runner.station.request, needs_slabs=not refusal)
             args = (functions[index], *self._channels[max(0, index - 1) : index + 1], memory[index], refusal)
-            members.append(Member(runner, stages.run_stage if index else stages.run_source, args, row=index))
+            members.append(FunctionSpec(runner, stages.run_stage if index else stages.run_source, args, row=index))
         return members
 
     def _join_machines(self) -> dict[int, "Bridge"]:
@@ -255,8 +255,8 @@ class _Chain:
 
     def _leave_channels(self) -> None:
         for channel in self._channels:
-            for hold in channel._holds:
-                hold.leave(Ending("left", "the pipeline has been closed"))
+            for hold in channel._handles:
+                hold.leave(CloseReason("left", "the pipeline has been closed"))
 
 
 def _is_iterable(source: Any) -> bool:

@@ -12,7 +12,7 @@ from coexist.worker import objects
 
 
 @dataclasses.dataclass(eq=False)
-class Held:
+class RemoteRef:
     """One object in a worker, which drops it once this record dies."""
 
     key: int
@@ -39,10 +39,10 @@ class Proxy:
     """
 
     __slots__ = ("__weakref__", "_coexist_held", "_coexist_path")
-    _coexist_held: Held
+    _coexist_held: RemoteRef
     _coexist_path: tuple[str, ...]
 
-    def __init__(self, record: Held, path: tuple[str, ...] = ()) -> None:
+    def __init__(self, record: RemoteRef, path: tuple[str, ...] = ()) -> None:
         object.__setattr__(self, "_coexist_held", record)
         object.__setattr__(self, "_coexist_path", path)
 

@@ -8,10 +8,10 @@ import time
 from typing import Any
 
 from coexist.broker import reservations
-from coexist.broker.capacity import Room, owner_of, usage
+from coexist.broker.capacity import Capacity, owner_of, usage
 from coexist.broker.devices import Gpu
 from coexist.broker.plans import NOTHING, guard_on
-from coexist.broker.snapshots import Host
+from coexist.broker.snapshots import HostSnapshot
 from coexist.config import load_config
 from coexist.config.units import format_size
 from coexist.ledger import entries, ledger_files
@@ -19,12 +19,12 @@ from coexist.ledger import entries, ledger_files
 
 def status() -> dict[str, Any]:
     """The visible GPUs with their holders, and the queue, as plain data. Sizes are bytes, or None if unknown."""
-    host, settings = reservations.look(), load_config()
-    indices = {gpu.uuid: gpu.index for gpu in host.survey.gpus}
+    host, settings = reservations.snapshot(), load_config()
+    indices = {gpu.uuid: gpu.index for gpu in host.inventory.gpus}
     gpus = [
         {name: getattr(gpu, name) for name in ("index", "uuid", "name", "total", "free", "exclusive")}
-        | {"available": Room.now(gpu, host.tenants(), settings).available, "holders": _holders(gpu, host)}
-        for gpu in host.survey.gpus
+        | {"available": Capacity.now(gpu, host.claims(), settings).available, "holders": _holders(gpu, host)}
+        for gpu in host.inventory.gpus
     ]
     queue = [
         {
@@ -38,12 +38,12 @@ def status() -> dict[str, Any]:
         for entry in host.queue()
         if indices.keys() & entry.reserved.keys()
     ]
-    notes = list(host.survey.notes)
-    notes += [f"Graphics use {format_size(gpu.desktop)} of {gpu}." for gpu in host.survey.gpus if gpu.desktop]
+    notes = list(host.inventory.notes)
+    notes += [f"Graphics use {format_size(gpu.desktop)} of {gpu}." for gpu in host.inventory.gpus if gpu.desktop]
     return {"gpus": gpus, "queue": queue, "notes": notes, "ledger": ledger_files.folder()}
 
 
-def _holders(gpu: Gpu, host: Host) -> list[dict[str, Any]]:
+def _holders(gpu: Gpu, host: HostSnapshot) -> list[dict[str, Any]]:
     files = {each.file for each in host.reservations}
     here = [
         each
@@ -56,8 +56,8 @@ def _holders(gpu: Gpu, host: Host) -> list[dict[str, Any]]:
     for entry in here:
         if outer := host.outer_of(entry):
             lent[outer.file] += entry.reserved[gpu.uuid]
-    tenants = [t for t in host.tenants([dataclasses.replace(each, within=()) for each in here]) if t.uuid == gpu.uuid]
-    used, pids = usage(gpu, tenants), {tenant.pid for tenant in tenants}
+    claims = [t for t in host.claims([dataclasses.replace(each, within=()) for each in here]) if t.uuid == gpu.uuid]
+    used, pids = usage(gpu, claims), {claim.pid for claim in claims}
     rows = [
         {
             **{name: getattr(entry, name) for name in ("user", "program", "name", "framework")},
@@ -77,7 +77,7 @@ def _holders(gpu: Gpu, host: Host) -> list[dict[str, Any]]:
     ]
 
 
-def _used_by(entry: entries.Entry, gpu: Gpu, used: dict[int, int]) -> int | None:
+def _used_by(entry: entries.LedgerEntry, gpu: Gpu, used: dict[int, int]) -> int | None:
     return used.get(entry.pid, 0) if gpu.is_attributed and entry.is_here else None
 
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, overload
 from coexist.config import load_config
 from coexist.config.options import Options
 from coexist.engine.calls import name_of
-from coexist.engine.client import Runner
+from coexist.engine.client import Client
 
 P = ParamSpec("P")
 
@@ -24,7 +24,7 @@ class Task(Generic[P]):
         self.options = options
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        with contextlib.closing(Runner(name_of(self.__wrapped__), self.options, load_config())) as runner:
+        with contextlib.closing(Client(name_of(self.__wrapped__), self.options, load_config())) as runner:
             return runner.run(runner.prepare(self.__wrapped__, args, kwargs))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -10,14 +10,14 @@ from concurrent.futures import Executor, Future
 from types import FunctionType
 from typing import Any
 
-from coexist.api.futures import SHUT_DOWN, Calls
-from coexist.api.proxy import Held, Proxy, reduce_proxy
+from coexist.api.futures import SHUT_DOWN, CallQueue
+from coexist.api.proxy import Proxy, RemoteRef, reduce_proxy
 from coexist.api.task import split_options
 from coexist.config import load_config, units
 from coexist.config.options import LOCAL, Options, parse_named
-from coexist.engine.base import Lifespan, Station
-from coexist.engine.calls import Job, name_of
-from coexist.engine.client import Runner
+from coexist.engine.base import RecyclePolicy, Supervisor
+from coexist.engine.calls import PackedCall, name_of
+from coexist.engine.client import Client
 from coexist.errors import ConfigError
 from coexist.pickling import call_cache
 from coexist.pickling.code import Reducers
@@ -48,14 +48,14 @@ class Worker(Executor):
         if max_calls is not None and (type(max_calls) is not int or max_calls < 1):
             raise ConfigError(f"`max_calls` must be a whole number above 0; got {max_calls!r}.")
         most = None if max_host_memory is None else parse_named("max_host_memory", units.parse_size, max_host_memory)
-        self._lifespan = Lifespan(max_calls, most)
+        self._lifespan = RecyclePolicy(max_calls, most)
         self._identity = object()
         reducers: Reducers = {Proxy: functools.partial(reduce_proxy, self._identity)}
-        self._runner = Runner(
+        self._runner = Client(
             "a Worker", Options.parse({"framework": framework, **options}), load_config(), self._lifespan, reducers
         )
         self._owner_pid = os.getpid()
-        self._calls = Calls(self._runner)
+        self._calls = CallQueue(self._runner)
         self._closed = False
         _open.add(self)
         self._runner.station.sharers = functools.partial(_of_a_kind, weakref.ref(self._runner))
@@ -89,13 +89,15 @@ class Worker(Executor):
         if not callable(cls):
             raise TypeError(f"create takes a class, and got an instance of {type(cls).__name__}.")
         cls, key = self._plain(cls), next(_keys)
-        job = self._runner.prepare(objects.create, (key, cls, *args), kwargs, what=name_of(cls), keeps=True, shown=2)
+        job = self._runner.prepare(
+            objects.create, (key, cls, *args), kwargs, label=name_of(cls), persistent=True, shown=2
+        )
         try:
             name, methods = self._call(job)
         except BaseException:
             self._runner.release(key)  # An interrupt may come just after it was built.
             raise
-        record = Held(key, name, cls if isinstance(cls, type) else None, methods, self._identity, self._apply)
+        record = RemoteRef(key, name, cls if isinstance(cls, type) else None, methods, self._identity, self._apply)
         weakref.finalize(record, self._runner.release, key).atexit = False
         return record.proxy()
 
@@ -114,16 +116,16 @@ class Worker(Executor):
         state = "shut down" if self._closed else f"pid {pid}" if (pid := station.pid) else "not started"
         return f"<coexist.Worker {' and '.join(station.frameworks) or 'undecided'}, {state}>"
 
-    def _apply(self, what: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _apply(self, label: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._check_open()
         cls, root, path, action = args[:4]
         key = (root._coexist_held.key, path, action)
         job = self._runner.prepare_repeat(key, args[4:], kwargs)
         return self._call(
-            job or self._runner.prepare(objects.apply, args, kwargs, what=what, shown=4, repeat=(key, cls))
+            job or self._runner.prepare(objects.apply, args, kwargs, label=label, shown=4, repeat=(key, cls))
         )
 
-    def _prepare(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
+    def _prepare(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
         self._check_open()
         fn = fn if type(fn) is FunctionType else self._plain(fn)
         key = call_cache.key_of(fn)
@@ -131,7 +133,7 @@ class Worker(Executor):
             fn, args, kwargs, repeat=(key, fn)
         )
 
-    def _call(self, job: Job) -> Any:
+    def _call(self, job: PackedCall) -> Any:
         calls = self._calls
         if self._runner.station.running:
             calls.refuse_to_reenter()
@@ -185,7 +187,7 @@ class Worker(Executor):
 
 def _of_a_kind(runner: Callable[[], Any]) -> int:
     """Several workers for one framework are a pool. Counting only the busy ones would let timing change floats."""
-    stations: list[Station] = [
+    stations: list[Supervisor] = [
         each._runner.station
         for each in list(_open)
         if each._owner_pid == os.getpid() and (not each._closed or each._runner.station.running or each._calls.pending)
@@ -199,5 +201,5 @@ def _is_ctrl_c(error: BaseException | None) -> bool:
     return cancelled or isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt)
 
 
-def _abandon(runner: Runner) -> None:
+def _abandon(runner: Client) -> None:
     runner.station.abandon()

@@ -67,7 +67,7 @@ def temporary_context(device: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def sparing_captures() -> Iterator[None]:
+def relaxed_capture_mode() -> Iterator[None]:
     """Let this thread allocate and wait without invalidating a graph that another is capturing in global mode."""
     mode = c_int(_RELAXED_CAPTURE)
     _call("cuThreadExchangeStreamCaptureMode", byref(mode))

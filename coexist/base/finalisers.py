@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 
 
-def run_aside(action: Callable[[], object], patience: float = 0) -> None:
+def run_from_finaliser(action: Callable[[], object], patience: float = 0) -> None:
     """On a new thread, waiting that many seconds at most. `threading.Thread` would take locks of its own."""
     done = _thread.allocate_lock()
     done.acquire()

@@ -12,19 +12,19 @@ from threading import get_ident
 from typing import Any, TypeVar
 
 #: A signal that lands just before a wait, or on another thread, does not end that wait. So none is longer than this.
-NAP_SECONDS = 0.2
+SLICE_SECONDS = 0.2
 _LONGEST_WAIT = 60.0  # On other threads.
 
 #: `signal`'s own wrappers spend microseconds on enums, at every call.
 native_signal: Any = signal._signal  # type: ignore[attr-defined]
 
-_active: "Up | None" = None
+_active: "defer_sigint | None" = None
 _main = threading.main_thread().ident
 
 T = TypeVar("T")
 
 
-class Up:
+class defer_sigint:
     """The signal is passed on when this ends or is let down. A second one gets through at once."""
 
     outer: Any = None
@@ -56,8 +56,8 @@ class Up:
         self.outer(signal.SIGINT, None)
 
 
-def down(wait: Callable[[float], T], how_long: float) -> T:
-    """For a wait inside `Up`."""
+def allow_sigint(wait: Callable[[float], T], how_long: float) -> T:
+    """For a wait inside `defer_sigint`."""
     shield = _active
     if shield is None or get_ident() != _main:
         return wait(how_long)
@@ -70,10 +70,10 @@ def down(wait: Callable[[float], T], how_long: float) -> T:
         shield.is_down = False
 
 
-def naps(timeout: float | None = None) -> Iterator[float]:
+def wait_slices(timeout: float | None = None) -> Iterator[float]:
     """The lengths of one or more waits that add up to `timeout`. Only the main thread has signals to wake for."""
     left = math.inf if timeout is None else max(timeout, 0)
-    deadline, longest = time.monotonic() + left, NAP_SECONDS if get_ident() == _main else _LONGEST_WAIT
+    deadline, longest = time.monotonic() + left, SLICE_SECONDS if get_ident() == _main else _LONGEST_WAIT
     yield min(left, longest)
     while (left := deadline - time.monotonic()) > 0:
         yield min(left, longest)

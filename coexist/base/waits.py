@@ -19,14 +19,14 @@ def until_done(futures: Collection[Future[Any]]) -> None:
 def until(condition: Callable[[], object], futures: Collection[Future[Any]], timeout: float | None = None) -> None:
     """It is asked whenever a future ends. Not `concurrent.futures.wait`, where Ctrl-C can leave their locks held."""
     bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-    with signals.Up():
+    with signals.defer_sigint():
         for future in futures:
             future.add_done_callback(lambda _: bell.put(None))
-        for nap in signals.naps(timeout):
+        for nap in signals.wait_slices(timeout):
             if condition():
                 return
             with contextlib.suppress(queue.Empty):
-                signals.down(lambda seconds: bell.get(timeout=seconds), nap)
+                signals.allow_sigint(lambda seconds: bell.get(timeout=seconds), nap)
 
 
 def stop(

@@ -8,11 +8,11 @@ from coexist.broker.capacity import usable
 from coexist.broker.planner import NotNow
 from coexist.broker.plans import Plan
 from coexist.broker.requests import Request
-from coexist.broker.snapshots import Host
+from coexist.broker.snapshots import HostSnapshot
 from coexist.config import Config
 from coexist.config.units import format_size
 from coexist.errors import BudgetError
-from coexist.ledger.entries import Entry
+from coexist.ledger.entries import LedgerEntry
 
 
 class MustWait(Exception):
@@ -22,7 +22,9 @@ class MustWait(Exception):
         self.claims = claims
 
 
-def admit(host: Host, requests: Sequence[Request], config: Config, mode: str, place: Entry | None = None) -> Plan:
+def admit(
+    host: HostSnapshot, requests: Sequence[Request], config: Config, mode: str, place: LedgerEntry | None = None
+) -> Plan:
     """Plan the requests, or raise `MustWait` if waiting can help. `place` is their entry in the queue, if any."""
     command = host.enclosing_command()
     if command is None:
@@ -30,7 +32,7 @@ def admit(host: Host, requests: Sequence[Request], config: Config, mode: str, pl
     inside = host.inside(command, config)
     limit = f"the {format_size(max(command.reserved.values()))} that `coexist run` has reserved"
     try:
-        plan = planner.plan(requests, inside.survey, inside.tenants(), config, mode)
+        plan = planner.plan(requests, inside.inventory, inside.claims(), config, mode)
     except BudgetError:
         why = f"{' + '.join(request.name for request in requests)} does not fit in what is left of {limit}."
     else:
@@ -42,7 +44,7 @@ def admit(host: Host, requests: Sequence[Request], config: Config, mode: str, pl
     except BudgetError as refusal:
         held = inside.held_here()
         try:
-            planner.plan(requests, inside.with_only(held), inside.tenants(held), config, mode)
+            planner.plan(requests, inside.with_only(held), inside.claims(held), config, mode)
         except BudgetError:
             raise BudgetError(f"{why} Nor does it fit beside that. {refusal}") from None
         raise MustWait(f"{why} Another process of the command holds the rest.", {}) from None
@@ -50,16 +52,18 @@ def admit(host: Host, requests: Sequence[Request], config: Config, mode: str, pl
     return dataclasses.replace(plan, reasons=(*plan.reasons, warning), warnings=(*plan.warnings, warning))
 
 
-def _admit_to_host(host: Host, requests: Sequence[Request], config: Config, mode: str, place: Entry | None) -> Plan:
+def _admit_to_host(
+    host: HostSnapshot, requests: Sequence[Request], config: Config, mode: str, place: LedgerEntry | None
+) -> Plan:
     ahead = [each for each in host.queue() if place is None or (each.ticket, each.file) < (place.ticket, place.file)]
-    if not any(request.has_budget for request in requests) and not any(gpu.exclusive for gpu in host.survey.gpus):
+    if not any(request.has_budget for request in requests) and not any(gpu.exclusive for gpu in host.inventory.gpus):
         ahead = []
     held = host.held_here()
     # Some wait for what this program holds. To queue behind them would be to wait for itself.
     stuck = [entry for entry in ahead if _needs_any_of(host, entry, held, config)]
     ahead = [entry for entry in ahead if entry not in stuck]
     try:
-        return planner.plan(requests, host.survey, host.tenants() + host.tenants(ahead), config, mode)
+        return planner.plan(requests, host.inventory, host.claims() + host.claims(ahead), config, mode)
     except NotNow as refusal:
         why = str(refusal)
     held += {
@@ -69,25 +73,25 @@ def _admit_to_host(host: Host, requests: Sequence[Request], config: Config, mode
         if each not in held
     }.values()
     try:
-        at_best = planner.plan(requests, host.with_only(held), host.tenants(held), config, mode)
+        at_best = planner.plan(requests, host.with_only(held), host.claims(held), config, mode)
     except NotNow:
         whose = "this program, or one that is waiting for this one," if stuck else "this program itself"
         raise BudgetError(f"{why} Waiting cannot help, because {whose} holds what is missing.") from None
     raise MustWait(why, _claims(host, at_best, config))
 
 
-def _claims(host: Host, plan: Plan, config: Config) -> dict[str, int]:
+def _claims(host: HostSnapshot, plan: Plan, config: Config) -> dict[str, int]:
     """On every GPU that it could use, since nobody knows which will have room first."""
     claims: dict[str, int] = {}
     for placement in plan.placements:
         for own, reserved in zip(placement.gpus, placement.reserved, strict=True):
-            for gpu in host.survey.gpus if placement.request.device is None else [own]:
+            for gpu in host.inventory.gpus if placement.request.device is None else [own]:
                 if reserved <= (most := usable(gpu, config)):
                     claims[gpu.uuid] = min(most, claims.get(gpu.uuid, 0) + reserved)
     return claims
 
 
-def _needs_any_of(host: Host, waiter: Entry, held: Sequence[Entry], config: Config) -> bool:
+def _needs_any_of(host: HostSnapshot, waiter: LedgerEntry, held: Sequence[LedgerEntry], config: Config) -> bool:
     for gpu in host.with_only(held).gpus:
         ours = [entry.reserved[gpu.uuid] for entry in held if gpu.uuid in entry.reserved]
         taken = max(sum(ours), gpu.used - gpu.graphics)

@@ -14,7 +14,7 @@ from coexist.base import memory
 from coexist.base.text import printable
 from coexist.broker import contexts, nvml
 from coexist.broker.contexts import Measured
-from coexist.broker.nvml import Card, Holder
+from coexist.broker.nvml import GpuProcess, NvmlDevice
 
 _PROBE_SECONDS = 60
 _MPS_NOTE = (
@@ -31,7 +31,7 @@ class Gpu:
     total: int
     free: int
     exclusive: bool = False
-    holders: tuple[Holder, ...] | None = ()
+    holders: tuple[GpuProcess, ...] | None = ()
     #: Its entry for CUDA_VISIBLE_DEVICES, under PCI order.
     selector: str = ""
     #: Bytes of the processes that only draw. Nothing waits for them to be freed.
@@ -59,7 +59,7 @@ class Gpu:
 
 
 @dataclasses.dataclass(frozen=True)
-class Survey:
+class Inventory:
     gpus: tuple[Gpu, ...] = ()
     #: What could not be found out, and what follows from that.
     notes: tuple[str, ...] = ()
@@ -71,10 +71,10 @@ class _DriverFailed(Exception):
     """Its text says how."""
 
 
-def survey() -> Survey:
+def inventory() -> Inventory:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and visible.strip() in ("", "-1"):
-        return Survey(notes=("CUDA_VISIBLE_DEVICES hides every GPU.",))
+        return Inventory(notes=("CUDA_VISIBLE_DEVICES hides every GPU.",))
     try:
         cards, trouble = nvml.cards(), "it lists no GPU"
     except nvml.Unavailable as error:
@@ -82,47 +82,47 @@ def survey() -> Survey:
 
     unreadable = [card.error for card in cards if card.error]
     if _nvml_is_enough(cards, visible):
-        chosen = [driver.Device(card.uuid, card.name, card.total or 0) for card in _visible(cards, visible)]
+        chosen = [driver.CudaDevice(card.uuid, card.name, card.total or 0) for card in _visible(cards, visible)]
     else:
         variables = sorted(item for item in os.environ.items() if item[0].startswith(("CUDA_", "LD_")))
         try:
             chosen = _ask_driver((*variables, *(card.uuid for card in cards)))
         except _DriverFailed as failure:
-            return Survey(notes=(f"The CUDA driver does not start ({failure}).", *unreadable), has_failed=True)
+            return Inventory(notes=(f"The CUDA driver does not start ({failure}).", *unreadable), has_failed=True)
         if cards and not chosen:  # The two disagree, which may pass.
             _ask_driver.cache_clear()
             if visible is None and any(not (card.error or card.mig) for card in cards):
-                return Survey(notes=("The CUDA driver finds no GPU, although NVML does.",), has_failed=True)
+                return Inventory(notes=("The CUDA driver finds no GPU, although NVML does.",), has_failed=True)
     if not chosen:
         if not cards:
-            return Survey(notes=(f"There is no NVIDIA GPU or driver (NVML: {trouble}).",))
+            return Inventory(notes=(f"There is no NVIDIA GPU or driver (NVML: {trouble}).",))
         reason = (
             "The CUDA driver finds no GPU." if visible is None else f"CUDA_VISIBLE_DEVICES={visible!r} names no GPU."
         )
-        return Survey(notes=(reason, *unreadable))
+        return Inventory(notes=(reason, *unreadable))
 
     found = [_gpu(index, device, cards, trouble) for index, device in enumerate(chosen)]
     notes = [*unreadable, *(note for _, note in found if note), *([_MPS_NOTE] if _under_mps() else [])]
-    return Survey(tuple(gpu for gpu, _ in found), tuple(dict.fromkeys(notes)))
+    return Inventory(tuple(gpu for gpu, _ in found), tuple(dict.fromkeys(notes)))
 
 
-def whole_machine() -> Survey:
+def whole_machine() -> Inventory:
     """Every card that NVML has figures for, whatever the environment now shows."""
     try:
         cards = nvml.cards()
     except nvml.Unavailable as error:
-        return Survey(notes=(f"NVML does not answer ({error}).",))
+        return Inventory(notes=(f"NVML does not answer ({error}).",))
     gpus = (
         _with_figures(Gpu(index, card.uuid, card.name, card.total, card.free), card)
         for index, card in enumerate(cards)
         if card.total is not None and card.free is not None and not card.mig
     )
-    return Survey(tuple(gpus), tuple(card.error for card in cards if card.error))
+    return Inventory(tuple(gpus), tuple(card.error for card in cards if card.error))
 
 
 def lowest_capability() -> tuple[int, int] | None:
     """The compute capability of the oldest visible card or, if all are hidden, of the machine's oldest."""
-    return min((gpu.capability for gpu in survey().gpus or whole_machine().gpus if gpu.capability), default=None)
+    return min((gpu.capability for gpu in inventory().gpus or whole_machine().gpus if gpu.capability), default=None)
 
 
 def selection(gpus: Sequence[Gpu], among: Sequence[Gpu]) -> dict[str, str]:
@@ -132,7 +132,7 @@ def selection(gpus: Sequence[Gpu], among: Sequence[Gpu]) -> dict[str, str]:
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(gpu.selector for gpu in gpus)}
 
 
-def _nvml_is_enough(cards: list[Card], visible: str | None) -> bool:
+def _nvml_is_enough(cards: list[NvmlDevice], visible: str | None) -> bool:
     if not cards or any(card.mig or card.total is None for card in cards) or (_under_mps() and visible):
         return False
     # By default CUDA puts the fastest card first, and only it knows which that is.
@@ -140,11 +140,11 @@ def _nvml_is_enough(cards: list[Card], visible: str | None) -> bool:
     return alike or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or (visible or "").startswith("GPU-")
 
 
-def _visible(cards: list[Card], variable: str | None) -> list[Card]:
+def _visible(cards: list[NvmlDevice], variable: str | None) -> list[NvmlDevice]:
     """As the driver reads it: an entry that names no card ends the list, and a repeated one empties it."""
     if variable is None:
         return cards
-    chosen: list[Card] = []
+    chosen: list[NvmlDevice] = []
     for entry in map(str.strip, variable.split(",")):
         if variable.lstrip().startswith("GPU-"):
             named = [card for card in cards if entry.startswith("GPU-") and card.uuid.startswith(entry)]
@@ -160,7 +160,7 @@ def _visible(cards: list[Card], variable: str | None) -> list[Card]:
 
 
 @functools.cache
-def _ask_driver(_circumstances: object) -> list[driver.Device]:
+def _ask_driver(_circumstances: object) -> list[driver.CudaDevice]:
     """List the GPUs in a child, so that the driver stays unstarted here. A failure raises, and so is not cached."""
     command = [sys.executable, "-I", "-S", driver.__file__]
     try:
@@ -172,13 +172,13 @@ def _ask_driver(_circumstances: object) -> list[driver.Device]:
     except OSError as error:
         raise _DriverFailed(f"no process could be started to ask it: {error.strerror}") from None
     try:
-        return [driver.Device(*row) for row in json.loads(done.stdout.splitlines()[-1])]
+        return [driver.CudaDevice(*row) for row in json.loads(done.stdout.splitlines()[-1])]
     except (ValueError, IndexError):
         said = done.stderr.strip().rpartition("\n")[2]
         raise _DriverFailed(printable(said) or f"the process that asked it ended with {done.returncode}") from None
 
 
-def _gpu(index: int, device: driver.Device, cards: list[Card], trouble: str) -> tuple[Gpu, str]:
+def _gpu(index: int, device: driver.CudaDevice, cards: list[NvmlDevice], trouble: str) -> tuple[Gpu, str]:
     gpu = Gpu(index, device.uuid, device.name, device.total, device.total, holders=None, selector=device.uuid)
     card = next((card for card in cards if card.uuid == device.uuid and not card.mig), None)
     blind = "so other programs' memory is not counted."
@@ -202,7 +202,7 @@ def _gpu(index: int, device: driver.Device, cards: list[Card], trouble: str) -> 
     return dataclasses.replace(gpu, free=card.free), "" if gpu.is_attributed else note
 
 
-def _with_figures(gpu: Gpu, card: Card) -> Gpu:
+def _with_figures(gpu: Gpu, card: NvmlDevice) -> Gpu:
     under_mps = _under_mps()
     return dataclasses.replace(
         gpu,

@@ -106,5 +106,5 @@ def _ask_child(uuid: str) -> int:
     return int(done.stdout.split()[-1])
 
 
-def _card(uuid: str) -> nvml.Card:
+def _card(uuid: str) -> nvml.NvmlDevice:
     return next(card for card in nvml.cards() if card.uuid == uuid)

@@ -16,7 +16,7 @@ _IDLE_BYTES = 64 * MiB
 _initialised = False
 
 
-class Holder(NamedTuple):
+class GpuProcess(NamedTuple):
     pid: int
     #: None where NVML gives no figure, as under WSL.
     used: int | None
@@ -28,7 +28,7 @@ class Holder(NamedTuple):
     draws: bool = False
 
 
-class Card(NamedTuple):
+class NvmlDevice(NamedTuple):
     """One GPU. All but `error` is missing from one that NVML counts and cannot read."""
 
     uuid: str = ""
@@ -39,7 +39,7 @@ class Card(NamedTuple):
     exclusive: bool = False
     mig: bool = False
     #: Its compute processes. None if NVML will not say, or its list makes no sense.
-    holders: tuple[Holder, ...] | None = None
+    holders: tuple[GpuProcess, ...] | None = None
     #: Bytes held by processes that only draw.
     graphics: int = 0
     has_display: bool = False
@@ -52,7 +52,7 @@ class Unavailable(Exception):
     """Its text says why."""
 
 
-def cards() -> list[Card]:
+def cards() -> list[NvmlDevice]:
     """All of the machine's, whatever CUDA_VISIBLE_DEVICES says, in PCI order."""
     global _initialised
     import pynvml
@@ -64,17 +64,17 @@ def cards() -> list[Card]:
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         raise Unavailable(str(error)) from None
-    found: list[tuple[tuple[int, ...], Card]] = []
+    found: list[tuple[tuple[int, ...], NvmlDevice]] = []
     for index in range(count):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             found.append((_bus_address(handle), _card(handle)))
         except pynvml.NVMLError as error:
-            found.append(((), Card(error=f"NVML cannot read its GPU {index} ({error}).")))
+            found.append(((), NvmlDevice(error=f"NVML cannot read its GPU {index} ({error}).")))
     return [card for _, card in sorted(found, key=lambda pair: pair[0])]
 
 
-def used_by(pid: int, holders: Sequence[Holder] | None) -> int:
+def used_by(pid: int, holders: Sequence[GpuProcess] | None) -> int:
     """The bytes that NVML charges to this process itself, without its descendants."""
     return sum(holder.used or 0 for holder in holders or () if holder.pid == pid)
 
@@ -116,14 +116,14 @@ def _bus_address(handle: Any) -> tuple[int, ...]:
     return (place.domain, place.bus, place.device) if place else ()
 
 
-def _card(handle: Any) -> Card:
+def _card(handle: Any) -> NvmlDevice:
     import pynvml
 
     read_memory = pynvml.nvmlDeviceGetMemoryInfo
     memory = _ask(read_memory, handle, pynvml.nvmlMemory_v2) or _ask(read_memory, handle)
     total = memory.total - getattr(memory, "reserved", 0) if memory else None
     holders, graphics = _processes(handle, total - memory.free if memory else 0)
-    return Card(
+    return NvmlDevice(
         uuid=pynvml.nvmlDeviceGetUUID(handle),
         name=_ask(pynvml.nvmlDeviceGetName, handle) or "GPU",
         total=total,
@@ -138,7 +138,7 @@ def _card(handle: Any) -> Card:
     )
 
 
-def _processes(handle: Any, used: int) -> tuple[tuple[Holder, ...] | None, int]:
+def _processes(handle: Any, used: int) -> tuple[tuple[GpuProcess, ...] | None, int]:
     """The card's compute processes, if NVML's lists can be believed, and the bytes of those that only draw."""
     import pynvml
 
@@ -152,7 +152,7 @@ def _processes(handle: Any, used: int) -> tuple[tuple[Holder, ...] | None, int]:
     if not _is_plausible([*computing, *drawing.values()], used):
         return None, 0
     holders = tuple(
-        Holder(row.pid, row.usedGpuMemory, _program(row.pid), lineage(row.pid)[1:], row.pid in drawing)
+        GpuProcess(row.pid, row.usedGpuMemory, _program(row.pid), lineage(row.pid)[1:], row.pid in drawing)
         for row in computing
     )
     only_drawing = drawing.keys() - {holder.pid for holder in holders}

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 
 from coexist.broker import contexts
-from coexist.broker.capacity import Room
+from coexist.broker.capacity import Capacity
 from coexist.broker.devices import Gpu
 from coexist.broker.plans import Placement
 from coexist.broker.requests import UNDECIDED, Request
@@ -36,19 +36,19 @@ def _whole_granules(size: float) -> int:
     return max(GRANULE, int(size) // GRANULE * GRANULE)  # Never 0, which means no limit to CuPy.
 
 
-def slabs_that_fit(rooms: Sequence[Room], config: Config) -> int:
+def slabs_that_fit(rooms: Sequence[Capacity], config: Config) -> int:
     spare = min(room.available - room.growing * context_of([UNDECIDED], room.gpu, config) for room in rooms)
     return max(0, min(config.slabs, spare)) // GRANULE * GRANULE
 
 
-class Packer:
+class Placer:
     """Puts requests, known by their indices, into rooms."""
 
-    def __init__(self, requests: Sequence[Request], rooms: list[Room], config: Config) -> None:
+    def __init__(self, requests: Sequence[Request], rooms: list[Capacity], config: Config) -> None:
         self._requests, self._rooms, self._config = requests, rooms, config
         self._at_first = {room.gpu: room.available for room in rooms}
-        self._homes: dict[int, list[Room]] = {}
-        self._pinned: list[Room] = []
+        self._homes: dict[int, list[Capacity]] = {}
+        self._pinned: list[Capacity] = []
         self.reasons: list[str] = []
 
     def pack(self) -> int | None:
@@ -67,7 +67,7 @@ class Packer:
                     return index
         return None
 
-    def rooms_for(self, index: int) -> list[Room]:
+    def rooms_for(self, index: int) -> list[Capacity]:
         device = self._requests[index].device
         return list(dict.fromkeys(map(self._room_named, device))) if isinstance(device, tuple) else self._rooms
 
@@ -119,7 +119,7 @@ class Packer:
     def _set_slabs_aside(self, index: int) -> tuple[int, str]:
         """Their size, and the framework whose cap pays for them, if one does."""
         request, rooms = self._requests[index], self._homes.get(index)
-        if not (request.hands_off and rooms and self._config.slabs) or request.is_idle:
+        if not (request.needs_slabs and rooms and self._config.slabs) or request.is_idle:
             return 0, ""
         for framework, budgets in request.budgets.items():
             if any(isinstance(budget, Share) for budget in budgets):  # It includes everything, so that halves fit.
@@ -147,13 +147,13 @@ class Packer:
         self._settle(group, [best], why if len(self._rooms) > 1 else "the only one")
         return True
 
-    def _left(self, group: list[int], room: Room) -> int:
+    def _left(self, group: list[int], room: Capacity) -> int:
         return room.available - sum(self._reserved(index, room.gpu) for index in group)
 
-    def _crowding(self, group: list[int], room: Room) -> int:
+    def _crowding(self, group: list[int], room: Capacity) -> int:
         return -self._left(group, room) // (1 + room.growing)
 
-    def _admit(self, group: list[int], room: Room) -> bool:
+    def _admit(self, group: list[int], room: Capacity) -> bool:
         trial = dataclasses.replace(room)
         for index in group:
             if not self._requests[index].is_idle:
@@ -162,7 +162,7 @@ class Packer:
                 trial.take(self._reserved(index, room.gpu))
         return True
 
-    def _settle(self, group: list[int], rooms: list[Room], why: str) -> None:
+    def _settle(self, group: list[int], rooms: list[Capacity], why: str) -> None:
         for index in group:
             self._homes[index] = rooms
             for room in [] if self._requests[index].is_idle else rooms:
@@ -184,7 +184,7 @@ class Packer:
         caps = sum(self._cap(index, budgets, gpu) for budgets in request.budgets.values())
         return caps + self._context(index, gpu) if request.has_budget else 0
 
-    def _unreserved(self, room: Room) -> int:
+    def _unreserved(self, room: Capacity) -> int:
         """What each framework with no budget may take, so that together they leave the reservations whole."""
         here = [self._requests[i] for i, home in self._homes.items() if room in home and not self._requests[i].is_idle]
         processes = sum(not request.has_budget for request in here)
@@ -192,7 +192,7 @@ class Packer:
         context = context_of([UNDECIDED], room.gpu, self._config)
         return _whole_granules((room.available - max(processes, not growers) * context) / max(growers, 1))
 
-    def _room_named(self, name: int | str) -> Room:
+    def _room_named(self, name: int | str) -> Capacity:
         rooms = [
             r for r in self._rooms if name == r.gpu.index or (isinstance(name, str) and r.gpu.uuid.startswith(name))
         ]

@@ -28,7 +28,7 @@ class Request:
     #: A framework of its that must have a process to itself.
     loner: str = ""
     #: Whether it may write GPU tensors to a channel, and so needs slabs. None until its calls show that.
-    hands_off: bool | None = None
+    needs_slabs: bool | None = None
     #: Whether it is for `coexist run`, whose command may be any program.
     is_command: bool = False
 
@@ -128,5 +128,5 @@ def merge(requests: Sequence[Request]) -> Request:
         for framework, own in request.budgets.items():
             budgets[framework] = budgets.get(framework, ()) + own
     first = (users or requests)[0]
-    name, hands_off = " + ".join(each.name for each in requests), any(each.hands_off for each in users)
-    return Request(name, budgets, growth, first.device, first.python, first.env, hands_off=hands_off)
+    name, needs_slabs = " + ".join(each.name for each in requests), any(each.needs_slabs for each in users)
+    return Request(name, budgets, growth, first.device, first.python, first.env, needs_slabs=needs_slabs)

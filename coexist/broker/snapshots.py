@@ -6,36 +6,36 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from coexist.broker import nvml
-from coexist.broker.capacity import Tenant, owner_of
-from coexist.broker.devices import Gpu, Survey
+from coexist.broker.capacity import GpuClaim, owner_of
+from coexist.broker.devices import Gpu, Inventory
 from coexist.config import Config
-from coexist.ledger.entries import COMMAND, Entry, own_namespace
+from coexist.ledger.entries import COMMAND, LedgerEntry, own_namespace
 
 
 @dataclasses.dataclass(frozen=True)
-class Host:
-    survey: Survey
+class HostSnapshot:
+    inventory: Inventory
     #: This program's.
-    own: Sequence[Entry]
-    others: Sequence[Entry]
+    own: Sequence[LedgerEntry]
+    others: Sequence[LedgerEntry]
     #: In the view from inside a reservation, how much of each GPU is outside it.
     withheld: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     @property
-    def reservations(self) -> list[Entry]:
+    def reservations(self) -> list[LedgerEntry]:
         """Every entry that is not waiting."""
         return [entry for entry in (*self.own, *self.others) if not entry.ticket]
 
-    def outer_of(self, entry: Entry) -> Entry | None:
+    def outer_of(self, entry: LedgerEntry) -> LedgerEntry | None:
         """The reservation that already counts this entry's memory."""
         return next((each for file in entry.within for each in self.reservations if each.file == file), None)
 
-    def tenants(self, entries: Sequence[Entry] | None = None) -> list[Tenant]:
+    def claims(self, entries: Sequence[LedgerEntry] | None = None) -> list[GpuClaim]:
         """The tenants of these entries, or by default of all reservations, less those that are part of another."""
         entries = self.reservations if entries is None else entries
-        totals = {gpu.uuid: gpu.total for gpu in self.survey.gpus}
+        totals = {gpu.uuid: gpu.total for gpu in self.inventory.gpus}
         found = [
-            Tenant(
+            GpuClaim(
                 self._name(entry),
                 uuid,
                 reserved,
@@ -53,21 +53,21 @@ class Host:
             if reserved <= totals.get(uuid, -1)  # More than the card has can only be damage.
         ]
         rest = "the host beyond `coexist run`"
-        return found + [Tenant(rest, uuid, size, is_process=False) for uuid, size in self.withheld.items()]
+        return found + [GpuClaim(rest, uuid, size, is_process=False) for uuid, size in self.withheld.items()]
 
-    def seen_by(self, entry: Entry, config: Config) -> "Host":
+    def seen_by(self, entry: LedgerEntry, config: Config) -> "HostSnapshot":
         """The host as it is to that entry's process: only the reservation around it, if there is one."""
         outer = self.outer_of(entry)
         return self.inside(outer, config) if outer else self
 
-    def queue(self) -> list[Entry]:
+    def queue(self) -> list[LedgerEntry]:
         return sorted((entry for entry in self.others if entry.ticket), key=lambda entry: (entry.ticket, entry.file))
 
-    def enclosing_command(self) -> Entry | None:
+    def enclosing_command(self) -> LedgerEntry | None:
         """The nearest `coexist run` with a budget that this process's memory is charged to."""
         here = [entry for entry in self.reservations if entry.is_here and entry.pid]
         commands = [entry for entry in here if entry.program == COMMAND and any(entry.reserved.values())]
-        for pid in nvml.lineage(os.getpid()) if commands and self.survey.gpus else ():
+        for pid in nvml.lineage(os.getpid()) if commands and self.inventory.gpus else ():
             for entry in (entry for entry in here if entry.pid == pid):
                 if entry in commands:
                     return entry
@@ -75,13 +75,13 @@ class Host:
                     return None
         return None
 
-    def inside(self, outer: Entry, config: Config) -> "Host":
+    def inside(self, outer: LedgerEntry, config: Config) -> "HostSnapshot":
         """A host with only the processes and entries that are part of `outer`, and only its room for them."""
         own = [entry for entry in self.own if self.outer_of(entry) is outer]
         others = [entry for entry in self.others if self.outer_of(entry) is outer]
         pids = {each.pid for each in self.reservations if each.is_here and each.within in ((), outer.within)}
         gpus, withheld = [], {}
-        for gpu in self.survey.gpus:
+        for gpu in self.inventory.gpus:
             room, holders = outer.reserved.get(gpu.uuid, 0), None
             if gpu.is_attributed:
                 holders = tuple(each for each in gpu.holders or () if owner_of(each, pids) == outer.pid)
@@ -91,22 +91,22 @@ class Host:
             free = gpu.total - sum(each.used or 0 for each in holders or ())
             gpus.append(dataclasses.replace(gpu, free=free, holders=holders))
             withheld[gpu.uuid] = max(0, gpu.total - config.reserve - room)
-        return Host(Survey(tuple(gpus), self.survey.notes), own, others, withheld)
+        return HostSnapshot(Inventory(tuple(gpus), self.inventory.notes), own, others, withheld)
 
-    def likely_use(self, entry: Entry, gpu: Gpu) -> int:
+    def likely_use(self, entry: LedgerEntry, gpu: Gpu) -> int:
         """Where NVML does not say: what has come into use since the entry was made, and fits no other reservation."""
         beside = [each for each in self.reservations if each.file != entry.file and each.file not in entry.within]
-        reserved = sum(tenant.reserved for tenant in self.tenants(beside) if tenant.uuid == gpu.uuid)
+        reserved = sum(claim.reserved for claim in self.claims(beside) if claim.uuid == gpu.uuid)
         since = gpu.used - entry.outside.get(gpu.uuid, 0) - reserved
         return max(0, min(since, entry.reserved.get(gpu.uuid, 0)))
 
-    def held_here(self) -> list[Entry]:
+    def held_here(self) -> list[LedgerEntry]:
         """By this program, which for a `multiprocessing` child includes its parent, or by what it runs in."""
         parent = "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()
         held = [*self.own, *self.held_by(own_namespace(), parent.pid if parent else os.getpid())]
         return [entry for entry in held if not self.outer_of(entry)]
 
-    def held_by(self, namespace: int, program: int) -> list[Entry]:
+    def held_by(self, namespace: int, program: int) -> list[LedgerEntry]:
         """By that program, or by the worker or `coexist run` that it runs in."""
         lineage = nvml.lineage(program) if namespace == own_namespace() else ()
         holding = [
@@ -114,16 +114,16 @@ class Host:
         ]
         return [each for each in holding if each.program_pid == program or each.pid in lineage]
 
-    def with_only(self, held: Sequence[Entry]) -> Survey:
+    def with_only(self, held: Sequence[LedgerEntry]) -> Inventory:
         """The GPUs as they would be once all else had left."""
-        everyone, staying = {tenant.pid for tenant in self.tenants()}, {tenant.pid for tenant in self.tenants(held)}
+        everyone, staying = {claim.pid for claim in self.claims()}, {claim.pid for claim in self.claims(held)}
 
         def emptied(gpu: Gpu) -> Gpu:
             holders = tuple(each for each in gpu.holders or () if owner_of(each, everyone) in {*staying, os.getpid()})
             used = sum(each.used or 0 for each in holders) + (0 if self.withheld else gpu.graphics)
             return dataclasses.replace(gpu, holders=holders, free=gpu.total - used)
 
-        return Survey(tuple(map(emptied, self.survey.gpus)))
+        return Inventory(tuple(map(emptied, self.inventory.gpus)))
 
-    def _name(self, entry: Entry) -> str:
+    def _name(self, entry: LedgerEntry) -> str:
         return entry.name if entry in self.own else str(entry)

@@ -11,9 +11,9 @@ from typing import Any, Self, cast
 
 from coexist.base import finalisers, locks
 from coexist.channels import coordinator
-from coexist.channels.closing import READER, WRITER, Ending, ending_of
+from coexist.channels.closing import READER, WRITER, CloseReason, close_reason
 from coexist.channels.ends import End, Reader, Writer
-from coexist.channels.handle import Hold, Terms
+from coexist.channels.handle import ChannelHandle, HandleConfig
 from coexist.errors import ConfigError, TransferError
 from coexist.ipc.shared import require_linux
 
@@ -22,7 +22,7 @@ known: weakref.WeakValueDictionary[bytes, "Channel"] = weakref.WeakValueDictiona
 #: While a call is being packed, collects the channels in it.
 departing: contextvars.ContextVar[dict[bytes, "Channel"]] = contextvars.ContextVar("departing")
 #: The holds of the function that this thread runs. Functions that share a process share their channels.
-holds_here: contextvars.ContextVar[Mapping[bytes, Hold]] = contextvars.ContextVar("holds_here")
+handles_here: contextvars.ContextVar[Mapping[bytes, ChannelHandle]] = contextvars.ContextVar("holds_here")
 
 _lock = locks.lock()
 
@@ -69,7 +69,7 @@ class Channel:
             raise TimeoutError(f"The channel stayed empty for timeout={timeout:g} seconds.") from None
         finally:
             if reader.ending:
-                self._hold(READER).close(READER, reader.ending)
+                self._handle(READER).close(READER, reader.ending)
 
     def close(self) -> None:
         """Take no more items. Those already put can still be read, unless it is the reader that closes."""
@@ -96,14 +96,14 @@ class Channel:
         return _arrived, (self._token,)
 
     def __repr__(self) -> str:
-        roles = {role for hold in self._holds for role in hold.ends}
+        roles = {role for hold in self._handles for role in hold.ends}
         uses = [use for role, use in ((WRITER, ", written here"), (READER, ", read here")) if role in roles]
         return f"<coexist.Channel capacity={self.capacity}{''.join(uses)}>"
 
     # The rest is for coexist's own use.
 
     @classmethod
-    def _twin(cls, token: bytes, capacity: int, made_here: bool) -> Self:
+    def _replica(cls, token: bytes, capacity: int, made_here: bool) -> Self:
         """Stands in this process for a channel of another's. With `made_here` it has a keeper of its own."""
         twin = cls.__new__(cls)
         twin._set_up(token, capacity, made_here)
@@ -111,19 +111,19 @@ class Channel:
 
     def _move_to(self, node: object) -> None:
         """From now on only its twin on that node is in use."""
-        if self._holds or self._node not in (None, node):
+        if self._handles or self._node not in (None, node):
             raise TransferError(f"This Channel is already in use on another machine. {self._ON_RAY}")
         self._node = node
 
     def _set_up(self, token: bytes, capacity: int, made_here: bool) -> None:
         self.capacity, self._token, self._made_here = capacity, token, made_here
-        self._holds: list[Hold] = []
+        self._handles: list[ChannelHandle] = []
         self._thread = threading.current_thread()
         #: Set once an end has gone to a thread that may belong to any of several functions in this process.
         self._is_entangled = False
-        self._returned: list[Hold] = []
+        self._returned: list[ChannelHandle] = []
         known[token] = self
-        weakref.finalize(self, _leave_in_background, self._holds).atexit = False
+        weakref.finalize(self, _leave_in_background, self._handles).atexit = False
 
     def _writer(self) -> Writer:
         return cast(Writer, self._end(WRITER))
@@ -132,48 +132,50 @@ class Channel:
         return cast(Reader, self._end(READER))
 
     def _end(self, role: int) -> End:
-        hold = self._hold(role)
-        if role not in hold.ends and self._token not in holds_here.get({}):
+        hold = self._handle(role)
+        if role not in hold.ends and self._token not in handles_here.get({}):
             with _lock:
-                self._is_entangled |= len(self._holds) > 1
-            hold = self._hold(role)
+                self._is_entangled |= len(self._handles) > 1
+            hold = self._handle(role)
         return hold.end(role)
 
-    def _give_up(self, hold: Hold, ending: Ending) -> None:
+    def _give_up(self, hold: ChannelHandle, ending: CloseReason) -> None:
         """The function with this hold has ended."""
         with _lock:
             self._returned.append(hold)
-            running = [each for each in self._holds if each not in self._returned]
+            running = [each for each in self._handles if each not in self._returned]
             leaving = [] if self._is_entangled and running else self._returned
             if leaving:
-                self._holds[:], self._returned = running, []
+                self._handles[:], self._returned = running, []
         for each in leaving:
             each.leave(ending)
         if not leaving and len(running) == 1:  # Whichever end the last one has, the other has gone.
             hold.close(WRITER, ending)
 
-    def _hold(self, role: int = WRITER) -> Hold:
-        own = holds_here.get({}).get(self._token)
+    def _handle(self, role: int = WRITER) -> ChannelHandle:
+        own = handles_here.get({}).get(self._token)
         if own and not self._is_entangled:
             return own
-        if self._made_here and not self._holds:
+        if self._made_here and not self._handles:
             if self._node is not None:
                 raise TransferError(f"This Channel has gone to another machine. {self._ON_RAY}")
             with _lock:
-                if not self._holds:
-                    self._holds.append(Hold(coordinator.start(), Terms("the caller", self.capacity, in_caller=True)))
-        if not self._holds:
+                if not self._handles:
+                    self._handles.append(
+                        ChannelHandle(coordinator.start(), HandleConfig("the caller", self.capacity, in_caller=True))
+                    )
+        if not self._handles:
             raise RuntimeError(
                 "The call that brought this channel has returned. Give it to `Worker.create` to keep it."
             )
-        return max(self._holds, key=lambda hold: (role in hold.ends, hold is own, not hold.ends))
+        return max(self._handles, key=lambda hold: (role in hold.ends, hold is own, not hold.ends))
 
     def _close(self, error: BaseException | None) -> None:
         if self._node is not None:  # It closes there, when its functions return.
             return
-        hold = self._hold()
-        name = hold.terms.name
-        ending = Ending("left", f"{name} has closed it") if error is None else ending_of(name, error)
+        hold = self._handle()
+        name = hold.config.name
+        ending = CloseReason("left", f"{name} has closed it") if error is None else close_reason(name, error)
         hold.close(READER if hold.ends.keys() == {READER} else WRITER, ending)
 
 
@@ -195,9 +197,11 @@ def _arrived(token: bytes) -> Channel:
     return known[token]
 
 
-def _leave_in_background(holds: list[Hold]) -> None:
+def _leave_in_background(holds: list[ChannelHandle]) -> None:
     for hold in holds:
-        finalisers.run_aside(functools.partial(hold.leave, Ending("left", f"{hold.terms.name} has dropped it")))
+        finalisers.run_from_finaliser(
+            functools.partial(hold.leave, CloseReason("left", f"{hold.config.name} has dropped it"))
+        )
 
 
 def _after_fork() -> None:

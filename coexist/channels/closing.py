@@ -10,7 +10,7 @@ ROLES = ("writer", "reader")
 _LONGEST_TEXT = 2000
 
 
-class Ending(NamedTuple):
+class CloseReason(NamedTuple):
     how: Literal["left", "failed", "died", "stuck"]
     #: A clause, such as "train has returned".
     text: str
@@ -37,22 +37,22 @@ class Ending(NamedTuple):
         return error
 
 
-def ending_of(name: str, error: BaseException | None) -> Ending:
+def close_reason(name: str, error: BaseException | None) -> CloseReason:
     if error is None:
-        return Ending("left", f"{name} has returned")
+        return CloseReason("left", f"{name} has returned")
     try:
         text = str(error)[:_LONGEST_TEXT]
     except Exception:
         text = ""
     kind = type(error).__qualname__
-    return Ending("failed", f"{name} raised {kind}{': ' if text else ''}{text}", kind)
+    return CloseReason("failed", f"{name} raised {kind}{': ' if text else ''}{text}", kind)
 
 
-def is_knock_on(error: BaseException) -> bool:
+def is_secondary_error(error: BaseException) -> bool:
     """Whether it only echoes the failure of the function at a channel's other end."""
     return "coexist_knock_on" in vars(error)
 
 
 def writer_has_gone(error: BaseException) -> bool:
     """Whether an error from `get` means that, for whatever reason."""
-    return isinstance(error, EOFError) or is_knock_on(error)
+    return isinstance(error, EOFError) or is_secondary_error(error)

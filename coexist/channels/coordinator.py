@@ -12,10 +12,10 @@ import dataclasses
 import threading
 from collections.abc import Sequence
 
-from coexist.channels.closing import READER, ROLES, WRITER, Ending
+from coexist.channels.closing import READER, ROLES, WRITER, CloseReason
 from coexist.ipc import sockets
 from coexist.ipc.mailbox import Post
-from coexist.ipc.sockets import Wire
+from coexist.ipc.sockets import MessageSocket
 
 Answer = tuple[object, Sequence[int]]
 
@@ -23,34 +23,34 @@ Answer = tuple[object, Sequence[int]]
 @dataclasses.dataclass(eq=False)
 class _Holder:
     name: str
-    ticket: Wire
+    ticket: MessageSocket
     #: Holders with the same one are calls of one worker, which run one after another.
     queue: bytes | None = None
     #: Why nobody should wait for it, if nobody should.
-    away: Ending | None = None
+    away: CloseReason | None = None
 
     def fileno(self) -> int:
         return self.ticket.fileno()
 
 
-def start() -> Wire:
+def start() -> MessageSocket:
     """Returns the ticket of the channel's maker. The thread ends when every ticket has."""
-    near, far = Wire.pair()
+    near, far = MessageSocket.pair()
     threading.Thread(target=_Keeper(far).serve, name="coexist-channel", daemon=True).start()
     return near
 
 
 class _Keeper:
-    def __init__(self, ticket: Wire) -> None:
+    def __init__(self, ticket: MessageSocket) -> None:
         self._maker = _Holder("the caller", ticket)
         self._holders = [self._maker]
         self._post = Post()
         self._owners: dict[int, _Holder] = {}
         #: By role: why its owner has gone, or why it can never have one.
-        self._gone: dict[int, Ending] = {}
-        self._told: dict[int, Ending | None] = {}
+        self._gone: dict[int, CloseReason] = {}
+        self._told: dict[int, CloseReason | None] = {}
         #: Of the functions that came and went without taking an end, the one that fared worst.
-        self._passed_by: Ending | None = None
+        self._passed_by: CloseReason | None = None
 
     def serve(self) -> None:
         with contextlib.closing(self._post):
@@ -63,7 +63,7 @@ class _Keeper:
             try:
                 verb, *arguments = holder.ticket.receive()[0]
             except EOFError:
-                verb, arguments = "leave", [Ending("died", f"{holder.name} died or was stopped")]
+                verb, arguments = "leave", [CloseReason("died", f"{holder.name} died or was stopped")]
             try:
                 answer = getattr(self, f"_{verb}")(holder, *arguments) or (None, ())
             except OSError as error:
@@ -72,7 +72,7 @@ class _Keeper:
             holder.ticket.send(*answer)
 
     def _admit(self, _asker: _Holder, name: str, queue: bytes | None) -> Answer:
-        near, far = Wire.pair()
+        near, far = MessageSocket.pair()
         self._holders.append(_Holder(name, near, queue))
         self._after_answer.callback(far.close)
         return None, [far.fileno()]
@@ -88,13 +88,13 @@ class _Keeper:
         self._owners[role] = holder
         return None, self._post.end(role)
 
-    def _close(self, _holder: _Holder, role: int, ending: Ending) -> None:
+    def _close(self, _holder: _Holder, role: int, ending: CloseReason) -> None:
         self._gone.setdefault(role, ending)
 
-    def _step_away(self, holder: _Holder, ending: Ending | None) -> None:
+    def _set_inactive(self, holder: _Holder, ending: CloseReason | None) -> None:
         holder.away = ending
 
-    def _leave(self, holder: _Holder, ending: Ending | None) -> None:
+    def _leave(self, holder: _Holder, ending: CloseReason | None) -> None:
         """With no ending, it is as if it had never held the channel."""
         self._holders.remove(holder)
         holder.away = ending
@@ -116,13 +116,13 @@ class _Keeper:
         if READER in self._gone:
             self._post.close()  # With it go the items that were never read.
 
-    def _notice_for(self, role: int) -> Ending | None:
+    def _notice_for(self, role: int) -> CloseReason | None:
         if role == READER:
             return self._gone.get(WRITER)
         for_now = self._owners[READER].away if READER in self._owners else self._deserted(WRITER)
         return self._gone.get(READER) or self._gone.get(WRITER) or (for_now and for_now._replace(if_full=True))
 
-    def _deserted(self, role: int) -> Ending | None:
+    def _deserted(self, role: int) -> CloseReason | None:
         """Why no function is left to take the other end, if none is."""
         owner = self._owners[role]
         others = [holder for holder in self._holders if holder not in (owner, self._maker) and not holder.away]
@@ -130,5 +130,5 @@ class _Keeper:
             away = (holder.away for holder in (self._maker, *self._holders) if holder is not owner)
             return self._passed_by or next(filter(None, away), None)
         if owner.queue is not None and all(other.queue == owner.queue for other in others):
-            return Ending("stuck", f"{others[0].name} waits behind {owner.name} in one Worker. Give each its own")
+            return CloseReason("stuck", f"{others[0].name} waits behind {owner.name} in one Worker. Give each its own")
         return None

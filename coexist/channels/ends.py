@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from coexist.base import locks, signals
 from coexist.channels import handoff
-from coexist.channels.closing import READER, WRITER, Ending, ending_of
-from coexist.channels.handoff import Probe, Shipper, Verdict
+from coexist.channels.closing import READER, WRITER, CloseReason, close_reason
+from coexist.channels.handoff import GpuSender, Probe, Verdict
 from coexist.errors import WorkerDied
 from coexist.ipc import slabs
 from coexist.ipc.arenas import Block
-from coexist.ipc.connection import Link, Parcel
+from coexist.ipc.connection import Connection, Payload
 from coexist.ipc.mailbox import Mailbox
 from coexist.ipc.pool import Pool
 from coexist.pickling import fastpath, items
@@ -32,11 +32,11 @@ class End:
         self.thread = threading.current_thread()
         #: Seconds spent waiting for the other end.
         self.waited = 0.0
-        self._mailbox, self._link = mailbox, Link(mailbox)
+        self._mailbox, self._link = mailbox, Connection(mailbox)
         self._lock = locks.rlock()
-        self._closed: Ending | None = None
+        self._closed: CloseReason | None = None
 
-    def close(self, ending: Ending) -> None:
+    def close(self, ending: CloseReason) -> None:
         self._closed = self._closed or ending
         self._mailbox.wake()
         with self._lock:
@@ -56,15 +56,15 @@ class End:
         try:
             if self._closed:
                 raise self._closed.error_for(self.role)
-            with signals.Up():
+            with signals.defer_sigint():
                 slabs.unmap_dead()
                 return action(deadline, *args)
         finally:
             self._lock.release()
 
-    def _ending(self) -> Ending | None:
-        notice: Ending | None = self._closed or self._mailbox.notice
-        return notice or (Ending("died", "the process that made it has gone") if self._mailbox.hung_up else None)
+    def _ending(self) -> CloseReason | None:
+        notice: CloseReason | None = self._closed or self._mailbox.notice
+        return notice or (CloseReason("died", "the process that made it has gone") if self._mailbox.hung_up else None)
 
     def _wait_until(self, ready: Callable[[], bool], deadline: float) -> bool:
         """False if the time ran out. What arrived before the other end left still counts."""
@@ -72,7 +72,7 @@ class End:
             if ending := self._ending():
                 raise ending.error_for(self.role)
             now = time.monotonic()
-            signals.down(self._mailbox.wait, max(0, deadline - now))
+            signals.allow_sigint(self._mailbox.wait, max(0, deadline - now))
             self._mailbox.listen()
             self.waited += time.monotonic() - now
             if now >= deadline and not self._ending():
@@ -83,9 +83,9 @@ class End:
 class Writer(End):
     role = WRITER
 
-    def __init__(self, mailbox: Mailbox, capacity: int, slab_allowance: slabs.SlabAllowance) -> None:
+    def __init__(self, mailbox: Mailbox, capacity: int, slab_budget: slabs.SlabBudget) -> None:
         super().__init__(mailbox)
-        self.shipper = Shipper(slab_allowance)
+        self.gpu_sender = GpuSender(slab_budget)
         #: How long the first GPU tensor waits for the reader's verdict. The reader may be waiting for this side.
         self.patience = 2.0
         self.host_bytes = self.gpu_bytes = 0
@@ -102,18 +102,20 @@ class Writer(End):
             raise ending.error_for(WRITER)
         if not self._wait_until(self._has_room, deadline):
             raise TimeoutError
-        parcel = item if type(item) is Parcel else fastpath.pack(item, self._pool, True) or self._pickle(item, deadline)
-        if parcel.attachments:
-            self._count(parcel)
-        self.host_bytes += self._link.send(None, [parcel])
+        payload = (
+            item if type(item) is Payload else fastpath.pack(item, self._pool, True) or self._pickle(item, deadline)
+        )
+        if payload.attachments:
+            self._count(payload)
+        self.host_bytes += self._link.send(None, [payload])
         self._room -= 1
 
-    def _pickle(self, item: Any, deadline: float) -> Parcel:
-        hand_off = functools.partial(self.shipper.ship, functools.partial(self._ask, deadline))
+    def _pickle(self, item: Any, deadline: float) -> Payload:
+        hand_off = functools.partial(self.gpu_sender.ship, functools.partial(self._ask, deadline))
         try:
             return items.pack(item, self._pool, hand_off, self._definitions)
         finally:
-            self.shipper.finish()
+            self.gpu_sender.finish()
 
     def _has_room(self) -> bool:
         return self._hear() and self._room > 0
@@ -124,19 +126,19 @@ class Writer(End):
             if verdict is None:
                 self._room += 1
             else:
-                self.shipper.hear(verdict)
+                self.gpu_sender.hear(verdict)
         return True
 
     def _ask(self, deadline: float, probe: Probe, block: Block) -> None:
-        self._link.send(probe, [Parcel(b"", [block])])
+        self._link.send(probe, [Payload(b"", [block])])
         with contextlib.suppress(BrokenPipeError, WorkerDied):  # The next `put` will say so.
             self._wait_until(
-                lambda: self._hear() and self.shipper.has_heard(probe.device),
+                lambda: self._hear() and self.gpu_sender.has_heard(probe.device),
                 min(deadline, time.monotonic() + self.patience),
             )
 
-    def _count(self, parcel: Parcel) -> None:
-        for block in parcel.attachments:
+    def _count(self, payload: Payload) -> None:
+        for block in payload.attachments:
             if isinstance(block, Block) and isinstance(block.arena, slabs.Slab):
                 self.gpu_bytes += block.filled
             elif isinstance(block, Block) and not block.arena.shared:
@@ -144,7 +146,7 @@ class Writer(End):
 
     def _release(self) -> None:
         self._pool.abandon()
-        self.shipper.close()
+        self.gpu_sender.close()
 
 
 class Reader(End):
@@ -154,32 +156,32 @@ class Reader(End):
         super().__init__(mailbox)
         self._frameworks, self._in_caller = frameworks, in_caller
         #: Set once it can read no more. An error from `get` is otherwise about one item, or the time.
-        self.ending: Ending | None = None
+        self.ending: CloseReason | None = None
 
     def get(self, timeout: float | None) -> Any:
         return self._in_turn(timeout, self._get)
 
-    def get_packed(self) -> Parcel:
+    def get_packed(self) -> Payload:
         return self._in_turn(None, self._get_packed)
 
     def _get(self, deadline: float) -> Any:
         return items.unpack(self._get_packed(deadline), self._frameworks, self._in_caller)
 
-    def _get_packed(self, deadline: float) -> Parcel:
+    def _get_packed(self, deadline: float) -> Payload:
         try:
-            parcel = self._next_parcel(deadline)
+            payload = self._next_payload(deadline)
         except Exception as error:
             ending = None if self._mailbox.has_message() else self._ending()
-            self.ending = self._closed = ending or ending_of("its reader", error)
+            self.ending = self._closed = ending or close_reason("its reader", error)
             raise
-        if parcel is None:
+        if payload is None:
             raise TimeoutError
-        return parcel
+        return payload
 
-    def _next_parcel(self, deadline: float) -> Parcel | None:
+    def _next_payload(self, deadline: float) -> Payload | None:
         while self._wait_until(self._mailbox.has_message, deadline):
-            probe, [parcel], _ = self._link.receive()
-            self._link.send(probe and handoff.answer(probe, parcel.attachments[0], self._frameworks))
+            probe, [payload], _ = self._link.receive()
+            self._link.send(probe and handoff.answer(probe, payload.attachments[0], self._frameworks))
             if probe is None:
-                return parcel
+                return payload
         return None

@@ -22,7 +22,7 @@ from coexist.config.units import format_size
 from coexist.errors import TransferError
 from coexist.ipc import dlpack, slabs
 from coexist.ipc.arenas import Block
-from coexist.ipc.slabs import Slab, SlabAllowance, SlabPool
+from coexist.ipc.slabs import Slab, SlabBudget, SlabPool
 from coexist.pickling.items import ItemPickler, kind_for
 
 _DTYPES = sorted(DLPACK_DTYPES | {"bfloat16"})
@@ -47,10 +47,10 @@ class _Detour(Exception):
     """Its text says why a tensor has to go through the host."""
 
 
-class Shipper:
+class GpuSender:
     """The writer's side. `ask` sends a probe, and may wait for `hear` to be given the verdict."""
 
-    def __init__(self, allowance: SlabAllowance) -> None:
+    def __init__(self, allowance: SlabBudget) -> None:
         #: If set, no tensor is handed off, and this is why.
         self.refusal = "" if allowance.size else "no GPU memory is set aside for slabs"
         #: Why a tensor last went through the host.
@@ -64,7 +64,7 @@ class Shipper:
         try:
             if self.refusal:
                 raise _Detour(self.refusal)
-            with cuda.sparing_captures():
+            with cuda.relaxed_capture_mode():
                 return self._ship(ask, pickler, tensor, owner)
         except slabs.Full:
             self.last_detour = (
@@ -79,7 +79,7 @@ class Shipper:
     def finish(self) -> None:
         """Call this before the item is sent."""
         for device in {exported.device for exported in self._in_flight}:
-            with cuda.sparing_captures():
+            with cuda.relaxed_capture_mode():
                 cuda.finish_copies(device)
         self._in_flight.clear()  # Only now may the frameworks reuse their memory.
 
@@ -147,7 +147,7 @@ def answer(probe: Probe, block: Any, frameworks: tuple[str, ...]) -> Verdict:
         return Verdict(probe.device, refusal="the reader is on another GPU")
     seen = ctypes.create_string_buffer(len(probe.pattern))
     try:
-        with cuda.sparing_captures():
+        with cuda.relaxed_capture_mode():
             cuda.copy(slab.device, ctypes.addressof(seen), block.address, len(seen))
             cuda.finish_copies(slab.device)
     except cuda.Refused as error:
@@ -162,5 +162,5 @@ def _tensor(origin: str, block: Block, layout: tuple[Any, ...], dtype: str) -> A
     if not adapter.takes_from_gpu(dtype):
         raise TransferError(f"{adapter.name} took {dtype} when the channel was opened, and does no longer.")
     device = slab.device
-    with cuda.sparing_captures():
+    with cuda.relaxed_capture_mode():
         return adapter.from_gpu(dlpack.export(block, device, dlpack.Layout(*layout)), copy=cuda.is_process_shared)

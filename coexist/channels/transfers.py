@@ -7,28 +7,28 @@ from typing import Any, NamedTuple
 
 from coexist.channels import channel
 from coexist.channels.channel import Channel
-from coexist.channels.closing import READER, WRITER, Ending, ending_of
-from coexist.channels.handle import Hold, Terms
-from coexist.ipc.slabs import SlabAllowance
-from coexist.ipc.sockets import Wire
+from coexist.channels.closing import READER, WRITER, CloseReason, close_reason
+from coexist.channels.handle import ChannelHandle, HandleConfig
+from coexist.ipc.slabs import SlabBudget
+from coexist.ipc.sockets import MessageSocket
 
 
-class Stub(NamedTuple):
+class HandleInfo(NamedTuple):
     """What the worker is told about a ticket."""
 
     token: bytes
-    terms: Terms
+    config: HandleConfig
     #: Which of the request's functions it is for.
-    lane: int = 0
+    function_index: int = 0
 
-    def with_slabs(self, allowance: SlabAllowance) -> "Stub":
-        return self._replace(terms=self.terms._replace(slab_allowance=allowance))
+    def with_slabs(self, allowance: SlabBudget) -> "HandleInfo":
+        return self._replace(config=self.config._replace(slab_budget=allowance))
 
 
-class Ticket(NamedTuple):
-    stub: Stub
+class HandleTransfer(NamedTuple):
+    info: HandleInfo
     #: Closing it unused counts as the function's death. None if the channel is on another machine.
-    wire: Wire | None
+    socket: MessageSocket | None
 
 
 # In the caller
@@ -45,25 +45,29 @@ def collecting() -> Iterator[dict[bytes, Channel]]:
         channel.departing.reset(token)
 
 
-def issue(channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue: bytes | None) -> list[Ticket]:
+def issue(
+    channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue: bytes | None
+) -> list[HandleTransfer]:
     return [
-        Ticket(Stub(each._token, Terms(name, each.capacity, frameworks)), each._hold().admit(name, queue))
+        HandleTransfer(
+            HandleInfo(each._token, HandleConfig(name, each.capacity, frameworks)), each._handle().admit(name, queue)
+        )
         for each in channels
     ]
 
 
 @contextlib.contextmanager
-def standing_aside(tokens: Iterable[bytes], error: BaseException | None) -> Iterator[None]:
+def marked_inactive(tokens: Iterable[bytes], error: BaseException | None) -> Iterator[None]:
     """While this thread waits for functions that hold these channels, they must not wait for it."""
     with contextlib.ExitStack() as afterwards:
         for each in filter(None, map(channel.known.get, tokens)):
-            hold = each._hold()
+            hold = each._handle()
             mine = {role for role, end in hold.ends.items() if end.thread is threading.current_thread()}
             if WRITER in mine or (error is not None and not hold.ends):
                 each._close(error)
             elif READER in mine or (not hold.ends and each._thread is threading.current_thread() and _is_alone()):
-                hold.step_away(Ending("left", f"{hold.terms.name} is waiting for its worker to shut down"))
-                afterwards.callback(hold.step_away, None)
+                hold.set_inactive(CloseReason("left", f"{hold.config.name} is waiting for its worker to shut down"))
+                afterwards.callback(hold.set_inactive, None)
         yield
 
 
@@ -76,46 +80,48 @@ def _is_alone() -> bool:
 # In the worker
 
 
-class Holdings:
+class CallHandles:
     """The holds of one function."""
 
-    def __init__(self, stubs: Sequence[Stub], fds: Sequence[int], lane: int, keeps: bool) -> None:
-        self._keeps = keeps
+    def __init__(
+        self, handles: Sequence[HandleInfo], fds: Sequence[int], function_index: int, persistent: bool
+    ) -> None:
+        self._persistent = persistent
         self._channels: list[Channel] = []
-        self._holds: dict[bytes, Hold] = {}
-        for stub, fd in zip(stubs, fds, strict=True):
-            if stub.lane == lane:
-                self._take(stub, Hold(Wire(fd), stub.terms))
+        self._handles: dict[bytes, ChannelHandle] = {}
+        for info, fd in zip(handles, fds, strict=True):
+            if info.function_index == function_index:
+                self._take(info, ChannelHandle(MessageSocket(fd), info.config))
 
     def run(self, function: Callable[[], Any]) -> Any:
         """For a function that shares its process."""
-        channel.holds_here.set(self._holds)
+        channel.handles_here.set(self._handles)
         return function()
 
-    def give_up(self, error: BaseException | None) -> None:
+    def release(self, error: BaseException | None) -> None:
         while self._channels:
             each = self._channels.pop()
-            hold = self._holds[each._token]
-            hold.is_kept = self._keeps and error is None
-            if not hold.is_kept:
-                each._give_up(hold, ending_of(hold.terms.name, error))
+            hold = self._handles[each._token]
+            hold.is_persistent = self._persistent and error is None
+            if not hold.is_persistent:
+                each._give_up(hold, close_reason(hold.config.name, error))
 
-    def _take(self, stub: Stub, hold: Hold) -> None:
-        arrived = channel.known.get(stub.token)
+    def _take(self, info: HandleInfo, hold: ChannelHandle) -> None:
+        arrived = channel.known.get(info.token)
         if arrived is None:
-            arrived = Channel._twin(stub.token, stub.terms.capacity, made_here=False)
-        if any(other.is_kept for other in arrived._holds):  # That one acts for the whole worker.
+            arrived = Channel._replica(info.token, info.config.capacity, made_here=False)
+        if any(other.is_persistent for other in arrived._handles):  # That one acts for the whole worker.
             hold.leave(None)
         else:
-            arrived._holds.append(hold)
+            arrived._handles.append(hold)
             self._channels.append(arrived)
-            self._holds[stub.token] = hold
+            self._handles[info.token] = hold
 
 
-def kept() -> list[Hold]:
-    return [hold for each in list(channel.known.values()) for hold in each._holds if hold.is_kept]
+def persistent_handles() -> list[ChannelHandle]:
+    return [hold for each in list(channel.known.values()) for hold in each._handles if hold.is_persistent]
 
 
-def give_up_kept() -> None:
-    for hold in kept():
-        hold.leave(Ending("left", f"the worker of {hold.terms.name} has shut down"))
+def release_persistent() -> None:
+    for hold in persistent_handles():
+        hold.leave(CloseReason("left", f"the worker of {hold.config.name} has shut down"))

@@ -65,7 +65,7 @@ def values_in_force() -> list[dict[str, Any]]:
 
 
 def _template() -> str:
-    gpus, defaults = devices.survey().gpus, Config()
+    gpus, defaults = devices.inventory().gpus, Config()
     lines = ["# coexist's settings. Each line shows the default or an example: take its # away to use it.", "#"]
     lines += [f"# {printable(str(gpu))} has {format_size(gpu.total)}, and is {gpu.uuid}." for gpu in gpus]
     lines += [] if gpus else ["# This host has no visible GPU."]

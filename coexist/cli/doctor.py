@@ -11,7 +11,7 @@ from typing import Any
 from coexist import registry
 from coexist.adapter import NEWEST_CUDA
 from coexist.broker import devices, nvml
-from coexist.broker.devices import Survey
+from coexist.broker.devices import Inventory
 from coexist.cli import mounts, trials
 from coexist.cli.trials import Row
 from coexist.config import Config, load_config, loader
@@ -27,16 +27,16 @@ def examine(pythons: Sequence[str] = ()) -> dict[str, Any]:
     pythons = list(dict.fromkeys(loader.find_interpreter(os.path.expanduser(each), "--python") for each in pythons))
     problems: list[Problem] = []
     frameworks: list[Row] = []
-    survey, versions = devices.survey(), nvml.versions()
+    inventory, versions = devices.inventory(), nvml.versions()
     try:
         settings = load_config()
     except ConfigError as error:
         problems.append(_problem(str(error), "Mend that file, and run this again for the frameworks."))
     else:
         frameworks, problems = _try_frameworks(pythons, settings)
-    problems += _problems_of_host(survey)
+    problems += _problems_of_host(inventory)
     for found in frameworks:
-        problems += _problems_of(found, versions.get("cuda"), bool(survey.gpus))
+        problems += _problems_of(found, versions.get("cuda"), bool(inventory.gpus))
     for python in dict.fromkeys([*(pythons or [sys.executable]), *(found["python"] for found in frameworks)]):
         with contextlib.suppress(ConfigError):  # Another problem has said so.
             problems += _clashes(loader.find_interpreter(python, "`python`"))
@@ -45,10 +45,10 @@ def examine(pythons: Sequence[str] = ()) -> dict[str, Any]:
         "gpus": [
             {name: getattr(gpu, name) for name in ("index", "uuid", "name", "total", "free")}
             | {"compute_mode": "exclusive process" if gpu.exclusive else "default"}
-            for gpu in survey.gpus
+            for gpu in inventory.gpus
         ],
         "frameworks": frameworks,
-        "notes": _notes(survey) if survey.gpus else [],
+        "notes": _notes(inventory) if inventory.gpus else [],
         "problems": problems,
     }
 
@@ -56,7 +56,7 @@ def examine(pythons: Sequence[str] = ()) -> dict[str, Any]:
 def examine_environment(name: str, python: str, settings: Config) -> tuple[Row, list[Problem]]:
     """One framework's row, and its problems, for an interpreter that is not yet in the config file."""
     found = trials.try_one(name, python, settings)
-    problems = _problems_of(found, nvml.versions().get("cuda"), bool(devices.survey().gpus))
+    problems = _problems_of(found, nvml.versions().get("cuda"), bool(devices.inventory().gpus))
     return found, problems if found["error"] else problems + _clashes(python)
 
 
@@ -79,15 +79,15 @@ def _try_frameworks(pythons: Sequence[str], settings: Config) -> tuple[list[Row]
     return rows, problems
 
 
-def _problems_of_host(survey: Survey) -> list[Problem]:
-    if survey.has_failed:
+def _problems_of_host(inventory: Inventory) -> list[Problem]:
+    if inventory.has_failed:
         fix = "If nvidia-smi fails too, reload the driver or restart the machine. Until then no budget can be set."
-        return [_problem(survey.notes[0], fix)]
-    if not survey.gpus:
-        if "CUDA_VISIBLE" in survey.notes[0]:
-            return [_problem(survey.notes[0], "Unset CUDA_VISIBLE_DEVICES, or correct it.")]
+        return [_problem(inventory.notes[0], fix)]
+    if not inventory.gpus:
+        if "CUDA_VISIBLE" in inventory.notes[0]:
+            return [_problem(inventory.notes[0], "Unset CUDA_VISIBLE_DEVICES, or correct it.")]
         fix = "Install NVIDIA's driver or, in a container, pass it the GPU. Until then all work runs on the CPU."
-        return [_problem(survey.notes[0], fix)]
+        return [_problem(inventory.notes[0], fix)]
     try:
         ledger_files.check()
     except ledger_files.Unusable as error:
@@ -103,12 +103,12 @@ def _problems_of_host(survey: Survey) -> list[Problem]:
     ]
 
 
-def _notes(survey: Survey) -> list[str]:
-    notes = list(survey.notes)
+def _notes(inventory: Inventory) -> list[str]:
+    notes = list(inventory.notes)
     notes += [
         f"{gpu} is in exclusive-process mode, so a launch shares one process, "
         "and no framework can be tried on it while it is in use."
-        for gpu in survey.gpus
+        for gpu in inventory.gpus
         if gpu.exclusive
     ]
     if mounts.is_containers_own(ledger_files.folder()):
@@ -134,8 +134,8 @@ def _problems_of(found: Row, drivers_cuda: str | None, has_gpu: bool) -> list[Pr
     built_for, capability = _major(cuda), devices.lowest_capability()
     if capability and capability < nvml.LOWEST_FOR_CUDA_13 and built_for >= 13:
         oldest = ".".join(map(str, capability))
-        what = f"{name} is built for CUDA {cuda}, which has no kernels for a card of compute capability {oldest}."
-        return [_problem(what, f"Install a build for CUDA 12, as this does: coexist env add {name}")]
+        label = f"{name} is built for CUDA {cuda}, which has no kernels for a card of compute capability {oldest}."
+        return [_problem(label, f"Install a build for CUDA 12, as this does: coexist env add {name}")]
     if False not in (found["reaches_gpu"], found["runs_kernel"]):
         return []
     if not cuda and not found["reaches_gpu"]:
@@ -183,5 +183,5 @@ def _clashes(python: str) -> list[Problem]:
     ]
 
 
-def _problem(what: str, fix: str) -> Problem:
-    return {"problem": what, "fix": fix}
+def _problem(label: str, fix: str) -> Problem:
+    return {"problem": label, "fix": fix}

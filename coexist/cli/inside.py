@@ -32,7 +32,7 @@ def take_up(orders: dict[str, Any]) -> None:
         if name not in allocators.grants  # The script has called `partition` for it.
     }
     versions.report_to(_say)
-    for remark in remarks + allocators.impose(grants):
+    for remark in remarks + allocators.apply_grants(grants):
         _say(remark)
 
 

@@ -20,7 +20,7 @@ from coexist.base import linux
 from coexist.base.text import printable
 from coexist.broker import devices, requests, reservations, watchdog
 from coexist.broker.capacity import usage
-from coexist.broker.reservations import Booking
+from coexist.broker.reservations import Reservation
 from coexist.cli.signals import Signals
 from coexist.config import Config, load_config
 from coexist.config.options import Options
@@ -40,37 +40,39 @@ def supervise(command: list[str], given: Mapping[str, Any], as_json: bool) -> in
     request = requests.make(name, options.framework or (), options, settings)
     # Growth, so that the peak says what was needed and not what was allowed.
     growth = dict.fromkeys(request.budgets, True) | dict(request.growth)
-    request = dataclasses.replace(request, growth=growth, is_command=True, hands_off=False)
-    plan, [booking] = reservations.book([request], settings, "isolate", pid=os.getpid(), program=entries.COMMAND)
+    request = dataclasses.replace(request, growth=growth, is_command=True, needs_slabs=False)
+    plan, [reservation] = reservations.reserve([request], settings, "isolate", pid=os.getpid(), program=entries.COMMAND)
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(booking.release)
+        cleanup.callback(reservation.release)
         for warning in plan.warnings:
             _say(warning)
         signals = cleanup.enter_context(contextlib.closing(Signals()))
         reasons: list[str] = []
-        ward = watchdog.watch(booking, settings, watchdog.Orders(reasons.append))
-        cleanup.callback(watchdog.dismiss, ward)
-        environment = {**os.environ, **request.env, **_variables(booking, settings)}
+        watched = watchdog.watch(reservation, settings, watchdog.Callbacks(reasons.append))
+        cleanup.callback(watchdog.unwatch, watched)
+        environment = {**os.environ, **request.env, **_variables(reservation, settings)}
         try:
-            child = _start(command, environment | (cap_reports.variables(ward.inbox.address) if ward else {}), booking)
+            child = _start(
+                command, environment | (cap_reports.variables(watched.inbox.address) if watched else {}), reservation
+            )
         except OSError as error:
             _say(f"cannot run {command[0]}: {error.strerror}.")
             return 127 if isinstance(error, FileNotFoundError) else 126
         signals.catch()
-        peak, was_killed = _wait(child, functools.partial(_used, booking, settings), signals, reasons)
+        peak, was_killed = _wait(child, functools.partial(_used, reservation, settings), signals, reasons)
     if reasons and not was_killed:  # It was already on its way out, so its own exit code stands.
         if not as_json:
             _say(f"it had ended before it could be stopped, but {reasons[0].replace('`memory`', '--memory')}")
         reasons.clear()
     code = STOPPED_FOR_MEMORY if reasons else child.returncode
-    budget = max(booking.entry.budget.values(), default=None)
+    budget = max(reservation.entry.budget.values(), default=None)
     if as_json:
         report = {"exit_code": code, "peak": peak, "budget": budget, "stopped": next(iter(reasons), None)}
         _report(json.dumps(report))
     else:
         for reason in reasons:
             _say(f"out of GPU memory. The command was stopped, because {reason.replace('`memory`', '--memory')}")
-        _say(_describe_peak(peak, booking))
+        _say(_describe_peak(peak, reservation))
     return code
 
 
@@ -85,27 +87,29 @@ def exit_as(code: int) -> NoReturn:
     sys.exit(code if code >= 0 else 128 - code)
 
 
-def _variables(booking: Booking, settings: Config) -> dict[str, str]:
+def _variables(reservation: Reservation, settings: Config) -> dict[str, str]:
     """Those that choose the GPUs, and make any Python in the command cap its frameworks."""
-    allowance = assignments.allowance_of(booking, settings)
-    if allowance is None:
+    assignment = assignments.assignment_of(reservation, settings)
+    if assignment is None:
         return {}
-    grants: dict[str, Grant | None] = dict.fromkeys(registry.adapters()) | allowance.grants
+    grants: dict[str, Grant | None] = dict.fromkeys(registry.adapters()) | assignment.grants
     orders = {
         "bootstrap": registry.bootstrap_statement(),
         "modules": [adapter.modules[0] for adapter in registry.adapters().values()],
         "grants": {name: grant and dataclasses.astuple(grant) for name, grant in grants.items()},
-        "variables": allowance.variables
+        "variables": assignment.variables
         or {name: os.environ[name] for name in ["CUDA_VISIBLE_DEVICES"] if name in os.environ},
     }
     path = [os.path.join(os.path.dirname(__file__), "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {**allowance.variables, RUN_VARIABLE: json.dumps(orders), "PYTHONPATH": os.pathsep.join(path)}
+    return {**assignment.variables, RUN_VARIABLE: json.dumps(orders), "PYTHONPATH": os.pathsep.join(path)}
 
 
-def _start(command: list[str], environment: dict[str, str], booking: Booking) -> subprocess.Popen[bytes]:
+def _start(command: list[str], environment: dict[str, str], reservation: Reservation) -> subprocess.Popen[bytes]:
     linux.adopt_orphans()  # So that what they use still counts as the command's.
-    if booking.record is not None:  # The reservation then outlasts a SIGKILL here for as long as the command does.
-        os.set_inheritable(os.dup(booking.record.file.fileno()), True)
+    if (
+        reservation.ledger_file is not None
+    ):  # The reservation then outlasts a SIGKILL here for as long as the command does.
+        os.set_inheritable(os.dup(reservation.ledger_file.file.fileno()), True)
     return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=linux.die_with_parent)
 
 
@@ -136,19 +140,19 @@ def _wait(
             time.sleep(watchdog.PERIOD_SECONDS) if has_ended else child.wait(watchdog.PERIOD_SECONDS)
 
 
-def _used(booking: Booking, settings: Config) -> int | None:
+def _used(reservation: Reservation, settings: Config) -> int | None:
     """None if NVML does not say."""
-    if not booking.placement.gpus:
+    if not reservation.placement.gpus:
         return None
-    host = reservations.look(devices.whole_machine()).seen_by(booking.entry, settings)
-    known = [gpu for gpu in host.survey.gpus if gpu.is_attributed]
-    if not any(gpu.uuid in booking.entry.reserved for gpu in known):
+    host = reservations.snapshot(devices.whole_machine()).seen_by(reservation.entry, settings)
+    known = [gpu for gpu in host.inventory.gpus if gpu.is_attributed]
+    if not any(gpu.uuid in reservation.entry.reserved for gpu in known):
         return None
-    return max(usage(gpu, host.tenants()).get(os.getpid(), 0) for gpu in known)
+    return max(usage(gpu, host.claims()).get(os.getpid(), 0) for gpu in known)
 
 
-def _describe_peak(peak: int | None, booking: Booking) -> str:
-    if not booking.placement.gpus:
+def _describe_peak(peak: int | None, reservation: Reservation) -> str:
+    if not reservation.placement.gpus:
         return "it ran with no GPU."
     if peak is None:
         return "its peak use is unknown: NVML does not say which process holds what."

@@ -15,7 +15,7 @@ from coexist import registry
 from coexist.adapter import versions
 from coexist.config import Config, load_config
 from coexist.config.options import LOCAL, Options
-from coexist.engine.client import Runner
+from coexist.engine.client import Client
 from coexist.errors import BudgetError, ConfigError, OutOfMemory
 from coexist.state import interpreters
 from coexist.state.interpreters import Interpreter
@@ -94,7 +94,7 @@ def run_kernel(name: str) -> bool | None:
 
 
 def _try_in_worker(name: str, options: Options, settings: Config) -> Row:
-    with contextlib.closing(Runner(f"doctor's {name}", options, settings)) as runner:
+    with contextlib.closing(Client(f"doctor's {name}", options, settings)) as runner:
         row: Row = runner.run(runner.prepare(describe, [name]))
         if row["reaches_gpu"]:
             try:

@@ -10,8 +10,8 @@ from coexist.broker import reservations
 from coexist.broker.plans import Plan, combine
 from coexist.config import Config
 from coexist.config.options import LOCAL, RAY, Options
-from coexist.engine.base import Lifespan, Station
-from coexist.engine.local import LocalStation, request_for
+from coexist.engine.base import RecyclePolicy, Supervisor
+from coexist.engine.local import LocalSupervisor, request_for
 from coexist.engine.sites import Here, Site
 from coexist.errors import ConfigError
 from coexist.state.interpreters import Interpreter
@@ -21,18 +21,18 @@ if TYPE_CHECKING:
 
 
 def station_for(
-    name: str, frameworks: tuple[str, ...], options: Options, config: Config, lifespan: Lifespan
-) -> Station:
+    name: str, frameworks: tuple[str, ...], options: Options, config: Config, lifespan: RecyclePolicy
+) -> Supervisor:
     if _engine(name, frameworks, options, config) == LOCAL:
-        return LocalStation(request_for(name, frameworks, options, config), frameworks, options, config, lifespan)
+        return LocalSupervisor(request_for(name, frameworks, options, config), frameworks, options, config, lifespan)
     if importlib.util.find_spec("ray") is None:
         raise ConfigError("engine='ray' needs Ray. In coexist's folder, run: pip install \".[ray]\"")
-    from coexist.engine.ray.supervisor import RemoteStation
+    from coexist.engine.ray.supervisor import RaySupervisor
 
-    return RemoteStation(name, frameworks, options, config, lifespan)
+    return RaySupervisor(name, frameworks, options, config, lifespan)
 
 
-def settle(station: Station, used_by: Callable[..., tuple[str, ...]]) -> Station:
+def settle(station: Supervisor, used_by: Callable[..., tuple[str, ...]]) -> Supervisor:
     """The station for the frameworks that `used_by` finds: this one, unless they call for another engine."""
     options, config = station.options, station.config
     is_local = station.engine == LOCAL
@@ -60,7 +60,11 @@ def settle(station: Station, used_by: Callable[..., tuple[str, ...]]) -> Station
 
 
 def occupy(
-    stations: Sequence[Station], config: Config, mode: str | None, chain: "Chain | None", cleanup: contextlib.ExitStack
+    stations: Sequence[Supervisor],
+    config: Config,
+    mode: str | None,
+    chain: "Chain | None",
+    cleanup: contextlib.ExitStack,
 ) -> list[tuple[Site, list[int]]]:
     """The sites, each with the indices of its stations. `cleanup` closes them."""
     local, remote = _by_engine(stations, mode)
@@ -75,7 +79,7 @@ def occupy(
     return sites
 
 
-def plan(stations: Sequence[Station], config: Config, mode: str | None) -> Plan:
+def plan(stations: Sequence[Supervisor], config: Config, mode: str | None) -> Plan:
     local, remote = _by_engine(stations, mode)
     plans = []
     if remote:
@@ -97,7 +101,7 @@ def _engine(name: str, frameworks: tuple[str, ...], options: Options, config: Co
     return options.engine or next(iter(named), config.engine)
 
 
-def _by_engine(stations: Sequence[Station], mode: str | None) -> tuple[list[int], list[int]]:
+def _by_engine(stations: Sequence[Supervisor], mode: str | None) -> tuple[list[int], list[int]]:
     local = [index for index, station in enumerate(stations) if station.engine == LOCAL]
     remote = [index for index in range(len(stations)) if index not in local]
     if local and remote and mode == "partition":

@@ -7,11 +7,11 @@ from coexist.adapter import Grant
 from coexist.broker.devices import Gpu
 from coexist.broker.placer import cap_of, context_of
 from coexist.broker.requests import UNDECIDED
-from coexist.broker.reservations import Booking
+from coexist.broker.reservations import Reservation
 from coexist.config import Config
 from coexist.config.options import Options
 from coexist.config.units import GRANULE, Budget, format_size
-from coexist.protocol.messages import Allowance
+from coexist.protocol.messages import GpuAssignment
 
 
 def grant_of(framework: str, budget: Budget, gpus: Sequence[Gpu], config: Config, among: Collection[str]) -> Grant:
@@ -20,10 +20,10 @@ def grant_of(framework: str, budget: Budget, gpus: Sequence[Gpu], config: Config
     return Grant(tuple(gpu.total for gpu in gpus), caps, config.tables.get(framework, Options()).allow_growth)
 
 
-def allowance_of(booking: Booking, config: Config) -> Allowance | None:
-    if booking.variables is None:
+def assignment_of(reservation: Reservation, config: Config) -> GpuAssignment | None:
+    if reservation.variables is None:
         return None
-    placement, request = booking.placement, booking.placement.request
+    placement, request = reservation.placement, reservation.placement.request
     totals = tuple(gpu.total for gpu in placement.gpus)
     grants = {
         framework: Grant(
@@ -45,11 +45,11 @@ def allowance_of(booking: Booking, config: Config) -> Allowance | None:
         if not request.has_budget and not config.tables.get(name, Options()).memory
         if registry.is_cappable(name) and not registry.adapter_for(name).preallocates
     )
-    return Allowance(booking.variables, tuple(gpu.uuid for gpu in placement.gpus), grants, required, adjustable)
+    return GpuAssignment(reservation.variables, tuple(gpu.uuid for gpu in placement.gpus), grants, required, adjustable)
 
 
-def describe_shortage(what: str, framework: str, booking: Booking, grant: Grant, config: Config) -> str:
-    request = booking.placement.request
+def oom_message(label: str, framework: str, reservation: Reservation, grant: Grant, config: Config) -> str:
+    request = reservation.placement.request
     caps = " / ".join(map(format_size, grant.caps or ()))
     from_file = framework in config.tables and config.tables[framework].memory
     if request.budgets.get(framework) or request.budgets.get(UNDECIDED) or from_file:
@@ -58,4 +58,4 @@ def describe_shortage(what: str, framework: str, booking: Booking, grant: Grant,
     else:
         limit = f"It has no budget, and may use the {caps} that nobody has reserved." if caps else "It has no budget."
         advice = "Reserve enough with `memory`, choose another `device`, or use smaller batches."
-    return f"{framework} ran out of GPU memory in {what}. {limit} {booking.describe_others()} {advice}"
+    return f"{framework} ran out of GPU memory in {label}. {limit} {reservation.describe_others()} {advice}"

@@ -10,16 +10,16 @@ from coexist.adapter import Array
 from coexist.base import locks, log
 from coexist.broker.requests import Request
 from coexist.channels.channel import Channel
-from coexist.channels.transfers import Ticket
+from coexist.channels.transfers import HandleTransfer
 from coexist.config import Config
 from coexist.config.options import Options
-from coexist.engine.calls import Job
-from coexist.ipc.connection import Parcel
-from coexist.process.handle import Patience
+from coexist.engine.calls import PackedCall
+from coexist.ipc.connection import Payload
+from coexist.process.handle import Timeouts
 from coexist.state.settings import Seeds, Settings
 
 
-class Lifespan(NamedTuple):
+class RecyclePolicy(NamedTuple):
     """When a process is replaced."""
 
     calls: int | None = None
@@ -30,27 +30,27 @@ class Failure(NamedTuple):
     """A call's exception, still packed."""
 
     records: list[Any]
-    parcels: list[Parcel]
+    payloads: list[Payload]
     note: str = ""
     #: The text of the `OutOfMemory` that it amounts to, if any.
     shortage: str = ""
 
 
 #: Packs the call of `setup`, which comes first in each process.
-PackSetup = Callable[[], Job]
+PackSetup = Callable[[], PackedCall]
 
 
-class Station(abc.ABC):
+class Supervisor(abc.ABC):
     """Any thread may `read_settings`, `issue`, `interrupt` or `kill`. The rest is for one thread at a time."""
 
     engine: str
 
     def __init__(
-        self, request: Request, frameworks: tuple[str, ...], options: Options, config: Config, lifespan: Lifespan
+        self, request: Request, frameworks: tuple[str, ...], options: Options, config: Config, lifespan: RecyclePolicy
     ) -> None:
         self.request, self.options, self.config, self.lifespan = request, options, config, lifespan
         self.frameworks = frameworks
-        self.patience = Patience(config.startup or math.inf, config.grace)
+        self.patience = Timeouts(config.startup or math.inf, config.grace)
         #: `launch` replaces this, so that warnings come from the thread, and the line, that called it.
         self.warn: Callable[[str], None] = log.warn
         #: How many processes share the cores with this one's, itself included. It is asked at each one's first call.
@@ -63,7 +63,7 @@ class Station(abc.ABC):
         #: Of the pipeline that it is part of, and which of them its own stages write.
         self.meters: Array | None = None
         self.rows: list[int] = []
-        self.running: Job | None = None
+        self.running: PackedCall | None = None
         #: The identity of the thread that runs it.
         self.thread: int | None = None
         self._switching = locks.lock()
@@ -85,7 +85,7 @@ class Station(abc.ABC):
     @abc.abstractmethod
     def issue(
         self, channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue: bytes | None
-    ) -> list[Ticket]:
+    ) -> list[HandleTransfer]:
         """Tickets for a job that holds these channels."""
 
     @abc.abstractmethod
@@ -97,15 +97,15 @@ class Station(abc.ABC):
         """Starts a process if need be."""
 
     @abc.abstractmethod
-    def run(self, job: Job, pack_setup: PackSetup) -> Parcel | Failure:
+    def run(self, job: PackedCall, pack_setup: PackSetup) -> Payload | Failure:
         """Discards the job. Raises where the function gave no answer."""
 
     @abc.abstractmethod
-    def interrupt(self, job: Job) -> None:
+    def interrupt(self, job: PackedCall) -> None:
         """If that job is running. It may be between two steps, so go on until it has ended. Does not wait."""
 
     @abc.abstractmethod
-    def kill(self, job: Job) -> None:
+    def kill(self, job: PackedCall) -> None:
         """As `interrupt`."""
 
     @abc.abstractmethod

@@ -11,8 +11,8 @@ from coexist.base import locks
 from coexist.config import Config
 from coexist.config.options import Options
 from coexist.engine import allocation
-from coexist.engine.base import Failure, Lifespan
-from coexist.engine.calls import Invocation, Job, Packer, name_of, run_setup
+from coexist.engine.base import Failure, RecyclePolicy
+from coexist.engine.calls import CallArgs, PackedCall, Packer, name_of, run_setup
 from coexist.errors import OutOfMemory
 from coexist.pickling import exceptions, fastpath, payloads
 from coexist.pickling.code import Reducers
@@ -20,7 +20,7 @@ from coexist.pickling.values import Destination
 from coexist.state import settings
 
 
-class Runner:
+class Client:
     """Any thread may `prepare`. The rest is for one thread at a time."""
 
     def __init__(
@@ -28,11 +28,13 @@ class Runner:
         name: str,
         options: Options,
         config: Config,
-        lifespan: Lifespan | None = None,
+        lifespan: RecyclePolicy | None = None,
         reducers: Reducers | None = None,
     ) -> None:
         #: It is replaced if the first call shows a framework whose table names another engine.
-        self.station = allocation.station_for(name, options.framework or (), options, config, lifespan or Lifespan())
+        self.station = allocation.station_for(
+            name, options.framework or (), options, config, lifespan or RecyclePolicy()
+        )
         #: Tokens of the channels that were given to its objects, or to `setup`.
         self.kept_channels: set[bytes] = set()
         self._packer = Packer(reducers or {})
@@ -53,31 +55,31 @@ class Runner:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         *,
-        what: str = "",
-        keeps: bool = False,
+        label: str = "",
+        persistent: bool = False,
         shown: int = 0,
         destination: Destination | None = None,
         repeat: tuple[Hashable, Any] | None = None,
-    ) -> Job:
-        """`shown` is the index of the first argument that the user wrote. With `keeps`, the one before is run.
+    ) -> PackedCall:
+        """`shown` is the index of the first argument that the user wrote. With `persistent`, the one before is run.
 
         `repeat` has a key for `prepare_repeat`, and the function or class of the user's that the call runs.
         """
-        what, call = what or name_of(function), Invocation(function, args, kwargs or {}, shown)
+        label, call = label or name_of(function), CallArgs(function, args, kwargs or {}, shown)
         if (
             repeat
             and self._reader
             and fastpath.may_be_flat((*args[shown:], *call.kwargs.values()))
-            and self._packer.learn(*repeat, call, what, self.station.frameworks)
+            and self._packer.learn(*repeat, call, label, self.station.frameworks)
             and (job := self.prepare_repeat(repeat[0], tuple(args[shown:]), call.kwargs))
         ):
             return job
-        subject = args[shown - 1] if keeps else function
-        self.decide(function, args, kwargs, built=subject if keeps else None)
+        subject = args[shown - 1] if persistent else function
+        self.decide(function, args, kwargs, built=subject if persistent else None)
         station = self.station
         queue = None if destination else self._queue  # Functions that are given a destination run side by side.
-        destination = destination or Destination(station.frameworks, lane=station.frameworks)
-        parcel, channels, proxies = self._packer.pack(call, what, subject, destination)
+        destination = destination or Destination(station.frameworks, tensor_frameworks=station.frameworks)
+        payload, channels, proxies = self._packer.pack(call, label, subject, destination)
         if station.seeds is None:
             station.first_settings = station.read_settings(None)
             station.seeds = settings.draw_seeds()
@@ -85,12 +87,14 @@ class Runner:
         if station.frameworks and not self._reader:
             read = functools.partial(station.read_settings, station.frameworks)
             self._reader = settings.Reader(read, station.frameworks)
-        issued = station.issue(channels.values(), what, destination.lane, queue)
-        if keeps:
+        issued = station.issue(channels.values(), label, destination.tensor_frameworks, queue)
+        if persistent:
             self.kept_channels.update(channels)
-        return Job(what, [parcel], now, issued, contextvars.copy_context(), keeps=keeps, proxies=proxies)
+        return PackedCall(
+            label, [payload], now, issued, contextvars.copy_context(), persistent=persistent, proxies=proxies
+        )
 
-    def prepare_repeat(self, key: Hashable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Job | None:
+    def prepare_repeat(self, key: Hashable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> PackedCall | None:
         """None unless the call is as an earlier one with this key was, but for the values of its flat arguments."""
         if kwargs:
             key, args = (key, *kwargs), (*args, *kwargs.values())
@@ -99,17 +103,17 @@ class Runner:
             repeat
             and self._reader
             and repeat.is_current()
-            and (parcel := fastpath.pack(args, self._packer.pool, False))
+            and (payload := fastpath.pack(args, self._packer.pool, False))
         ):
             return None
-        parcel.attachments.append(repeat.constant)
-        return Job(repeat.what, [parcel], self._reader.read(), [], contextvars.copy_context(), True)
+        payload.attachments.append(repeat.constant)
+        return PackedCall(repeat.label, [payload], self._reader.read(), [], contextvars.copy_context(), True)
 
-    def run(self, job: Job) -> Any:
+    def run(self, job: PackedCall) -> Any:
         outcome = self.station.run(job, self._pack_setup)
         if isinstance(outcome, Failure):
             _raise(outcome)
-        return payloads.unpack(outcome, f"{job.what}'s result")
+        return payloads.unpack(outcome, f"{job.label}'s result")
 
     def release(self, key: int) -> None:
         """Let the worker drop a held object. Safe in a finaliser."""
@@ -122,11 +126,11 @@ class Runner:
         finally:
             self._packer.pool.abandon()
 
-    def _pack_setup(self) -> Job:
-        return self.prepare(run_setup, [self.station.options.setup], what="setup", keeps=True, shown=1)
+    def _pack_setup(self) -> PackedCall:
+        return self.prepare(run_setup, [self.station.options.setup], label="setup", persistent=True, shown=1)
 
 
 def _raise(failure: Failure) -> NoReturn:
     if failure.shortage:
-        raise OutOfMemory(failure.shortage) from exceptions.unpack(failure.records, failure.parcels)
-    raise exceptions.with_note(exceptions.unpack(failure.records, failure.parcels), failure.note)
+        raise OutOfMemory(failure.shortage) from exceptions.unpack(failure.records, failure.payloads)
+    raise exceptions.with_note(exceptions.unpack(failure.records, failure.payloads), failure.note)

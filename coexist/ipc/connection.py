@@ -20,9 +20,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from coexist.ipc import arenas, trimmer
 from coexist.ipc.arenas import Block, Region
 from coexist.ipc.mailbox import Mailbox
-from coexist.ipc.sockets import Wire
+from coexist.ipc.sockets import MessageSocket
 
-W = TypeVar("W", Wire, Mailbox)
+W = TypeVar("W", MessageSocket, Mailbox)
 
 # Enough for the lender to have freed what lies above a dead block, where that must come first.
 _MOST_VISITS = 5
@@ -47,7 +47,7 @@ class Constant:
 Attachment = Block | Constant
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     #: A pickle, or the tuple that `flat` makes.
     data: Any
     attachments: list[Attachment]
@@ -57,7 +57,7 @@ class Parcel(NamedTuple):
 
 
 #: A note, its parcels, and descriptors that the receiver must close.
-Message = tuple[Any, list[Parcel], list[int]]
+Message = tuple[Any, list[Payload], list[int]]
 
 
 class _Borrowings(trimmer.Tidied):
@@ -129,11 +129,11 @@ class _Borrowings(trimmer.Tidied):
             block.arena.give_back(block.offset, block.offset + block.size)
 
 
-class Link(Generic[W]):
+class Connection(Generic[W]):
     """One end. One thread at a time may use it, and after any exception it can only be closed."""
 
-    def __init__(self, wire: W) -> None:
-        self.wire: W = wire
+    def __init__(self, socket: W) -> None:
+        self.socket: W = socket
         self._tickets = itertools.count()
         self._lent: dict[int, Block] = {}
         self._borrowed = _Borrowings()
@@ -141,17 +141,17 @@ class Link(Generic[W]):
         self._expired: deque[bytes] = deque()
         self._known: dict[bytes, Any] = {}
 
-    def send(self, note: object, parcels: Sequence[Parcel] = (), fds: Sequence[int] = (), keep: bool = False) -> int:
+    def send(self, note: object, payloads: Sequence[Payload] = (), fds: Sequence[int] = (), keep: bool = False) -> int:
         """Empties the parcels, unless told to `keep` them. Returns the message's length."""
         news: list[Region | Constant] = []
         packed = []
-        for data, items in parcels:
+        for data, items in payloads:
             packed.append((data, list(map(self._describe, items, itertools.repeat(news))) if items else None))
             if not keep:
                 items.clear()  # A block that is going home can then be returned in this very message.
         returns = self._borrowed.dead and self._borrowed.take_returns()
         if not (news or self._expired):
-            return self.wire.send((note, packed, returns or None, None), fds)
+            return self.socket.send((note, packed, returns or None, None), fds)
         constants = [
             (new.token, new.data, [part.token for part in new.parts]) for new in news if isinstance(new, Constant)
         ]
@@ -161,15 +161,15 @@ class Link(Generic[W]):
         for token in expired:
             del self._peer_knows[token]
         message = (note, packed, returns or None, (constants, shapes, expired))
-        return self.wire.send(message, [*(fd for arena in mapped for fd in arena.fds), *fds])
+        return self.socket.send(message, [*(fd for arena in mapped for fd in arena.fds), *fds])
 
     def receive(self) -> Message:
-        (note, packed, returns, news), fds = self.wire.receive()
+        (note, packed, returns, news), fds = self.socket.receive()
         if news:
             self._learn(news[0], news[1], fds)
-        parcels = []
+        payloads = []
         for data, items in packed:
-            parcels.append(Parcel(data, list(map(self._resolve, items)) if items else []))
+            payloads.append(Payload(data, list(map(self._resolve, items)) if items else []))
         # Only now, because this very message may have named what these let go of.
         if returns:
             with arenas.lock:
@@ -178,11 +178,11 @@ class Link(Generic[W]):
                     del self._lent[ticket]
         for token in news[2] if news else ():
             del self._known[token]
-        return note, parcels, fds
+        return note, payloads, fds
 
     def close(self, peer_may_hold_blocks: bool = False) -> None:
         """What the peer borrowed will be reused. If that may be too soon, abandon the pool of copies first."""
-        self.wire.close()
+        self.socket.close()
         with arenas.lock:
             for block in self._lent.values():
                 block.arena.frozen |= peer_may_hold_blocks and block.arena.shared

@@ -56,7 +56,7 @@ class Post:
 
 
 class Mailbox:
-    """One end. It has `Wire`'s `send` and `receive`, but receive only once `has_message`."""
+    """One end. It has `MessageSocket`'s `send` and `receive`, but receive only once `has_message`."""
 
     def __init__(self, bell: int, inbox: int, next_inbox: int, outbox: int, next_outbox: int) -> None:
         self._bell = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=bell)
@@ -95,7 +95,7 @@ class Mailbox:
 
     def wait(self, timeout: float) -> None:
         """It may return early."""
-        self._poll(min(timeout, signals.NAP_SECONDS) * 1000)
+        self._poll(min(timeout, signals.SLICE_SECONDS) * 1000)
 
     def listen(self) -> None:
         """Take in what the bell has brought. Look for messages after this, never only before it."""

@@ -24,7 +24,7 @@ _received: weakref.WeakSet["Slab"] = weakref.WeakSet()
 _dead: deque[tuple[int, int, int, list[int]]] = deque()
 
 
-class SlabAllowance(NamedTuple):
+class SlabBudget(NamedTuple):
     """What a writing process may take for slabs."""
 
     #: For all of its slabs on one GPU.
@@ -99,7 +99,7 @@ class Slab(Region):
 class SlabPool(Pool):
     """One channel's slabs on one GPU."""
 
-    def __init__(self, device: int, allowance: SlabAllowance) -> None:
+    def __init__(self, device: int, allowance: SlabBudget) -> None:
         super().__init__()
         self._device = device
         self.allowance, self._reserve = allowance
@@ -144,7 +144,7 @@ def unmap_dead() -> None:
             device, address, size, reservations = _dead.popleft()
             if not cuda.is_process_shared:
                 cuda.finish_all_work(device)
-            with cuda.sparing_captures():
+            with cuda.relaxed_capture_mode():
                 cuda.unmap_memory(device, address, size)
             for fd in reservations:
                 os.close(fd)

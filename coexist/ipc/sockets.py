@@ -41,7 +41,7 @@ class _File(Protocol):
 F = TypeVar("F", bound=_File)
 
 
-class Wire:
+class MessageSocket:
     """One end of a connection. A peer that has gone is an `EOFError`, whether sending or receiving."""
 
     def __init__(self, fd: int) -> None:
@@ -131,7 +131,7 @@ def poller(files: Sequence[_File]) -> Callable[[float], list[tuple[int, int]]]:
     return made.poll
 
 
-class Eager:
+class SpinPoller:
     """Looks again and again for a moment before it sleeps, since waking up costs more than a short call does."""
 
     def __init__(self, files: Sequence[_File]) -> None:
@@ -155,7 +155,7 @@ class Eager:
 def readable(files: Sequence[F], timeout: float = math.inf) -> list[F]:
     """Those that have data or have ended, as soon as any does. Empty after `timeout` seconds."""
     poll = poller(files)
-    for nap in signals.naps(timeout):
+    for nap in signals.wait_slices(timeout):
         if ready := dict(poll(nap * 1000)):
             return [file for file in files if file.fileno() in ready]
     return []

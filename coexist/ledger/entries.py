@@ -30,7 +30,7 @@ _INNER = ("within", "is_slab", "reserved", "pid", "grows")
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class LedgerEntry:
     """A process's part of the GPUs or, with a `ticket`, what a program is waiting for."""
 
     name: str
@@ -85,22 +85,22 @@ def own_program() -> str:
     return program if program and not program.startswith("-") else "python"
 
 
-def new(name: str, reserved: Mapping[str, int], **more: Any) -> Entry:
+def new(name: str, reserved: Mapping[str, int], **more: Any) -> LedgerEntry:
     own: dict[str, Any] = {
         "program": own_program(),
         "program_pid": os.getpid(),
         "namespace": own_namespace(),
         "user": user_name(os.geteuid()),
     }
-    return Entry(name, reserved=reserved, **(own | more))
+    return LedgerEntry(name, reserved=reserved, **(own | more))
 
 
-def read() -> list[Entry]:
+def read() -> list[LedgerEntry]:
     entries = ((parse(found), found.age) for found in ledger_files.scan())
     return [entry for entry, age in entries if entry and (not entry.ticket or abs(age) < _STALE_SECONDS)]
 
 
-def parse(found: ledger_files.Found) -> Entry | None:
+def parse(found: ledger_files.Found) -> LedgerEntry | None:
     """None if it is damaged."""
     try:
         given = json.loads(found.data)
@@ -116,7 +116,7 @@ def parse(found: ledger_files.Found) -> Entry | None:
             fields["pid"], found.uid, fields["program_pid"]
         ):
             fields["pid"] = 0  # Or it could claim another user's processes.
-        return Entry(**fields, grows=given["grows"] is True, file=found.name, user=user_name(found.uid))
+        return LedgerEntry(**fields, grows=given["grows"] is True, file=found.name, user=user_name(found.uid))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
 

@@ -41,7 +41,7 @@ def folder() -> str:
     return os.path.abspath(os.path.expanduser(os.environ.get("COEXIST_STATE_DIR") or DEFAULT_FOLDER))
 
 
-class Record:
+class LedgerFile:
     """One of this program's files."""
 
     def __init__(self, data: bytes) -> None:
@@ -88,7 +88,7 @@ def remove_if_ended(path: str) -> None:
 
 
 def check() -> None:
-    Record(b"").remove()
+    LedgerFile(b"").remove()
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from coexist.limits.import_hook import ImportWatch
 #: By framework. None keeps it off the GPU.
 grants: dict[str, Grant | None] = {}
 #: What the variables that were changed here held before. A worker of this process starts from those.
-replaced: dict[str, str | None] = {}
+original_variables: dict[str, str | None] = {}
 #: Called after a framework's import, and before its grant is applied.
 before_limit: list[Callable[[Adapter], None]] = []
 
@@ -32,7 +32,7 @@ def watch_imports() -> None:
         sys.meta_path.insert(0, ImportWatch(_on_import))
 
 
-def impose(new: Mapping[str, Grant | None], hide: bool = False) -> list[str]:
+def apply_grants(new: Mapping[str, Grant | None], hide: bool = False) -> list[str]:
     """Returns a warning for each of the user's variables that had to give way."""
     for framework, grant in new.items():
         _refuse_if_too_old(registry.adapter_for(framework), grant)
@@ -54,12 +54,12 @@ def change(new: Mapping[str, Grant]) -> None:
 def _set_grants(new: Mapping[str, Grant | None], hide: bool) -> list[str]:
     remarks = []
     for framework, grant in new.items():
-        own = {name: text for name, text in (dict(os.environ) | replaced).items() if text is not None}
+        own = {name: text for name, text in (dict(os.environ) | original_variables).items() if text is not None}
         for name, value in registry.adapter_for(framework).variables(grant, own).items():
             if grant is not None and own.get(name, value) != value:
                 outcome = "is unset" if value is None else f"becomes {value!r}"
                 remarks.append(f"{name}={own[name]!r} would defeat {framework}'s memory limit, so it {outcome}.")
-            replaced.setdefault(name, os.environ.get(name))
+            original_variables.setdefault(name, os.environ.get(name))
             _imposed[name] = value
     restore_variables()
     grants.update(new)
@@ -116,7 +116,7 @@ def foreign_context(framework: str) -> ConfigError:
     )
 
 
-def with_totals(grant: Grant, devices: list[driver.Device]) -> Grant:
+def with_totals(grant: Grant, devices: list[driver.CudaDevice]) -> Grant:
     """CUDA's own totals, of which the frameworks take their fractions."""
     return dataclasses.replace(grant, totals=tuple(device.total for device in devices)) if devices else grant
 

@@ -32,10 +32,10 @@ class _Changeable(Exception):
     pass
 
 
-class Repeat(NamedTuple):
+class CachedCall(NamedTuple):
     #: The pickle, which each worker opens once.
     constant: Constant
-    what: str
+    label: str
     #: Kept, so that its `id` can be a key.
     code: Any
     #: Ways to read a part again, each with what it gave.
@@ -52,20 +52,20 @@ class Repeat(NamedTuple):
         return True
 
 
-class Repeats:
+class CallCache:
     """Of one worker. Any call may rebind the worker's globals, so each other one must go through `add` or `clear`."""
 
     def __init__(self) -> None:
-        self.known: dict[Hashable, Repeat] = {}
+        self.known: dict[Hashable, CachedCall] = {}
 
     def add(
-        self, key: Hashable, code: Any, what: str, frameworks: tuple[str, ...], pack: Callable[[], Constant]
+        self, key: Hashable, code: Any, label: str, frameworks: tuple[str, ...], pack: Callable[[], Constant]
     ) -> bool:
         """False if `code`, a function or class, reaches something that can change unseen."""
-        survey = _Survey(frameworks)
+        inventory = _Survey(frameworks)
         try:
-            survey.visit(code)
-            repeat = Repeat(pack(), what, code, survey.readings)
+            inventory.visit(code)
+            repeat = CachedCall(pack(), label, code, inventory.readings)
         except (_Changeable, RecursionError, TransferError):  # The usual way has more to say of the last.
             return False
         current = [(other, repeat) for other, repeat in list(self.known.items()) if repeat.is_current()]

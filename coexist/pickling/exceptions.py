@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 from coexist import registry
 from coexist.analysis import detection
 from coexist.errors import RemoteError
-from coexist.ipc.connection import Parcel
+from coexist.ipc.connection import Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import payloads
 from coexist.pickling.values import CALLER, Call
@@ -34,7 +34,7 @@ class _Record(NamedTuple):
     members: list[int] | None
 
 
-def pack(error: BaseException, pool: Pool) -> tuple[list[Any], list[Parcel]]:
+def pack(error: BaseException, pool: Pool) -> tuple[list[Any], list[Payload]]:
     """Records of the exceptions that `error` leads to, and two parcels for each: two ways to rebuild it."""
     errors = [error]
 
@@ -71,7 +71,7 @@ def pack(error: BaseException, pool: Pool) -> tuple[list[Any], list[Parcel]]:
     return records, packed
 
 
-def unpack(records: list[_Record], packed: list[Parcel]) -> BaseException:
+def unpack(records: list[_Record], packed: list[Payload]) -> BaseException:
     errors: dict[int, BaseException] = {}
 
     def build(index: int) -> BaseException:
@@ -139,7 +139,7 @@ def _empty() -> Iterator[None]:
     yield
 
 
-def _rebuild(record: _Record, ways: list[Parcel], members: list[BaseException] | None) -> BaseException:
+def _rebuild(record: _Record, ways: list[Payload], members: list[BaseException] | None) -> BaseException:
     if all(registry.adapter_for(name).imported() for name in record.frameworks):
         for way in ways:
             with contextlib.suppress(Exception, SystemExit):
@@ -180,11 +180,11 @@ def _from_parts(cls: type[BaseException], args: tuple[Any, ...], state: dict[str
     return error
 
 
-def _try_pack(value: Any, pool: Pool) -> Parcel:
+def _try_pack(value: Any, pool: Pool) -> Payload:
     try:
         return payloads.pack(value, pool, CALLER, {"the exception": value})
     except BaseException:  # Whatever a `__reduce__` may raise.
-        return Parcel(b"", [])
+        return Payload(b"", [])
 
 
 def _text(value: object, how: Callable[[object], str] = str) -> str:

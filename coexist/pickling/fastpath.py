@@ -9,7 +9,7 @@ import numpy as np
 
 from coexist import registry
 from coexist.adapter import Array
-from coexist.ipc.connection import Attachment, Parcel
+from coexist.ipc.connection import Attachment, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import arrays
 
@@ -21,12 +21,12 @@ def may_be_flat(parts: tuple[Any, ...]) -> bool:
     return all(type(part) in _IMMUTABLE or type(part) is np.ndarray for part in parts)
 
 
-def pack(value: Any, pool: Pool, with_tensors: bool) -> Parcel | None:
+def pack(value: Any, pool: Pool, with_tensors: bool) -> Payload | None:
     """None if the value is not flat, or cannot go: the full pickler then says which part it was."""
     is_tuple = type(value) is tuple
     parts = value if is_tuple else (value,)
     if _IMMUTABLE.issuperset(map(type, parts)):
-        return Parcel((value, None, is_tuple), [])
+        return Payload((value, None, is_tuple), [])
     try:
         found: dict[int, tuple[int, Array, str]] = {}
         for place, part in enumerate(parts):
@@ -44,12 +44,12 @@ def pack(value: Any, pool: Pool, with_tensors: bool) -> Parcel | None:
                 attachments.append(block)
     except (Exception, SystemExit):
         return None
-    return Parcel((rest, layouts, is_tuple), attachments)
+    return Payload((rest, layouts, is_tuple), attachments)
 
 
-def unpack(parcel: Parcel, frameworks: tuple[str, ...]) -> Any:
+def unpack(payload: Payload, frameworks: tuple[str, ...]) -> Any:
     """Tensors arrive as one of these frameworks' or, with none, as arrays."""
-    (parts, layouts, is_tuple), attachments = parcel
+    (parts, layouts, is_tuple), attachments = payload
     if layouts is None:
         return parts
     for place, layout, origin, attached in layouts:

@@ -10,7 +10,7 @@ from coexist import registry
 from coexist.adapter import Adapter, Array, keep_off_gpu
 from coexist.analysis import origins
 from coexist.errors import TransferError
-from coexist.ipc.connection import Constant, Parcel
+from coexist.ipc.connection import Constant, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import identities, payloads
 from coexist.pickling.code import CodePickler
@@ -28,21 +28,21 @@ HandOff = Callable[["ItemPickler", Any, Adapter], Any]
 Definitions = weakref.WeakKeyDictionary[type, Constant]
 
 
-def pack(item: Any, pool: Pool, hand_off: HandOff, definitions: Definitions) -> Parcel:
+def pack(item: Any, pool: Pool, hand_off: HandOff, definitions: Definitions) -> Payload:
     def new_pickler(*arguments: Any) -> ItemPickler:
         return ItemPickler(hand_off, definitions, *arguments)
 
     return payloads.pack(item, pool, ANYONE, {"the item": item}, new_pickler=new_pickler)
 
 
-def unpack(parcel: Parcel, frameworks: tuple[str, ...], in_caller: bool) -> Any:
+def unpack(payload: Payload, frameworks: tuple[str, ...], in_caller: bool) -> Any:
     def open_it() -> Any:
         _readers_frameworks.set(frameworks)
         keep_off_gpu.set(in_caller)
-        return payloads.unpack(parcel, "the item")
+        return payloads.unpack(payload, "the item")
 
-    if type(parcel.data) is tuple:
-        return payloads.unpack(parcel, "the item", frameworks)
+    if type(payload.data) is tuple:
+        return payloads.unpack(payload, "the item", frameworks)
     return contextvars.copy_context().run(open_it)
 
 
@@ -78,8 +78,8 @@ class ItemPickler(CodePickler):
 def _define(value: Any, pool: Pool) -> Deferred:
     """The whole of a class, for a reader whose own call did not bring it. Other readers never open this."""
     try:
-        parcel = payloads.pack(value, pool, ANYONE, {value.__qualname__: value}, stamp=FROM_A_CHANNEL)
-        return Deferred(*payloads.detached(parcel))
+        payload = payloads.pack(value, pool, ANYONE, {value.__qualname__: value}, stamp=FROM_A_CHANNEL)
+        return Deferred(*payloads.detached(payload))
     except TransferError as error:
         return Deferred(b"", [], f"{error} Or name {value.__qualname__} in the function that reads the channel.")
 

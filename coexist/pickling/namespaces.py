@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from coexist.analysis import origins
 from coexist.analysis.graph import CODE
 from coexist.errors import TransferError
-from coexist.ipc.connection import Parcel
+from coexist.ipc.connection import Payload
 
 _namespaces: dict[object, "Namespace"] = {}
 
@@ -36,12 +36,12 @@ class Deferred:
     """A value that would load a guest framework, and so stays packed until it is used."""
 
     def __init__(self, data: bytes, attachments: list[Any], refusal: str = "") -> None:
-        self.parcel, self.refusal = Parcel(data, attachments), refusal
+        self.payload, self.refusal = Payload(data, attachments), refusal
 
     def open(self) -> Any:
         if self.refusal:
             raise TransferError(self.refusal)
-        return self.parcel.open()
+        return self.payload.open()
 
 
 class Deliveries:

@@ -14,7 +14,7 @@ from coexist.analysis import origins, references
 from coexist.analysis.graph import ATOMS
 from coexist.errors import Error, TransferError
 from coexist.ipc.arenas import Block
-from coexist.ipc.connection import Parcel
+from coexist.ipc.connection import Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import fastpath, nesting
 from coexist.pickling.code import CodePickler, Reducers
@@ -32,10 +32,10 @@ def pack(
     reducers: Reducers | None = None,
     stamp: Stamp | None = None,
     new_pickler: Callable[..., CodePickler] = CodePickler,
-) -> Parcel:
+) -> Payload:
     """`labels` names the parts of `value` as the user knows them. A failure leaves nothing allocated."""
 
-    def pack_late(part: Any, label: str, stamp: Stamp) -> Parcel:
+    def pack_late(part: Any, label: str, stamp: Stamp) -> Payload:
         whole = part.reduced[1][0] if type(part) is Call else part
         return pack(part, pool, destination, {label: whole}, reducers, stamp)
 
@@ -43,12 +43,12 @@ def pack(
     pickler = new_pickler()
     try:
         with nesting.within_the_stack():
-            parcel = pickler.pack(value)
+            payload = pickler.pack(value)
             if pickler.converted_too_soon:
                 # A tensor is written once, so those that a model shares must first be met inside it.
                 natives, pickler = pickler.natives, new_pickler()
-                parcel = pickler.pack(Call(_last, natives, value))
-        return parcel
+                payload = pickler.pack(Call(_last, natives, value))
+        return payload
     except (Exception, SystemExit) as error:
         message = _explain(error, list(pickler.recent), labels, destination)
         cause = None if isinstance(error, TransferError) else error.with_traceback(None)
@@ -56,25 +56,25 @@ def pack(
     raise TransferError(message) from cause
 
 
-def detached(parcel: Parcel) -> tuple[bytes, list[Any]]:
+def detached(payload: Payload) -> tuple[bytes, list[Any]]:
     """Its data and attachments, with copies for its blocks, so that plain `pickle` can carry them."""
-    if any(isinstance(each, Block) and each.arena.shared for each in parcel.attachments):
+    if any(isinstance(each, Block) and each.arena.shared for each in payload.attachments):
         raise TransferError("It uses an array from `coexist.empty`.")
-    return parcel.data, [np.array(each) if isinstance(each, Block) else each for each in parcel.attachments]
+    return payload.data, [np.array(each) if isinstance(each, Block) else each for each in payload.attachments]
 
 
-def unpack(parcel: Parcel, what: str, frameworks: tuple[str, ...] = ()) -> Any:
+def unpack(payload: Payload, label: str, frameworks: tuple[str, ...] = ()) -> Any:
     """`frameworks` are the receiver's, for a flat parcel's tensors."""
     try:
-        return fastpath.unpack(parcel, frameworks) if type(parcel.data) is tuple else parcel.open()
+        return fastpath.unpack(payload, frameworks) if type(payload.data) is tuple else payload.open()
     except (Exception, SystemExit) as error:
-        refuse(error, what)
+        refuse(error, label)
 
 
-def refuse(error: BaseException, what: str) -> NoReturn:
-    """`error` came of opening `what`."""
+def refuse(error: BaseException, label: str) -> NoReturn:
+    """`error` came of opening `label`."""
     if isinstance(error, TransferError):
-        raise TransferError(f"Cannot receive {what}: {error}") from None
+        raise TransferError(f"Cannot receive {label}: {error}") from None
     if isinstance(error, Error):
         raise error
     advice = "Send plain data, and build the object from it."
@@ -86,7 +86,7 @@ def refuse(error: BaseException, what: str) -> NoReturn:
             else f"Install that for {sys.executable}"
         )
         advice = f"{remedy}, or send plain data."
-    raise TransferError(f"Cannot rebuild {what}: {type(error).__name__}: {error}\n{advice}") from error
+    raise TransferError(f"Cannot rebuild {label}: {type(error).__name__}: {error}\n{advice}") from error
 
 
 def _last(*values: Any) -> Any:

@@ -16,7 +16,7 @@ from coexist import registry
 from coexist.analysis import detection, origins, references
 from coexist.errors import TransferError
 from coexist.ipc.arenas import Block
-from coexist.ipc.connection import Constant, Parcel
+from coexist.ipc.connection import Constant, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import hints, namespaces, rebuild
 from coexist.pickling.namespaces import FROM_A_CHANNEL, Deferred, Namespace, Stamp
@@ -28,7 +28,7 @@ _serials = itertools.count()
 _name_lists: weakref.WeakKeyDictionary[ModuleType, tuple[int, Constant]] = weakref.WeakKeyDictionary()
 
 #: Packs a part of the value by itself, so that the receiver can put off opening it.
-PackLate = Callable[[Any, str, Stamp], Parcel]
+PackLate = Callable[[Any, str, Stamp], Payload]
 
 
 class ScopePickler(ValuePickler):
@@ -104,7 +104,7 @@ class ScopePickler(ValuePickler):
 
     def _reduce_deferred(self, deferred: Deferred) -> Any:
         """One that this process never opened. A borrowed block cannot be passed on, but a copy of its bytes can."""
-        data, attachments = deferred.parcel
+        data, attachments = deferred.payload
         copies = [np.asarray(a) if isinstance(a, Block) and not a.arena.shared else self.attach(a) for a in attachments]
         return Deferred, (data, copies, deferred.refusal)
 

@@ -13,7 +13,7 @@ import numpy as np
 from coexist import driver, registry
 from coexist.adapter import Adapter, Array, keep_off_gpu
 from coexist.errors import TransferError
-from coexist.ipc.connection import Attachment, Parcel
+from coexist.ipc.connection import Attachment, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import arrays, numpy_versions
 
@@ -36,7 +36,7 @@ class Destination(NamedTuple):
     frameworks: tuple[str, ...] = ()
     is_caller: bool = False
     #: In a process that several functions share, the frameworks of this one, which tensors arrive as.
-    lane: tuple[str, ...] = ()
+    tensor_frameworks: tuple[str, ...] = ()
     #: A channel's reader, which may turn out to be any worker, or the caller.
     is_unknown: bool = False
 
@@ -85,9 +85,9 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._in_model = [False]
         self._entering: Any = None
 
-    def pack(self, value: Any) -> Parcel:
+    def pack(self, value: Any) -> Payload:
         self.dump(value)
-        return Parcel(self._file.getvalue(), self._attachments)
+        return Payload(self._file.getvalue(), self._attachments)
 
     def attach(self, attachment: Attachment) -> pickle.PickleBuffer:
         """A placeholder that loads as the receiver's side of `attachment`."""
@@ -121,7 +121,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
         framework = owner.backend()
         is_tensor = owner.is_tensor(value)
-        kinds = self.destination.lane or self.destination.frameworks
+        kinds = self.destination.tensor_frameworks or self.destination.frameworks
         if framework not in kinds and framework not in self._inside:
             if is_tensor:
                 self._converted.add(framework)
@@ -137,7 +137,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._reduce_native(value, owner, None)
 
     def _reduce_foreign_tensor(self, tensor: Any, owner: Adapter) -> Any:
-        target = (self.destination.lane or self.destination.frameworks or (registry.NUMPY,))[0]
+        target = (self.destination.tensor_frameworks or self.destination.frameworks or (registry.NUMPY,))[0]
         return _tensor, (target, owner.to_numpy(tensor), owner.on_gpu(tensor))
 
     def _reduce_native(self, value: Any, owner: Adapter, guard: Call | None) -> Any:

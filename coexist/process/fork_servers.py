@@ -12,15 +12,15 @@ from coexist import registry
 from coexist.base import linux, locks
 from coexist.ipc import sockets
 from coexist.ipc.shared import require_linux
-from coexist.ipc.sockets import Wire
+from coexist.ipc.sockets import MessageSocket
 from coexist.ledger import ledger_files
-from coexist.process.output import Relay
+from coexist.process.output import OutputForwarder
 from coexist.protocol.crash_log import SHOW_STACKS
 from coexist.state.interpreters import Interpreter
 from coexist.worker import fork_server
 
 IDLE_SECONDS = 600.0
-MOST_TEMPLATES = 8
+MAX_FORK_SERVERS = 8
 #: Caps a script under `coexist run`. Its workers have budgets of their own.
 RUN_VARIABLE = "COEXIST_RUN"
 _STOP_SECONDS = 2.0
@@ -32,7 +32,7 @@ _START_UP_VARIABLES = (
 )
 
 
-class Template:
+class ForkServer:
     """Starts the process and returns; requests wait in the socket until its imports are done."""
 
     def __init__(self, frameworks: tuple[str, ...], environment: Mapping[str, str], python: Interpreter) -> None:
@@ -42,16 +42,16 @@ class Template:
         self.has_forked = False
         self._last_words: str | None = None
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            self.control, control = Wire.pair()
+            self.control, control = MessageSocket.pair()
             ours.callback(self.control.close)
             theirs.callback(control.close)
-            lifeline, held_here = os.pipe()
-            theirs.callback(os.close, lifeline)
-            self._lifeline = ours.enter_context(open(held_here, "wb", 0))
-            sockets.close_in_children(self._lifeline)
-            self.relay = ours.enter_context(contextlib.closing(Relay(theirs)))
-            stdout, stderr, *notes = self.relay.far_fds
-            fds = [control.fileno(), lifeline, *notes]
+            death_pipe, held_here = os.pipe()
+            theirs.callback(os.close, death_pipe)
+            self._death_pipe = ours.enter_context(open(held_here, "wb", 0))
+            sockets.close_in_children(self._death_pipe)
+            self.forwarder = ours.enter_context(contextlib.closing(OutputForwarder(theirs)))
+            stdout, stderr, *crash_log = self.forwarder.far_fds
+            fds = [control.fileno(), death_pipe, *crash_log]
             self.process = subprocess.Popen(
                 fork_server.command(python, "serve", fds),
                 stdin=subprocess.DEVNULL,
@@ -61,8 +61,8 @@ class Template:
                 pass_fds=fds,
                 start_new_session=True,  # Ctrl-C is for the caller, which decides what to stop.
             )
-            linux.tie(lifeline, self.process.pid)
-            self.control.send(fork_server.Recipe(frameworks, IDLE_SECONDS))
+            linux.tie(death_pipe, self.process.pid)
+            self.control.send(fork_server.ForkServerConfig(frameworks, IDLE_SECONDS))
             self._resources = ours.pop_all()
 
     def last_words(self) -> tuple[int | None, str]:
@@ -70,7 +70,7 @@ class Template:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(1)
         with _lock:
-            return self.process.returncode, self._read_notes()
+            return self.process.returncode, self._read_crash_log()
 
     def abandon(self) -> str:
         """Kill one whose import hangs, and say where it did."""
@@ -78,7 +78,7 @@ class Template:
             if self.process.poll() is None:
                 self.process.send_signal(SHOW_STACKS)
                 deadline = time.monotonic() + 1
-                while not self.relay.notes.has_stacks() and time.monotonic() < deadline:
+                while not self.forwarder.crash_log.has_stacks() and time.monotonic() < deadline:
                     time.sleep(0.01)
                 time.sleep(0.05)  # It is written piece by piece.
                 linux.kill_with_group(self.process.pid)
@@ -88,20 +88,20 @@ class Template:
         """Close all that is held for it, if it has exited."""
         if self.process.poll() is None:
             return False
-        self._read_notes()
+        self._read_crash_log()
         self._resources.close()
         return True
 
-    def _read_notes(self) -> str:
+    def _read_crash_log(self) -> str:
         if self._last_words is None:
-            self.relay.drain()
-            self._last_words = self.relay.notes.take_stacks() + self.relay.notes.last_lines()
+            self.forwarder.drain()
+            self._last_words = self.forwarder.crash_log.take_stacks() + self.forwarder.crash_log.last_lines()
         return self._last_words
 
 
 _lock = locks.rlock()
-_templates: dict[object, Template] = {}  # The least recently used first.
-_retired: list[Template] = []
+_servers: dict[object, ForkServer] = {}  # The least recently used first.
+_retired: list[ForkServer] = []
 
 
 def request_worker(
@@ -109,8 +109,8 @@ def request_worker(
     environment: Mapping[str, str],
     python: Interpreter,
     fds: Sequence[int],
-    reservation: ledger_files.Record | None,
-) -> Template:
+    reservation: ledger_files.LedgerFile | None,
+) -> ForkServer:
     """Have a worker forked with these descriptors: its status wire, and those that `worker.main` takes."""
     require_linux()
     request: tuple[str, Sequence[int]] = (
@@ -119,16 +119,16 @@ def request_worker(
     key = python.python, _key(frameworks, environment)
     with _lock:
         _retired[:] = [old for old in _retired if not old.release()]
-        if key in _templates:
-            chosen = _templates[key] = _templates.pop(key)
+        if key in _servers:
+            chosen = _servers[key] = _servers.pop(key)
             try:
                 chosen.control.send(*request)
                 return chosen
             except EOFError:
                 _retire(key)
-        if len(_templates) >= MOST_TEMPLATES:
-            _retire(next(iter(_templates)))
-        chosen = _templates[key] = Template(frameworks, environment, python)
+        if len(_servers) >= MAX_FORK_SERVERS:
+            _retire(next(iter(_servers)))
+        chosen = _servers[key] = ForkServer(frameworks, environment, python)
         with contextlib.suppress(EOFError):  # The status wire will tell of its death.
             chosen.control.send(*request)
         return chosen
@@ -137,7 +137,7 @@ def request_worker(
 def stop_all() -> None:
     """End the templates, and so their workers, and reap them."""
     with _lock:
-        for key in list(_templates):
+        for key in list(_servers):
             _retire(key)
         deadline = time.monotonic() + _STOP_SECONDS
         while _retired:
@@ -153,8 +153,8 @@ def stop_all() -> None:
 
 def _retire(key: object) -> None:
     """It exits once its workers have."""
-    _templates[key].control.close()
-    _retired.append(_templates.pop(key))
+    _servers[key].control.close()
+    _retired.append(_servers.pop(key))
 
 
 def _key(frameworks: tuple[str, ...], environment: Mapping[str, str]) -> object:
@@ -175,9 +175,9 @@ def _location(module: str) -> tuple[str, object]:
 def _forget_parents() -> None:
     global _lock
     _lock = locks.rlock()
-    for inherited in (*_templates.values(), *_retired):
+    for inherited in (*_servers.values(), *_retired):
         inherited.process.returncode = 0  # It is no child of this process.
-    _templates.clear()
+    _servers.clear()
     _retired.clear()
 
 

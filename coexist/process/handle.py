@@ -15,24 +15,24 @@ from typing import NamedTuple
 from coexist.base import locks, signals
 from coexist.errors import ConfigError, WorkerDied
 from coexist.ipc import sockets
-from coexist.ipc.connection import Link, Message, Parcel
-from coexist.ipc.sockets import Wire
+from coexist.ipc.connection import Connection, Message, Payload
+from coexist.ipc.sockets import MessageSocket
 from coexist.ledger import ledger_files
 from coexist.process import fork_servers, output
-from coexist.process.output import Relay
+from coexist.process.output import OutputForwarder
 from coexist.state.interpreters import Interpreter
 
 #: How long a worker may take over its threads and exit handlers before it is killed.
 EXIT_SECONDS = 10.0
-_NAP_MILLISECONDS = int(signals.NAP_SECONDS * 1000)
+_NAP_MILLISECONDS = int(signals.SLICE_SECONDS * 1000)
 
-_processes: weakref.WeakSet["Process"] = weakref.WeakSet()
+_processes: weakref.WeakSet["WorkerProcess"] = weakref.WeakSet()
 
 #: Raises `TimeoutError`, or returns the seconds until it should be asked again.
 Watch = Callable[[], float]
 
 
-class Patience(NamedTuple):
+class Timeouts(NamedTuple):
     """In seconds."""
 
     startup: float
@@ -40,16 +40,16 @@ class Patience(NamedTuple):
     grace: float
 
 
-class Process:
-    """Asks for the process, and does not wait. One thread at a time uses it; any may `interrupt`, `recap` or `kill`."""
+class WorkerProcess:
+    """Asks for the process, and does not wait. One thread at a time uses it; any may `interrupt`, `update_caps` or `kill`."""
 
     def __init__(
         self,
         frameworks: tuple[str, ...],
         environment: Mapping[str, str],
         python: Interpreter,
-        patience: Patience,
-        reservation: ledger_files.Record | None,
+        timeouts: Timeouts,
+        reservation: ledger_files.LedgerFile | None,
     ) -> None:
         """The template shares the reservation, so that it lasts until the process has been reaped."""
         self.pid: int | None = None
@@ -58,8 +58,8 @@ class Process:
         #: Whether it died before it read its last request, which another process can therefore take.
         self.died_idle = False
         #: Whether it was killed while it was exiting in good order.
-        self.overstayed = False
-        self._patience = patience
+        self.exit_timed_out = False
+        self._timeouts = timeouts
         self._killed = self._is_busy = self._has_had_channels = False
         self._calls = self._interrupted_call = 0
         self._last_words = ""
@@ -67,34 +67,38 @@ class Process:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             wires, fds = [], []
             for _ in ("status", "link", "caps"):
-                near, far = Wire.pair()
+                near, far = MessageSocket.pair()
                 wires.append(ours.enter_context(contextlib.closing(near)))
                 fds.append(theirs.enter_context(contextlib.closing(far)).fileno())
-            self._relay = ours.enter_context(contextlib.closing(Relay(theirs)))
-            fds += [*output.own_descriptors(theirs), *self._relay.far_fds]
-            self.template = fork_servers.request_worker(frameworks, environment, python, fds, reservation)
+            self._forwarder = ours.enter_context(contextlib.closing(OutputForwarder(theirs)))
+            fds += [*output.own_descriptors(theirs), *self._forwarder.far_fds]
+            self.fork_server = fork_servers.request_worker(frameworks, environment, python, fds, reservation)
             ours.pop_all()
-        self._status, self._link, self._caps = wires[0], Link(wires[1]), wires[2]
-        self._poll, self._status_fd = sockets.Eager([self._link.wire, self._status]).wait, self._status.fileno()
+        self._status, self._link, self._caps = wires[0], Connection(wires[1]), wires[2]
+        self._poll, self._status_fd = sockets.SpinPoller([self._link.socket, self._status]).wait, self._status.fileno()
         self.streams = output.OwnStreams()
         _processes.add(self)
 
     def wait_until_started(self) -> int:
         if self.pid is None:
-            if not signals.down(self._status.wait, self._patience.startup):
-                words = self.template.abandon()
-                raise TimeoutError(f"Importing {self.template.name} {too_slow_to_start(self._patience.startup)}{words}")
-            self.template.relay.drain()
+            if not signals.allow_sigint(self._status.wait, self._timeouts.startup):
+                words = self.fork_server.abandon()
+                raise TimeoutError(
+                    f"Importing {self.fork_server.name} {startup_timeout_text(self._timeouts.startup)}{words}"
+                )
+            self.fork_server.forwarder.drain()
             try:
                 news = self._status.receive()[0]
             except EOFError:
-                code, words = (None, "") if self._killed else self.template.last_words()
+                code, words = (None, "") if self._killed else self.fork_server.last_words()
                 raise WorkerDied(
-                    f"The process that imports {self.template.name} {_describe_exit(code)}.{words}"
+                    f"The process that imports {self.fork_server.name} {_describe_exit(code)}.{words}"
                 ) from None
             if isinstance(news, str):
-                raise ConfigError(f"A worker for {self.template.name} cannot start in {self.template.python}:\n{news}")
-            self.pid, self.template.has_forked = news, True
+                raise ConfigError(
+                    f"A worker for {self.fork_server.name} cannot start in {self.fork_server.python}:\n{news}"
+                )
+            self.pid, self.fork_server.has_forked = news, True
         if self._killed:
             raise WorkerDied("The worker was stopped as it started.")
         return self.pid
@@ -105,9 +109,9 @@ class Process:
     def exchange(
         self,
         note: object,
-        parcels: Sequence[Parcel],
-        wires: Sequence[Wire],
-        what: str,
+        payloads: Sequence[Payload],
+        wires: Sequence[MessageSocket],
+        label: str,
         watch: Watch | None,
         context: contextvars.Context,
     ) -> Message:
@@ -116,23 +120,23 @@ class Process:
         If the wait is cut short, the call is interrupted. After any exception, either the process is ready for
         another call, or it has been reaped.
         """
-        self._relay.context = context
+        self._forwarder.context = context
         is_ready = False
         try:
             if self.pid is None or self._killed:
                 self.wait_until_started()
             if self._calls and self._interrupted_call == self._calls:
-                self._relay.notes.take_stacks()  # They must not pass for those of a later crash.
+                self._forwarder.crash_log.take_stacks()  # They must not pass for those of a later crash.
             if wires:
                 self._has_had_channels = True
             self._calls += 1
             self._is_busy = True
             # The parcels are kept, since another process may need them.
-            self._link.send(note, parcels, [each.fileno() for each in wires] if wires else (), keep=True)
+            self._link.send(note, payloads, [each.fileno() for each in wires] if wires else (), keep=True)
             for each in wires:
                 each.close()
             try:
-                while not (ready := signals.down(self._poll, _nap(watch) if watch else _NAP_MILLISECONDS)):
+                while not (ready := signals.allow_sigint(self._poll, _nap(watch) if watch else _NAP_MILLISECONDS)):
                     pass
                 if ready[0][0] == self._status_fd:  # A child that native code forked may keep the link open.
                     raise EOFError
@@ -140,7 +144,7 @@ class Process:
                 raise
             except BaseException as error:
                 is_ready = self._stop_call()
-                stacks = self._relay.notes.take_stacks()
+                stacks = self._forwarder.crash_log.take_stacks()
                 if isinstance(error, TimeoutError):
                     error.args = (f"{error}{stacks}",)
                 raise
@@ -148,15 +152,15 @@ class Process:
             is_ready = True
             return answer
         except EOFError:
-            self.died_idle = not (self._killed or wires) and self._relay.notes.call_begun() < self._calls
+            self.died_idle = not (self._killed or wires) and self._forwarder.crash_log.call_begun() < self._calls
             self.end(0.5)  # Its socket closes a moment before it has an exit code.
             raise WorkerDied(
-                f"The worker (pid {self.pid}) {_describe_exit(self.exit_code)} while running {what}.{self._last_words}"
+                f"The worker (pid {self.pid}) {_describe_exit(self.exit_code)} while running {label}.{self._last_words}"
             ) from None
         finally:
             self._is_busy = False
             if is_ready:
-                self._relay.drain()
+                self._forwarder.drain()
             else:
                 self.end(0)
 
@@ -167,10 +171,10 @@ class Process:
         with self._closing, contextlib.suppress(EOFError):
             if self._is_busy and not self.ended and self._interrupted_call != self._calls:
                 self._interrupted_call = self._calls
-                self._relay.notes.ask_to_stop(self._calls)
+                self._forwarder.crash_log.ask_to_stop(self._calls)
                 self._status.send("interrupt")
 
-    def recap(self, caps: tuple[int, ...]) -> bool:
+    def update_caps(self, caps: tuple[int, ...]) -> bool:
         """Whether they were sent. Does not wait."""
         with self._closing, contextlib.suppress(EOFError):
             if not self.ended and self._caps.has_room():
@@ -189,14 +193,14 @@ class Process:
             if self.ended:
                 return
             if self._calls and self._interrupted_call == self._calls:
-                grace = min(grace, self._patience.grace)
+                grace = min(grace, self._timeouts.grace)
             try:
-                self._link.wire.shutdown(socket.SHUT_WR)
+                self._link.socket.shutdown(socket.SHUT_WR)
                 if self.pid is None and self._status.wait(0):
                     with contextlib.suppress(WorkerDied, ConfigError):
                         self.wait_until_started()
                 if self.pid is not None:
-                    self.overstayed = not self._status.wait(grace) and grace == EXIT_SECONDS
+                    self.exit_timed_out = not self._status.wait(grace) and grace == EXIT_SECONDS
             finally:
                 self._reap()
 
@@ -210,7 +214,7 @@ class Process:
     def _stop_call(self) -> bool:
         """Whether the worker answered the interrupt in time."""
         self.interrupt()
-        has_answered = signals.down(self._link.wire.wait, self._patience.grace)
+        has_answered = signals.allow_sigint(self._link.socket.wait, self._timeouts.grace)
         with contextlib.suppress(EOFError):
             if has_answered:
                 self._link.receive()
@@ -225,17 +229,17 @@ class Process:
                 code = self._status.receive()[0]
                 self.exit_code = None if was_stopped else code
         if self.exit_code != 0 or self._is_busy:
-            self._relay.drain()
-            self._last_words = self._relay.notes.take_stacks() + self._relay.notes.last_lines()
+            self._forwarder.drain()
+            self._last_words = self._forwarder.crash_log.take_stacks() + self._forwarder.crash_log.last_lines()
         with self._closing:
             self.ended = True
             self._status.close()
             self._caps.close()
-            self._relay.close()
+            self._forwarder.close()
             self._link.close(peer_may_hold_blocks=self._has_had_channels)  # It may have passed them on.
 
 
-def too_slow_to_start(seconds: float) -> str:
+def startup_timeout_text(seconds: float) -> str:
     return (
         f"took more than {seconds:g} seconds, and was stopped. If it needs longer, raise `startup` in the config file."
     )
@@ -259,7 +263,7 @@ def _interrupt_all_after_ctrl_c() -> None:
     for process in list(_processes) if isinstance(signals.last_error(), KeyboardInterrupt) else ():
         if process._is_busy:
             process.interrupt()
-            timer = threading.Timer(min(process._patience.grace, EXIT_SECONDS), process.kill)
+            timer = threading.Timer(min(process._timeouts.grace, EXIT_SECONDS), process.kill)
             timer.daemon = True
             with contextlib.suppress(RuntimeError):  # From Python 3.12, no thread may start this late.
                 timer.start()

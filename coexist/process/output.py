@@ -12,7 +12,7 @@ from typing import Any
 
 from coexist.base import locks
 from coexist.ipc import sockets
-from coexist.protocol.crash_log import Notes
+from coexist.protocol.crash_log import CrashLog
 
 _NAMES = ("stdout", "stderr")
 _PIPE_BYTES = 1 << 16
@@ -20,11 +20,11 @@ _DRAIN_SECONDS = 3.0
 
 _lock = locks.rlock()
 _passed = threading.Condition(_lock)
-_relays: dict[int, "Relay"] = {}
+_forwarders: dict[int, "OutputForwarder"] = {}
 _poller: "select.epoll | None" = None
 
 
-class Relay:
+class OutputForwarder:
     """A pipe for each stream, and the process's notes."""
 
     def __init__(self, theirs: contextlib.ExitStack) -> None:
@@ -34,7 +34,7 @@ class Relay:
         self._passes, self._is_writing = 0, False
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in _NAMES]
         with contextlib.ExitStack() as ours:
-            self.notes = ours.enter_context(contextlib.closing(Notes.create()))
+            self.crash_log = ours.enter_context(contextlib.closing(CrashLog.create()))
             self._pipes, self.far_fds = [], []
             for _ in _NAMES:
                 near, far = os.pipe()
@@ -43,12 +43,12 @@ class Relay:
                 self._pipes.append(ours.enter_context(open(near, "rb", 0)))
                 self.far_fds.append(far)
                 sockets.close_in_children(self._pipes[-1])
-            self.far_fds += self.notes.fds
+            self.far_fds += self.crash_log.fds
             self._poll = sockets.poller(self._pipes)
             with _lock:
                 for pipe in self._pipes:
                     _started_poller().register(pipe, select.EPOLLIN)
-                    _relays[pipe.fileno()] = self
+                    _forwarders[pipe.fileno()] = self
             ours.pop_all()
 
     def drain(self) -> None:
@@ -64,7 +64,7 @@ class Relay:
         with _lock:
             for index in range(len(self._pipes)):
                 self._drop(index)
-            self.notes.close()
+            self.crash_log.close()
 
     def pass_on(self) -> None:
         """On the relaying thread alone, and with no lock held while it writes: that may block, or run any code."""
@@ -77,7 +77,7 @@ class Relay:
                     self._drop(index)
                 elif data:
                     if _NAMES[index] == "stderr":
-                        self.notes.remember(data)
+                        self.crash_log.remember(data)
                     texts.append((_NAMES[index], self._decoders[index].decode(data)))
         for name, text in texts:
             self.context.copy().run(write, name, text)
@@ -91,7 +91,7 @@ class Relay:
     def _drop(self, index: int) -> None:
         if not (pipe := self._pipes[index]).closed:
             _started_poller().unregister(pipe)
-            del _relays[pipe.fileno()]
+            del _forwarders[pipe.fileno()]
             pipe.close()
 
 
@@ -150,9 +150,9 @@ def _started_poller() -> "select.epoll":
 def _run(poller: "select.epoll") -> None:
     while True:
         for fd, _ in poller.poll():
-            if relay := _relays.get(fd):
-                relay.pass_on()
-            del relay  # Its context may hold on to much.
+            if forwarder := _forwarders.get(fd):
+                forwarder.pass_on()
+            del forwarder  # Its context may hold on to much.
 
 
 def _forget_parents() -> None:
@@ -161,7 +161,7 @@ def _forget_parents() -> None:
         _poller.close()
     _lock, _poller = locks.rlock(), None
     _passed = threading.Condition(_lock)
-    _relays.clear()
+    _forwarders.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -34,7 +34,7 @@ _NOT_THE_USERS = (
 )
 
 
-class Notes:
+class CrashLog:
     """One holds the end of its stderr. The other holds two call numbers, and then `faulthandler`'s stacks."""
 
     def __init__(self, tail_fd: int, stacks_fd: int) -> None:

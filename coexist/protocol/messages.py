@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 from coexist.adapter import Grant
-from coexist.channels.transfers import Stub
+from coexist.channels.transfers import HandleInfo
 from coexist.state.settings import Seeds, Settings
 
 
-class Allowance(NamedTuple):
+class GpuAssignment(NamedTuple):
     """A worker's part of the GPUs."""
 
     #: What hides the other GPUs.
@@ -23,40 +23,40 @@ class Allowance(NamedTuple):
     watchdog: str = ""
 
 
-class Lane(NamedTuple):
+class ThreadSpec(NamedTuple):
     """One of several functions that run at once."""
 
-    what: str
+    label: str
     timeout: float | None
     #: Whether its failure waits for the functions after it, as a pipeline's stage does.
-    is_chained: bool
+    defers_failure: bool
 
 
 class Request(NamedTuple):
     """Each of its parcels holds a function, its positional arguments and its keyword arguments.
 
-    A repeat that brings no news is sent as its `what` alone. If the reply has none either, that is None.
+    A repeat that brings no news is sent as its `label` alone. If the reply has none either, that is None.
     """
 
-    what: str
+    label: str
     #: Empty while no call has shown which framework the worker is for.
     frameworks: tuple[str, ...]
     settings: Settings
     #: Only in the first request, as is the allowance.
     seeds: Seeds | None
-    allowance: Allowance | None
+    assignment: GpuAssignment | None
     #: Held objects whose proxies have died.
     released: list[int]
     #: Whether what the function is given is meant to live on in the worker.
-    keeps: bool
+    persistent: bool
     #: In partition mode, one for each parcel. Otherwise there is a single parcel.
-    lanes: tuple[Lane, ...]
+    thread_specs: tuple[ThreadSpec, ...]
     #: One for each of the message's descriptors.
-    stubs: list[Stub]
+    handles: list[HandleInfo]
     #: Whether stdout and stderr go by way of the caller.
     relayed: tuple[bool, bool]
     #: Whether the parcel holds only the arguments, flat. The function and their names are its last attachment.
-    is_repeat: bool
+    is_cached: bool
 
 
 class Reply(NamedTuple):
@@ -68,7 +68,7 @@ class Reply(NamedTuple):
     frameworks: tuple[str, ...]
     warnings: list[str]
     #: The error that every CUDA call in the process now gives, if any.
-    poison: str
+    sticky_cuda_error: str
     #: Whether it holds objects or channels that would be lost with it.
     has_state: bool
     #: Now and then, for measuring its context: the most that it has allocated on each GPU, where that is known.

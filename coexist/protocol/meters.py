@@ -24,7 +24,7 @@ class Meter(ctypes.Structure):
 class Timer(NamedTuple):
     """A stage's `timeout` is for each item."""
 
-    what: str
+    label: str
     row: int
     timeout: float
 
@@ -33,7 +33,7 @@ class Timer(NamedTuple):
         began = meter.call_began
         if began and time.monotonic() - began > self.timeout:
             meter.has_failed = True
-            raise timed_out(self.what, self.timeout)
+            raise timed_out(self.label, self.timeout)
         return float(began + self.timeout - time.monotonic() if began else self.timeout)
 
 

@@ -9,24 +9,24 @@ import sys
 import traceback
 from typing import Any, NoReturn
 
-from coexist.protocol.crash_log import Notes
+from coexist.protocol.crash_log import CrashLog
 
 _FILE = io.IOBase.__mro__[1]  # The concrete base, which is quick to test for.
 
 
-def record_stacks(notes: Notes) -> None:
+def record_stacks(crash_log: CrashLog) -> None:
     """Have the stacks written down, for `WorkerDied`, however the process ends. Only SIGKILL leaves none."""
     exit_now = os._exit
 
     def _exit(status: int) -> NoReturn:
-        notes.write_stacks()
+        crash_log.write_stacks()
         exit_now(status)
 
     def in_child() -> None:
         os._exit = exit_now
-        notes.stop_recording()
+        crash_log.stop_recording()
 
-    notes.record_stacks()
+    crash_log.record_stacks()
     os._exit = _exit
     os.register_at_fork(after_in_child=in_child)
 

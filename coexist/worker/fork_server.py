@@ -26,15 +26,15 @@ from typing import Any, NamedTuple, NoReturn
 
 from coexist import driver, registry
 from coexist.base import linux
-from coexist.ipc.sockets import Wire, close_in_children
+from coexist.ipc.sockets import MessageSocket, close_in_children
 from coexist.ledger import ledger_files
-from coexist.protocol.crash_log import SHOW_STACKS, Notes
+from coexist.protocol.crash_log import SHOW_STACKS, CrashLog
 from coexist.state import python_state, settings
 from coexist.state.interpreters import Interpreter
 from coexist.worker import main
 
 
-class Recipe(NamedTuple):
+class ForkServerConfig(NamedTuple):
     """The first message on the control wire."""
 
     frameworks: tuple[str, ...]
@@ -50,19 +50,19 @@ def command(python: Interpreter, function: str, fds: Sequence[int]) -> list[str]
     return [python.executable, *flags, "-c", program, *python.module_path()]
 
 
-def serve(control_fd: int, lifeline_fd: int, *notes_fds: int) -> NoReturn:
-    for fd in (lifeline_fd, *notes_fds):
+def serve(control_fd: int, death_pipe_fd: int, *crash_log_fds: int) -> NoReturn:
+    for fd in (death_pipe_fd, *crash_log_fds):
         os.set_inheritable(fd, False)
-    control, notes = Wire(control_fd), Notes(*notes_fds)
-    notes.record_stacks()
+    control, crash_log = MessageSocket(control_fd), CrashLog(*crash_log_fds)
+    crash_log.record_stacks()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # It was inherited from whichever thread started this.
     with contextlib.suppress(EOFError):
-        template = _Template(control, control.receive()[0])
-        linux.tie(lifeline_fd, None)
-        os.close(lifeline_fd)
-        notes.stop_recording()
-        notes.close()
-        template.run()
+        fork_server = _ForkServer(control, control.receive()[0])
+        linux.tie(death_pipe_fd, None)
+        os.close(death_pipe_fd)
+        crash_log.stop_recording()
+        crash_log.close()
+        fork_server.run()
     os._exit(0)
 
 
@@ -85,11 +85,11 @@ def _import(frameworks: tuple[str, ...]) -> None:
     python_state.import_filters += [added for added in python_state.describe_filters() if added not in before]
 
 
-class _Template:
-    def __init__(self, control: Wire, recipe: Recipe) -> None:
+class _ForkServer:
+    def __init__(self, control: MessageSocket, recipe: ForkServerConfig) -> None:
         self._control, self._recipe = control, recipe
         self._environment = dict(os.environ)
-        self._workers: dict[int, Wire] = {}
+        self._workers: dict[int, MessageSocket] = {}
         self._until_reaped: dict[int, contextlib.ExitStack] = {}
         self._orphans: set[int] = set()
         self._failure = ""
@@ -135,7 +135,7 @@ class _Template:
             self._selector.unregister(self._control)
             self._control.close()
             return
-        status, until_reaped = Wire(status_fd), contextlib.ExitStack()
+        status, until_reaped = MessageSocket(status_fd), contextlib.ExitStack()
         if path:
             until_reaped.callback(ledger_files.remove_if_ended, path)  # If the caller has died, nobody else will.
             close_in_children(until_reaped.enter_context(io.FileIO(fds.pop())))
@@ -167,23 +167,23 @@ class _Template:
             linux.signal_main_thread(pid, signal.SIGINT)
 
     def _fork(self, fds: list[int], until_reaped: contextlib.ExitStack) -> int:
-        template = os.getpid()
-        lifeline, held_here = os.pipe()  # If this process is killed, so is the worker's whole group.
+        fork_server = os.getpid()
+        death_pipe, held_here = os.pipe()  # If this process is killed, so is the worker's whole group.
         close_in_children(until_reaped.enter_context(io.FileIO(held_here, "w")))
         # Held back until the worker has its handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, (SHOW_STACKS, signal.SIGINT))
         with warnings.catch_warnings(action="ignore"):  # The threads that it warns of are idle pools.
             pid = os.fork()
         if pid:
-            os.close(lifeline)
+            os.close(death_pipe)
             with contextlib.suppress(OSError):  # Both sides set it, so that neither has to be first.
                 os.setpgid(pid, pid)
             return pid
         try:
             os.setpgid(0, 0)
-            os.set_inheritable(lifeline, self._must_exec)
-            linux.tie(lifeline, os.getpid())
-            if os.getppid() == template:
+            os.set_inheritable(death_pipe, self._must_exec)
+            linux.tie(death_pipe, os.getpid())
+            if os.getppid() == fork_server:
                 self._become_worker(fds)
         except BaseException:
             traceback.print_exc()
@@ -218,6 +218,6 @@ class _Template:
                 linux.kill_with_group(orphan)
 
 
-def _report(status: Wire, news: Any) -> None:
+def _report(status: MessageSocket, news: Any) -> None:
     with contextlib.suppress(EOFError):
         status.send(news)

@@ -13,40 +13,40 @@ from coexist.base import cuda
 from coexist.config.units import GRANULE
 from coexist.errors import BudgetError
 from coexist.ipc import slabs
-from coexist.ipc.sockets import Wire
+from coexist.ipc.sockets import MessageSocket
 from coexist.limits import allocators, cap_reports
-from coexist.protocol.messages import Allowance
+from coexist.protocol.messages import GpuAssignment
 
 
-class Tenancy:
-    def __init__(self, allowance: Allowance) -> None:
-        self._allowance = allowance
+class GpuLimits:
+    def __init__(self, assignment: GpuAssignment) -> None:
+        self._assignment = assignment
         self._said: set[str] = set()
         self._escaped: set[str] = set()
 
     def show_gpus(self) -> None:
         """Before anything starts the driver, and again whenever the environment has been changed."""
-        os.environ.update(self._allowance.variables)
-        if self._allowance.watchdog:
-            os.environ.update(cap_reports.variables(self._allowance.watchdog))
+        os.environ.update(self._assignment.variables)
+        if self._assignment.watchdog:
+            os.environ.update(cap_reports.variables(self._assignment.watchdog))
         allocators.restore_variables()
 
     def take_up(self, frameworks: tuple[str, ...]) -> list[str]:
         """Put every budget in force, and return warnings."""
         grants: dict[str, Grant | None] = dict.fromkeys(registry.adapters())
-        grants |= self._allowance.grants
+        grants |= self._assignment.grants
         own = {name: grant for name in frameworks if (grant := grants.get(name))}
-        if own and (self._allowance.variables or any(grant.caps for grant in own.values())):
+        if own and (self._assignment.variables or any(grant.caps for grant in own.values())):
             devices = driver.start_and_list()
             self._check_identity([device.uuid for device in devices])
             grants |= {name: allocators.with_totals(grant, devices) for name, grant in own.items()}
-        remarks = allocators.impose(grants)
-        for name in own.keys() & self._allowance.required:
+        remarks = allocators.apply_grants(grants)
+        for name in own.keys() & self._assignment.required:
             importlib.import_module(registry.adapter_for(name).modules[0])
             allocators.confirm(name)
         return remarks
 
-    def follow(self, orders: Wire, frameworks: tuple[str, ...]) -> None:
+    def follow(self, orders: MessageSocket, frameworks: tuple[str, ...]) -> None:
         """With no budget: take each new cap that the caller sends, in the frameworks that allow that."""
 
         def run() -> None:
@@ -54,12 +54,12 @@ class Tenancy:
                 while True:
                     room = orders.receive()[0]
                     caps = tuple(max(GRANULE, cap // max(1, len(frameworks)) // GRANULE * GRANULE) for cap in room)
-                    caps = room if room == self._allowance.grants[names[0]].totals else caps
+                    caps = room if room == self._assignment.grants[names[0]].totals else caps
                     with contextlib.suppress(Exception):  # The watchdog still holds.
                         allocators.change({name: dataclasses.replace(grants[name], caps=caps) for name in names})
 
         grants = {
-            name: grant for name, grant in allocators.grants.items() if grant and name in self._allowance.adjustable
+            name: grant for name, grant in allocators.grants.items() if grant and name in self._assignment.adjustable
         }
         if names := list(grants):
             threading.Thread(target=run, name="coexist-caps", daemon=True).start()
@@ -67,7 +67,7 @@ class Tenancy:
     def remarks(self, frameworks: tuple[str, ...]) -> list[str]:
         """Warnings, each given once, about what the last call showed."""
         found = []
-        for name, grant in allocators.grants.items() if self._allowance.uuids else ():
+        for name, grant in allocators.grants.items() if self._assignment.uuids else ():
             adapter = registry.adapter_for(name)
             if not adapter.imported():
                 continue
@@ -91,7 +91,7 @@ class Tenancy:
         if not (frameworks and all(map(registry.is_cappable, frameworks))):
             return ()
         try:
-            return tuple(map(_allocated, range(len(self._allowance.uuids))))
+            return tuple(map(_allocated, range(len(self._assignment.uuids))))
         except Exception as error:  # The call has succeeded, and must not fail for the sake of a measurement.
             logging.getLogger("coexist").info("The worker's context cannot be measured: %r", error)
             return ()
@@ -101,7 +101,7 @@ class Tenancy:
         causes = [error]
         while causes[-1].__cause__ is not None and causes[-1].__cause__ not in causes:
             causes.append(causes[-1].__cause__)
-        for name, grant in allocators.grants.items() if self._allowance.uuids else ():
+        for name, grant in allocators.grants.items() if self._assignment.uuids else ():
             adapter = registry.adapter_for(name)
             if adapter.imported() and any(map(adapter.is_out_of_memory, causes)):
                 if grant is not None:
@@ -113,13 +113,13 @@ class Tenancy:
                 return refusal, ""
         return error, ""
 
-    def poison(self) -> str:
+    def sticky_cuda_error(self) -> str:
         """After some errors, such as an illegal address, a context answers every call with that error."""
-        devices = filter(driver.has_primary_context, range(len(self._allowance.uuids)))
+        devices = filter(driver.has_primary_context, range(len(self._assignment.uuids)))
         return next(filter(None, map(cuda.lasting_error, devices)), "")
 
     def _check_identity(self, seen: list[str]) -> None:
-        planned = list(self._allowance.uuids)
+        planned = list(self._assignment.uuids)
         if seen and [uuid[4:] for uuid in seen] != [uuid[4:] for uuid in planned]:  # Less "GPU-" or "MIG-".
             raise BudgetError(
                 f"This worker was planned on {planned}, but CUDA shows it {seen}. "

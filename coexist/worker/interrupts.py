@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from coexist.base.signals import native_signal
-from coexist.protocol.crash_log import BEGUN, TO_STOP, Notes
+from coexist.protocol.crash_log import BEGUN, TO_STOP, CrashLog
 from coexist.worker import exiting
 
 _NO_HANDLER = (signal.SIG_IGN, signal.SIG_DFL, signal.default_int_handler)
@@ -17,8 +17,8 @@ _NO_HANDLER = (signal.SIG_IGN, signal.SIG_DFL, signal.default_int_handler)
 class Interrupts:
     """They reach the user's code only: an import or a transfer that was cut short would spoil later calls."""
 
-    def __init__(self, notes: Notes) -> None:
-        self._numbers, self._pid = notes.map_numbers(), os.getpid()
+    def __init__(self, crash_log: CrashLog) -> None:
+        self._numbers, self._pid = crash_log.map_numbers(), os.getpid()
         self._call = self._last_seen = 0
         self._is_allowed = False
         signal.signal(signal.SIGINT, self._on_signal)

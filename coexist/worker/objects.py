@@ -6,7 +6,7 @@ from typing import Any
 
 from coexist.errors import WorkerDied
 
-objects: dict[int, Any] = {}
+by_key: dict[int, Any] = {}
 
 
 class Itself:
@@ -18,15 +18,15 @@ class Callable:
 
 
 def find(key: int, path: tuple[str, ...]) -> Any:
-    if key not in objects:
+    if key not in by_key:
         raise WorkerDied("This proxy's object went with the process that held it. Create it again.")
-    return functools.reduce(getattr, path, objects[key])
+    return functools.reduce(getattr, path, by_key[key])
 
 
 def create(key: int, factory: Any, /, *args: Any, **kwargs: Any) -> tuple[str, list[str]]:
     """Returns the name of the object's class, and those of its methods."""
     cls = type(made := factory(*args, **kwargs))
-    objects[key] = made
+    by_key[key] = made
     methods = [name for name in dir(cls) if inspect.isfunction(inspect.getattr_static(made, name, None))]
     return cls.__qualname__, methods
 

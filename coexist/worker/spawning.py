@@ -14,7 +14,7 @@ from typing import Any
 from coexist import registry
 from coexist.analysis import origins
 from coexist.errors import TransferError
-from coexist.ipc.connection import Parcel
+from coexist.ipc.connection import Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import payloads
 from coexist.pickling.values import Call, Destination
@@ -40,15 +40,15 @@ def send_definitions_along() -> None:
 
 def load(data: bytes) -> None:
     make_way_for_main()
-    for parcel in pickle.loads(data):
-        Parcel(*parcel).open()
+    for payload in pickle.loads(data):
+        Payload(*payload).open()
     send_definitions_along()
 
 
 def _definitions() -> bytes:
     names = vars(sys.modules["__main__"]).values()
     own = [value for value in names if isinstance(value, type | FunctionType) and value.__module__ == "__main__"]
-    return pickle.dumps(_packed(own) or [parcel for each in own for parcel in _packed([each])])
+    return pickle.dumps(_packed(own) or [payload for each in own for payload in _packed([each])])
 
 
 def _packed(definitions: list[Any]) -> list[tuple[bytes, list[Any]]]:

@@ -66,7 +66,7 @@ def _pump(work: Callable[[Any], Any], inbox: Channel | None, outbox: Channel, me
         writer = outbox._writer()
     except (BrokenPipeError, WorkerDied):
         return
-    writer.patience, writer.shipper.refusal = math.inf, refusal or writer.shipper.refusal
+    writer.patience, writer.gpu_sender.refusal = math.inf, refusal or writer.gpu_sender.refusal
     meter.is_set_up, start = True, time.monotonic()
     while (item := None if inbox is None else _take(inbox)) is not _NO_MORE:
         meter.call_began = time.monotonic()
@@ -83,7 +83,7 @@ def _pump(work: Callable[[Any], Any], inbox: Channel | None, outbox: Channel, me
         meter.starved, meter.blocked = 0 if inbox is None else inbox._reader().waited, writer.waited
         meter.busy = time.monotonic() - start - meter.starved - meter.blocked
         meter.host_bytes, meter.gpu_bytes = writer.host_bytes, writer.gpu_bytes
-        meter.detour = writer.shipper.last_detour.encode()[: Meter.detour.size]
+        meter.detour = writer.gpu_sender.last_detour.encode()[: Meter.detour.size]
 
 
 def _take(inbox: Channel) -> Any:

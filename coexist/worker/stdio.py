@@ -14,19 +14,19 @@ import os
 import sys
 from typing import Any
 
-from coexist.protocol.crash_log import Notes
+from coexist.protocol.crash_log import CrashLog
 
 _LINE_BUFFERED = 1
 
 
 class Streams:
-    def __init__(self, stdout_fd: int, stderr_fd: int, out_pipe: int, err_pipe: int, notes: Notes) -> None:
+    def __init__(self, stdout_fd: int, stderr_fd: int, out_pipe: int, err_pipe: int, crash_log: CrashLog) -> None:
         self._stdouts = {False: stdout_fd, True: out_pipe}
         self._stdout_is_relayed = False
         os.dup2(stdout_fd, 1)
         os.dup2(err_pipe, 2)
         os.close(err_pipe)
-        self._stderr = _Stderr(stderr_fd, notes)
+        self._stderr = _Stderr(stderr_fd, crash_log)
         encoding = getattr(sys.stderr, "encoding", None)
         buffer = io.BufferedWriter(self._stderr)
         self._first_stderr = sys.stderr  # Loggers from the imports still write to it.
@@ -55,8 +55,8 @@ class Streams:
 class _Stderr(io.RawIOBase):
     name = "<stderr>"
 
-    def __init__(self, direct_fd: int, notes: Notes) -> None:
-        self._direct_fd, self._notes = direct_fd, notes
+    def __init__(self, direct_fd: int, crash_log: CrashLog) -> None:
+        self._direct_fd, self._crash_log = direct_fd, crash_log
         self.is_relayed = False
 
     def writable(self) -> bool:
@@ -72,5 +72,5 @@ class _Stderr(io.RawIOBase):
         if self.is_relayed:
             return os.write(2, data)
         size = os.write(self._direct_fd, data)
-        self._notes.remember(bytes(data[:size]))
+        self._crash_log.remember(bytes(data[:size]))
         return size

@@ -9,11 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from coexist.base import cuda
-from coexist.channels.transfers import Holdings
-from coexist.protocol.messages import Lane
+from coexist.channels.transfers import CallHandles
+from coexist.protocol.messages import ThreadSpec
 
 
-def run_together(calls: Sequence[Callable[[], Any]], lanes: Sequence[Lane], holdings: Sequence[Holdings]) -> Any:
+def run_together(
+    calls: Sequence[Callable[[], Any]], thread_specs: Sequence[ThreadSpec], call_handles: Sequence[CallHandles]
+) -> Any:
     """Raises the first failure or, in a chain, the one furthest on. Threads may run on, so then end the process."""
     cuda.is_process_shared |= len(calls) > 1
     outcomes: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
@@ -22,29 +24,29 @@ def run_together(calls: Sequence[Callable[[], Any]], lanes: Sequence[Lane], hold
     def run(index: int) -> None:
         result = None
         try:
-            result = holdings[index].run(calls[index])
+            result = call_handles[index].run(calls[index])
         except BaseException as error:
             failures[index] = error  # Before its channels close, and other functions fail of that.
-        holdings[index].give_up(failures.get(index))
+        call_handles[index].release(failures.get(index))
         outcomes.put((index, result))
 
     start = time.monotonic()
-    for index, lane in enumerate(lanes):
-        threading.Thread(target=run, args=(index,), name=lane.what, daemon=True).start()
+    for index, lane in enumerate(thread_specs):
+        threading.Thread(target=run, args=(index,), name=lane.label, daemon=True).start()
     results: dict[int, Any] = {}
-    while running := [lane for index, lane in enumerate(lanes) if index not in results]:
+    while running := [lane for index, lane in enumerate(thread_specs) if index not in results]:
         first = min(running, key=lambda lane: lane.timeout or math.inf)
         left = start + (first.timeout or math.inf) - time.monotonic()
         try:
             index, results[index] = outcomes.get(timeout=max(0, min(left, threading.TIMEOUT_MAX)))
         except queue.Empty:
-            raise timed_out(first.what, first.timeout or 0) from None
+            raise timed_out(first.label, first.timeout or 0) from None
         if failed := list(failures):
-            if not lanes[failed[0]].is_chained:
+            if not thread_specs[failed[0]].defers_failure:
                 raise failures[failed[0]]
-            if results.keys() >= set(range(max(failed), len(lanes))):
+            if results.keys() >= set(range(max(failed), len(thread_specs))):
                 raise failures[max(failed)]
-    return tuple(results[index] for index in range(len(lanes)))
+    return tuple(results[index] for index in range(len(thread_specs)))
 
 
 def countdown(timeout: float, error: Callable[[], TimeoutError]) -> Callable[[], float]:
@@ -59,5 +61,5 @@ def countdown(timeout: float, error: Callable[[], TimeoutError]) -> Callable[[],
     return left
 
 
-def timed_out(what: str, timeout: float) -> TimeoutError:
-    return TimeoutError(f"{what} took more than timeout={timeout:g} seconds, and was stopped.")
+def timed_out(label: str, timeout: float) -> TimeoutError:
+    return TimeoutError(f"{label} took more than timeout={timeout:g} seconds, and was stopped.")

@@ -225,11 +225,11 @@ def test_a_warm_call_does_not_send_its_code_again(worker):
     exec(f"def big():\n    return len({'x' * support.MiB!r})", names)
 
     def bytes_sent():
-        from coexist.ipc.sockets import Wire
+        from coexist.ipc.sockets import MessageSocket
 
-        sizes, send = [], Wire.send
+        sizes, send = [], MessageSocket.send
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Wire, "send", lambda *args: (sizes.append(len(repr(args[1]))), send(*args)))
+            patch.setattr(MessageSocket, "send", lambda *args: (sizes.append(len(repr(args[1]))), send(*args)))
             assert worker.call(names["big"]) == support.MiB
         return sum(sizes)
 

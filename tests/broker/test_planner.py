@@ -6,15 +6,15 @@ from hypothesis import strategies as st
 
 import coexist
 from coexist.broker import planner, requests
-from coexist.broker.devices import Gpu, Survey
-from coexist.broker.nvml import Holder
+from coexist.broker.devices import Gpu, Inventory
+from coexist.broker.nvml import GpuProcess
 from coexist.config import Config
 from coexist.config.options import Options
 from testkit.support import MiB
 
 
 def card(index, total, used=0, **more):
-    holders = (Holder(1, used * MiB, "other"),) if used else ()
+    holders = (GpuProcess(1, used * MiB, "other"),) if used else ()
     return Gpu(index, f"GPU-{index}", "Card", total * MiB, (total - used) * MiB, holders=holders, **more)
 
 
@@ -24,7 +24,7 @@ def wish(framework="torch", name="f", config=None, **options):
 
 
 def plan(wishes, *cards, mode="auto"):
-    return planner.plan(wishes, Survey(cards), [], Config(), mode)
+    return planner.plan(wishes, Inventory(cards), [], Config(), mode)
 
 
 def homes(made):

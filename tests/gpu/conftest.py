@@ -41,7 +41,7 @@ class Machine:
 
     def used(self):
         """MiB in use on each visible GPU."""
-        return [gpu.used // MiB for gpu in devices.survey().gpus]
+        return [gpu.used // MiB for gpu in devices.inventory().gpus]
 
     def status_of(self, worker):
         """The worker's row in `coexist.status()`."""
@@ -49,7 +49,7 @@ class Machine:
 
     def nvml_handle(self):
         """The first visible GPU's handle, for asking NVML without coexist in between."""
-        uuid = devices.survey().gpus[0].uuid
+        uuid = devices.inventory().gpus[0].uuid
         pynvml.nvmlInit()
         handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
         return next(each for each in handles if pynvml.nvmlDeviceGetUUID(each) == uuid)
@@ -74,7 +74,7 @@ def pytest_collection_modifyitems(config, items):
 def nvml_started(request):
     """A real NVML may keep a socket or a pipe open, which must not count as the first test's leak."""
     if request.config.getoption("--real-gpu"):
-        devices.survey()
+        devices.inventory()
 
 
 @pytest.fixture(scope="session")
@@ -130,9 +130,9 @@ def counted_watchdog(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def gpu(request, monkeypatch):
     if request.config.getoption("--real-gpu"):
-        survey = devices.survey()
-        assert survey.gpus, survey.notes
-        emptiest = max(survey.gpus, key=lambda each: each.free)
+        inventory = devices.inventory()
+        assert inventory.gpus, inventory.notes
+        emptiest = max(inventory.gpus, key=lambda each: each.free)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", emptiest.uuid)
         machine = Machine(real=True, runs_kernels=not emptiest.name.startswith("Simulated"))
     else:

@@ -249,7 +249,7 @@ def test_other_users_text_is_only_text(simgpu):
     fields = json.loads(entries.new("", {uuid: MiB}).dump()) | dict.fromkeys(["name", "program", "guard"], nasty)
     with contextlib.ExitStack() as cleanup:
         for ticket in (0, 1):
-            cleanup.callback(ledger_files.Record(json.dumps(fields | {"ticket": ticket}).encode()).remove)
+            cleanup.callback(ledger_files.LedgerFile(json.dumps(fields | {"ticket": ticket}).encode()).remove)
         shown = command("status").stdout
     assert shown.count("[red]x[/b]?]0;t???:smile:") == 5 and "\x1b" not in shown
 

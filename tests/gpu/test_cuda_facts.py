@@ -55,7 +55,7 @@ def test_a_slab_outlives_its_killed_creator_and_can_be_wrapped(gpu, framework):
 
 def test_cudas_total_is_nvmls_less_what_the_driver_keeps(gpu, record_property):
     [by_cuda] = coexist.task(coexist.driver.start_and_list, framework="ctypes")()
-    [by_nvml] = devices.survey().gpus
+    [by_nvml] = devices.inventory().gpus
     record_property("total bytes", {"CUDA": by_cuda.total, "NVML less reserved": by_nvml.total})
     raw = pynvml.nvmlDeviceGetMemoryInfo(gpu.nvml_handle(), pynvml.nvmlMemory_v2)
     record_property("NVML's bytes", {name: getattr(raw, name) for name in ("total", "reserved", "used", "free")})
@@ -65,7 +65,7 @@ def test_cudas_total_is_nvmls_less_what_the_driver_keeps(gpu, record_property):
 @pytest.mark.hardware
 def test_torchs_caps_under_cuda_malloc_async(gpu, record_property):
     gpu.needs("torch")
-    fraction = 512 * MiB / devices.survey().gpus[0].total
+    fraction = 512 * MiB / devices.inventory().gpus[0].total
 
     def fill(keys, **options):
         env = {"PYTORCH_CUDA_ALLOC_CONF": f"backend:cudaMallocAsync{keys}"}

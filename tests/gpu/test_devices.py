@@ -22,7 +22,7 @@ def seen(**options):
 
 @pytest.mark.parametrize("sizes", [(4096, 4096, 4096), (2048, 8192, 4096)])
 @pytest.mark.parametrize("order", [None, "PCI_BUS_ID"])
-def test_the_survey_agrees_with_the_driver(simgpu, monkeypatch, sizes, order):
+def test_the_inventory_agrees_with_the_driver(simgpu, monkeypatch, sizes, order):
     simgpu(*sizes, nvml="reversed")
     if order:
         monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
@@ -30,7 +30,7 @@ def test_the_survey_agrees_with_the_driver(simgpu, monkeypatch, sizes, order):
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         by_driver = [(device.uuid, device.total) for device in devices._ask_driver(object())]
-        assert [(gpu.uuid, gpu.total) for gpu in devices.survey().gpus] == by_driver, visible
+        assert [(gpu.uuid, gpu.total) for gpu in devices.inventory().gpus] == by_driver, visible
 
 
 def test_devices_are_counted_inside_the_inherited_ones(simgpu, monkeypatch):

@@ -75,7 +75,9 @@ def written():
 
     def write(data):
         uuid = coexist.status()["gpus"][0]["uuid"]
-        records.append(ledger_files.Record(data if isinstance(data, bytes) else data.replace("UUID", uuid).encode()))
+        records.append(
+            ledger_files.LedgerFile(data if isinstance(data, bytes) else data.replace("UUID", uuid).encode())
+        )
         return records[-1]
 
     yield write
@@ -208,7 +210,7 @@ def test_a_stored_entry_is_read_whole_also_from_a_later_release(simgpu, written,
         "used": None,
     }
     with coexist.Worker("toyflow", memory="1GiB") as worker:
-        stored = json.loads(Path(worker._runner.station.booking.record.path).read_bytes())
+        stored = json.loads(Path(worker._runner.station.reservation.record.path).read_bytes())
     assert stored.keys() == json.loads(VERSION_1).keys() and stored["version"] == 1
 
 
@@ -287,7 +289,7 @@ def test_two_users_with_umask_077_see_each_other(simgpu, program, monkeypatch, t
         os.setgid(int(sys.argv[1])), os.setuid(int(sys.argv[1])), os.umask(0o077)
         for _ in sys.stdin:
             try:
-                print("got", reservations.book([request], config, "isolate")[0].warnings, flush=True)
+                print("got", reservations.reserve([request], config, "isolate")[0].warnings, flush=True)
             except coexist.BudgetError as error:
                 print(error, flush=True)
     """

@@ -32,7 +32,7 @@ def test_coexist_believes_nvml_only_if_it_charges_a_worker_under_its_own_pid(gpu
         worker.call(gpu_work.grow, 0)
         before = gpu.charged_to(worker.pid)
         worker.call(gpu_work.grow, 256)
-        after, is_believed = gpu.charged_to(worker.pid), devices.survey().gpus[0].is_attributed
+        after, is_believed = gpu.charged_to(worker.pid), devices.inventory().gpus[0].is_attributed
         record_property("finding", how_it_is_listed(gpu, worker.pid))
         record_property("NVML", {"worker's pid": worker.pid, "list": gpu.listed(), "MiB in use": gpu.used()[0]})
         record_property("coexist believes the list", is_believed)

@@ -5,9 +5,9 @@ import pytest
 import coexist
 import toyflow
 from coexist.broker import devices
-from coexist.broker.capacity import Tenant, with_desktop
+from coexist.broker.capacity import GpuClaim, with_desktop
 from coexist.broker.devices import Gpu
-from coexist.broker.nvml import Holder
+from coexist.broker.nvml import GpuProcess
 from testkit import gpu_work, support
 from testkit.support import MiB
 
@@ -93,9 +93,9 @@ def test_where_the_desktop_is_a_guess_a_worker_is_not_taken_for_it_and_a_size_wa
 
 
 def test_a_browser_that_also_computes_is_part_of_the_desktop_and_a_worker_that_draws_is_not():
-    holders = (Holder(10, 400 * MiB, "browser", draws=True), Holder(20, 1000 * MiB, "python", draws=True))
+    holders = (GpuProcess(10, 400 * MiB, "browser", draws=True), GpuProcess(20, 1000 * MiB, "python", draws=True))
     gpu = Gpu(0, "GPU-0", "Card", 8192 * MiB, 6492 * MiB, holders=holders, graphics=300 * MiB, has_display=True)
-    assert with_desktop(gpu, [Tenant("a Worker", "GPU-0", 0, pid=20, grows=True)]).desktop == 700 * MiB
+    assert with_desktop(gpu, [GpuClaim("a Worker", "GPU-0", 0, pid=20, grows=True)]).desktop == 700 * MiB
 
 
 @pytest.mark.parametrize("fault", ["", "hidden", "pid-1"])
@@ -143,7 +143,7 @@ def test_a_driver_that_disagrees_with_nvml_is_asked_again(simgpu, monkeypatch):
     with pytest.raises(coexist.BudgetError, match="finds no GPU, although NVML does"):
         job("64MiB")()
     monkeypatch.delenv("SIMGPU_INIT_ERROR")
-    assert len(devices.survey().gpus) == 2
+    assert len(devices.inventory().gpus) == 2
 
 
 @pytest.mark.parametrize("name", ["jax", "tensorflow"])

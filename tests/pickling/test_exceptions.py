@@ -21,7 +21,7 @@ class Decorates(Exception):
 
 
 @dataclasses.dataclass
-class Record(Exception):
+class LedgerFile(Exception):
     row: int
 
 
@@ -44,7 +44,7 @@ def caught(worker, make):
         lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
         lambda: NeedsArguments(7, detail="why"),
         lambda: Decorates("once"),
-        lambda: Record(3),
+        lambda: LedgerFile(3),
         lambda: TimeoutError("the function's own"),
         lambda: EOFError("the function's own"),
     ],

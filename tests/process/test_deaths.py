@@ -195,16 +195,18 @@ def unread_socket_bytes():
 @pytest.mark.parametrize("direction", ["in", "out"])
 def test_a_kill_in_mid_transfer(worker, monkeypatch, direction):
     """The message is far larger than its socket, so the kill comes with part of it sent."""
-    from coexist.ipc.sockets import Wire
+    from coexist.ipc.sockets import MessageSocket
 
-    pid, read = worker.call(os.getpid), Wire._read
+    pid, read = worker.call(os.getpid), MessageSocket._read
     if direction == "in":
         os.kill(pid, signal.SIGSTOP)
         support.when(lambda: unread_socket_bytes() > 16_384, lambda: os.kill(pid, signal.SIGKILL))
         assert worker.call(len, bytes(20 * MiB)) == 20 * MiB  # Nothing of it had run.
     else:
         with monkeypatch.context() as patch, pytest.raises(coexist.WorkerDied, match="SIGKILL"):
-            patch.setattr(Wire, "_read", lambda wire, n: (n > MiB and os.kill(pid, signal.SIGKILL), read(wire, n))[1])
+            patch.setattr(
+                MessageSocket, "_read", lambda wire, n: (n > MiB and os.kill(pid, signal.SIGKILL), read(wire, n))[1]
+            )
             worker.call(bytes, 20 * MiB)
     assert worker.call(os.getpid) != pid
 
@@ -293,6 +295,6 @@ def test_files_that_a_module_holds_are_written_out_at_exit(user_module, tmp_path
 
 def test_a_worker_that_is_killed_on_its_way_out_says_so(monkeypatch):
     monkeypatch.setattr(handle, "EXIT_SECONDS", 0.3)
-    monkeypatch.setattr(handle.Process.end, "__defaults__", (0.3,))
+    monkeypatch.setattr(handle.WorkerProcess.end, "__defaults__", (0.3,))
     with pytest.warns(UserWarning, match="threads or exit handlers were still at work"):
         coexist.launch(lambda: threading.Thread(target=time.sleep, args=[600]).start())

@@ -68,7 +68,7 @@ def is_waiting(thread=None):
     thread = thread or threading.main_thread()
     # A future blocks on a lock, and handles Ctrl-C only once it has got that far.
     lines = [linecache.getline(each.f_code.co_filename, each.f_lineno) for each in calls_of(Call.exception, thread)]
-    return bool(calls_of(signals.down, thread)) or any(".acquire(" in line for line in lines)
+    return bool(calls_of(signals.allow_sigint, thread)) or any(".acquire(" in line for line in lines)
 
 
 def is_idle(pid):
@@ -92,7 +92,7 @@ def has_finished(path):
 def count_watchdog_checks(patch=setattr):
     """Make this process's watchdog append a byte to a file in the folder WATCHDOG_CHECKS after each check."""
     path = Path(os.environ["WATCHDOG_CHECKS"], str(os.getpid()))
-    init, check = watchdog.Ward.__init__, watchdog.Ward.check
+    init, check = watchdog.WatchedProcess.__init__, watchdog.WatchedProcess.check
 
     def init_and_create_file(*args, **kwargs):
         init(*args, **kwargs)
@@ -103,8 +103,8 @@ def count_watchdog_checks(patch=setattr):
         with path.open("ab") as file:
             file.write(b".")
 
-    patch(watchdog.Ward, "__init__", init_and_create_file)
-    patch(watchdog.Ward, "check", check_and_count)
+    patch(watchdog.WatchedProcess, "__init__", init_and_create_file)
+    patch(watchdog.WatchedProcess, "check", check_and_count)
 
 
 def wait_for_watchdog(checks):
@@ -143,7 +143,7 @@ def descriptors(pid="self"):
 
 def holdings():
     """Workers, sockets and arenas of this process, less those that are kept for reuse."""
-    kept = [*fork_servers._templates.values(), *fork_servers._retired]
+    kept = [*fork_servers._servers.values(), *fork_servers._retired]
     kept_pids = {template.process.pid for template in kept}
     pooled = [space.arena for space in shared._pool._spaces.values()]
     kept_fds = {template.control.fileno() for template in kept} | {arena.fd for arena in pooled}
@@ -154,7 +154,7 @@ def holdings():
     children = psutil.Process().children(recursive=True)
     return {
         *(f"process {child.pid}" for child in children if child.pid not in kept_pids),
-        *(f"booking {id(booking)}" for booking in reservations._live),
+        *(f"booking {id(reservation)}" for reservation in reservations._live),
         *(f"mapping {inode}" for inode in arena_mappings() if inode not in kept_inodes),
         *(
             f"descriptor {fd} {target}"

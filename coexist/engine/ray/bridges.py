@@ -10,14 +10,14 @@ from typing import Any
 from coexist.channels.channel import Channel
 from coexist.channels.closing import READER, WRITER
 from coexist.engine.ray.connection import Answer
-from coexist.engine.ray.endpoints import Gate
-from coexist.engine.ray.nodes import Node
+from coexist.engine.ray.endpoints import ChannelEndpoint
+from coexist.engine.ray.nodes import RayNode
 from coexist.engine.sites import Site
 from coexist.errors import WorkerDied
 
 
 class _FarGate:
-    def __init__(self, node: Node, channel: Channel, fetches: bool) -> None:
+    def __init__(self, node: RayNode, channel: Channel, fetches: bool) -> None:
         self._agent, self._token, self._fetches = node.agent, channel._token, fetches
 
     def take(self) -> Any:
@@ -39,14 +39,15 @@ class Bridge:
         """A side that is no node is on this machine."""
         #: Set before either side hears that the other has gone.
         self.error: BaseException | None = None
-        fetches = not isinstance(reader, Node)
+        fetches = not isinstance(reader, RayNode)
         gates = [
-            _FarGate(each, channel, fetches) if isinstance(each, Node) else Gate(channel) for each in (writer, reader)
+            _FarGate(each, channel, fetches) if isinstance(each, RayNode) else ChannelEndpoint(channel)
+            for each in (writer, reader)
         ]
         self.thread = threading.Thread(target=self._carry, args=gates, name="coexist-bridge", daemon=True)
         self.thread.start()
 
-    def _carry(self, source: Gate | _FarGate, sink: Gate | _FarGate) -> None:
+    def _carry(self, source: ChannelEndpoint | _FarGate, sink: ChannelEndpoint | _FarGate) -> None:
         try:
             while (item := source.take()) is not None and sink.give(item):
                 del item

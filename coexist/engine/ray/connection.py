@@ -32,12 +32,12 @@ class Answer:
         self.error: BaseException | None = None
         self._latch = threading.Lock()
         self._latch.acquire()
-        with signals.Up():
+        with signals.defer_sigint():
             reference.future().add_done_callback(self._take)
 
-    def wait(self, seconds: float = signals.NAP_SECONDS) -> bool:
+    def wait(self, seconds: float = signals.SLICE_SECONDS) -> bool:
         if not self.is_done:
-            signals.down(lambda limit: self._latch.acquire(True, limit), seconds)
+            signals.allow_sigint(lambda limit: self._latch.acquire(True, limit), seconds)
         return self.is_done
 
     def _take(self, future: Future[Any]) -> None:
@@ -85,7 +85,7 @@ def among(node_ids: list[str]) -> dict[str, str]:
 def nap(*answers: Answer) -> bool:
     """Wait a moment for any of them, and say whether one has come."""
     turns = itertools.islice(itertools.cycle(answers), max(len(answers), _TURNS))
-    return any(answer.wait(signals.NAP_SECONDS / _TURNS) for answer in turns)
+    return any(answer.wait(signals.SLICE_SECONDS / _TURNS) for answer in turns)
 
 
 def last_line(error: BaseException) -> str:

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from coexist.channels.transfers import Stub
-from coexist.engine.ray.ray_payloads import Freight
-from coexist.protocol.messages import Lane
+from coexist.channels.transfers import HandleInfo
+from coexist.engine.ray.ray_payloads import RayPayload
+from coexist.protocol.messages import ThreadSpec
 from coexist.protocol.meters import Timer
 from coexist.state.settings import Seeds, Settings
 
@@ -17,12 +17,12 @@ INTERRUPT, KILL = "interrupt", "kill"
 class Shipment(NamedTuple):
     """A job."""
 
-    what: str
-    freight: list[Freight]
-    stubs: list[Stub]
-    is_repeat: bool
-    keeps: bool
-    lanes: tuple[Lane, ...]
+    label: str
+    freight: list[RayPayload]
+    handles: list[HandleInfo]
+    is_cached: bool
+    persistent: bool
+    thread_specs: tuple[ThreadSpec, ...]
     timers: tuple[Timer, ...]
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from coexist.broker import devices, planner
 from coexist.broker.capacity import usable
-from coexist.broker.devices import Gpu, Survey
+from coexist.broker.devices import Gpu, Inventory
 from coexist.broker.plans import Plan
 from coexist.broker.requests import Request
 from coexist.config import Config, load_config
@@ -24,7 +24,7 @@ class Wish(NamedTuple):
     name: str
     frameworks: tuple[str, ...]
     options: Options
-    hands_off: bool | None
+    needs_slabs: bool | None
 
 
 class Quote(NamedTuple):
@@ -40,7 +40,7 @@ class Quote(NamedTuple):
     depends_on_card: bool = False
 
 
-class Offer(NamedTuple):
+class NodeInfo(NamedTuple):
     config: Config
     #: In the order in which Ray counts them.
     cards: tuple[Gpu, ...]
@@ -84,10 +84,10 @@ class Offer(NamedTuple):
             dataclasses.replace(card, index=n, uuid=f"number {n}", free=card.total - card.graphics, holders=())
             for n, card in enumerate(cards)
         ]
-        return planner.plan(requests, Survey(tuple(empty)), [], self.config, mode)
+        return planner.plan(requests, Inventory(tuple(empty)), [], self.config, mode)
 
     def _plan_with_no_card(self, requests: Sequence[Request], mode: str) -> Plan:
-        return dataclasses.replace(planner.plan(requests, Survey(), [], self.config, mode), reasons=())
+        return dataclasses.replace(planner.plan(requests, Inventory(), [], self.config, mode), reasons=())
 
     def _request(self, index: int) -> Request:
         request = self.requests[index]
@@ -109,7 +109,7 @@ def version() -> str:
     return importlib.metadata.version("coexist-gpu")
 
 
-def make(callers_version: str, wishes: Sequence[Wish]) -> Offer | Error:
+def make(callers_version: str, wishes: Sequence[Wish]) -> NodeInfo | Error:
     """On the node."""
     if callers_version != version():
         return ConfigError(f"It has coexist {version()}, and the caller {callers_version}. Install the same on both.")
@@ -117,8 +117,8 @@ def make(callers_version: str, wishes: Sequence[Wish]) -> Offer | Error:
         settings = load_config()
     except ConfigError as error:
         return error
-    cards = devices.survey().gpus or devices.whole_machine().gpus  # Ray can be set to hide them from this task.
-    return Offer(settings, cards, [_request_or_refusal(wish, settings) for wish in wishes])
+    cards = devices.inventory().gpus or devices.whole_machine().gpus  # Ray can be set to hide them from this task.
+    return NodeInfo(settings, cards, [_request_or_refusal(wish, settings) for wish in wishes])
 
 
 def _request_or_refusal(wish: Wish, settings: Config) -> Request | Error:
@@ -126,4 +126,4 @@ def _request_or_refusal(wish: Wish, settings: Config) -> Request | Error:
         request = request_for(wish.name, wish.frameworks, wish.options, settings)
     except Error as error:
         return error
-    return dataclasses.replace(request, hands_off=wish.hands_off)
+    return dataclasses.replace(request, needs_slabs=wish.needs_slabs)

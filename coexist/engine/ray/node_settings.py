@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from coexist import registry
-from coexist.engine.local import LocalStation
+from coexist.engine.local import LocalSupervisor
 from coexist.limits import allocators
 from coexist.state import interpreters, settings
 from coexist.state.settings import Settings
@@ -18,7 +18,7 @@ _OF_THE_HOST = re.compile("PATH|HOME|TMPDIR|VIRTUAL_ENV|MPLBACKEND|(PYTHON|LD_|C
 
 def portable(env: Mapping[str, str], frameworks: tuple[str, ...] | None) -> Settings:
     """Of the variables, those that the script has set or that a framework reads. Others may be secrets."""
-    found = settings.read({**allocators.replaced, **env}, interpreters.own_folders(), frameworks)
+    found = settings.read({**allocators.original_variables, **env}, interpreters.own_folders(), frameworks)
     read_by_frameworks = tuple(prefix for each in registry.adapters().values() for prefix in each.import_variables)
     found["environment"] = {
         name: text
@@ -28,7 +28,7 @@ def portable(env: Mapping[str, str], frameworks: tuple[str, ...] | None) -> Sett
     return found
 
 
-def settled(carried: Settings, station: LocalStation) -> Settings:
+def settled(carried: Settings, station: LocalSupervisor) -> Settings:
     own, python = station.read_settings(()), carried["python"]
     folder = python["folder"] if os.access(python["folder"], os.X_OK) else own["python"]["folder"]
     path = list(dict.fromkeys([*python["path"], *own["python"]["path"]]))

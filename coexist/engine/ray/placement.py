@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import ray
 
 from coexist.broker.plans import Plan
-from coexist.engine.base import Station
+from coexist.engine.base import Supervisor
 from coexist.engine.ray import connection, node_info
 from coexist.engine.ray.connection import Answer
-from coexist.engine.ray.node_info import Offer, Wish
+from coexist.engine.ray.node_info import NodeInfo, Wish
 from coexist.errors import BudgetError, ConfigError, Error
 
 # How long a node has to answer, and how long once another has.
@@ -22,7 +22,7 @@ _ANSWER_SECONDS, _STRAGGLER_SECONDS = 120.0, 20.0
 _MOST_REASONS = 4
 
 
-class Bid(NamedTuple):
+class NodeFit(NamedTuple):
     node: "Candidate"
     gpus: float
     #: As it would be on empty GPUs.
@@ -35,7 +35,7 @@ class Group(NamedTuple):
     """The indices of stations that go to one node, and the nodes that could take them."""
 
     members: list[int]
-    bids: list[Bid]
+    bids: list[NodeFit]
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,9 +44,9 @@ class Candidate:
     address: str
     #: None in a cluster that has none.
     gpus: int | None
-    offer: Offer | Error
+    offer: NodeInfo | Error
 
-    def bid(self, group: Sequence[int], mode: str | None) -> Bid | Error:
+    def bid(self, group: Sequence[int], mode: str | None) -> NodeFit | Error:
         if isinstance(self.offer, Error):
             return self.offer
         try:
@@ -69,13 +69,13 @@ class Candidate:
             )
         names = ", ".join(placement.request.name for placement in plan.placements)
         reason = f"{names}: on Ray, which is asked for {f'{gpus:g}' if gpus else 'no'} GPU."
-        return Bid(self, gpus, dataclasses.replace(plan, reasons=(reason, *plan.reasons)), shares)
+        return NodeFit(self, gpus, dataclasses.replace(plan, reasons=(reason, *plan.reasons)), shares)
 
 
-def divide(stations: Sequence[Station], mode: str | None) -> list[Group]:
+def divide(stations: Sequence[Supervisor], mode: str | None) -> list[Group]:
     """Raises unless the cluster could run them all at once."""
     connection.connect()
-    nodes, everyone = _survey(stations), list(range(len(stations)))
+    nodes, everyone = _inventory(stations), list(range(len(stations)))
     if bids := _bids(nodes, everyone, mode):
         return [Group(everyone, bids)]
     if mode == "partition":
@@ -97,13 +97,13 @@ def divide(stations: Sequence[Station], mode: str | None) -> list[Group]:
     return [Group(group, _bids([node, *spare], group, mode)) for node, group in homes.items() if group]
 
 
-def _bids(nodes: Sequence[Candidate], group: list[int], mode: str | None) -> list[Bid]:
+def _bids(nodes: Sequence[Candidate], group: list[int], mode: str | None) -> list[NodeFit]:
     """The smallest first."""
-    bids = [bid for node in nodes if isinstance(bid := node.bid(group, mode), Bid)]
+    bids = [bid for node in nodes if isinstance(bid := node.bid(group, mode), NodeFit)]
     return sorted(bids, key=lambda bid: bid.gpus)
 
 
-def _refusal(stations: Sequence[Station], nodes: Sequence[Candidate], group: list[int], mode: str | None) -> Error:
+def _refusal(stations: Sequence[Supervisor], nodes: Sequence[Candidate], group: list[int], mode: str | None) -> Error:
     refusals = {node: node.bid(group, mode) for node in nodes}
     reasons = {str(refusal): node.address for node, refusal in refusals.items()}
     lines = [f"\n- {address}: {reason}" for reason, address in reasons.items()][:_MOST_REASONS]
@@ -113,9 +113,11 @@ def _refusal(stations: Sequence[Station], nodes: Sequence[Candidate], group: lis
     return (BudgetError if is_for_memory else ConfigError)(text)
 
 
-def _survey(stations: Sequence[Station]) -> list[Candidate]:
+def _inventory(stations: Sequence[Supervisor]) -> list[Candidate]:
     wishes = [
-        Wish(each.request.name, each.frameworks, dataclasses.replace(each.options, setup=None), each.request.hands_off)
+        Wish(
+            each.request.name, each.frameworks, dataclasses.replace(each.options, setup=None), each.request.needs_slabs
+        )
         for each in stations
     ]
     # A head that is given no CPU is meant to do no work.
@@ -146,12 +148,12 @@ def _asking() -> Any:
     return ray.remote(num_cpus=0, max_retries=0)(coexist_offer)
 
 
-def _offer(answer: Answer) -> Offer | Error:
+def _offer(answer: Answer) -> NodeInfo | Error:
     if not answer.is_done:
         return ConfigError("It did not answer.")
     if error := answer.error:
         return ConfigError(
             f"It is lost, or lacks coexist, which every node needs. Ray says: {connection.last_line(error)}"
         )
-    offer: Offer | Error = answer.value
+    offer: NodeInfo | Error = answer.value
     return offer

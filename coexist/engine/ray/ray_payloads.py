@@ -6,7 +6,7 @@ import numpy as np
 
 from coexist.adapter import Array, aligned_copy
 from coexist.errors import TransferError
-from coexist.ipc.connection import Attachment, Constant, Parcel
+from coexist.ipc.connection import Attachment, Constant, Payload
 from coexist.ipc.pool import Pool
 from coexist.ipc.shared import shared_block_of
 
@@ -21,13 +21,13 @@ class _Text(NamedTuple):
     parts: tuple["_Text", ...]
 
 
-class Freight(NamedTuple):
+class RayPayload(NamedTuple):
     data: Any
     #: None stands for a pipeline's meters, of which each machine has a copy.
     attachments: list[Array | _Text | None]
 
 
-def load(parcel: Parcel, what: str, meters: Array | None = None) -> Freight:
+def load(payload: Payload, label: str, meters: Array | None = None) -> RayPayload:
     """It copies nothing, and keeps the parcel's blocks alive."""
 
     def loaded(item: Attachment) -> Array | _Text | None:
@@ -38,23 +38,23 @@ def load(parcel: Parcel, what: str, meters: Array | None = None) -> Freight:
         if meters is not None and item is shared_block_of(meters):
             return None
         raise TransferError(
-            f"Cannot send {what} through Ray: an array from `coexist.empty` is shared, and no memory is shared "
+            f"Cannot send {label} through Ray: an array from `coexist.empty` is shared, and no memory is shared "
             "between machines. Send `array.copy()`, and return what has changed."
         )
 
-    return Freight(parcel.data, list(map(loaded, parcel.attachments)))
+    return RayPayload(payload.data, list(map(loaded, payload.attachments)))
 
 
-def unload(freight: Freight) -> Parcel:
+def unload(freight: RayPayload) -> Payload:
     """For this process to open. The store's arrays are read-only, and must not be held."""
 
     def unloaded(item: Any) -> Any:  # An array of its bytes serves for a block.
         return _constant(item, {}) if isinstance(item, _Text) else aligned_copy(item)
 
-    return Parcel(freight.data, list(map(unloaded, freight.attachments)))
+    return Payload(freight.data, list(map(unloaded, freight.attachments)))
 
 
-class Dock:
+class ShmImporter:
     """Unloads for other processes of this machine to open."""
 
     def __init__(self, meters: Array | None = None) -> None:
@@ -62,8 +62,8 @@ class Dock:
         # The same object each time, so that a worker is sent it, and loads it, only once.
         self._constants: dict[bytes, Constant] = {}
 
-    def unload(self, freight: Freight) -> Parcel:
-        return Parcel(freight.data, list(map(self._attachment, freight.attachments)))
+    def unload(self, freight: RayPayload) -> Payload:
+        return Payload(freight.data, list(map(self._attachment, freight.attachments)))
 
     def close(self) -> None:
         self._pool.abandon()

@@ -20,7 +20,7 @@ def go_on() -> str:
     return ""
 
 
-class Errand:
+class RemoteCall:
     def __init__(self, agent: Actor, desk: int, hear: Callable[[Report], None] = lambda _: None) -> None:
         self._agent, self._desk, self._hear = agent, desk, hear
         #: None while a report is being asked for or read. An exception then leaves the two sides out of step.
@@ -32,7 +32,7 @@ class Errand:
 
         However this ends, either the errand has ended or the agent has. So no outcome can go to a later errand.
         """
-        with signals.Up():
+        with signals.defer_sigint():
             try:
                 self._agent.occupy(self._desk)
                 self._awaited = self._agent.ask("begin", self._desk, *task)

@@ -124,7 +124,7 @@ class Shares:
 def whereabouts() -> tuple[str, list[str]]:
     """In a task or an actor: its node's id, and its cards' UUIDs or, where no card shows, Ray's ids for them."""
     ids = list(map(str, ray.get_gpu_ids()))
-    uuids = [gpu.uuid for gpu in devices.survey().gpus] if ids else []
+    uuids = [gpu.uuid for gpu in devices.inventory().gpus] if ids else []
     return ray.get_runtime_context().get_node_id(), uuids if len(uuids) == len(ids) else ids
 
 

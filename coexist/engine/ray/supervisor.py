@@ -14,19 +14,19 @@ from typing import Any
 from coexist.base import finalisers, signals
 from coexist.broker import requests
 from coexist.channels.channel import Channel
-from coexist.channels.handle import Terms
-from coexist.channels.transfers import Stub, Ticket
+from coexist.channels.handle import HandleConfig
+from coexist.channels.transfers import HandleInfo, HandleTransfer
 from coexist.config import Config
 from coexist.config.options import RAY, Options
-from coexist.engine.base import Failure, Lifespan, PackSetup, Station
-from coexist.engine.calls import Job
+from coexist.engine.base import Failure, PackSetup, RecyclePolicy, Supervisor
+from coexist.engine.calls import PackedCall
 from coexist.engine.ray import connection, node_settings, nodes, ray_payloads
 from coexist.engine.ray.messages import INTERRUPT, KILL, Opening, Order, Report, Shipment
-from coexist.engine.ray.nodes import Node
-from coexist.engine.ray.ray_payloads import Freight
-from coexist.engine.ray.remote_calls import Errand
+from coexist.engine.ray.nodes import RayNode
+from coexist.engine.ray.ray_payloads import RayPayload
+from coexist.engine.ray.remote_calls import RemoteCall
 from coexist.errors import TransferError, WorkerDied
-from coexist.ipc.connection import Parcel
+from coexist.ipc.connection import Payload
 from coexist.protocol.meters import Meter
 from coexist.state import settings, sources
 from coexist.state.settings import Settings
@@ -34,21 +34,21 @@ from coexist.state.settings import Settings
 # For this long after a node's last word, Ray is not asked whether it is still there.
 _TRUSTED_SECONDS = 1.0
 
-_stations: weakref.WeakSet["RemoteStation"] = weakref.WeakSet()
+_stations: weakref.WeakSet["RaySupervisor"] = weakref.WeakSet()
 
 
-class RemoteStation(Station):
+class RaySupervisor(Supervisor):
     """It is given a desk on a node, or else finds a node for itself: at first, and when that one has been lost."""
 
     engine = RAY
 
     def __init__(
-        self, name: str, frameworks: tuple[str, ...], options: Options, config: Config, lifespan: Lifespan
+        self, name: str, frameworks: tuple[str, ...], options: Options, config: Config, lifespan: RecyclePolicy
     ) -> None:
         # Until a node has made the real one, from its own config file.
         request = requests.make(name, frameworks, dataclasses.replace(options, python=None), Config())
         super().__init__(request, frameworks, options, config, lifespan)
-        self._node: Node | None = None
+        self._node: RayNode | None = None
         self._desk = 0
         self._is_alone, self._is_closed = True, False
         self._pid: int | None = None
@@ -71,18 +71,20 @@ class RemoteStation(Station):
 
     def issue(
         self, channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue: bytes | None
-    ) -> list[Ticket]:
+    ) -> list[HandleTransfer]:
         issued = []
         for channel in channels:
             if self._node is None or self._is_alone:
                 raise TransferError(f"Cannot send a Channel to {name}. {Channel._ON_RAY}")
             if channel._token not in self._node.links:
                 channel._move_to(self._node)
-            issued.append(Ticket(Stub(channel._token, Terms(name, channel.capacity, frameworks)), None))
-            self._node.agent.call("admit", issued[-1].stub)
+            issued.append(
+                HandleTransfer(HandleInfo(channel._token, HandleConfig(name, channel.capacity, frameworks)), None)
+            )
+            self._node.agent.call("admit", issued[-1].info)
         return issued
 
-    def take_desk(self, node: Node, desk: int, is_alone: bool = False) -> None:
+    def take_desk(self, node: RayNode, desk: int, is_alone: bool = False) -> None:
         node.agent.call(
             "open_desk", desk, self.request, self.frameworks, bool(self.options.setup), self.lifespan, self.rows
         )
@@ -96,31 +98,31 @@ class RemoteStation(Station):
         self._find_node()
         return int(self._errand("wait_for_pid", settings))
 
-    def run(self, job: Job, pack_setup: PackSetup) -> Parcel | Failure:
+    def run(self, job: PackedCall, pack_setup: PackSetup) -> Payload | Failure:
         self.running, self.thread, self._stop = job, threading.get_ident(), ""
         try:
             # In the job's context, by which a notebook tells whose output it is.
             outcome = job.context.copy().run(self._send, job, pack_setup)
         except WorkerDied as error:
             if self._node is not None and self._node.agent.is_closed:
-                error.args = (f"{job.what} did not finish. {error}",)
+                error.args = (f"{job.label} did not finish. {error}",)
             raise
         finally:
             with self._switching:
                 self.running = self.thread = None
                 self._stop, self._kill_at = "", math.inf
             job.discard()
-        if isinstance(outcome, Freight):
+        if isinstance(outcome, RayPayload):
             return ray_payloads.unload(outcome)
-        failure: Failure = outcome._replace(parcels=list(map(ray_payloads.unload, outcome.parcels)))
+        failure: Failure = outcome._replace(payloads=list(map(ray_payloads.unload, outcome.payloads)))
         return failure
 
-    def interrupt(self, job: Job) -> None:
+    def interrupt(self, job: PackedCall) -> None:
         with self._switching:
             if self.running is job:
                 self._stop = self._stop or INTERRUPT
 
-    def kill(self, job: Job) -> None:
+    def kill(self, job: PackedCall) -> None:
         with self._switching:
             if self.running is job:
                 self._stop = KILL
@@ -138,7 +140,7 @@ class RemoteStation(Station):
 
     def abandon(self) -> None:
         if self._node is not None and not self._is_closed:
-            finalisers.run_aside(self.close)
+            finalisers.run_from_finaliser(self.close)
 
     def _find_node(self) -> None:
         if not self._is_alone:
@@ -157,7 +159,7 @@ class RemoteStation(Station):
             self.take_desk(node, 0, is_alone=True)
             on_failure.pop_all()
 
-    def _send(self, job: Job, pack_setup: PackSetup) -> Any:
+    def _send(self, job: PackedCall, pack_setup: PackSetup) -> Any:
         shipment = self._shipment(job)
         self._find_node()
         # After an exception nothing shows what has arrived, so then the next order says everything again.
@@ -174,14 +176,14 @@ class RemoteStation(Station):
             self.released.popleft()
         return outcome
 
-    def _shipment(self, job: Job) -> Shipment:
-        loaded = [ray_payloads.load(parcel, f"{job.what} or its arguments", self.meters) for parcel in job.parcels]
-        stubs = [ticket.stub for ticket in job.tickets]
-        return Shipment(job.what, loaded, stubs, job.is_repeat, job.keeps, job.lanes, job.timers)
+    def _shipment(self, job: PackedCall) -> Shipment:
+        loaded = [ray_payloads.load(payload, f"{job.label} or its arguments", self.meters) for payload in job.payloads]
+        handles = [ticket.info for ticket in job.tickets]
+        return Shipment(job.label, loaded, handles, job.is_cached, job.persistent, job.thread_specs, job.timers)
 
     def _errand(self, *errand: Any) -> Any:
         assert self._node is not None
-        return Errand(self._node.agent, self._desk, self._hear).run(errand, self.patience.grace, self._how_to_stop)
+        return RemoteCall(self._node.agent, self._desk, self._hear).run(errand, self.patience.grace, self._how_to_stop)
 
     def _how_to_stop(self) -> str:
         return KILL if time.monotonic() > self._kill_at else self._stop

@@ -14,7 +14,7 @@ _STEPS = 20
 _MOST_TRIES = 8
 
 
-class Growth:
+class UsageTracker:
     """A thread that takes further shares of the agent's card as its workers fill it, and gives them back."""
 
     def __init__(self, agent: Actor, shares: Shares, node: str, card: str, first: float) -> None:

@@ -17,22 +17,22 @@ from coexist.broker.plans import Plan
 from coexist.broker.requests import Request
 from coexist.channels import transfers
 from coexist.channels.channel import Channel
-from coexist.channels.closing import Ending
-from coexist.channels.transfers import Stub, Ticket
+from coexist.channels.closing import CloseReason
+from coexist.channels.transfers import HandleInfo, HandleTransfer
 from coexist.config import load_config
 from coexist.config.options import Options
-from coexist.engine.base import Lifespan
+from coexist.engine.base import RecyclePolicy
 from coexist.engine.calls import run_setup
-from coexist.engine.local import LocalStation
+from coexist.engine.local import LocalSupervisor
 from coexist.engine.ray import shares
-from coexist.engine.ray.endpoints import Gate
+from coexist.engine.ray.endpoints import ChannelEndpoint
 from coexist.engine.ray.messages import FRONT, Report
 from coexist.engine.ray.node import slots
-from coexist.engine.ray.ray_payloads import Freight
+from coexist.engine.ray.ray_payloads import RayPayload
 from coexist.protocol import meters
 
 
-class Agent:
+class NodeActor:
     def __init__(self, has_gpu: bool, stages: int, links: dict[bytes, int]) -> None:
         """`links` has the capacity of each of a pipeline's own channels, by its token."""
         if not has_gpu:
@@ -41,26 +41,26 @@ class Agent:
         self._config = load_config()
         self._desks: dict[int, slots.Desk] = {FRONT: slots.Desk()}
         self._meters = meters.allocate(stages) if stages else None
-        self._channels = {token: Channel._twin(token, capacity, made_here=True) for token, capacity in links.items()}
-        self._gates = {token: Gate(channel) for token, channel in self._channels.items()}
-        self._tickets: dict[tuple[bytes, str], list[Ticket]] = collections.defaultdict(list)
-        self._bookings: list[reservations.Booking] = []
+        self._channels = {token: Channel._replica(token, capacity, made_here=True) for token, capacity in links.items()}
+        self._gates = {token: ChannelEndpoint(channel) for token, channel in self._channels.items()}
+        self._tickets: dict[tuple[bytes, str], list[HandleTransfer]] = collections.defaultdict(list)
+        self._reservations: list[reservations.Reservation] = []
 
     def whereabouts(self) -> tuple[str, list[str]]:
         return shares.whereabouts()
 
     def unbudgeted_share(self) -> float:
         """The part of their card that its workers with no budget use, beyond the contexts that Ray has counted."""
-        host = reservations.look(devices.whole_machine())
-        tenants, parts = host.tenants(), []
-        for gpu in host.survey.gpus:
-            growing = [each for each in self._bookings if each.entry.grows and gpu.uuid in each.entry.reserved]
+        host = reservations.snapshot(devices.whole_machine())
+        claims, parts = host.claims(), []
+        for gpu in host.inventory.gpus:
+            growing = [each for each in self._reservations if each.entry.grows and gpu.uuid in each.entry.reserved]
             if not growing:
                 continue
             if gpu.is_attributed:
-                used = sum(usage(gpu, tenants).get(each.entry.pid, 0) for each in growing)
+                used = sum(usage(gpu, claims).get(each.entry.pid, 0) for each in growing)
             else:  # All that has come since is taken to be theirs.
-                used = outside(gpu, tenants) - growing[0].entry.outside[gpu.uuid]
+                used = outside(gpu, claims) - growing[0].entry.outside[gpu.uuid]
             counted = sum(each.placement.contexts[0] for each in growing)
             parts.append((used - counted) / max(1, usable(gpu, self._config)))
         return max([0, *parts])
@@ -74,7 +74,7 @@ class Agent:
 
     def book(self, requests: Sequence[Request], mode: str | None, program: str) -> Plan:
         front, mode = self._desks[FRONT], mode or self._config.mode
-        plan, self._bookings = reservations.book(
+        plan, self._reservations = reservations.reserve(
             requests, self._config, mode, lambda: not front.is_stopped, program=program
         )
         return plan
@@ -85,32 +85,34 @@ class Agent:
         request: Request,
         frameworks: tuple[str, ...],
         has_setup: bool,
-        lifespan: Lifespan,
+        lifespan: RecyclePolicy,
         rows: list[int],
     ) -> None:
         options = Options(setup=run_setup if has_setup else None)  # The real one comes packed.
-        station = LocalStation(request, frameworks, options, self._config, lifespan)
-        station.booking, station.meters, station.rows = self._bookings[desk], self._meters, rows
+        station = LocalSupervisor(request, frameworks, options, self._config, lifespan)
+        station.reservation, station.meters, station.rows = self._reservations[desk], self._meters, rows
         self._desks[desk] = slots.StationDesk(station, self._ticket_for)
 
-    def admit(self, stub: Stub) -> None:
+    def admit(self, info: HandleInfo) -> None:
         """Every holder is known before any runs, or a channel would seem deserted."""
-        token, terms = stub.token, stub.terms
+        token, config = info.token, info.config
         if token not in self._channels:
-            self._channels[token] = Channel._twin(token, terms.capacity, made_here=True)
-            self._channels[token]._hold().step_away(Ending("left", "on Ray the caller cannot take part"))
-        self._tickets[token, terms.name] += transfers.issue([self._channels[token]], terms.name, terms.frameworks, None)
+            self._channels[token] = Channel._replica(token, config.capacity, made_here=True)
+            self._channels[token]._handle().set_inactive(CloseReason("left", "on Ray the caller cannot take part"))
+        self._tickets[token, config.name] += transfers.issue(
+            [self._channels[token]], config.name, config.frameworks, None
+        )
 
-    def take(self, token: bytes) -> tuple[bool, Freight | None]:
+    def take(self, token: bytes) -> tuple[bool, RayPayload | None]:
         """Two values to Ray, so that the caller can pass an item on without fetching it."""
         item = self._gates[token].take()
         return item is not None, item
 
-    def give(self, token: bytes, item: Freight) -> bool:
+    def give(self, token: bytes, item: RayPayload) -> bool:
         return self._gates[token].give(item)
 
     def shut(self, token: bytes, role: int) -> None:
         self._gates[token].shut(role)
 
-    def _ticket_for(self, stub: Stub) -> Ticket:
-        return self._tickets[stub.token, stub.terms.name].pop()._replace(stub=stub)
+    def _ticket_for(self, info: HandleInfo) -> HandleTransfer:
+        return self._tickets[info.token, info.config.name].pop()._replace(info=info)

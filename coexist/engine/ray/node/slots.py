@@ -12,15 +12,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TextIO
 
-from coexist.channels.transfers import Stub, Ticket
+from coexist.channels.transfers import HandleInfo, HandleTransfer
 from coexist.engine.base import Failure
-from coexist.engine.calls import Job
-from coexist.engine.local import LocalStation
+from coexist.engine.calls import PackedCall
+from coexist.engine.local import LocalSupervisor
 from coexist.engine.ray import node_settings, ray_payloads
 from coexist.engine.ray.messages import KILL, Order, Report, Shipment
-from coexist.engine.ray.ray_payloads import Dock, Freight
+from coexist.engine.ray.ray_payloads import RayPayload, ShmImporter
 from coexist.errors import TransferError
-from coexist.ipc.connection import Parcel
+from coexist.ipc.connection import Payload
 from coexist.state.settings import Settings
 
 # The longest that a report is held back, and so that a request to stop waits for its turn.
@@ -73,10 +73,10 @@ class Desk:
 class StationDesk(Desk):
     """Stands in, for a local station, for the runner that is on another machine."""
 
-    def __init__(self, station: LocalStation, ticket_for: Callable[[Stub], Ticket]) -> None:
+    def __init__(self, station: LocalSupervisor, ticket_for: Callable[[HandleInfo], HandleTransfer]) -> None:
         super().__init__()
         self._station, self._ticket_for = station, ticket_for
-        self._dock = Dock(station.meters)
+        self._dock = ShmImporter(station.meters)
         self._carried: Settings = {}
         station.warn = self._warnings.append
 
@@ -99,7 +99,7 @@ class StationDesk(Desk):
     def wait_for_pid(self, settings: Settings) -> int:
         return self._station.wait_for_pid(node_settings.settled(settings, self._station))
 
-    def run(self, order: Order) -> Freight | Failure:
+    def run(self, order: Order) -> RayPayload | Failure:
         station = self._station
         self._carried |= order.settings
         station.frameworks, station.sharers = order.frameworks, functools.partial(int, order.sharers)
@@ -109,8 +109,8 @@ class StationDesk(Desk):
             self._setup = opening.setup
         outcome = station.run(self._job(order.job), lambda: self._job(self._setup))
         if isinstance(outcome, Failure):
-            return outcome._replace(parcels=list(map(_loaded_if_possible, outcome.parcels)))
-        return ray_payloads.load(outcome, f"{order.job.what}'s result")
+            return outcome._replace(payloads=list(map(_loaded_if_possible, outcome.payloads)))
+        return ray_payloads.load(outcome, f"{order.job.label}'s result")
 
     def close(self) -> None:
         try:
@@ -118,16 +118,16 @@ class StationDesk(Desk):
         finally:
             self._dock.close()
 
-    def _job(self, shipment: Shipment) -> Job:
-        return Job(
-            shipment.what,
+    def _job(self, shipment: Shipment) -> PackedCall:
+        return PackedCall(
+            shipment.label,
             list(map(self._dock.unload, shipment.freight)),
             node_settings.settled(self._carried, self._station),
-            list(map(self._ticket_for, shipment.stubs)),
+            list(map(self._ticket_for, shipment.handles)),
             contextvars.copy_context(),
-            shipment.is_repeat,
-            shipment.keeps,
-            shipment.lanes,
+            shipment.is_cached,
+            shipment.persistent,
+            shipment.thread_specs,
             shipment.timers,
         )
 
@@ -157,8 +157,8 @@ def _taken(items: deque[Any]) -> list[Any]:
     return [items.popleft() for _ in range(len(items))]
 
 
-def _loaded_if_possible(parcel: Parcel) -> Any:
+def _loaded_if_possible(payload: Payload) -> Any:
     try:
-        return ray_payloads.load(parcel, "an exception")
+        return ray_payloads.load(payload, "an exception")
     except TransferError:
-        return Freight(b"", [])
+        return RayPayload(b"", [])
