@@ -66,7 +66,7 @@ def test_the_leak_check_sees_a_leak():
             "process",
             "mapping",
             "descriptor",
-            "booking",
+            "reservation",
         }
     assert result.all()
 

@@ -2,11 +2,10 @@
 
 import re
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Protocol
 
-_OWN_FRAMES = ("coexist", "coexist_adapters", "contextlib", "importlib")
+from coexist.base import log
 
 #: The warnings that this process, or the caller of this worker, has given.
 said: set[str] = set()
@@ -59,12 +58,4 @@ def report_to(report: Callable[[str], object]) -> None:
     _report = report
 
 
-def _warn(message: str) -> None:
-    level, frame = 1, sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _OWN_FRAMES:
-        # `warnings` does not count the import system's frames.
-        level, frame = level + ("importlib._bootstrap" not in frame.f_code.co_filename), frame.f_back
-    warnings.warn(message, stacklevel=level)
-
-
-_report: Callable[[str], object] = _warn
+_report: Callable[[str], object] = log.warn

@@ -1,8 +1,6 @@
 """A worker's calls, in order: each runs on the thread that made it, or on one thread that works off the queue."""
 
-import atexit
 import contextlib
-import os
 import queue
 import threading
 import time
@@ -11,7 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from coexist.base import locks, signals, waits
+from coexist.base import lifecycle, locks, waits
+from coexist.base.lifecycle import Phase
 from coexist.channels import transfers
 from coexist.engine.calls import PackedCall
 from coexist.engine.client import Client
@@ -29,8 +28,7 @@ class Call(Future[Any]):
         self.thread = threading.current_thread()
         self._work: tuple[CallQueue, PackedCall, object] | None = (calls, job, keep_alive)
         #: Held until it is done. Waiting on it is quicker than on `Future`'s condition.
-        self._latch = threading.Lock()
-        self._latch.acquire()
+        self._latch = waits.Latch()
         self.add_done_callback(Call._let_go)  # type: ignore[arg-type]
 
     def run(self) -> None:
@@ -58,11 +56,7 @@ class Call(Future[Any]):
             if work[0].runner.station.running:
                 work[0].refuse_to_reenter()
             try:
-                for nap in signals.wait_slices(timeout):
-                    if self._latch.acquire(True, nap):
-                        self._latch.release()
-                    if self._work is None:
-                        break
+                self._latch.wait(timeout)
             except KeyboardInterrupt:
                 work[0].stop(threading.current_thread())
                 raise
@@ -72,7 +66,7 @@ class Call(Future[Any]):
         work, self._work = self._work, None
         if work:
             work[0].pending.pop(self).discard()
-            self._latch.release()
+            self._latch.set()
 
 
 class CallQueue:
@@ -134,7 +128,9 @@ class CallQueue:
 
     def _stop(self, job: PackedCall, has_ended: Callable[[], bool], deadline: float) -> None:
         station, grace = self.runner.station, deadline - time.monotonic()
-        waits.stop(lambda: station.interrupt(job), lambda: station.kill(job), has_ended, grace, 1)
+        waits.interrupt_then_kill(
+            lambda: station.interrupt(job), lambda: station.kill(job), has_ended, grace=grace, kill_timeout=1
+        )
 
     def finish(self, error: BaseException | None) -> None:
         """Wait for the queue. `error` is what made this thread give up on the worker, if anything did."""
@@ -175,9 +171,10 @@ def _work_off(calls: queue.SimpleQueue[Call | None]) -> None:
         del call  # Or its result would stay until the next.
 
 
+@lifecycle.hook(Phase.FINISH_QUEUES)
 def _before_threads_are_joined() -> None:
     """At exit a queue is worked off, as any executor's is. But not after Ctrl-C, nor while it waits for this thread."""
-    error = signals.last_error()
+    error = lifecycle.fatal_error()
     for calls in list(_queues):
         if isinstance(error, KeyboardInterrupt):
             calls.stop()
@@ -186,7 +183,4 @@ def _before_threads_are_joined() -> None:
                 waits.until_done(list(calls.pending))
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_queues.clear)
-atexit.register(_before_threads_are_joined)  # Again, for what those threads have submitted.
-signals.before_threads_are_joined(_before_threads_are_joined)
+lifecycle.hook(Phase.FORGET_PARENT)(_queues.clear)

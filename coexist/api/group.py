@@ -162,7 +162,9 @@ class WorkerGroup:
         def have_ended() -> bool:  # Not `Thread.join`, which takes a thread for finished once Ctrl-C has hit it.
             return all(outcome.done() for outcome in self.outcomes[: self._started])
 
-        waits.stop(lambda: to_all("interrupt"), lambda: to_all("kill"), have_ended, self._grace, math.inf)
+        waits.interrupt_then_kill(
+            lambda: to_all("interrupt"), lambda: to_all("kill"), have_ended, grace=self._grace, kill_timeout=math.inf
+        )
 
 
 def _run(runner: Client, job: PackedCall, outcome: Future[Any]) -> None:

@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from coexist import driver, registry
+from coexist import registry
 from coexist.adapter import Grant
-from coexist.base import locks
+from coexist.base import cuda, locks
 from coexist.base.log import warn
 from coexist.broker import reservations
 from coexist.broker.requests import Request
@@ -92,5 +92,5 @@ def _check_in_time(name: str, grant: Grant | None) -> None:
             f"It is too late to limit {name}: {cause}. Call partition() before that, or, in a notebook, "
             "restart the kernel. Or run the work with `launch`."
         )
-    if grant and adapter.needs_primary_context and driver.foreign_context_is_current():
+    if grant and adapter.needs_primary_context and cuda.foreign_context_is_current():
         raise allocators.foreign_context(name)

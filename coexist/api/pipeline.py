@@ -6,7 +6,6 @@ A stage that fails leaves both its channels. Those after it finish the items tha
 every earlier result. It then asks each stage how it ended, from the last back, and raises the first failure.
 """
 
-import atexit
 import contextlib
 import dataclasses
 import functools
@@ -21,7 +20,8 @@ from coexist.adapter import Array
 from coexist.api.group import Chain, FunctionSpec, WorkerGroup, check_mode, runner_for
 from coexist.api.stats import StageStats, Stats
 from coexist.api.task import split_options
-from coexist.base import finalisers, locks, waits
+from coexist.base import lifecycle, locks, waits
+from coexist.base.lifecycle import Phase
 from coexist.broker.plans import Plan
 from coexist.channels.channel import Channel, check_capacity
 from coexist.channels.closing import CloseReason, writer_has_gone
@@ -69,7 +69,7 @@ class Pipeline(Iterator[Any]):
     def __init__(self, chain: "_Chain", length: int | None) -> None:
         self._chain, self._length = chain, length
         # It waits, so that the memory is free by the line after a `break`.
-        weakref.finalize(self, finalisers.run_from_finaliser, chain.close, _DROP_SECONDS).atexit = False
+        weakref.finalize(self, waits.run_from_finaliser, chain.close, _DROP_SECONDS).atexit = False
 
     @property
     def plan(self) -> Plan:
@@ -209,8 +209,6 @@ class _Chain:
             return {}
         from coexist.engine.ray.bridges import Bridge
 
-        atexit.unregister(_close_all)
-        atexit.register(_close_all)  # After Ray's own hook, so that it runs before.
         return {
             row: Bridge(channel, far.get(row), far.get(row + 1))
             for row, channel in enumerate(self._channels)
@@ -276,7 +274,7 @@ def _feed(work: Callable[[], None], outcome: Future[None]) -> None:
         del outcome, work  # The exception refers to this frame.
 
 
-@atexit.register
+@lifecycle.hook(Phase.CLOSE_PIPELINES)
 def _close_all() -> None:
     # A daemon thread that comes back from C++ while the interpreter exits aborts the process.
     for chain in list(_chains):

@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from coexist.base.tables import format_table
+from coexist.base.text import format_table
 from coexist.config.units import MiB, format_size
 from coexist.protocol.meters import Meter
 

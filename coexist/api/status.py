@@ -1,12 +1,11 @@
 """`status`: who holds the GPUs, and who waits."""
 
 import collections
-import contextlib
 import dataclasses
-import os
 import time
 from typing import Any
 
+from coexist.base import linux
 from coexist.broker import reservations
 from coexist.broker.capacity import Capacity, owner_of, usage
 from coexist.broker.devices import Gpu
@@ -82,6 +81,5 @@ def _used_by(entry: entries.LedgerEntry, gpu: Gpu, used: dict[int, int]) -> int 
 
 
 def _user_of(pid: int) -> str:
-    with contextlib.suppress(OSError):
-        return entries.user_name(os.stat(f"/proc/{pid}").st_uid)
-    return ""
+    uid = linux.owner_uid(pid)
+    return "" if uid is None else entries.user_name(uid)

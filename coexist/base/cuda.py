@@ -1,14 +1,23 @@
-"""The driver's calls that need a context: each works in its device's primary one."""
+"""The CUDA driver, through ctypes.
+
+Run as a script, it prints the visible GPUs, so that a caller can learn of them without starting the driver itself.
+It then fails if there is a driver that does not start. So this file uses only the standard library.
+"""
 
 import contextlib
 import ctypes
 import functools
+import json
+import os
+import sys
+import uuid
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
-from coexist import driver
-
+_LIBRARY = "libcuda.so.1"
+_STUB_LIBRARY = 34
+_NO_DEVICE = 100
 _PINNED = _BY_DESCRIPTOR = _ON_DEVICE = 1
 _READ_WRITE = 3
 _NON_BLOCKING = 1
@@ -23,9 +32,91 @@ is_process_shared = False
 _copy_streams: dict[int, c_void_p] = {}
 
 
+# Questions. None of them makes a context.
+
+
+class CudaDevice(NamedTuple):
+    uuid: str
+    name: str
+    total: int
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL(_LIBRARY)
+
+
+def has_started() -> bool:
+    """Whether something in this process called `cuInit`, after which a forked child cannot use CUDA."""
+    try:
+        if not library.cache_info().currsize:
+            ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD | os.RTLD_LAZY)
+    except OSError:
+        return False
+    return library().cuDeviceGetCount(ctypes.byref(ctypes.c_int())) in (0, _NO_DEVICE)
+
+
+def may_have_gpu() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+        return False
+    try:
+        library()
+    except OSError:
+        return False
+    return True
+
+
+def has_primary_context(device: int) -> bool:
+    if not has_started():
+        return False
+    active = ctypes.c_int()
+    library().cuDevicePrimaryCtxGetState(device, ctypes.byref(ctypes.c_uint()), ctypes.byref(active))
+    return bool(active.value)
+
+
+def foreign_context_is_current() -> bool:
+    """Whether this thread's context is one that a library made for itself, and not the primary one."""
+    current, primary, device = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
+    if not has_started() or library().cuCtxGetCurrent(ctypes.byref(current)) or not current:
+        return False
+    library().cuCtxGetDevice(ctypes.byref(device))
+    if has_primary_context(device.value):
+        library().cuDevicePrimaryCtxRetain(ctypes.byref(primary), device)
+        library().cuDevicePrimaryCtxRelease_v2(device)
+    return current.value != primary.value
+
+
+def start_and_list() -> list[CudaDevice]:
+    """Starts the driver, and returns the visible GPUs in CUDA's order: none if there is no working driver."""
+    count = ctypes.c_int()
+    if not may_have_gpu() or library().cuInit(0) or library().cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    return [_describe(ordinal) for ordinal in range(count.value)]
+
+
+def error_name(status: int) -> str:
+    text = ctypes.c_char_p()
+    library().cuGetErrorName(status, ctypes.byref(text))
+    return text.value.decode() if text.value else str(status)
+
+
+def _describe(ordinal: int) -> CudaDevice:
+    cuda = library()
+    device, total = ctypes.c_int(), ctypes.c_size_t()
+    identity, name = ctypes.create_string_buffer(16), ctypes.create_string_buffer(256)
+    cuda.cuDeviceGet(ctypes.byref(device), ordinal)
+    cuda.cuDeviceGetUuid_v2(identity, device)  # The first version gives a MIG instance its card's.
+    cuda.cuDeviceGetName(name, len(name), device)
+    cuda.cuDeviceTotalMem_v2(ctypes.byref(total), device)
+    return CudaDevice(f"GPU-{uuid.UUID(bytes=identity.raw)}", name.value.decode(errors="replace"), total.value)
+
+
+# Calls that need a context. Each works in its device's primary one.
+
+
 class Refused(Exception):
     def __init__(self, function: str, status: int) -> None:
-        self.status, self.name = status, driver.error_name(status)
+        self.status, self.name = status, error_name(status)
         super().__init__(f"{function} gave {self.name}")
 
 
@@ -36,7 +127,7 @@ class _Properties(ctypes.Structure):
 
 
 def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(driver.library(), name)(*arguments):
+    if status := getattr(library(), name)(*arguments):
         raise Refused(name, status)
 
 
@@ -53,7 +144,7 @@ def _on(device: int) -> Iterator[None]:
     try:
         yield
     finally:
-        driver.library().cuCtxPopCurrent_v2(byref(c_void_p()))
+        library().cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
 @contextlib.contextmanager
@@ -155,3 +246,9 @@ def unmap_memory(device: int, address: int, size: int) -> None:
     with _on(device):
         _call("cuMemUnmap", c_uint64(address), c_size_t(size))
         _call("cuMemAddressFree", c_uint64(address), c_size_t(size))
+
+
+if __name__ == "__main__":
+    if may_have_gpu() and (status := library().cuInit(0)) not in (0, _STUB_LIBRARY, _NO_DEVICE):
+        sys.exit(f"cuInit gave {error_name(status)}")
+    print(json.dumps(start_and_list()))

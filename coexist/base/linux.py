@@ -1,48 +1,137 @@
-"""The kernel's means to reach a process's descendants, so that none outlives it."""
+"""What coexist needs of Linux itself: anonymous files, facts from /proc, and control of descendants."""
 
 import contextlib
 import ctypes
+import functools
 import os
 import signal
+import sys
+
+from coexist.base.text import printable
+from coexist.errors import ConfigError
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MFD_CLOEXEC = 1
+_MOST_ANCESTORS = 100
+
+
+def require_linux() -> None:
+    """Raise `ConfigError` on any other system."""
+    if sys.platform != "linux":
+        raise ConfigError(f"coexist needs Linux, and this is {sys.platform}. On Windows, use WSL2.")
+
+
+@functools.cache
+def libc() -> ctypes.CDLL:
+    """Return the C library, with the signatures of its calls for mappings declared."""
+    library = ctypes.CDLL(None, use_errno=True)
+    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    library.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_long]
+    library.mmap.restype = pointer
+    library.mremap.argtypes = [pointer, size, size, integer, pointer]
+    library.mremap.restype = pointer
+    library.munmap.argtypes = [pointer, size]
+    library.madvise.argtypes = [pointer, size, integer]
+    return library
+
+
+def anonymous_file(name: str) -> int:
+    """Create a file in memory, and return its descriptor. Conda's builds of Python lack `os.memfd_create`."""
+    fd: int = libc().memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+# Facts about processes. Any process may end at any moment, so its absence is an answer and no error.
+
+
+def parent_of(pid: int) -> int:
+    """Return the pid of the process's parent, or 0 if it has none or has gone."""
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+        return int(file.read().rpartition(b")")[2].split()[1])
+    return 0
+
+
+def lineage(pid: int) -> tuple[int, ...]:
+    """Return the process, its parent, and so on up."""
+    found: list[int] = []
+    while pid and len(found) < _MOST_ANCESTORS:
+        found.append(pid)
+        pid = parent_of(pid)
+    return tuple(found)
+
+
+def owner_uid(pid: int) -> int | None:
+    """Return the user that the process runs as, or None if it has gone."""
+    with contextlib.suppress(OSError):
+        return os.stat(f"/proc/{pid}").st_uid
+    return None
+
+
+def program_name(pid: int) -> str:
+    """Return the name of the process's program, safe to print, or "" if there is no such process."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
+        return printable(file.read().removesuffix("\n")) or "?"
+    return ""
+
+
+def private_memory(pid: int) -> int:
+    """Return the bytes that the process has resident or swapped out, less mapped files and shared memory."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as lines:
+        return sum(int(line.split()[1]) << 10 for line in lines if line.startswith((b"RssAnon", b"VmSwap")))
+    return 0
+
+
+def pid_namespace() -> int:
+    """Return the number of this process's pid namespace, or 0 if that is hidden."""
+    with contextlib.suppress(OSError):
+        return os.stat("/proc/self/ns/pid").st_ino
+    return 0
+
+
+# Descendants, none of which may outlive this process.
 
 
 def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    """Have the kernel kill this process when its parent ends."""
+    libc().prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def adopt_orphans() -> None:
-    """Descendants whose parents die become children of this process, even those in a session of their own."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+    """Become the parent of descendants whose own parents die, even of those in a session of their own."""
+    libc().prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
-def tie(read_end: int, group: int | None) -> None:
-    """Have the kernel kill the group when this pipe's other end closes, or with None no longer. It needs no GIL."""
+def arm_death_pipe(read_end: int, group: int) -> None:
+    """Have the kernel kill the process group when the pipe's other end closes. That needs no GIL."""
     import fcntl
 
-    if group is not None:
-        fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(read_end, fcntl.F_SETFL, 0 if group is None else os.O_ASYNC)
+    fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def disarm_death_pipe(read_end: int) -> None:
+    """Undo `arm_death_pipe`."""
+    import fcntl
+
+    fcntl.fcntl(read_end, fcntl.F_SETFL, 0)
 
 
 def children() -> set[int]:
+    """Return the pids of this process's children, dead ones too."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
+    except ChildProcessError:  # There are none, which spares the walk through /proc.
         return set()
-    found = set()
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
-            if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.add(int(name))
-    return found
+    pids = map(int, filter(str.isdigit, os.listdir("/proc")))
+    return {pid for pid in pids if parent_of(pid) == os.getpid()}
 
 
 def dead_child() -> int | None:
-    """It is left unreaped, so that its pid cannot come to mean some other group of processes."""
+    """Return a child that has ended. It is left unreaped, so that its pid cannot come to mean another group."""
     with contextlib.suppress(ChildProcessError):
         if found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             return found.si_pid
@@ -50,14 +139,15 @@ def dead_child() -> int | None:
 
 
 def signal_main_thread(child: int, number: int) -> None:
-    """Sent to the process, it may go to another thread, and leave the main one asleep in its system call."""
-    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+    """Signal the child's main thread. A signal for the process may go to another, and leave that one asleep."""
+    if tgkill := getattr(libc(), "tgkill", None):
         tgkill(child, child, number)
     else:  # Before glibc 2.30.
         os.kill(child, number)
 
 
 def kill_with_group(child: int) -> None:
+    """Send SIGKILL to the child, and to the process group that it leads."""
     for kill in (os.kill, os.killpg):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             kill(child, signal.SIGKILL)

@@ -1,4 +1,6 @@
-"""Locks that Ctrl-C cannot leave held.
+"""Locks that neither a fork nor Ctrl-C can leave held. All of coexist's locks are made here.
+
+A forked child has only the thread that forked, so a lock that another thread held is freed there.
 
 Python 3.14 runs signal handlers after a `with` statement has called a native `__enter__`, but before the block is
 protected. A `KeyboardInterrupt` there skips `__exit__`. It runs none after an `__enter__` that is written in Python.
@@ -6,17 +8,38 @@ protected. A `KeyboardInterrupt` there skips `__exit__`. It runs none after an `
 
 import sys
 import threading
+import weakref
 from typing import Any, TypeVar, cast
+
+from coexist.base import lifecycle
+from coexist.base.lifecycle import Phase
 
 T = TypeVar("T")
 
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
-class _Guarded:
+
+def lock() -> threading.Lock:
+    """Make a lock. It is free in a forked child."""
+    return _protect(threading.Lock())
+
+
+def rlock() -> "threading.RLock":
+    """Make a reentrant lock. It is free in a forked child, unless the thread that forked holds it."""
+    return _protect(threading.RLock())
+
+
+class _InterruptSafeLock:
+    """Wraps a native lock in an `__enter__` that is written in Python."""
+
     # `__exit__` stays the lock's own: one written in Python could be interrupted before its first line.
     __slots__ = ("__exit__", "_lock", "acquire", "release")
 
-    def __init__(self, lock: Any) -> None:
-        self._lock, self.acquire, self.release, self.__exit__ = lock, lock.acquire, lock.release, lock.__exit__
+    def __init__(self, native: Any) -> None:
+        self._lock = native
+        self.acquire = native.acquire
+        self.release = native.release
+        self.__exit__ = native.__exit__
 
     def __enter__(self) -> None:
         taken: list[bool] = []
@@ -31,13 +54,14 @@ class _Guarded:
         return getattr(self._lock, name)
 
 
-def guarded(lock: T) -> T:
-    return cast(T, _Guarded(lock)) if sys.version_info >= (3, 14) else lock
+def _protect(native: T) -> T:
+    _locks.add(native)
+    return cast(T, _InterruptSafeLock(native)) if sys.version_info >= (3, 14) else native
 
 
-def lock() -> threading.Lock:
-    return guarded(threading.Lock())
-
-
-def rlock() -> "threading.RLock":
-    return guarded(threading.RLock())
+@lifecycle.hook(Phase.RESET_LOCKS)
+def _reset_locks() -> None:
+    for native in list(_locks):
+        is_ours = hasattr(native, "_is_owned") and native._is_owned()
+        if not is_ours:
+            native._at_fork_reinit()

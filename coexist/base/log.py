@@ -1,14 +1,49 @@
-"""Warnings that point at the user's own line."""
+"""The `coexist` logger, and warnings that point at the user's own line.
 
-import os
+Logging takes locks, so finalisers, signal handlers and fork hooks use none of this.
+"""
+
+import logging
 import sys
 import warnings
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+logger = logging.getLogger("coexist")
+
+_NOT_THE_USERS = ("coexist", "coexist_adapters", "contextlib", "importlib")
+
+
+class ignoring:
+    """A context manager that suppresses these errors, and logs each at DEBUG.
+
+    `action` completes the sentence "Ignored an error while ...". Where an exception is only the expected answer, such
+    as `queue.Empty`, use `contextlib.suppress`.
+    """
+
+    def __init__(self, action: str, *kinds: type[BaseException]) -> None:
+        self._action = action
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if not isinstance(error, self._kinds):
+            return False
+        if logger.isEnabledFor(logging.DEBUG):
+            import traceback
+
+            # As text, or a handler that keeps its records would keep the error's frames and all their values.
+            text = "".join(traceback.format_exception_only(error)).strip()
+            logger.debug("Ignored an error while %s: %s", self._action, text, stacklevel=2)
+        return True
 
 
 def warn(message: str) -> None:
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        level, frame = level + 1, frame.f_back
+    """Give a `UserWarning` that points at the nearest line of the user's code."""
+    level = 1
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_USERS:
+        if "importlib._bootstrap" not in frame.f_code.co_filename:  # `warnings` does not count those frames.
+            level += 1
+        frame = frame.f_back
     warnings.warn(message, stacklevel=level)

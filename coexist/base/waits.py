@@ -1,45 +1,151 @@
-"""Waiting for calls that run on other threads, and stopping them."""
+"""Runs work on other threads, waits for it in ways that survive Ctrl-C, and stops it."""
 
+import _thread
 import contextlib
+import functools
 import queue
+import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from coexist.base import signals
 
 _POLL_SECONDS = 0.005
 
+T = TypeVar("T")
+
+#: Returns the seconds until it should be called again, or raises `TimeoutError`.
+Countdown = Callable[[], float]
+
+
+class Latch:
+    """A flag that is set once. Unlike `threading.Event`, it has no lock that Ctrl-C or a finaliser can deadlock on."""
+
+    __slots__ = ("_gate", "is_set")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._gate = _thread.allocate_lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        """Wake all who wait. Call this only once."""
+        self.is_set = True
+        self._gate.release()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until the flag is set, and return whether it is."""
+        for seconds in signals.wait_slices(timeout):
+            if self.is_set:
+                break
+            signals.allow_sigint(self._pass_gate, seconds)
+        return self.is_set
+
+    def _pass_gate(self, seconds: float) -> None:
+        if self._gate.acquire(True, seconds):
+            self._gate.release()
+
+
+class ThreadFuture(Future[T]):
+    """The outcome of a function that has a thread to itself."""
+
+    thread: threading.Thread
+
+
+def run_in_thread(function: Callable[[], T], name: str) -> ThreadFuture[T]:
+    """Start the function on a new daemon thread, and return the future of its outcome."""
+    future: ThreadFuture[T] = ThreadFuture()
+    future.thread = threading.Thread(target=run_into, args=(future, function), name=name, daemon=True)
+    future.thread.start()
+    return future
+
+
+def run_into(future: Future[T], function: Callable[[], T]) -> None:
+    """Call the function, and give its result or its exception to the future."""
+    try:
+        result = function()
+    except BaseException as error:
+        future.set_exception(error)
+        del future, function  # The exception refers to this frame.
+    else:
+        future.set_result(result)
+
+
+def run_from_finaliser(action: Callable[[], object], wait_seconds: float = 0) -> None:
+    """Run the action on a new thread, since a finaliser may run inside any lock and so must take none."""
+    done = Latch()
+
+    def run() -> None:
+        try:
+            action()
+        finally:
+            done.set()
+
+    with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+        _thread.start_new_thread(run, ())  # `threading.Thread` would take locks of its own.
+        if wait_seconds:
+            done.wait(wait_seconds)
+
 
 def until_done(futures: Collection[Future[Any]]) -> None:
+    """Wait until all the futures are done."""
     until(lambda: all(future.done() for future in futures), futures)
 
 
 def until(condition: Callable[[], object], futures: Collection[Future[Any]], timeout: float | None = None) -> None:
-    """It is asked whenever a future ends. Not `concurrent.futures.wait`, where Ctrl-C can leave their locks held."""
-    bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+    """Wait until the condition holds, checking it whenever one of the futures ends.
+
+    In `concurrent.futures.wait`, Ctrl-C can leave the futures' locks held.
+    """
+    wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
     with signals.defer_sigint():
         for future in futures:
-            future.add_done_callback(lambda _: bell.put(None))
-        for nap in signals.wait_slices(timeout):
+            future.add_done_callback(lambda _: wakeups.put(None))
+        for seconds in signals.wait_slices(timeout):
             if condition():
                 return
             with contextlib.suppress(queue.Empty):
-                signals.allow_sigint(lambda seconds: bell.get(timeout=seconds), nap)
+                signals.allow_sigint(lambda limit: wakeups.get(timeout=limit), seconds)
 
 
-def stop(
-    interrupt: Callable[[], None], kill: Callable[[], None], has_ended: Callable[[], bool], grace: float, limit: float
+def interrupt_then_kill(
+    interrupt: Callable[[], object],
+    kill: Callable[[], object],
+    has_ended: Callable[[], bool],
+    *,
+    grace: float,
+    kill_timeout: float,
 ) -> None:
-    """Interrupt for `grace` seconds, then kill for `limit`. A call may be between two steps, so both are repeated."""
+    """Stop some work: interrupt it for `grace` seconds, then kill it for up to `kill_timeout`.
+
+    The work may be between two steps, where neither reaches it, so each is repeated until it has ended.
+    """
     try:
         _repeat(interrupt, has_ended, grace)
     finally:  # Also at a second Ctrl-C.
-        _repeat(kill, has_ended, limit)
+        _repeat(kill, has_ended, kill_timeout)
 
 
-def _repeat(action: Callable[[], None], has_ended: Callable[[], bool], seconds: float) -> None:
+def countdown(timeout: float, error: Callable[[], TimeoutError]) -> Countdown:
+    """Make a countdown that starts at its first call, and raises `error()` once `timeout` has passed."""
+    deadline = functools.cache(lambda: time.monotonic() + timeout)
+
+    def seconds_left() -> float:
+        if (seconds := deadline() - time.monotonic()) < 0:
+            raise error()
+        return seconds
+
+    return seconds_left
+
+
+def timed_out(label: str, timeout: float) -> TimeoutError:
+    """Make the error for a function that has passed its `timeout`."""
+    return TimeoutError(f"{label} took more than timeout={timeout:g} seconds, and was stopped.")
+
+
+def _repeat(action: Callable[[], object], has_ended: Callable[[], bool], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not has_ended() and time.monotonic() < deadline:
         action()

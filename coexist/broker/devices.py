@@ -9,8 +9,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from coexist import driver
-from coexist.base import memory
+from coexist.base import cuda, memory
 from coexist.base.text import printable
 from coexist.broker import contexts, nvml
 from coexist.broker.contexts import Measured
@@ -82,7 +81,7 @@ def inventory() -> Inventory:
 
     unreadable = [card.error for card in cards if card.error]
     if _nvml_is_enough(cards, visible):
-        chosen = [driver.CudaDevice(card.uuid, card.name, card.total or 0) for card in _visible(cards, visible)]
+        chosen = [cuda.CudaDevice(card.uuid, card.name, card.total or 0) for card in _visible(cards, visible)]
     else:
         variables = sorted(item for item in os.environ.items() if item[0].startswith(("CUDA_", "LD_")))
         try:
@@ -160,9 +159,9 @@ def _visible(cards: list[NvmlDevice], variable: str | None) -> list[NvmlDevice]:
 
 
 @functools.cache
-def _ask_driver(_circumstances: object) -> list[driver.CudaDevice]:
+def _ask_driver(_circumstances: object) -> list[cuda.CudaDevice]:
     """List the GPUs in a child, so that the driver stays unstarted here. A failure raises, and so is not cached."""
-    command = [sys.executable, "-I", "-S", driver.__file__]
+    command = [sys.executable, "-I", "-S", cuda.__file__]
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
@@ -172,13 +171,13 @@ def _ask_driver(_circumstances: object) -> list[driver.CudaDevice]:
     except OSError as error:
         raise _DriverFailed(f"no process could be started to ask it: {error.strerror}") from None
     try:
-        return [driver.CudaDevice(*row) for row in json.loads(done.stdout.splitlines()[-1])]
+        return [cuda.CudaDevice(*row) for row in json.loads(done.stdout.splitlines()[-1])]
     except (ValueError, IndexError):
         said = done.stderr.strip().rpartition("\n")[2]
         raise _DriverFailed(printable(said) or f"the process that asked it ended with {done.returncode}") from None
 
 
-def _gpu(index: int, device: driver.CudaDevice, cards: list[NvmlDevice], trouble: str) -> tuple[Gpu, str]:
+def _gpu(index: int, device: cuda.CudaDevice, cards: list[NvmlDevice], trouble: str) -> tuple[Gpu, str]:
     gpu = Gpu(index, device.uuid, device.name, device.total, device.total, holders=None, selector=device.uuid)
     card = next((card for card in cards if card.uuid == device.uuid and not card.mig), None)
     blind = "so other programs' memory is not counted."

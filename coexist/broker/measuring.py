@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from coexist import driver, registry
+from coexist import registry
 from coexist.base import cuda
 from coexist.broker import contexts, devices, nvml
 from coexist.broker.devices import Gpu
@@ -53,7 +53,7 @@ def measure_worker(pid: int, frameworks: Sequence[str], gpus: Sequence[Gpu], poo
 
 def print_bare_context(uuid: str) -> None:
     """Print the bytes that a bare context takes. It runs in a child that sees only that GPU."""
-    driver.library().cuInit(0)
+    cuda.library().cuInit(0)
     for _ in range(_ATTEMPTS):
         before = _card(uuid)
         with cuda.temporary_context(0):

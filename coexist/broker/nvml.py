@@ -1,11 +1,11 @@
 """What NVML says of the machine's GPUs. Asking it starts no CUDA context."""
 
 import contextlib
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from coexist.base.text import printable
+from coexist.base import lifecycle, linux
+from coexist.base.lifecycle import Phase
 from coexist.config.units import MiB
 
 #: CUDA 13 builds nothing for a lower compute capability, though its driver may still run such cards.
@@ -90,16 +90,6 @@ def versions() -> dict[str, str]:
     return {}
 
 
-def lineage(pid: int) -> tuple[int, ...]:
-    """The process, its parent, and so on up."""
-    found = [pid]
-    with contextlib.suppress(OSError, IndexError):
-        while len(found) < 100:
-            with open(f"/proc/{found[-1]}/stat", "rb") as file:
-                found.append(int(file.read().rpartition(b")")[2].split()[1]))
-    return tuple(filter(None, found))
-
-
 def _ask(question: Callable[..., Any], *arguments: Any) -> Any:
     import pynvml
 
@@ -152,7 +142,9 @@ def _processes(handle: Any, used: int) -> tuple[tuple[GpuProcess, ...] | None, i
     if not _is_plausible([*computing, *drawing.values()], used):
         return None, 0
     holders = tuple(
-        GpuProcess(row.pid, row.usedGpuMemory, _program(row.pid), lineage(row.pid)[1:], row.pid in drawing)
+        GpuProcess(
+            row.pid, row.usedGpuMemory, linux.program_name(row.pid), linux.lineage(row.pid)[1:], row.pid in drawing
+        )
         for row in computing
     )
     only_drawing = drawing.keys() - {holder.pid for holder in holders}
@@ -167,19 +159,7 @@ def _is_plausible(processes: list[Any], used: int) -> bool:
     return any(process.pid != 1 for process in processes) if processes else used <= _IDLE_BYTES
 
 
-def _program(pid: int) -> str:
-    try:
-        with open(f"/proc/{pid}/comm", errors="replace") as file:
-            name = file.read().removesuffix("\n")
-    except OSError:
-        return ""
-    return printable(name) or "?"
-
-
+@lifecycle.hook(Phase.FORGET_PARENT)
 def _after_fork() -> None:
     global _initialised
     _initialised = False
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from coexist import registry
-from coexist.base.tables import format_table
+from coexist.base.text import format_table
 from coexist.broker.devices import Gpu
 from coexist.broker.requests import UNDECIDED, Request
 from coexist.config.units import format_size

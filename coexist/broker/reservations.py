@@ -4,7 +4,6 @@ No lock decides who gets memory. A program writes its entries and reads the ledg
 meanwhile, it withdraws and starts over. Of two that collide, at least one sees the other.
 """
 
-import atexit
 import contextlib
 import dataclasses
 import logging
@@ -14,8 +13,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from coexist import driver, registry
-from coexist.base import locks
+from coexist import registry
+from coexist.base import cuda, lifecycle, locks
+from coexist.base.lifecycle import Phase
 from coexist.broker import devices, measuring, nvml
 from coexist.broker.admission import MustWait, admit
 from coexist.broker.capacity import Capacity, describe_holders, outside, with_desktop
@@ -287,11 +287,11 @@ def _callers_grab() -> list[str]:
         f'To keep it off, call coexist.partition({adapter.name}="cpu") before using it.'
         for adapter in registry.adapters().values()
         if adapter.preallocates and adapter.name not in capped and adapter.imported()
-        if adapter.holds_gpu() and driver.has_primary_context(0)
+        if adapter.holds_gpu() and cuda.has_primary_context(0)
     ]
 
 
-@atexit.register
+@lifecycle.hook(Phase.RELEASE_RESERVATIONS)
 def _release_all() -> None:
     """A file that a template still holds stays, since its worker may still be on the GPU."""
     for reservation in list(_live):
@@ -300,11 +300,6 @@ def _release_all() -> None:
             ledger_files.remove_if_ended(reservation.ledger_file.path)
 
 
+@lifecycle.hook(Phase.FORGET_PARENT)
 def _after_fork() -> None:
-    global _lock
-    _lock = locks.rlock()
     _live.clear()  # To the child they are another program's.
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

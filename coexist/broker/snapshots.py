@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
-from coexist.broker import nvml
+from coexist.base import linux
 from coexist.broker.capacity import GpuClaim, owner_of
 from coexist.broker.devices import Gpu, Inventory
 from coexist.config import Config
-from coexist.ledger.entries import COMMAND, LedgerEntry, own_namespace
+from coexist.ledger.entries import COMMAND, LedgerEntry
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,7 @@ class HostSnapshot:
         """The nearest `coexist run` with a budget that this process's memory is charged to."""
         here = [entry for entry in self.reservations if entry.is_here and entry.pid]
         commands = [entry for entry in here if entry.program == COMMAND and any(entry.reserved.values())]
-        for pid in nvml.lineage(os.getpid()) if commands and self.inventory.gpus else ():
+        for pid in linux.lineage(os.getpid()) if commands and self.inventory.gpus else ():
             for entry in (entry for entry in here if entry.pid == pid):
                 if entry in commands:
                     return entry
@@ -103,12 +103,12 @@ class HostSnapshot:
     def held_here(self) -> list[LedgerEntry]:
         """By this program, which for a `multiprocessing` child includes its parent, or by what it runs in."""
         parent = "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()
-        held = [*self.own, *self.held_by(own_namespace(), parent.pid if parent else os.getpid())]
+        held = [*self.own, *self.held_by(linux.pid_namespace(), parent.pid if parent else os.getpid())]
         return [entry for entry in held if not self.outer_of(entry)]
 
     def held_by(self, namespace: int, program: int) -> list[LedgerEntry]:
         """By that program, or by the worker or `coexist run` that it runs in."""
-        lineage = nvml.lineage(program) if namespace == own_namespace() else ()
+        lineage = linux.lineage(program) if namespace == linux.pid_namespace() else ()
         holding = [
             each for each in self.others if not (each.ticket or self.outer_of(each)) and each.namespace == namespace
         ]

@@ -7,13 +7,13 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from coexist.base import locks
+from coexist.base import lifecycle, locks
+from coexist.base.lifecycle import Phase
 from coexist.broker import devices, reservations
 from coexist.broker.capacity import GpuClaim, owner_of, reserved_unused, uncharged, usage
 from coexist.broker.devices import Gpu, Inventory
@@ -235,11 +235,8 @@ def _inventory_for(all_watched: list[WatchedProcess]) -> Inventory:
     return Inventory(tuple((gpus | unlisted).values()))
 
 
+@lifecycle.hook(Phase.FORGET_PARENT)
 def _after_fork() -> None:
-    global _lock, _is_running
-    _lock, _is_running = locks.lock(), False
+    global _is_running
+    _is_running = False
     _watched.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, cast
 
-from coexist.base import finalisers, locks
+from coexist.base import locks, waits
+from coexist.base.linux import require_linux
 from coexist.channels import coordinator
 from coexist.channels.closing import READER, WRITER, CloseReason, close_reason
 from coexist.channels.ends import End, Reader, Writer
 from coexist.channels.handle import ChannelHandle, HandleConfig
 from coexist.errors import ConfigError, TransferError
-from coexist.ipc.shared import require_linux
 
 #: This process's channels, by token.
 known: weakref.WeakValueDictionary[bytes, "Channel"] = weakref.WeakValueDictionary()
@@ -199,15 +199,6 @@ def _arrived(token: bytes) -> Channel:
 
 def _leave_in_background(holds: list[ChannelHandle]) -> None:
     for hold in holds:
-        finalisers.run_from_finaliser(
+        waits.run_from_finaliser(
             functools.partial(hold.leave, CloseReason("left", f"{hold.config.name} has dropped it"))
         )
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = locks.lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

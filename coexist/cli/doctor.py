@@ -96,8 +96,9 @@ def _problems_of_host(inventory: Inventory) -> list[Problem]:
         return []
     return [
         _problem(
-            f"The ledger in {ledger_files.folder()} is private to this job or service, as under systemd's PrivateTmp or "
-            "SLURM's job_container/tmpfs. So it and other programs on the host do not see each other's reservations.",
+            f"The ledger in {ledger_files.folder()} is private to this job or service, as under systemd's "
+            "PrivateTmp or SLURM's job_container/tmpfs. So it and other programs on the host do not see each other's "
+            "reservations.",
             "For every user, set COEXIST_STATE_DIR to one folder of this host with mode 1777, such as /run/coexist.",
         )
     ]
@@ -113,8 +114,8 @@ def _notes(inventory: Inventory) -> list[str]:
     ]
     if mounts.is_containers_own(ledger_files.folder()):
         notes.append(
-            f"The ledger in {ledger_files.folder()} is this container's own. If other containers or the host use the same "
-            "GPU, mount one folder there in all of them."
+            f"The ledger in {ledger_files.folder()} is this container's own. If other containers or the host use "
+            "the same GPU, mount one folder there in all of them."
         )
     return notes
 

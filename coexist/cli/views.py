@@ -9,8 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from coexist.base.tables import format_table
-from coexist.base.text import printable
+from coexist.base.text import format_table, printable
 from coexist.config.units import format_size
 
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")

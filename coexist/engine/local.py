@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from coexist import registry
-from coexist.base import finalisers, signals
+from coexist.base import signals, waits
 from coexist.broker import measuring, requests, reservations, watchdog
 from coexist.channels import transfers
 from coexist.channels.channel import Channel
@@ -27,7 +27,6 @@ from coexist.process.handle import EXIT_SECONDS, Watch, WorkerProcess, startup_t
 from coexist.protocol.messages import GpuAssignment, Reply, Request
 from coexist.state import interpreters, settings
 from coexist.state.interpreters import Interpreter
-from coexist.worker import threads
 
 
 def request_for(name: str, frameworks: tuple[str, ...], options: Options, config: Config) -> requests.Request:
@@ -135,7 +134,7 @@ class LocalSupervisor(Supervisor):
 
     def abandon(self) -> None:
         if self.process is not None and not self.process.ended:
-            finalisers.run_from_finaliser(self.close)
+            waits.run_from_finaliser(self.close)
         elif self.reservation is not None:
             self.reservation.release()
 
@@ -198,14 +197,12 @@ class LocalSupervisor(Supervisor):
         if meters is not None and timers:
             return lambda: min(timer.left(meters) for timer in timers)
         assert timeout is not None
-        return threads.countdown(timeout, functools.partial(threads.timed_out, job.label, timeout))
+        return waits.countdown(timeout, functools.partial(waits.timed_out, job.label, timeout))
 
     def _set_up(self, process: WorkerProcess, first: PackedCall, pack_setup: PackSetup) -> Failure | None:
         """Budgets and `setup` are a call by themselves, since no other may run in a process where either failed."""
         limit = self.patience.startup
-        watch = threads.countdown(
-            limit, lambda: TimeoutError(f"Setting up {first.label} {startup_timeout_text(limit)}")
-        )
+        watch = waits.countdown(limit, lambda: TimeoutError(f"Setting up {first.label} {startup_timeout_text(limit)}"))
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._end_process)
             self._put_under_watch(process)

@@ -14,38 +14,19 @@ from typing import Any, Self
 import numpy as np
 
 from coexist.adapter import Array
-from coexist.base import locks
+from coexist.base import lifecycle, linux, locks
+from coexist.base.lifecycle import Phase
 from coexist.errors import TransferError
 
-_MFD_CLOEXEC = 1
 _MAP_NORESERVE = 0x4000
 _MREMAP_OVER = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 #: Guards this process's bookkeeping of arenas and blocks. Finalisers never take it.
 lock = locks.rlock()
+lifecycle.hold_across_forks(lifecycle.ForkLock.SHARED_MEMORY, lock)
 
 _blocks_in_use: weakref.WeakSet["Block"] = weakref.WeakSet()
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_long]
-    libc.mremap.argtypes = [pointer, size, size, integer, pointer]
-    libc.munmap.argtypes = [pointer, size]
-    libc.madvise.argtypes = [pointer, size, integer]
-    libc.mmap.restype = libc.mremap.restype = pointer
-    return libc
-
-
-def anonymous_file(name: str) -> int:
-    """Through libc, since conda's builds of Python lack `os.memfd_create`."""
-    fd: int = _libc().memfd_create(name.encode(), _MFD_CLOEXEC)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
 
 
 @functools.cache
@@ -119,7 +100,7 @@ class Arena(Region):
 
     def __init__(self, token: bytes, fd: int, size: int, shared: bool) -> None:
         """Takes over `fd`."""
-        self._libc = _libc()
+        self._libc = linux.libc()
         self._close = os.close  # Module globals may be gone when `__del__` runs.
         super().__init__(token, fd, size, shared)
         self.address = self._private_twin = 0
@@ -128,7 +109,7 @@ class Arena(Region):
     @classmethod
     def create(cls, size: int, shared: bool) -> Self:
         try:
-            fd = anonymous_file("coexist")
+            fd = linux.anonymous_file("coexist")
         except OSError as error:
             raise TransferError(f"Cannot create shared memory: {error.strerror}. Check `ulimit -n`.") from None
         arena = cls(os.urandom(8), fd, size, shared)
@@ -247,15 +228,7 @@ class Block:
         self.on_death(self)
 
 
-def _before_fork() -> None:
-    lock.acquire()
+@lifecycle.hook(Phase.FREEZE_MEMORY)
+def _freeze_arenas_in_use() -> None:
     for block in list(_blocks_in_use):
         block.arena.freeze()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lock.release,
-        after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
-    )

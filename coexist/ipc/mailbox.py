@@ -15,8 +15,8 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from coexist.base import signals
-from coexist.ipc import arenas, sockets
+from coexist.base import lifecycle, linux, signals
+from coexist.ipc import sockets
 from coexist.ipc.sockets import HEADER
 
 with contextlib.suppress(ImportError):  # `import coexist` must work on Windows.
@@ -36,8 +36,8 @@ class Post:
 
     def __init__(self) -> None:
         self._bells = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._files = [open(arenas.anonymous_file("coexist-mail"), "rb", 0) for _ in range(4)]  # noqa: SIM115
-        sockets.close_in_children(self)
+        self._files = [open(linux.anonymous_file("coexist-mail"), "rb", 0) for _ in range(4)]  # noqa: SIM115
+        lifecycle.close_in_children(self)
 
     def end(self, side: int) -> list[int]:
         """The descriptors for a `Mailbox`."""
@@ -71,7 +71,7 @@ class Mailbox:
         #: The third party's latest.
         self.notice: Any = None
         self.hung_up = False
-        sockets.close_in_children(self)
+        lifecycle.close_in_children(self)
 
     def send(self, message: object, fds: Sequence[int] = ()) -> int:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)

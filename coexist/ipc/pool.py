@@ -2,12 +2,12 @@
 
 import bisect
 import mmap
-import os
 import weakref
 from collections import deque
 from collections.abc import Iterable
 
-from coexist.base import memory
+from coexist.base import lifecycle, memory
+from coexist.base.lifecycle import Phase
 from coexist.errors import TransferError
 from coexist.ipc import arenas, trimmer
 from coexist.ipc.arenas import Arena, Block, Region
@@ -165,12 +165,9 @@ class Pool(trimmer.Tidied):
                 space.put(start, stop)
 
 
+@lifecycle.hook(Phase.FORGET_PARENT)
 def abandon_all() -> None:
     """For a forked child, and for a worker that exits: what is in the arenas now belongs to others."""
     for pool in list(_pools):
         pool.abandon()
         pool._scheduled = False
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=abandon_all)

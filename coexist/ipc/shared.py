@@ -2,7 +2,6 @@
 
 import math
 import operator
-import sys
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
@@ -10,7 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from coexist.adapter import Array
-from coexist.errors import ConfigError, TransferError
+from coexist.base import linux
+from coexist.errors import TransferError
 from coexist.ipc import arenas
 from coexist.ipc.arenas import Block
 from coexist.ipc.pool import Pool
@@ -23,7 +23,7 @@ def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = flo
 
     It and its views cross to a worker and back with no copy, and both sides see writes.
     """
-    require_linux()
+    linux.require_linux()
     lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     if any(length < 0 for length in lengths):
         raise ValueError(f"A shape cannot have negative lengths; got {lengths}.")
@@ -44,8 +44,3 @@ def shared_block_of(array: Array) -> Block | None:
     while base is not None and not isinstance(base, Block):
         base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
     return base if base is not None and base.arena.shared else None
-
-
-def require_linux() -> None:
-    if sys.platform != "linux":
-        raise ConfigError(f"coexist needs Linux, and this is {sys.platform}. On Windows, use WSL2.")

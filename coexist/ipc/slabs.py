@@ -11,9 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-from coexist import driver
-from coexist.base import cuda
-from coexist.ipc import sockets
+from coexist.base import cuda, lifecycle
 from coexist.ipc.arenas import Region
 from coexist.ipc.pool import Pool
 
@@ -40,7 +38,7 @@ class Full(Exception):
 @functools.cache
 def gpus() -> list[str]:
     """The UUID of each of this process's devices."""
-    return [device.uuid for device in driver.start_and_list()]
+    return [device.uuid for device in cuda.start_and_list()]
 
 
 class Slab(Region):
@@ -53,7 +51,7 @@ class Slab(Region):
         self.uuid = uuid
         self._mapping: tuple[int, int, int] | None = None
         self._close, self._dead = os.close, _dead  # Module globals may be gone when `__del__` runs.
-        sockets.close_in_children(self)  # Or a `DataLoader`'s workers would keep the memory.
+        lifecycle.close_in_children(self)  # Or a `DataLoader`'s workers would keep the memory.
 
     @classmethod
     def receive(cls, token: bytes, fds: list[int], size: int, detail: Any) -> Self:

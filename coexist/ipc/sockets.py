@@ -9,11 +9,10 @@ import select
 import socket
 import struct
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
-from coexist.base import signals
+from coexist.base import lifecycle, signals
 
 HEADER = struct.Struct("<QI")  # The body's length, and the number of descriptors after it.
 # A message is padded to this, so that a short one takes a single read, which never runs into what follows it.
@@ -31,8 +30,6 @@ _NO_SIGNAL, _WAIT_ALL, _CLOSE_ON_EXEC, _CUT_SHORT = map(
     flags, ("MSG_NOSIGNAL", "MSG_WAITALL", "MSG_CMSG_CLOEXEC", "MSG_CTRUNC")
 )
 
-_not_for_children: weakref.WeakSet[Any] = weakref.WeakSet()
-
 
 class _File(Protocol):
     def fileno(self) -> int: ...
@@ -48,7 +45,7 @@ class MessageSocket:
         os.set_inheritable(fd, False)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, fileno=fd)
         self._socket.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-        close_in_children(self)
+        lifecycle.close_in_children(self)
 
     @classmethod
     def pair(cls) -> tuple[Self, Self]:
@@ -178,17 +175,3 @@ def receive_packet(connection: socket.socket, size: int) -> tuple[bytes, list[in
             os.close(fd)
         raise OSError("Too many open files to receive a message. Raise `ulimit -n`.")
     return data, list(fds)
-
-
-def close_in_children(connection: Any) -> None:
-    """A forked child that kept it open would hide its parent's death from the peer."""
-    _not_for_children.add(connection)
-
-
-def _close_all() -> None:
-    for connection in list(_not_for_children):
-        connection.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_all)

@@ -1,10 +1,11 @@
 """A thread that gives idle shared memory back to the system. It sleeps while there is none."""
 
-import os
 import queue
 import threading
 import time
 
+from coexist.base import lifecycle
+from coexist.base.lifecycle import Phase
 from coexist.ipc import arenas
 
 IDLE_SECONDS = 1.0
@@ -53,10 +54,7 @@ def _visit(holders: list[Tidied]) -> None:
                 holder.schedule_tidy()
 
 
+@lifecycle.hook(Phase.FORGET_PARENT)
 def _forget_parent() -> None:
     global _due, _thread
     _due, _thread = queue.SimpleQueue(), None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from coexist.base import linux
 from coexist.base.text import printable
 from coexist.ledger import ledger_files
 
@@ -64,7 +65,7 @@ class LedgerEntry:
     @property
     def is_here(self) -> bool:
         """Whether its pids mean the same to this process."""
-        return self.namespace == own_namespace()
+        return self.namespace == linux.pid_namespace()
 
     def __str__(self) -> str:
         return f"{self.name} in {self.user}'s {self.program}"
@@ -89,7 +90,7 @@ def new(name: str, reserved: Mapping[str, int], **more: Any) -> LedgerEntry:
     own: dict[str, Any] = {
         "program": own_program(),
         "program_pid": os.getpid(),
-        "namespace": own_namespace(),
+        "namespace": linux.pid_namespace(),
         "user": user_name(os.geteuid()),
     }
     return LedgerEntry(name, reserved=reserved, **(own | more))
@@ -112,7 +113,7 @@ def parse(found: ledger_files.Found) -> LedgerEntry | None:
         fields |= {name: _text(given[name]) for name in _TEXTS}
         fields |= {name: _sizes(given[name]) for name in _SIZES}
         fields |= {name: _number(given[name]) for name in _NUMBERS}
-        if fields["namespace"] == own_namespace() and not _is_process_of(
+        if fields["namespace"] == linux.pid_namespace() and not _is_process_of(
             fields["pid"], found.uid, fields["program_pid"]
         ):
             fields["pid"] = 0  # Or it could claim another user's processes.
@@ -129,16 +130,8 @@ def user_name(uid: int) -> str:
     return f"user {uid}"
 
 
-def own_namespace() -> int:
-    with contextlib.suppress(OSError):
-        return os.stat("/proc/self/ns/pid").st_ino
-    return 0
-
-
 def _is_process_of(pid: int, uid: int, program_pid: int) -> bool:
-    with contextlib.suppress(OSError):
-        return os.stat(f"/proc/{pid}").st_uid == uid and (pid != 1 or program_pid == 1)
-    return False
+    return linux.owner_uid(pid) == uid and (pid != 1 or program_pid == 1)
 
 
 def _text(value: Any) -> str:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from coexist.ipc import sockets
+from coexist.base import lifecycle
 
 DEFAULT_FOLDER = "/tmp/coexist"  # Not TMPDIR, which differs between users.
 #: Every file is padded to this, so that an update replaces all of it in one write.
@@ -59,7 +59,7 @@ class LedgerFile:
             self.write(data)
             os.rename(draft, self.name, src_dir_fd=place, dst_dir_fd=place)
             on_failure.pop_all()
-        sockets.close_in_children(self.file)
+        lifecycle.close_in_children(self.file)
 
     def write(self, data: bytes) -> None:
         os.pwrite(self.file.fileno(), data.ljust(RECORD_BYTES), 0)

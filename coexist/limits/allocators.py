@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 
-from coexist import driver, registry
+from coexist import registry
 from coexist.adapter import Adapter, Grant, fallbacks, versions
-from coexist.base import locks
+from coexist.base import cuda, locks
 from coexist.errors import BudgetError, ConfigError
 from coexist.limits import cap_reports
 from coexist.limits.import_hook import ImportWatch
@@ -104,7 +104,7 @@ def unreachable(framework: str) -> str:
 
 def check_context() -> None:
     picky = [name for name, grant in grants.items() if grant and registry.adapter_for(name).needs_primary_context]
-    if picky and registry.adapter_for(picky[0]).imported() and driver.foreign_context_is_current():
+    if picky and registry.adapter_for(picky[0]).imported() and cuda.foreign_context_is_current():
         raise foreign_context(picky[0])
 
 
@@ -116,7 +116,7 @@ def foreign_context(framework: str) -> ConfigError:
     )
 
 
-def with_totals(grant: Grant, devices: list[driver.CudaDevice]) -> Grant:
+def with_totals(grant: Grant, devices: list[cuda.CudaDevice]) -> Grant:
     """CUDA's own totals, of which the frameworks take their fractions."""
     return dataclasses.replace(grant, totals=tuple(device.total for device in devices)) if devices else grant
 

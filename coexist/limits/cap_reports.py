@@ -5,8 +5,7 @@ import os
 import socket
 import struct
 
-from coexist.base import locks
-from coexist.ipc import sockets
+from coexist.base import lifecycle, locks
 
 #: Holds the watchdogs' addresses, so that any descendant finds them.
 VARIABLE = "COEXIST_WATCHDOGS"
@@ -26,7 +25,7 @@ class Inbox:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._socket.setblocking(False)
         self._socket.bind(f"\0{self.address}")
-        sockets.close_in_children(self._socket)
+        lifecycle.close_in_children(self._socket)
 
     def read(self) -> set[int]:
         """The pids of the processes that have reported a cap so far."""

@@ -69,12 +69,3 @@ def kept(token: bytes, make: Callable[[], Any] = object) -> Any:
         found = _permanent.setdefault(token, made)
         _permanent_tokens[id(found)] = token
         return found
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = locks.lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

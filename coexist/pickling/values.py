@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from coexist import driver, registry
+from coexist import registry
 from coexist.adapter import Adapter, Array, keep_off_gpu
+from coexist.base import cuda
 from coexist.errors import TransferError
 from coexist.ipc.connection import Attachment, Payload
 from coexist.ipc.pool import Pool
@@ -179,7 +180,7 @@ def _native(_guard: None, value: Any, _end: bool) -> Any:
 
 
 def _refuse_to_take_gpu(framework: str, in_caller: bool) -> None:
-    if (in_caller or keep_off_gpu.get()) and registry.adapter_for(framework).would_take_gpu() and driver.may_have_gpu():
+    if (in_caller or keep_off_gpu.get()) and registry.adapter_for(framework).would_take_gpu() and cuda.may_have_gpu():
         raise TransferError(
             f"Rebuilding this {framework} model here would take the GPU. Return its weights, save it to a "
             "file, or keep it in a worker with `Worker.create`."

@@ -9,9 +9,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from coexist import registry
-from coexist.base import linux, locks
-from coexist.ipc import sockets
-from coexist.ipc.shared import require_linux
+from coexist.base import lifecycle, linux, locks
+from coexist.base.lifecycle import Phase
+from coexist.base.linux import require_linux
 from coexist.ipc.sockets import MessageSocket
 from coexist.ledger import ledger_files
 from coexist.process.output import OutputForwarder
@@ -48,7 +48,7 @@ class ForkServer:
             death_pipe, held_here = os.pipe()
             theirs.callback(os.close, death_pipe)
             self._death_pipe = ours.enter_context(open(held_here, "wb", 0))
-            sockets.close_in_children(self._death_pipe)
+            lifecycle.close_in_children(self._death_pipe)
             self.forwarder = ours.enter_context(contextlib.closing(OutputForwarder(theirs)))
             stdout, stderr, *crash_log = self.forwarder.far_fds
             fds = [control.fileno(), death_pipe, *crash_log]
@@ -61,7 +61,7 @@ class ForkServer:
                 pass_fds=fds,
                 start_new_session=True,  # Ctrl-C is for the caller, which decides what to stop.
             )
-            linux.tie(death_pipe, self.process.pid)
+            linux.arm_death_pipe(death_pipe, self.process.pid)
             self.control.send(fork_server.ForkServerConfig(frameworks, IDLE_SECONDS))
             self._resources = ours.pop_all()
 
@@ -100,6 +100,7 @@ class ForkServer:
 
 
 _lock = locks.rlock()
+lifecycle.hold_across_forks(lifecycle.ForkLock.FORK_SERVERS, _lock)
 _servers: dict[object, ForkServer] = {}  # The least recently used first.
 _retired: list[ForkServer] = []
 
@@ -172,17 +173,9 @@ def _location(module: str) -> tuple[str, object]:
     return module, spec and spec.origin
 
 
+@lifecycle.hook(Phase.FORGET_PARENT)
 def _forget_parents() -> None:
-    global _lock
-    _lock = locks.rlock()
     for inherited in (*_servers.values(), *_retired):
         inherited.process.returncode = 0  # It is no child of this process.
     _servers.clear()
     _retired.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    # A child forked in the middle of `Popen` would keep its pipe open, and `Popen` would wait for that child.
-    os.register_at_fork(
-        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_forget_parents
-    )

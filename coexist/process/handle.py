@@ -1,10 +1,7 @@
 """The caller's handle on one worker process."""
 
-import atexit
-import concurrent.futures.thread  # noqa: F401  # Its exit hook waits for threads, so ours must be registered later.
 import contextlib
 import contextvars
-import os
 import signal
 import socket
 import threading
@@ -12,7 +9,8 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from coexist.base import locks, signals
+from coexist.base import lifecycle, linux, locks, signals
+from coexist.base.lifecycle import Phase
 from coexist.errors import ConfigError, WorkerDied
 from coexist.ipc import sockets
 from coexist.ipc.connection import Connection, Message, Payload
@@ -41,7 +39,7 @@ class Timeouts(NamedTuple):
 
 
 class WorkerProcess:
-    """Asks for the process, and does not wait. One thread at a time uses it; any may `interrupt`, `update_caps` or `kill`."""
+    """One worker process. One thread at a time uses it, but any may `interrupt`, `update_caps` or `kill`."""
 
     def __init__(
         self,
@@ -206,10 +204,7 @@ class WorkerProcess:
 
     def host_memory(self) -> int:
         """Resident or swapped out, less mapped files and shared memory."""
-        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/status", "rb") as lines:
-            kinds = (b"RssAnon", b"VmSwap")
-            return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(kinds))
-        return 0
+        return linux.private_memory(self.pid) if self.pid else 0
 
     def _stop_call(self) -> bool:
         """Whether the worker answered the interrupt in time."""
@@ -258,9 +253,10 @@ def _describe_exit(code: int | None) -> str:
     return f"was killed by {name}" + (", as when the machine runs out of memory," if name == "SIGKILL" else "")
 
 
+@lifecycle.hook(Phase.INTERRUPT_CALLS)
 def _interrupt_all_after_ctrl_c() -> None:
     """At exit, before Python waits for the threads that are in calls. One that goes on past its grace is killed."""
-    for process in list(_processes) if isinstance(signals.last_error(), KeyboardInterrupt) else ():
+    for process in list(_processes) if isinstance(lifecycle.fatal_error(), KeyboardInterrupt) else ():
         if process._is_busy:
             process.interrupt()
             timer = threading.Timer(min(process._timeouts.grace, EXIT_SECONDS), process.kill)
@@ -269,7 +265,7 @@ def _interrupt_all_after_ctrl_c() -> None:
                 timer.start()
 
 
-@atexit.register
+@lifecycle.hook(Phase.END_WORKERS)
 def _end_all() -> None:
     for process in list(_processes):
         if process._is_busy:  # On a daemon thread, whose work nobody waits for.
@@ -279,12 +275,7 @@ def _end_all() -> None:
     fork_servers.stop_all()
 
 
+@lifecycle.hook(Phase.FORGET_PARENT)
 def _disown_all() -> None:
     for process in list(_processes):
         process.ended, process._is_busy = True, False
-        process._ending, process._closing = locks.lock(), locks.lock()
-
-
-signals.before_threads_are_joined(_interrupt_all_after_ctrl_c)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)

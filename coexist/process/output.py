@@ -10,7 +10,8 @@ import sys
 import threading
 from typing import Any
 
-from coexist.base import locks
+from coexist.base import lifecycle, locks
+from coexist.base.lifecycle import Phase
 from coexist.ipc import sockets
 from coexist.protocol.crash_log import CrashLog
 
@@ -42,7 +43,7 @@ class OutputForwarder:
                 os.set_blocking(near, False)
                 self._pipes.append(ours.enter_context(open(near, "rb", 0)))
                 self.far_fds.append(far)
-                sockets.close_in_children(self._pipes[-1])
+                lifecycle.close_in_children(self._pipes[-1])
             self.far_fds += self.crash_log.fds
             self._poll = sockets.poller(self._pipes)
             with _lock:
@@ -155,14 +156,11 @@ def _run(poller: "select.epoll") -> None:
             del forwarder  # Its context may hold on to much.
 
 
+@lifecycle.hook(Phase.FORGET_PARENT)
 def _forget_parents() -> None:
-    global _lock, _passed, _poller
+    global _passed, _poller
     if _poller is not None:
         _poller.close()
-    _lock, _poller = locks.rlock(), None
+    _poller = None
     _passed = threading.Condition(_lock)
     _forwarders.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parents)

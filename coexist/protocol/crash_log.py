@@ -12,7 +12,7 @@ import struct
 import threading
 from typing import Self
 
-from coexist.ipc import arenas, sockets
+from coexist.base import lifecycle, linux
 
 #: Makes a process write down its stacks. It is not SIGINT, whose handler a function may replace.
 SHOW_STACKS = getattr(signal, "SIGRTMIN", 0) + 7
@@ -43,14 +43,14 @@ class CrashLog:
 
     @classmethod
     def create(cls) -> Self:
-        tail_fd = arenas.anonymous_file("coexist-stderr")
+        tail_fd = linux.anonymous_file("coexist-stderr")
         try:
-            made = cls(tail_fd, arenas.anonymous_file("coexist-stacks"))
+            made = cls(tail_fd, linux.anonymous_file("coexist-stacks"))
         except OSError:
             os.close(tail_fd)
             raise
         made._stacks.write(bytes(_STACKS_AT))
-        sockets.close_in_children(made)
+        lifecycle.close_in_children(made)
         return made
 
     @property

@@ -5,8 +5,8 @@ import time
 from typing import NamedTuple
 
 from coexist.adapter import Array
+from coexist.base.waits import timed_out
 from coexist.ipc.pool import Pool
-from coexist.worker.threads import timed_out
 
 
 class Meter(ctypes.Structure):

@@ -9,6 +9,8 @@ import sys
 import traceback
 from typing import Any, NoReturn
 
+from coexist.base import lifecycle
+from coexist.base.lifecycle import Phase
 from coexist.protocol.crash_log import CrashLog
 
 _FILE = io.IOBase.__mro__[1]  # The concrete base, which is quick to test for.
@@ -22,13 +24,13 @@ def record_stacks(crash_log: CrashLog) -> None:
         crash_log.write_stacks()
         exit_now(status)
 
+    @lifecycle.hook(Phase.FORGET_PARENT)
     def in_child() -> None:
         os._exit = exit_now
         crash_log.stop_recording()
 
     crash_log.record_stacks()
     os._exit = _exit
-    os.register_at_fork(after_in_child=in_child)
 
 
 def close_files() -> None:

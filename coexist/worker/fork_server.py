@@ -24,9 +24,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from coexist import driver, registry
-from coexist.base import linux
-from coexist.ipc.sockets import MessageSocket, close_in_children
+from coexist import registry
+from coexist.base import cuda, lifecycle, linux
+from coexist.ipc.sockets import MessageSocket
 from coexist.ledger import ledger_files
 from coexist.protocol.crash_log import SHOW_STACKS, CrashLog
 from coexist.state import python_state, settings
@@ -58,7 +58,7 @@ def serve(control_fd: int, death_pipe_fd: int, *crash_log_fds: int) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # It was inherited from whichever thread started this.
     with contextlib.suppress(EOFError):
         fork_server = _ForkServer(control, control.receive()[0])
-        linux.tie(death_pipe_fd, None)
+        linux.disarm_death_pipe(death_pipe_fd)
         os.close(death_pipe_fd)
         crash_log.stop_recording()
         crash_log.close()
@@ -97,7 +97,7 @@ class _ForkServer:
             _import(recipe.frameworks)
         except BaseException:
             self._failure = traceback.format_exc()
-        self._must_exec = driver.has_started()
+        self._must_exec = cuda.has_started()
         self._helpers = linux.children()  # Of the imports.
         linux.adopt_orphans()
         sys.stdout.flush()  # Or every worker would print it again.
@@ -138,7 +138,7 @@ class _ForkServer:
         status, until_reaped = MessageSocket(status_fd), contextlib.ExitStack()
         if path:
             until_reaped.callback(ledger_files.remove_if_ended, path)  # If the caller has died, nobody else will.
-            close_in_children(until_reaped.enter_context(io.FileIO(fds.pop())))
+            lifecycle.close_in_children(until_reaped.enter_context(io.FileIO(fds.pop())))
         try:
             if self._failure:
                 self._control.shutdown(socket.SHUT_RD)
@@ -169,7 +169,7 @@ class _ForkServer:
     def _fork(self, fds: list[int], until_reaped: contextlib.ExitStack) -> int:
         fork_server = os.getpid()
         death_pipe, held_here = os.pipe()  # If this process is killed, so is the worker's whole group.
-        close_in_children(until_reaped.enter_context(io.FileIO(held_here, "w")))
+        lifecycle.close_in_children(until_reaped.enter_context(io.FileIO(held_here, "w")))
         # Held back until the worker has its handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, (SHOW_STACKS, signal.SIGINT))
         with warnings.catch_warnings(action="ignore"):  # The threads that it warns of are idle pools.
@@ -182,7 +182,7 @@ class _ForkServer:
         try:
             os.setpgid(0, 0)
             os.set_inheritable(death_pipe, self._must_exec)
-            linux.tie(death_pipe, os.getpid())
+            linux.arm_death_pipe(death_pipe, os.getpid())
             if os.getppid() == fork_server:
                 self._become_worker(fds)
         except BaseException:

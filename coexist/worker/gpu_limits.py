@@ -37,7 +37,7 @@ class GpuLimits:
         grants |= self._assignment.grants
         own = {name: grant for name in frameworks if (grant := grants.get(name))}
         if own and (self._assignment.variables or any(grant.caps for grant in own.values())):
-            devices = driver.start_and_list()
+            devices = cuda.start_and_list()
             self._check_identity([device.uuid for device in devices])
             grants |= {name: allocators.with_totals(grant, devices) for name, grant in own.items()}
         remarks = allocators.apply_grants(grants)
@@ -128,7 +128,7 @@ class GpuLimits:
 
 
 def _allocated(device: int) -> int | None:
-    if not driver.has_primary_context(device):
+    if not cuda.has_primary_context(device):
         return None
     total = slabs.bytes_here()
     for name, grant in allocators.grants.items():

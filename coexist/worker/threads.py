@@ -1,6 +1,5 @@
 """Partition mode: several functions at once in one worker, a thread each."""
 
-import functools
 import math
 import queue
 import threading
@@ -8,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from coexist.base import cuda
+from coexist.base import cuda, waits
 from coexist.channels.transfers import CallHandles
 from coexist.protocol.messages import ThreadSpec
 
@@ -40,26 +39,10 @@ def run_together(
         try:
             index, results[index] = outcomes.get(timeout=max(0, min(left, threading.TIMEOUT_MAX)))
         except queue.Empty:
-            raise timed_out(first.label, first.timeout or 0) from None
+            raise waits.timed_out(first.label, first.timeout or 0) from None
         if failed := list(failures):
             if not thread_specs[failed[0]].defers_failure:
                 raise failures[failed[0]]
             if results.keys() >= set(range(max(failed), len(thread_specs))):
                 raise failures[max(failed)]
     return tuple(results[index] for index in range(len(thread_specs)))
-
-
-def countdown(timeout: float, error: Callable[[], TimeoutError]) -> Callable[[], float]:
-    """Gives the seconds left, counted from its first call, and raises when there are none."""
-    deadline = functools.cache(lambda: time.monotonic() + timeout)
-
-    def left() -> float:
-        if (seconds := deadline() - time.monotonic()) < 0:
-            raise error()
-        return seconds
-
-    return left
-
-
-def timed_out(label: str, timeout: float) -> TimeoutError:
-    return TimeoutError(f"{label} took more than timeout={timeout:g} seconds, and was stopped.")

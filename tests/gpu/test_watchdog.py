@@ -245,7 +245,7 @@ def test_a_command_that_is_already_exiting_keeps_its_exit_code(simgpu):
         def start_and_outlive(*arguments):
             child = start(*arguments)
             child.wait()
-            [ward] = watchdog._wards
+            [ward] = watchdog._watched
             ward.orders.stop("it used too much.")
             return child
 

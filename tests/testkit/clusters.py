@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from coexist.base import bootstrap
 from testkit import support
 
 ADDRESS = "127.0.0.1:6379"
@@ -140,7 +141,11 @@ def check_that_nothing_is_held(view):
         found = []
         for process in (process for node in view.nodes for process in view.processes(node)):
             with contextlib.suppress(psutil.Error):
-                found += [line for line in [" ".join(process.cmdline())] if "ray::Agent" in line or "luggage" in line]
+                found += [
+                    line
+                    for line in [" ".join(process.cmdline())]
+                    if "ray::NodeActor" in line or bootstrap.__file__ in line
+                ]
         return found
 
     assert support.eventually(lambda: not ours(), 30), ours()

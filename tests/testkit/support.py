@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import linecache
 import mmap
 import os
 import platform
@@ -17,7 +16,6 @@ from pathlib import Path
 
 import psutil
 
-from coexist.api.futures import Call
 from coexist.base import signals
 from coexist.broker import reservations, watchdog
 from coexist.ipc import shared
@@ -66,9 +64,7 @@ def calls_of(function, thread):
 def is_waiting(thread=None):
     """Whether a thread of this process, by default the main one, is in one of coexist's blocking waits."""
     thread = thread or threading.main_thread()
-    # A future blocks on a lock, and handles Ctrl-C only once it has got that far.
-    lines = [linecache.getline(each.f_code.co_filename, each.f_lineno) for each in calls_of(Call.exception, thread)]
-    return bool(calls_of(signals.allow_sigint, thread)) or any(".acquire(" in line for line in lines)
+    return bool(calls_of(signals.allow_sigint, thread))
 
 
 def is_idle(pid):
@@ -144,17 +140,22 @@ def descriptors(pid="self"):
 def holdings():
     """Workers, sockets and arenas of this process, less those that are kept for reuse."""
     kept = [*fork_servers._servers.values(), *fork_servers._retired]
-    kept_pids = {template.process.pid for template in kept}
+    kept_pids = {server.process.pid for server in kept}
     pooled = [space.arena for space in shared._pool._spaces.values()]
-    kept_fds = {template.control.fileno() for template in kept} | {arena.fd for arena in pooled}
-    for template in kept:
-        files = [*template.relay._pipes, template.relay.notes._tail, template.relay.notes._stacks, template._lifeline]
+    kept_fds = {server.control.fileno() for server in kept} | {arena.fd for arena in pooled}
+    for server in kept:
+        files = [
+            *server.forwarder._pipes,
+            server.forwarder.crash_log._tail,
+            server.forwarder.crash_log._stacks,
+            server._death_pipe,
+        ]
         kept_fds |= {file.fileno() for file in files if not file.closed}
     kept_inodes = {os.fstat(arena.fd).st_ino for arena in pooled}
     children = psutil.Process().children(recursive=True)
     return {
         *(f"process {child.pid}" for child in children if child.pid not in kept_pids),
-        *(f"booking {id(reservation)}" for reservation in reservations._live),
+        *(f"reservation {id(reservation)}" for reservation in reservations._live),
         *(f"mapping {inode}" for inode in arena_mappings() if inode not in kept_inodes),
         *(
             f"descriptor {fd} {target}"
@@ -221,7 +222,7 @@ def command(*arguments, code=0, env=None, **options):
     start = ["-mcoexist"]
     if "WATCHDOG_CHECKS" in os.environ:
         run = "runpy.run_module('coexist', run_name='__main__')"
-        start = ["-c", f"import runpy, support; support.count_watchdog_checks(); {run}"]
+        start = ["-c", f"import runpy; from testkit import support; support.count_watchdog_checks(); {run}"]
     done = python(*start, *arguments, check=False, env={"COLUMNS": "200", **(env or {})}, **options)
     assert done.returncode == code, done.stdout + done.stderr
     return done

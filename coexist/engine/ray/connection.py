@@ -10,7 +10,8 @@ from typing import Any
 
 import ray
 
-from coexist.base import locks, signals
+from coexist.base import lifecycle, locks, signals
+from coexist.base.lifecycle import Phase
 from coexist.errors import ConfigError
 
 # A nap is cut into these, since no thread can wait on several locks at once.
@@ -93,9 +94,10 @@ def last_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()
 
 
+@lifecycle.hook(Phase.FORGET_PARENT)
 def _after_fork() -> None:
     global _is_inherited
     _is_inherited = _is_inherited or ray.is_initialized()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+lifecycle.exit_before_ray()

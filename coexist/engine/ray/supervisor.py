@@ -1,17 +1,16 @@
 """A station on a node of a Ray cluster, as the caller sees it."""
 
-import atexit
 import contextlib
 import dataclasses
 import math
-import os
 import threading
 import time
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from coexist.base import finalisers, signals
+from coexist.base import lifecycle, waits
+from coexist.base.lifecycle import Phase
 from coexist.broker import requests
 from coexist.channels.channel import Channel
 from coexist.channels.handle import HandleConfig
@@ -140,7 +139,7 @@ class RaySupervisor(Supervisor):
 
     def abandon(self) -> None:
         if self._node is not None and not self._is_closed:
-            finalisers.run_from_finaliser(self.close)
+            waits.run_from_finaliser(self.close)
 
     def _find_node(self) -> None:
         if not self._is_alone:
@@ -200,14 +199,15 @@ class RaySupervisor(Supervisor):
             self.warn(warning)
 
 
+@lifecycle.hook(Phase.INTERRUPT_CALLS)
 def _interrupt_all_after_ctrl_c() -> None:
-    for station in list(_stations) if isinstance(signals.last_error(), KeyboardInterrupt) else ():
+    for station in list(_stations) if isinstance(lifecycle.fatal_error(), KeyboardInterrupt) else ():
         if job := station.running:
             station.interrupt(job)
             station._kill_at = time.monotonic() + station.patience.grace
 
 
-@atexit.register  # After Ray's own hook, and so it runs before.
+@lifecycle.hook(Phase.CLOSE_RAY)
 def _close_all() -> None:
     for station in list(_stations):
         if not station.running:
@@ -216,5 +216,4 @@ def _close_all() -> None:
             station._node.close()
 
 
-signals.before_threads_are_joined(_interrupt_all_after_ctrl_c)
-os.register_at_fork(after_in_child=_stations.clear)
+lifecycle.hook(Phase.FORGET_PARENT)(_stations.clear)

@@ -1,0 +1,46 @@
+"""Asks a short-lived child for what this process cannot find out itself, or only at a lasting cost."""
+
+import json
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+class ProbeFailed(Exception):
+    """The child gave no answer. The text is a clause that says why."""
+
+    def __init__(self, reason: str, last_line: str = "") -> None:
+        super().__init__(last_line or reason)
+        #: The last line of the child's stderr, if it wrote any.
+        self.last_line = last_line
+
+
+def run(
+    command: Sequence[str],
+    *,
+    env: Mapping[str, str | None] | None = None,
+    cwd: str | None = None,
+    timeout: float | None = None,
+) -> Any:
+    """Run the command, and return the JSON on the last line of its stdout. In `env`, None leaves a variable out."""
+    variables = None if env is None else {name: text for name, text in env.items() if text is not None}
+    try:
+        done = subprocess.run(
+            command,
+            env=variables,
+            cwd=cwd,
+            timeout=timeout,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    except subprocess.TimeoutExpired:
+        raise ProbeFailed(f"it gave no answer in {timeout:g} seconds") from None
+    except OSError as error:
+        raise ProbeFailed(f"no process could be started to ask it: {error.strerror}") from None
+    try:
+        return json.loads(done.stdout.splitlines()[-1])
+    except (ValueError, IndexError):
+        last_line = done.stderr.strip().rpartition("\n")[2]
+        raise ProbeFailed(f"the process that asked it ended with {done.returncode}", last_line) from None
