@@ -18,7 +18,7 @@ from coexist.base import cuda, lifecycle, locks
 from coexist.base.lifecycle import Phase
 from coexist.broker import devices, measuring, nvml
 from coexist.broker.admission import MustWait, admit
-from coexist.broker.capacity import Capacity, describe_holders, outside, with_desktop
+from coexist.broker.capacity import Capacity, describe_holders, outside, usable, usage, with_desktop
 from coexist.broker.devices import Inventory
 from coexist.broker.placer import slabs_that_fit
 from coexist.broker.plans import Placement, Plan
@@ -114,6 +114,24 @@ def any_reserved() -> bool:
     """Anywhere on the host. It does not ask NVML."""
     found = [*(reservation.entry for reservation in list(_live)), *entries.read()]
     return any(any(entry.reserved.values()) for entry in found if not entry.ticket)
+
+
+def unbudgeted_share(own: Sequence[Reservation], config: Config) -> float:
+    """Return the largest share of a GPU that those of `own` with no budget use beyond their contexts."""
+    host = snapshot(devices.whole_machine())
+    claims = host.claims()
+    largest = 0.0
+    for gpu in host.inventory.gpus:
+        growing = [each for each in own if each.entry.grows and gpu.uuid in each.entry.reserved]
+        if not growing:
+            continue
+        if gpu.is_attributed:
+            used = sum(usage(gpu, claims).get(each.entry.pid, 0) for each in growing)
+        else:  # All that has come since is taken to be theirs.
+            used = outside(gpu, claims) - growing[0].entry.outside[gpu.uuid]
+        contexts = sum(each.placement.contexts[0] for each in growing)
+        largest = max(largest, (used - contexts) / max(1, usable(gpu, config)))
+    return largest
 
 
 def plan(requests: Sequence[Request], config: Config, mode: str) -> Plan:

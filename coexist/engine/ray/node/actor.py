@@ -11,8 +11,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from coexist.broker import devices, reservations
-from coexist.broker.capacity import outside, usable, usage
+from coexist.broker import reservations
 from coexist.broker.plans import Plan
 from coexist.broker.requests import Request
 from coexist.channels import transfers
@@ -51,19 +50,7 @@ class NodeActor:
 
     def unbudgeted_share(self) -> float:
         """The part of their card that its workers with no budget use, beyond the contexts that Ray has counted."""
-        host = reservations.snapshot(devices.whole_machine())
-        claims, parts = host.claims(), []
-        for gpu in host.inventory.gpus:
-            growing = [each for each in self._reservations if each.entry.grows and gpu.uuid in each.entry.reserved]
-            if not growing:
-                continue
-            if gpu.is_attributed:
-                used = sum(usage(gpu, claims).get(each.entry.pid, 0) for each in growing)
-            else:  # All that has come since is taken to be theirs.
-                used = outside(gpu, claims) - growing[0].entry.outside[gpu.uuid]
-            counted = sum(each.placement.contexts[0] for each in growing)
-            parts.append((used - counted) / max(1, usable(gpu, self._config)))
-        return max([0, *parts])
+        return reservations.unbudgeted_share(self._reservations, self._config)
 
     def begin(self, desk: int, verb: str, *arguments: Any) -> Report:
         errand = getattr(self if desk == FRONT else self._desks[desk], verb)
