@@ -7,8 +7,12 @@ from typing import TYPE_CHECKING, Any
 from coexist.errors import BudgetError, ConfigError, Error, OutOfMemory, RemoteError, TransferError, WorkerDied
 
 # Each is imported at its first use, so that a script pays only for what it needs.
-_HOMES = {
+_MODULES = {
     "Channel": "channels.channel",
+    "Pipeline": "api.pipeline",
+    "Plan": "broker.plans",
+    "Proxy": "api.proxy",
+    "Task": "api.task",
     "Worker": "api.worker",
     "convert": "pickling.convert",
     "empty": "ipc.shared",
@@ -23,18 +27,20 @@ _HOMES = {
 if TYPE_CHECKING:
     from coexist.api.launch import launch, plan
     from coexist.api.partition import partition
-    from coexist.api.pipeline import pipeline
+    from coexist.api.pipeline import Pipeline, pipeline
+    from coexist.api.proxy import Proxy
     from coexist.api.status import status
-    from coexist.api.task import task
+    from coexist.api.task import Task, task
     from coexist.api.worker import Worker
+    from coexist.broker.plans import Plan
     from coexist.channels.channel import Channel
     from coexist.ipc.shared import empty
     from coexist.pickling.convert import convert
 else:
 
     def __getattr__(name: str) -> Any:
-        if name in _HOMES:
-            value = globals()[name] = getattr(importlib.import_module(f"coexist.{_HOMES[name]}"), name)
+        if name in _MODULES:
+            value = globals()[name] = getattr(importlib.import_module(f"coexist.{_MODULES[name]}"), name)
             return value
         if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"coexist.{name}"):
             return importlib.import_module(f"coexist.{name}")
@@ -51,7 +57,11 @@ __all__ = [
     "ConfigError",
     "Error",
     "OutOfMemory",
+    "Pipeline",
+    "Plan",
+    "Proxy",
     "RemoteError",
+    "Task",
     "TransferError",
     "Worker",
     "WorkerDied",

@@ -1,83 +1,96 @@
 """A worker's calls, in order: each runs on the thread that made it, or on one thread that works off the queue."""
 
 import contextlib
+import functools
 import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from coexist.base import lifecycle, locks, waits
 from coexist.base.lifecycle import Phase
+from coexist.base.tracebacks import hide_own_frames
 from coexist.channels import transfers
 from coexist.engine.calls import PackedCall
-from coexist.engine.client import Client
+from coexist.engine.client import Client, stop_calls
 
 SHUT_DOWN = "This worker has been shut down. Make a new one."
+
+T = TypeVar("T")
 
 _queues: weakref.WeakSet["CallQueue"] = weakref.WeakSet()
 
 
-class Call(Future[Any]):
-    """Ctrl-C while it is awaited stops every call that this thread has given to its worker."""
+class _Pending(NamedTuple):
+    """What a future needs until it is done, and must not keep afterwards."""
 
-    def __init__(self, calls: "CallQueue", job: PackedCall, keep_alive: object) -> None:
+    queue: "CallQueue"
+    call: PackedCall
+    #: The `Worker`, which would otherwise end once the user has dropped it.
+    keep_alive: object
+
+
+class CallFuture(Future[T]):
+    """The future of a submitted call. Ctrl-C while it is awaited stops every call that this thread has submitted."""
+
+    def __init__(self, pending: _Pending) -> None:
         super().__init__()
         self.thread = threading.current_thread()
-        self._work: tuple[CallQueue, PackedCall, object] | None = (calls, job, keep_alive)
-        #: Held until it is done. Waiting on it is quicker than on `Future`'s condition.
-        self._latch = waits.Latch()
-        self.add_done_callback(Call._let_go)  # type: ignore[arg-type]
+        self._pending: _Pending | None = pending
+        self._done = waits.Latch()  # Waiting on this is quicker than on `Future`'s condition.
+        self.add_done_callback(CallFuture._finish)  # type: ignore[arg-type]
 
-    def run(self) -> None:
-        work = self._work
-        if self.set_running_or_notify_cancel() and work:
-            try:
-                with work[0].turn:
-                    result = work[0].runner.run(work[1])
-            except BaseException as error:
-                self.set_exception(error)
-                del self, work  # The exception refers to this frame.
-            else:
-                self.set_result(result)
-
-    def result(self, timeout: float | None = None) -> Any:
+    @hide_own_frames
+    def result(self, timeout: float | None = None) -> T:
         try:
             if (error := self.exception(timeout)) is not None:  # `Future` would pass over one that is falsy.
                 raise error
-            return self._result
+            return self._result  # type: ignore[return-value]
         finally:
             self = error = None  # type: ignore[assignment]  # The exception refers to this frame.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if work := self._work:
-            if work[0].runner.station.running:
-                work[0].refuse_to_reenter()
+        if pending := self._pending:
+            if pending.queue.client.running:
+                pending.queue.refuse_to_reenter()
             try:
-                self._latch.wait(timeout)
+                self._done.wait(timeout)
             except KeyboardInterrupt:
-                work[0].stop(threading.current_thread())
+                pending.queue.stop(threading.current_thread())
                 raise
         return super().exception(0)
 
-    def _let_go(self) -> None:
-        work, self._work = self._work, None
-        if work:
-            work[0].pending.pop(self).discard()
-            self._latch.set()
+    def run(self) -> None:
+        """Run the call on this thread, unless it has been cancelled."""
+        pending = self._pending
+        if self.set_running_or_notify_cancel() and pending:
+            waits.run_into(self, functools.partial(pending.queue.run_in_turn, pending.call))
+        del self, pending  # An exception refers to this frame, as the caller of one in its traceback.
+
+    def _finish(self) -> None:
+        pending = self._pending
+        self._pending = None
+        if pending:
+            pending.queue.forget(self)
+            self._done.set()
 
 
 class CallQueue:
-    def __init__(self, runner: Client) -> None:
-        self.runner = runner
-        #: Held by whoever uses the runner.
+    """Keeps the calls of one worker in order, whichever threads make them."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        #: Held by whoever uses the client.
         self.turn = locks.rlock()
-        self.pending: dict[Call, PackedCall] = {}
-        self._queue: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        #: The submitted calls that are not done yet.
+        self.pending: dict[CallFuture[Any], PackedCall] = {}
+        self._queue: queue.SimpleQueue[CallFuture[Any] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._starting, self._is_finished = locks.rlock(), False
+        self._thread_lock = locks.rlock()
+        self._is_finished = False
         weakref.finalize(self, self._queue.put, None).atexit = False
         _queues.add(self)
 
@@ -89,54 +102,59 @@ class CallQueue:
     @property
     def in_call(self) -> bool:
         """Whether this thread is in the middle of a call, and so has come here by a signal handler or a finaliser."""
-        return self.runner.station.thread == threading.get_ident()
+        return self.client.running_thread == threading.get_ident()
 
     def refuse_to_reenter(self) -> None:
+        """Raise if this thread would wait for the call that it is in."""
         if self.in_call:
             raise RuntimeError(
                 "A signal handler or a finaliser cannot wait for a worker while its thread is in a call of that "
                 "worker. Set a flag there and make the call afterwards, or `submit` it."
             )
 
-    def submit(self, job: PackedCall, keep_alive: object) -> Call:
-        call = Call(self, job, keep_alive)
-        self.pending[call] = job
+    def submit(self, call: PackedCall, keep_alive: object) -> CallFuture[Any]:
+        """Put the call at the end of the queue."""
+        future: CallFuture[Any] = CallFuture(_Pending(self, call, keep_alive))
+        self.pending[future] = call
         try:
             if self._is_finished:
                 raise RuntimeError(SHUT_DOWN)
             if self._thread is None:
                 self._start_thread()
-            self._queue.put(call)
+            self._queue.put(future)
         except BaseException:
-            call.cancel()
+            future.cancel()
             raise
-        return call
+        return future
+
+    def run_in_turn(self, call: PackedCall) -> Any:
+        with self.turn:
+            return self.client.run(call)
+
+    def forget(self, future: CallFuture[Any]) -> None:
+        """Drop a future that is done or cancelled."""
+        self.pending.pop(future).discard()
 
     def cancel_queued(self) -> None:
-        for call in list(self.pending):
-            call.cancel()
+        for future in list(self.pending):
+            future.cancel()
 
     def stop(self, thread: threading.Thread | None = None) -> None:
         """Cancel the calls of that thread, or of all. Interrupt the one that runs, and kill it if it goes on."""
-        chosen = [(call, job) for call, job in list(self.pending.items()) if thread in (None, call.thread)]
-        deadline = time.monotonic() + self.runner.station.patience.grace
-        begun = [(call, job) for call, job in reversed(chosen) if not call.cancel()]
-        if thread is None and (direct := self.runner.station.running):
-            self._stop(direct, lambda: self.runner.station.running is not direct, deadline)
-        for call, job in begun:
-            self._stop(job, call.done, deadline)
-
-    def _stop(self, job: PackedCall, has_ended: Callable[[], bool], deadline: float) -> None:
-        station, grace = self.runner.station, deadline - time.monotonic()
-        waits.interrupt_then_kill(
-            lambda: station.interrupt(job), lambda: station.kill(job), has_ended, grace=grace, kill_timeout=1
-        )
+        chosen = [(future, call) for future, call in list(self.pending.items()) if thread in (None, future.thread)]
+        deadline = time.monotonic() + self.client.spec.config.grace
+        # The last first, so that none starts while the earlier ones are cancelled.
+        begun = [(future, call) for future, call in reversed(chosen) if not future.cancel()]
+        if thread is None and (running := self.client.running):
+            self._stop(running, lambda: self.client.running is not running, deadline)
+        for future, call in begun:
+            self._stop(call, future.done, deadline)
 
     def finish(self, error: BaseException | None) -> None:
-        """Wait for the queue. `error` is what made this thread give up on the worker, if anything did."""
+        """Take no more calls, and wait for those in the queue. `error` is why this thread gave up, if it did."""
         self._is_finished = True
         try:
-            with self._marked_inactive(error):
+            with self.not_waited_for(error):
                 waits.until_done(list(self.pending))
                 self._queue.put(None)
                 if self._thread:  # It may be in a callback.
@@ -145,42 +163,53 @@ class CallQueue:
             self.stop()
             raise
 
-    def _marked_inactive(self, error: BaseException | None) -> contextlib.AbstractContextManager[None]:
-        """From the channels of these calls, and of other workers' calls that these may wait for."""
-        channels, others = self._channels(), [calls._channels() for calls in list(_queues)]
-        while joined := [each for each in others if each & channels and not each <= channels]:
-            channels = channels.union(*joined)
+    def not_waited_for(self, error: BaseException | None) -> contextlib.AbstractContextManager[None]:
+        """Keep the queued calls from waiting on a channel for this thread, while it waits for them.
+
+        That goes too for other workers' calls that these may be waiting for.
+        """
+        channels = self._channels()
+        others = [other._channels() for other in list(_queues)]
+        while connected := [each for each in others if each & channels and not each <= channels]:
+            channels = channels.union(*connected)
         return transfers.marked_inactive(channels, error)
 
+    def _stop(self, call: PackedCall, has_ended: Callable[[], bool], deadline: float) -> None:
+        stop_calls([(self.client, call)], has_ended, grace=deadline - time.monotonic())
+
     def _channels(self) -> set[bytes]:
-        jobs = list(self.pending.values())
-        given = {ticket.info.token for job in jobs for ticket in job.tickets}
-        return given | self.runner.kept_channels if jobs else given
+        """Return the tokens of the channels that its pending calls may use."""
+        calls = list(self.pending.values())
+        if not calls:
+            return set()
+        return {transfer.info.token for call in calls for transfer in call.transfers} | self.client.persistent_channels
 
     def _start_thread(self) -> None:
-        with self._starting:
+        with self._thread_lock:
             if self._thread is None:
-                thread = threading.Thread(target=_work_off, args=(self._queue,), name="coexist-worker", daemon=True)
+                thread = threading.Thread(target=_run_queue, args=(self._queue,), name="coexist-worker", daemon=True)
                 thread.start()
                 self._thread = thread
 
 
-def _work_off(calls: queue.SimpleQueue[Call | None]) -> None:
-    while call := calls.get():
-        call.run()
-        del call  # Or its result would stay until the next.
+def _run_queue(futures: queue.SimpleQueue[CallFuture[Any] | None]) -> None:
+    while future := futures.get():
+        future.run()
+        del future  # Or its result would stay until the next.
 
 
 @lifecycle.hook(Phase.FINISH_QUEUES)
-def _before_threads_are_joined() -> None:
-    """At exit a queue is worked off, as any executor's is. But not after Ctrl-C, nor while it waits for this thread."""
+def _finish_all() -> None:
+    """Run what is queued at exit, as any executor does. After Ctrl-C, stop it instead."""
     error = lifecycle.fatal_error()
-    for calls in list(_queues):
+    for each in list(_queues):
         if isinstance(error, KeyboardInterrupt):
-            calls.stop()
-        elif calls.pending:
-            with calls._marked_inactive(error):
-                waits.until_done(list(calls.pending))
+            each.stop()
+        elif each.pending:
+            with each.not_waited_for(error):
+                waits.until_done(list(each.pending))
 
 
-lifecycle.hook(Phase.FORGET_PARENT)(_queues.clear)
+@lifecycle.hook(Phase.FORGET_PARENT)
+def _forget_parents_queues() -> None:
+    _queues.clear()

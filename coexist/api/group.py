@@ -1,100 +1,85 @@
-"""Functions that run at the same time, in a process each or in one: what `launch` and `pipeline` share."""
+"""Functions that run at the same time, in a process each or all in one. `launch` and `pipeline` are built on this."""
 
 import contextlib
-import dataclasses
 import functools
-import math
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from coexist.adapter import Array
-from coexist.api.task import split_options
-from coexist.base import waits
-from coexist.base.log import warn
+from coexist.base import log, waits
 from coexist.broker import plans
-from coexist.broker.requests import Request
+from coexist.broker.plans import Plan
 from coexist.channels.channel import Channel
 from coexist.config import Config
-from coexist.config.options import Options, parse_mode, parse_named
 from coexist.engine import allocation
-from coexist.engine.calls import PackedCall, name_of, run_setup
-from coexist.engine.client import Client
-from coexist.engine.sites import Site
-from coexist.pickling.values import Destination
+from coexist.engine.base import Engine, never_stop
+from coexist.engine.calls import PackedCall
+from coexist.engine.client import Client, stop_calls
+from coexist.engine.packing import CallArgs
+from coexist.engine.spec import WorkerSpec, merge_specs
 from coexist.protocol.messages import ThreadSpec
-from coexist.protocol.meters import Timer
+from coexist.protocol.meters import MeterRow
 
 # For the others when one has failed: enough to run their `finally` blocks, and hardly a delay to the error.
 _SHORT_GRACE = 0.5
 
 
 class FunctionSpec(NamedTuple):
-    runner: Client
-    function: Callable[..., Any]
-    #: With these, `function` is coexist's own, and the first is what the user gave.
-    args: tuple[Any, ...] = ()
-    #: Besides its own.
+    """One function of a group, with the spec of the worker that it would have to itself."""
+
+    spec: WorkerSpec
+    call: CallArgs
+    #: A limit besides the spec's own.
     timeout: float | None = None
-    #: In a chain, which of the meters is its own.
-    row: int = 0
-
-
-class Chain(NamedTuple):
-    """What joins a pipeline's stages. A failure in a shared process waits for the stages after it."""
-
-    meters: Array
-    channels: Sequence[Channel]
+    #: If it keeps a meter, its timeout is for each item and not for the whole call.
+    meter: MeterRow | None = None
+    #: In a shared process, whether its failure waits until the functions after it have ended.
+    defers_failure: bool = False
+    #: The processes on one machine that have the same value here divide its cores among them.
+    cpu_group: Hashable = None
 
 
 class GroupProcess(NamedTuple):
-    """One process."""
+    """One process of a group."""
 
-    runner: Client
-    site: Site
-    #: The indices of the members that it runs.
-    members: list[int]
+    client: Client
+    engine: Engine[Any]
+    #: The indices of the functions that it runs.
+    functions: list[int]
+    #: Whether it runs them on a thread each, and so returns a tuple of results.
     is_shared: bool
 
 
-def check_mode(mode: str | None) -> str | None:
-    return None if mode is None else parse_named("mode", parse_mode, mode)
-
-
-def runner_for(given: Any, engine: str | None, settings: Config) -> tuple[Client, Any]:
-    """With the plain function. A task's own engine wins."""
-    function, options = split_options(given)
-    return Client(name_of(function), options.over(Options.parse({"engine": engine})), settings), function
-
-
 class WorkerGroup:
-    """Books, packs and starts. If that fails, nothing has run and nothing is held."""
+    """Reserves for the functions, packs them and starts them. If that fails, nothing has run and nothing is held."""
 
     def __init__(
-        self, members: Sequence[FunctionSpec], settings: Config, mode: str | None, chain: Chain | None = None
+        self, functions: Sequence[FunctionSpec], config: Config, mode: str | None, bridged: Sequence[Channel] = ()
     ) -> None:
-        self.remarks: list[str] = []
-        self._members, self._chain, self._grace = members, chain, settings.grace
-        self._timers: dict[int, Timer] = {}
-        self._started = 0
+        """Only the `bridged` channels may join functions that are on different machines."""
+        #: In the order of their last functions.
+        self.processes: list[GroupProcess] = []
+        #: One for each process, which has been reaped by the time that its future has a result.
+        self.futures: list[Future[Any]] = []
+        self._warnings: list[str] = []
+        self._grace = config.grace
         with contextlib.ExitStack() as cleanup:
-            #: In the order of their last members.
-            self.crews: list[GroupProcess] = []
-            sites = allocation.occupy([each.runner.station for each in members], settings, mode, chain, cleanup)
-            self.plan = plans.combine([self._book(site, group, mode, cleanup) for site, group in sites])
-            self.crews.sort(key=lambda crew: crew.members[-1])
-            for remark in self.plan.warnings:
-                warn(remark)
-            jobs = [self._prepare(crew, cleanup) for crew in self.crews]
-            self._members, self._chain = (), None  # Their shared memory must not outlast `close`.
-            #: One for each crew, whose process has been reaped by the time that it has a result.
-            self.outcomes: list[Future[Any]] = [Future() for _ in jobs]
-            cleanup.callback(self._stop, jobs)
-            for crew, job, outcome in zip(self.crews, jobs, self.outcomes, strict=True):
-                work = (crew.runner, job, outcome)
-                threading.Thread(target=_run, args=work, name="coexist-launch", daemon=True).start()
-                self._started += 1
+            specs = [function.spec for function in functions]
+            placed: dict[int, FunctionSpec] = {}
+            parts = []
+            for engine, resolved in allocation.allocate(specs, config, mode, cleanup, bridged=bridged):
+                here = {index: _with_timeout(functions[index], spec) for index, spec in resolved.items()}
+                parts.append(self._reserve(engine, here, mode, cleanup))
+                placed |= here
+            self.plan = plans.combine(parts)
+            self.processes.sort(key=lambda process: process.functions[-1])
+            for warning in self.plan.warnings:
+                log.warn(warning)
+
+            calls = [(process.client, _pack(process, placed, cleanup)) for process in self.processes]
+            cleanup.callback(self._stop, calls)
+            for client, call in calls:
+                self.futures.append(waits.run_in_thread(functools.partial(_run, client, call), "coexist-launch"))
             self._cleanup = cleanup.pop_all()
 
     def close(self, cause: BaseException | None = None) -> None:
@@ -102,109 +87,86 @@ class WorkerGroup:
         if not isinstance(cause, KeyboardInterrupt):
             self._grace = min(self._grace, _SHORT_GRACE)
         self._cleanup.close()
-        self.outcomes = []  # An exception in one refers to the frame that raised it, and so to this.
+        self.futures = []  # An exception in one refers to the frame that raised it, and so to this group.
+
+    def warn_later(self, message: str) -> None:
+        """Keep a warning for `give_warnings`."""
+        self._warnings.append(message)
 
     def give_warnings(self) -> None:
-        """On the user's own thread, so that they point at the user's line."""
-        remarks, self.remarks[:] = dict.fromkeys(self.remarks), []
-        for remark in remarks:
-            warn(remark)
+        """Give the warnings of the group's threads on the user's own, so that they point at the user's line."""
+        messages = dict.fromkeys(self._warnings)
+        self._warnings.clear()
+        for message in messages:
+            log.warn(message)
 
-    def _book(self, site: Site, group: list[int], mode: str | None, cleanup: contextlib.ExitStack) -> plans.Plan:
-        runners = [self._members[index].runner for index in group]
-        plan = site.book(list(map(self._timed_request, group)), mode)
-        if plan.mode == "partition":
-            crews = [GroupProcess(_shared_runner(runners, plan.placements[0].request), site, group, True)]
+    def _reserve(
+        self, engine: Engine[Any], functions: dict[int, FunctionSpec], mode: str | None, cleanup: contextlib.ExitStack
+    ) -> Plan:
+        """Reserve for the functions of one engine, and add their processes to the group."""
+        specs = [function.spec for function in functions.values()]
+        plan, reservations = engine.reserve(specs, mode, never_stop)
+        is_shared = plan.mode == "partition"
+        if is_shared:
+            layout = [(merge_specs(specs, plan.placements[0].request), list(functions))]
         else:
-            crews = [GroupProcess(runner, site, [index], False) for runner, index in zip(runners, group, strict=True)]
-        # In a chain only stages of one kind share the cores, since the slowest may need them all.
-        kinds = [crew.runner.station.frameworks if self._chain else () for crew in crews]
-        for placement, crew in enumerate(crews):
-            station = crew.runner.station
-            station.warn, station.sharers = self.remarks.append, functools.partial(kinds.count, kinds[placement])
-            if self._chain:
-                station.meters, station.rows = self._chain.meters, [self._members[n].row for n in crew.members]
-                cleanup.callback(setattr, station, "meters", None)
-            cleanup.callback(crew.runner.close)
-            site.assign(station, placement)
-        self.crews += crews
+            layout = [(function.spec, [index]) for index, function in functions.items()]
+
+        cpu_groups = [functions[indices[0]].cpu_group for _, indices in layout]
+        for (spec, indices), reservation, cpu_group in zip(layout, reservations, cpu_groups, strict=True):
+            supervisor = engine.supervise(spec, reservation, self._warnings.append)
+            client = Client(spec, supervisor, count_cpu_sharers=functools.partial(cpu_groups.count, cpu_group))
+            cleanup.callback(client.close)
+            self.processes.append(GroupProcess(client, engine, indices, is_shared))
         return plan
 
-    def _timed_request(self, index: int) -> Request:
-        member = self._members[index]
-        station = member.runner.station
-        timeout = min(filter(None, (member.timeout, station.request.timeout)), default=None)
-        if self._chain and timeout:
-            self._timers[index], timeout = Timer(station.request.name, member.row, timeout), None
-        station.request = dataclasses.replace(station.request, timeout=timeout)
-        return station.request
-
-    def _prepare(self, crew: GroupProcess, cleanup: contextlib.ExitStack) -> PackedCall:
-        jobs, thread_specs = [], []
-        for member in map(self._members.__getitem__, crew.members):
-            own, shown = member.runner.station, 1 if member.args else 0
-            destination = Destination(crew.runner.station.frameworks, tensor_frameworks=own.frameworks)
-            jobs.append(
-                crew.runner.prepare(
-                    member.function, member.args, label=own.request.name, shown=shown, destination=destination
-                )
-            )
-            cleanup.callback(jobs[-1].discard)
-            thread_specs.append(ThreadSpec(own.request.name, own.request.timeout, bool(self._chain)))
-        job = _merge(jobs, crew.runner.station.request.name, thread_specs) if crew.is_shared else jobs[0]
-        return job._replace(timers=tuple(self._timers[index] for index in crew.members if index in self._timers))
-
-    def _stop(self, jobs: list[PackedCall]) -> None:
-        def to_all(action: str) -> None:
-            for crew, job in zip(self.crews, jobs, strict=True):
-                getattr(crew.runner.station, action)(job)
-
+    def _stop(self, calls: list[tuple[Client, PackedCall]]) -> None:
         def have_ended() -> bool:  # Not `Thread.join`, which takes a thread for finished once Ctrl-C has hit it.
-            return all(outcome.done() for outcome in self.outcomes[: self._started])
+            return all(future.done() for future in self.futures)
 
-        waits.interrupt_then_kill(
-            lambda: to_all("interrupt"), lambda: to_all("kill"), have_ended, grace=self._grace, kill_timeout=math.inf
-        )
+        stop_calls(calls, have_ended, self._grace, wait_for_end=True)
 
 
-def _run(runner: Client, job: PackedCall, outcome: Future[Any]) -> None:
-    try:
-        result = runner.run(job)
-        runner.close()  # Now, so that its memory is free for those still running.
-        outcome.set_result(result)
-    except BaseException as error:
-        outcome.set_exception(error)
-        del outcome  # The exception refers to this frame.
+def _with_timeout(function: FunctionSpec, spec: WorkerSpec) -> FunctionSpec:
+    """Return the function with its final spec, and with the shorter of its two limits in the place where it counts."""
+    timeout = min(filter(None, (function.timeout, spec.request.timeout)), default=None)
+    if function.meter is None:
+        return function._replace(spec=spec.with_request(timeout=timeout))
+    meter = function.meter._replace(label=spec.name, timeout=timeout)
+    return function._replace(spec=spec.with_request(timeout=None), meter=meter)
 
 
-def _shared_runner(runners: Sequence[Client], request: Request) -> Client:
-    stations = [runner.station for runner in runners]
-    frameworks = tuple(dict.fromkeys(name for station in stations for name in station.frameworks))
-    setups = dict.fromkeys(station.options.setup for station in stations if station.options.setup)
-    options = Options(
-        frameworks or None,
-        python=request.python,
-        setup=functools.partial(run_setup, *setups) if setups else None,
-        engine=stations[0].engine,
+def _pack(process: GroupProcess, functions: dict[int, FunctionSpec], cleanup: contextlib.ExitStack) -> PackedCall:
+    """Pack the functions of one process as one call."""
+    own = [functions[index] for index in process.functions]
+    calls = []
+    for function in own:
+        spec = function.spec
+        calls.append(process.client.pack(function.call, spec.name, tensor_frameworks=spec.frameworks))
+        cleanup.callback(calls[-1].discard)
+    call = _merge(calls, own, process.client.spec.name) if process.is_shared else calls[0]
+    call = call._replace(meters=[function.meter for function in own if function.meter is not None])
+    cleanup.callback(call.discard)
+    return call
+
+
+def _merge(calls: Sequence[PackedCall], functions: Sequence[FunctionSpec], label: str) -> PackedCall:
+    """Make one call that runs these on a thread each."""
+    transfers = [
+        transfer._replace(info=transfer.info._replace(function_index=index))
+        for index, call in enumerate(calls)
+        for transfer in call.transfers
+    ]
+    threads = [ThreadSpec(each.spec.name, each.spec.request.timeout, each.defers_failure) for each in functions]
+    return calls[-1]._replace(
+        label=label,
+        payloads=[call.payloads.pop() for call in calls],
+        transfers=tuple(transfers),
+        thread_specs=tuple(threads),
     )
-    # The options that must agree have been checked, so the config file has no more to say.
-    shared = Client(request.name, options, dataclasses.replace(stations[0].config, tables={}))
-    # The worker times each function. This is for one that never lets go of the GIL.
-    timeout = max(station.request.timeout or math.inf for station in stations)
-    shared.station.request = dataclasses.replace(request, timeout=timeout)
-    return shared
 
 
-def _merge(jobs: Sequence[PackedCall], name: str, thread_specs: Sequence[ThreadSpec]) -> PackedCall:
-    return PackedCall(
-        name,
-        [job.payloads.pop() for job in jobs],
-        jobs[-1].settings,
-        [
-            each._replace(info=each.info._replace(function_index=lane))
-            for lane, job in enumerate(jobs)
-            for each in job.tickets
-        ],
-        jobs[-1].context,
-        thread_specs=tuple(thread_specs),
-    )
+def _run(client: Client, call: PackedCall) -> Any:
+    result = client.run(call)
+    client.close()  # Now, so that its memory is free for those that still run.
+    return result

@@ -1,4 +1,4 @@
-"""Stand-ins for objects that live in a worker."""
+"""Proxies for the objects that `Worker.create` keeps in a worker."""
 
 import dataclasses
 import operator
@@ -7,24 +7,28 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from coexist.analysis.references import is_dunder
+from coexist.base.tracebacks import hide_own_frames
 from coexist.errors import TransferError
 from coexist.worker import objects
 
 
 @dataclasses.dataclass(eq=False)
 class RemoteRef:
-    """One object in a worker, which drops it once this record dies."""
+    """The caller's reference to one object in a worker, which drops the object once this has died."""
 
     key: int
-    name: str
+    class_name: str
     cls: type | None
+    #: The names of its methods, which can be called without asking first what they are.
     methods: Collection[str]
-    worker: object
+    #: Stands for the `Worker`.
+    owner: object
+    #: Runs `objects.apply` in that worker, given a label and the arguments.
     apply: Callable[[str, tuple[Any, ...], dict[str, Any]], Any]
     _proxy: Callable[[], "Proxy | None"] = lambda: None
 
     def proxy(self) -> "Proxy":
-        """The same proxy each time, for as long as anyone has it."""
+        """Return the object's proxy: the same one each time, for as long as anyone has it."""
         proxy = self._proxy()
         if proxy is None:
             proxy = Proxy(self)
@@ -33,43 +37,53 @@ class RemoteRef:
 
 
 class Proxy:
-    """Stands for an object in a worker, or for a callable attribute of one.
+    """Stands for an object in a worker, or for a callable attribute of one. `Worker.create` returns it.
 
-    Calls run there. Other attributes, and items, are fetched as copies and can be assigned.
+    Calls run in the worker. Other attributes, and items, are fetched as copies and can be assigned. Passed to a call
+    of the same worker, it arrives as the object itself. It has no public attribute of its own, since that would hide
+    one of the object's.
     """
 
-    __slots__ = ("__weakref__", "_coexist_held", "_coexist_path")
-    _coexist_held: RemoteRef
+    __module__ = "coexist"
+    __slots__ = ("__weakref__", "_coexist_path", "_coexist_ref")
+    _coexist_ref: RemoteRef
     _coexist_path: tuple[str, ...]
 
-    def __init__(self, record: RemoteRef, path: tuple[str, ...] = ()) -> None:
-        object.__setattr__(self, "_coexist_held", record)
+    def __init__(self, ref: RemoteRef, path: tuple[str, ...] = ()) -> None:
+        object.__setattr__(self, "_coexist_ref", ref)
         object.__setattr__(self, "_coexist_path", path)
 
+    @hide_own_frames
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _apply(self, operator.call, *args, **kwargs)
+        return _apply(self, operator.call, args, kwargs)
 
+    @hide_own_frames
     def __getattr__(self, name: str) -> Any:
-        if is_dunder(name) or name.startswith(("_ipython_", "_repr_")):  # Probes for protocols.
+        if is_dunder(name) or name.startswith(("_ipython_", "_repr_")):  # These are probes for protocols.
             raise AttributeError(name)
-        part = Proxy(self._coexist_held, (*self._coexist_path, name))
-        if not self._coexist_path and name in self._coexist_held.methods:
-            return part
-        value = _apply(part, objects.fetch)
-        return part if value is objects.Callable else value
+        attribute = Proxy(self._coexist_ref, (*self._coexist_path, name))
+        if not self._coexist_path and name in self._coexist_ref.methods:
+            return attribute
+        value = _apply(attribute, objects.fetch)
+        return attribute if value is objects.IsCallable else value
 
+    @hide_own_frames
     def __setattr__(self, name: str, value: Any) -> None:
-        _apply(self, setattr, name, value)
+        _apply(self, setattr, (name, value))
 
+    @hide_own_frames
     def __getitem__(self, key: Any) -> Any:
-        return _apply(self, operator.getitem, key)
+        return _apply(self, operator.getitem, (key,))
 
+    @hide_own_frames
     def __setitem__(self, key: Any, value: Any) -> None:
-        _apply(self, operator.setitem, key, value)
+        _apply(self, operator.setitem, (key, value))
 
+    @hide_own_frames
     def __contains__(self, item: Any) -> bool:
-        return bool(_apply(self, operator.contains, item))
+        return bool(_apply(self, operator.contains, (item,)))
 
+    @hide_own_frames
     def __len__(self) -> int:
         return int(_apply(self, len))
 
@@ -86,22 +100,26 @@ class Proxy:
         raise TransferError("A proxy means something only to the worker that holds its object.")
 
     def __repr__(self) -> str:
-        return f"<coexist proxy for {_name(self)}>"
+        return f"<coexist proxy for {_label(self)}>"
 
 
-def reduce_proxy(worker: object, proxy: Proxy) -> Any:
-    record = proxy._coexist_held
-    if record.worker is not worker:
+def reduce_proxy(owner: object, proxy: Proxy) -> Any:
+    """Pickle a proxy for the worker that `owner` stands for, where it loads as the object itself."""
+    ref = proxy._coexist_ref
+    if ref.owner is not owner:
         raise TransferError("Its object is in another worker. Fetch what you need from that one, and send that.")
-    return objects.find, (record.key, proxy._coexist_path)
+    return objects.find, (ref.key, proxy._coexist_path)
 
 
-def _apply(proxy: Proxy, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    record = proxy._coexist_held
-    root = record.proxy()
-    result = record.apply(_name(proxy), (record.cls, root, proxy._coexist_path, action, *args), kwargs)
-    return root if result is objects.Itself else result
+def _apply(
+    proxy: Proxy, action: Callable[..., Any], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+) -> Any:
+    """Run `action(target, *args, **kwargs)` in the worker, where `target` is what the proxy stands for."""
+    ref = proxy._coexist_ref
+    root = ref.proxy()
+    result = ref.apply(_label(proxy), (ref.cls, root, proxy._coexist_path, action, *args), kwargs or {})
+    return root if result is objects.ReturnedSelf else result
 
 
-def _name(proxy: Proxy) -> str:
-    return ".".join((proxy._coexist_held.name, *proxy._coexist_path))
+def _label(proxy: Proxy) -> str:
+    return ".".join((proxy._coexist_ref.class_name, *proxy._coexist_path))

@@ -9,14 +9,14 @@ from coexist.protocol.meters import Meter
 
 
 class StageStats(NamedTuple):
-    """Times are in seconds, from when the stage was ready. Bytes are those that it sent on."""
+    """One stage's figures. Times are in seconds, from when the stage was ready. Bytes are those that it sent on."""
 
     name: str
     items: int
     busy: float
-    #: Waiting for the stage before.
+    #: Spent waiting for the stage before.
     starved: float
-    #: Waiting for the stage after, or for the caller.
+    #: Spent waiting for the stage after, or for the caller.
     blocked: float
     host_bytes: int
     gpu_bytes: int
@@ -29,16 +29,28 @@ class StageStats(NamedTuple):
 
     @classmethod
     def read(cls, name: str, meter: Meter) -> "StageStats":
-        figures = (getattr(meter, field) for field in cls._fields[1:-1])
-        stats, began = cls._make((name, *figures, meter.detour.decode(errors="replace"))), meter.call_began
-        return stats._replace(busy=stats.busy + time.monotonic() - began) if began else stats
+        """Read a meter, and count the item that the stage is working on."""
+        busy = meter.busy
+        if began := meter.call_began:
+            busy += time.monotonic() - began
+        return cls(
+            name=name,
+            items=meter.items,
+            busy=busy,
+            starved=meter.starved,
+            blocked=meter.blocked,
+            host_bytes=meter.host_bytes,
+            gpu_bytes=meter.gpu_bytes,
+            detour=meter.detour.decode(errors="replace"),
+        )
 
 
 class Stats(tuple[StageStats, ...]):
-    """The source and each stage, in order. It prints as a table."""
+    """The figures of the source and of each stage, in order. It prints as a table."""
 
     @property
     def bottleneck(self) -> StageStats:
+        """The busiest stage."""
         return max(self, key=lambda stage: stage.busy)
 
     def __repr__(self) -> str:
@@ -53,4 +65,6 @@ class Stats(tuple[StageStats, ...]):
 
 
 def _format_bytes(size: int) -> str:
-    return format_size(size) if size >= MiB else f"{size:,} B" if size else "-"
+    if size >= MiB:
+        return format_size(size)
+    return f"{size:,} B" if size else "-"

@@ -4,29 +4,49 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
-from coexist.config import load_config
-from coexist.config.options import Options
+from coexist.base.tracebacks import hide_own_frames
+from coexist.config import Config, load_config
+from coexist.config.options import Options, TaskOptions
 from coexist.engine.calls import name_of
 from coexist.engine.client import Client
+from coexist.engine.packing import CallArgs
+from coexist.engine.spec import WorkerSpec, detect_frameworks, resolve_spec, with_frameworks
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
 
 
-class Task(Generic[P]):
-    """A function with options. Calling it runs it in a fresh process."""
+class Task(Generic[P, R]):
+    """A function with options, as `task` returns it. Calling it runs the function in a fresh process.
 
-    __wrapped__: Callable[P, Any]
+    `Task[[int, str], float]` takes an int and a str, and returns a float.
+    """
 
-    def __init__(self, function: Callable[P, Any], options: Options) -> None:
+    __module__ = "coexist"
+    __wrapped__: Callable[P, R]
+    __name__: str
+
+    def __init__(self, function: Callable[P, R], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self.options = options
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        with contextlib.closing(Client(name_of(self.__wrapped__), self.options, load_config())) as runner:
-            return runner.run(runner.prepare(self.__wrapped__, args, kwargs))
+    @hide_own_frames
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        spec = resolve_spec(name_of(self.__wrapped__), self.options, load_config())
+        with contextlib.closing(Client(spec)) as client:
+            result: R = client.run(client.pack(CallArgs(self.__wrapped__, args, kwargs), spec.name))
+            return result
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Task[Concatenate[Any, Q], T]", instance: object, owner: type | None = None
+    ) -> Callable[Q, T]: ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
@@ -35,11 +55,33 @@ class Task(Generic[P]):
 
 
 @overload
-def task(fn: Callable[P, Any], /, **options: Any) -> Task[P]: ...
+def task(fn: Callable[P, T], /, **options: Unpack[TaskOptions]) -> Task[P, T]: ...
 @overload
-def task(**options: Any) -> Callable[[Callable[P, Any]], Task[P]]: ...
-def task(fn: Any = None, /, **options: Any) -> Any:
-    """`fn` with options, for `launch`. Calling it runs it in a fresh process. It is also a decorator."""
+def task(**options: Unpack[TaskOptions]) -> Callable[[Callable[P, T]], Task[P, T]]: ...
+@hide_own_frames
+def task(fn: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
+    """Give a function options, for `launch` or `pipeline`, or to call it in a fresh process.
+
+    Args:
+        fn: The function. Without it, `task` returns a decorator.
+        **options: `framework`, `memory`, `per_process_gpu_memory_fraction`, `allow_growth`, `device`, `python`, `env`,
+            `setup`, `timeout`, `engine` and `name`. docs/api.md describes each.
+
+    Returns:
+        A `Task` with the function's signature. A call of it raises what the function raises, and otherwise the same
+        errors as `launch`.
+
+    Raises:
+        ConfigError: An option is unknown, or its value is wrong.
+        TypeError: `fn` cannot be called.
+
+    Example:
+        >>> @coexist.task(framework="numpy", timeout=60)
+        ... def square(x):
+        ...     return x * x
+        >>> square(7)
+        49
+    """
     parsed = Options.parse(options)
     if fn is None:
         return functools.partial(task, **options)
@@ -50,8 +92,20 @@ def task(fn: Any = None, /, **options: Any) -> Any:
     return Task(function, parsed.over(inner))
 
 
+def resolve_task(given: Any, engine: str | None, config: Config, *, built: Any = None) -> tuple[WorkerSpec, Any]:
+    """Resolve the spec for a function or task, and return it with the plain function. A task's own engine wins.
+
+    `built` is a class that the worker will instantiate, as for `detect_frameworks`.
+    """
+    function, options = split_options(given)
+    spec = resolve_spec(name_of(function), options.over(Options.parse({"engine": engine})), config)
+    if not spec.frameworks:
+        spec = with_frameworks(spec, detect_frameworks(spec, function, built=built))
+    return spec, function
+
+
 def split_options(function: Any) -> tuple[Any, Options]:
-    """The plain function and its options, looking under `functools.partial` and bound methods."""
+    """Return the plain function and its options, looking under `functools.partial` and bound methods."""
     if isinstance(function, Task):
         return function.__wrapped__, function.options
     if type(function) is functools.partial:

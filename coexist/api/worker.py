@@ -8,150 +8,226 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from types import FunctionType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, Unpack
 
 from coexist.api.futures import SHUT_DOWN, CallQueue
 from coexist.api.proxy import Proxy, RemoteRef, reduce_proxy
 from coexist.api.task import split_options
+from coexist.base.tracebacks import hide_own_frames
 from coexist.config import load_config, units
-from coexist.config.options import LOCAL, Options, parse_named
-from coexist.engine.base import RecyclePolicy, Supervisor
+from coexist.config.options import LOCAL, Options, WorkerOptions, parse_named
 from coexist.engine.calls import PackedCall, name_of
 from coexist.engine.client import Client
+from coexist.engine.packing import CallArgs
+from coexist.engine.spec import RecyclePolicy, resolve_spec
 from coexist.errors import ConfigError
 from coexist.pickling import call_cache
-from coexist.pickling.code import Reducers
 from coexist.worker import objects
 
-_keys = itertools.count()
-_open: weakref.WeakSet["Worker"] = weakref.WeakSet()
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_object_keys = itertools.count()
+_workers: weakref.WeakSet["Worker"] = weakref.WeakSet()
 
 
 class Worker(Executor):
-    """A warm process that runs calls in order. It is safe to share between threads.
+    """A warm process that runs calls in order. It is an `Executor`, and is safe to share between threads.
 
-    With `framework`, the process starts now, in the background; without, at the first call, which then
-    decides. If it dies, the next call gets a new one. `max_calls` replaces it after that many calls, and
-    `max_host_memory` once it has grown past that size.
+    If the process dies, the next call gets a new one. The worker holds its reservation until it is shut down or
+    dropped.
+
+    Args:
+        framework: One framework or several. With it, the process starts now, in the background. Without, it starts at
+            the first call, whose code then decides.
+        max_calls: Replace the process after this many calls.
+        max_host_memory: Replace the process, between two calls, once it has grown past this size.
+        **options: The other options of `task`.
+
+    Raises:
+        BudgetError: The budget does not fit, or did not come free within `wait`.
+        ConfigError: An option or the config file is wrong.
+
+    Example:
+        >>> with coexist.Worker("numpy", name="sums") as worker:
+        ...     worker.call(sum, [1, 2, 3])
+        6
     """
 
     __module__ = "coexist"
 
+    @hide_own_frames
     def __init__(
         self,
         framework: str | Sequence[str] | None = None,
         *,
         max_calls: int | None = None,
         max_host_memory: str | int | None = None,
-        **options: Any,
+        **options: Unpack[WorkerOptions],
     ) -> None:
-        if max_calls is not None and (type(max_calls) is not int or max_calls < 1):
-            raise ConfigError(f"`max_calls` must be a whole number above 0; got {max_calls!r}.")
-        most = None if max_host_memory is None else parse_named("max_host_memory", units.parse_size, max_host_memory)
-        self._lifespan = RecyclePolicy(max_calls, most)
+        recycle = _parse_recycle_policy(max_calls, max_host_memory)
+        spec = resolve_spec("a Worker", Options.parse({"framework": framework, **options}), load_config(), recycle)
+        # Neither the client nor the reducer may refer to this object, which must be free to die.
         self._identity = object()
-        reducers: Reducers = {Proxy: functools.partial(reduce_proxy, self._identity)}
-        self._runner = Client(
-            "a Worker", Options.parse({"framework": framework, **options}), load_config(), self._lifespan, reducers
+        self._client = Client(
+            spec,
+            reducers={Proxy: functools.partial(reduce_proxy, self._identity)},
+            count_cpu_sharers=functools.partial(_count_cpu_sharers, weakref.ref(self)),
         )
+        self._queue = CallQueue(self._client)
         self._owner_pid = os.getpid()
-        self._calls = CallQueue(self._runner)
-        self._closed = False
-        _open.add(self)
-        self._runner.station.sharers = functools.partial(_of_a_kind, weakref.ref(self._runner))
-        weakref.finalize(self, _abandon, self._runner).atexit = False
-        if (station := self._runner.station).frameworks:
-            station.start(station.read_settings(()))
+        self._is_closed = False
+        _workers.add(self)
+        weakref.finalize(self, self._client.close_from_finaliser).atexit = False
+        if spec.frameworks:
+            self._client.start()
 
     @property
     def pid(self) -> int:
         """The id of the process that runs the calls. Reading it starts that process if need be."""
-        station = self._runner.station
-        if (pid := station.pid) is not None:
+        if (pid := self._client.pid) is not None:
             return pid
-        with self._calls.turn:
+        with self._queue.turn:
             self._check_open()
-            return station.wait_for_pid(station.read_settings(()))
+            return self._client.wait_for_pid()
 
-    def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run `fn(*args, **kwargs)` in the worker, after the calls already made, and return its result."""
-        return self._call(self._prepare(fn, args, kwargs))
+    @hide_own_frames
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `fn(*args, **kwargs)` in the worker, after the calls already made, and return its result.
 
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Queue a call. It is packed now, so later changes to its arguments do not reach it."""
-        return self._calls.submit(self._prepare(fn, args, kwargs), self)
+        Tensors arrive there as the worker's own kind, and come back as NumPy arrays.
 
-    def create(self, cls: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Build `cls(*args, **kwargs)` in the worker, and return a proxy for it."""
+        Raises:
+            RuntimeError: The worker has been shut down.
+            Exception: Whatever `fn` raises, and otherwise the same errors as `launch`.
+
+        Example:
+            >>> with coexist.Worker("numpy") as worker:
+            ...     worker.call(pow, 2, 10)
+            1024
+        """
+        result: T = self._run(self._pack(fn, args, kwargs))
+        return result
+
+    @hide_own_frames
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Queue a call, and return its future. It is packed now, so later changes to its arguments do not reach it.
+
+        Raises:
+            RuntimeError: The worker has been shut down.
+            TransferError: The function or an argument cannot be sent. The future raises any other error of `call`.
+
+        Example:
+            >>> with coexist.Worker("numpy") as worker:
+            ...     futures = [worker.submit(abs, n) for n in (-1, -2)]
+            >>> [future.result() for future in futures]
+            [1, 2]
+        """
+        return self._queue.submit(self._pack(fn, args, kwargs), self)
+
+    @hide_own_frames
+    def create(self, cls: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """Build `cls(*args, **kwargs)` in the worker, and return a `Proxy` for it.
+
+        The object lasts as long as its proxy and the worker's process do.
+
+        Raises:
+            ConfigError: The worker has `max_calls`, which would replace the process.
+            Exception: Whatever `cls` raises, and otherwise the same errors as `call`.
+
+        Example:
+            >>> with coexist.Worker("numpy") as worker:
+            ...     names = worker.create(list, ["a"])
+            ...     names.append("b")
+            ...     len(names)
+            2
+        """
         self._check_open()
-        if self._lifespan.calls is not None:
+        if self._client.spec.recycle.max_calls is not None:
             raise ConfigError("`max_calls` would replace the process that holds the object. Drop one of the two.")
         if not callable(cls):
             raise TypeError(f"create takes a class, and got an instance of {type(cls).__name__}.")
-        cls, key = self._plain(cls), next(_keys)
-        job = self._runner.prepare(
-            objects.create, (key, cls, *args), kwargs, label=name_of(cls), persistent=True, shown=2
-        )
+        factory = self._unwrap(cls)
+        key = next(_object_keys)
+        call = CallArgs(objects.create, (key, factory, *args), kwargs, first_user_arg=2)
+        packed = self._client.pack(call, name_of(factory), persistent=True)
         try:
-            name, methods = self._call(job)
+            class_name, methods = self._run(packed)
         except BaseException:
-            self._runner.release(key)  # An interrupt may come just after it was built.
+            self._client.release_object(key)  # An interrupt may come just after it was built.
             raise
-        record = RemoteRef(key, name, cls if isinstance(cls, type) else None, methods, self._identity, self._apply)
-        weakref.finalize(record, self._runner.release, key).atexit = False
-        return record.proxy()
+        known_class = factory if isinstance(factory, type) else None
+        ref = RemoteRef(key, class_name, known_class, methods, owner=self._identity, apply=self._apply)
+        weakref.finalize(ref, self._client.release_object, key).atexit = False
+        return ref.proxy()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Finish the calls already made, then end the process. With `wait`, it has been reaped on return."""
-        self._shut_down(wait, cancel_futures, None)
+        """Finish the calls already made, then end the process and release its reservation.
+
+        Args:
+            wait: Return only once the process has been reaped.
+            cancel_futures: Cancel the calls that have not begun.
+        """
+        self._shut_down(wait=wait, cancel_futures=cancel_futures, error=None)
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self._shut_down(True, False, error)
+        self._shut_down(wait=True, cancel_futures=False, error=error)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Worker serves only the process that made it")
 
     def __repr__(self) -> str:
-        station = self._runner.station
-        state = "shut down" if self._closed else f"pid {pid}" if (pid := station.pid) else "not started"
-        return f"<coexist.Worker {' and '.join(station.frameworks) or 'undecided'}, {state}>"
+        spec = self._client.spec
+        name = f"{spec.name!r} " if spec.options.name else ""
+        if self._is_closed:
+            state = "shut down"
+        elif pid := self._client.pid:
+            state = f"pid {pid}"
+        else:
+            state = "not started"
+        return f"<coexist.Worker {name}{' and '.join(spec.frameworks) or 'undecided'}, {state}>"
+
+    def _pack(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
+        self._check_open()
+        if type(fn) is not FunctionType:
+            fn = self._unwrap(fn)
+        key = call_cache.key_of(fn)
+        if packed := self._client.packer.pack_cached(key, args, kwargs):
+            return packed
+        return self._pack_uncached(key, fn, CallArgs(fn, args, kwargs), name_of(fn))
 
     def _apply(self, label: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a proxy's action. `args` are those of `objects.apply`, whose first four name the target."""
         self._check_open()
         cls, root, path, action = args[:4]
-        key = (root._coexist_held.key, path, action)
-        job = self._runner.prepare_repeat(key, args[4:], kwargs)
-        return self._call(
-            job or self._runner.prepare(objects.apply, args, kwargs, label=label, shown=4, repeat=(key, cls))
-        )
+        key = (root._coexist_ref.key, path, action)
+        packed = self._client.packer.pack_cached(key, args[4:], kwargs)
+        if packed is None:
+            packed = self._pack_uncached(key, cls, CallArgs(objects.apply, args, kwargs, first_user_arg=4), label)
+        return self._run(packed)
 
-    def _prepare(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
-        self._check_open()
-        fn = fn if type(fn) is FunctionType else self._plain(fn)
-        key = call_cache.key_of(fn)
-        return self._runner.prepare_repeat(key, args, kwargs) or self._runner.prepare(
-            fn, args, kwargs, repeat=(key, fn)
-        )
+    def _pack_uncached(self, key: Any, code: Any, call: CallArgs, label: str) -> PackedCall:
+        return self._client.packer.cache_and_pack(key, code, call, label) or self._client.pack(call, label)
 
-    def _call(self, job: PackedCall) -> Any:
-        calls = self._calls
-        if self._runner.station.running:
-            calls.refuse_to_reenter()
+    def _run(self, call: PackedCall) -> Any:
+        queue = self._queue
+        if self._client.running:
+            queue.refuse_to_reenter()
         # Going through the queue's thread costs more than the call itself, so do it only to keep the order.
-        if calls.pending and not calls.in_callback:
-            return calls.submit(job, self).result()
-        with calls.turn:
-            if self._closed:
+        if queue.pending and not queue.in_callback:
+            return queue.submit(call, self).result()
+        with queue.turn:
+            if self._is_closed:
                 self._check_open()
-            return self._runner.run(job)
+            return self._client.run(call)
 
-    def _shut_down(self, wait: bool, cancel_futures: bool, error: BaseException | None) -> None:
+    def _shut_down(self, *, wait: bool, cancel_futures: bool, error: BaseException | None) -> None:
         if os.getpid() != self._owner_pid:
             return
-        self._closed = True
+        self._is_closed = True
         if cancel_futures:
-            self._calls.cancel_queued()
-        if wait and not (self._calls.in_callback or self._calls.in_call):
+            self._queue.cancel_queued()
+        if wait and not (self._queue.in_callback or self._queue.in_call):
             self._close(error)
         else:
             threading.Thread(target=self._close, args=(None,), name="coexist-shutdown").start()
@@ -159,19 +235,20 @@ class Worker(Executor):
     def _close(self, error: BaseException | None) -> None:
         try:
             if _is_ctrl_c(error):
-                self._calls.stop()
-            self._calls.finish(error)
+                self._queue.stop()
+            self._queue.finish(error)
         finally:
-            with self._calls.turn:
-                self._runner.close()
+            with self._queue.turn:
+                self._client.close()
 
-    def _plain(self, fn: Any) -> Any:
+    def _unwrap(self, fn: Any) -> Any:
+        """Return the plain function of a task, whose options this worker must already have."""
         function, options = split_options(fn)
         if function is not fn:
-            station = self._runner.station
-            ours = vars(station.options) | {"framework": station.frameworks, "engine": station.engine}
+            spec = self._client.spec
+            ours = vars(spec.options) | {"framework": spec.frameworks, "engine": spec.engine}
             for name, value in options.given().items():
-                if value != ours[name]:
+                if name != "name" and value != ours[name]:
                     raise ConfigError(
                         f"The task {name_of(function)} asks for {name}={value!r}, but this worker has "
                         f"{ours[name]!r}. Give the option to the Worker, or call the task by itself."
@@ -179,27 +256,40 @@ class Worker(Executor):
         return function
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self._is_closed:
             raise RuntimeError(SHUT_DOWN)
         if os.getpid() != self._owner_pid:
             raise RuntimeError("This worker belongs to the parent of this process. Make a new one after a fork.")
 
+    def _may_use_local_cores(self) -> bool:
+        is_active = not self._is_closed or bool(self._client.running or self._queue.pending)
+        return is_active and self._owner_pid == os.getpid() and self._client.spec.engine == LOCAL
 
-def _of_a_kind(runner: Callable[[], Any]) -> int:
-    """Several workers for one framework are a pool. Counting only the busy ones would let timing change floats."""
-    stations: list[Supervisor] = [
-        each._runner.station
-        for each in list(_open)
-        if each._owner_pid == os.getpid() and (not each._closed or each._runner.station.running or each._calls.pending)
-    ]
-    return sum(each.engine == LOCAL and each.frameworks == runner().station.frameworks for each in stations)
+
+def _parse_recycle_policy(max_calls: Any, max_host_memory: Any) -> RecyclePolicy:
+    if max_calls is not None and (type(max_calls) is not int or max_calls < 1):
+        raise ConfigError(f"`max_calls` must be a whole number above 0; got {max_calls!r}.")
+    if max_host_memory is not None:
+        max_host_memory = parse_named("max_host_memory", units.parse_size, max_host_memory)
+    return RecyclePolicy(max_calls, max_host_memory)
+
+
+def _count_cpu_sharers(reference: Callable[[], Worker | None]) -> int:
+    """Count the local workers of this one's frameworks, which are taken to be a pool.
+
+    Idle ones count too. Otherwise timing would decide the number of threads, and with it the rounding of results.
+    """
+    worker = reference()
+    if worker is None or not worker._may_use_local_cores():
+        return 1
+    frameworks = worker._client.spec.frameworks
+    return sum(each._may_use_local_cores() and each._client.spec.frameworks == frameworks for each in list(_workers))
 
 
 def _is_ctrl_c(error: BaseException | None) -> bool:
-    """`asyncio.run` turns it into a cancellation, and a script may turn it into an exit."""
-    cancelled = type(error).__module__.startswith("asyncio") and not isinstance(error, Exception)
-    return cancelled or isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt)
-
-
-def _abandon(runner: Client) -> None:
-    runner.station.abandon()
+    """Return whether Ctrl-C caused the error. `asyncio.run` turns it into a cancellation, and a script into an exit."""
+    if type(error).__module__.startswith("asyncio") and not isinstance(error, Exception):
+        return True
+    if isinstance(error, SystemExit):
+        error = error.__context__
+    return isinstance(error, KeyboardInterrupt)

@@ -16,6 +16,8 @@ from coexist.adapter import versions
 from coexist.config import Config, load_config
 from coexist.config.options import LOCAL, Options
 from coexist.engine.client import Client
+from coexist.engine.packing import CallArgs
+from coexist.engine.spec import resolve_spec
 from coexist.errors import BudgetError, ConfigError, OutOfMemory
 from coexist.state import interpreters
 from coexist.state.interpreters import Interpreter
@@ -94,11 +96,11 @@ def run_kernel(name: str) -> bool | None:
 
 
 def _try_in_worker(name: str, options: Options, settings: Config) -> Row:
-    with contextlib.closing(Client(f"doctor's {name}", options, settings)) as runner:
-        row: Row = runner.run(runner.prepare(describe, [name]))
+    with contextlib.closing(Client(resolve_spec(f"doctor's {name}", options, settings))) as client:
+        row: Row = client.run(client.pack(CallArgs(describe, [name])))
         if row["reaches_gpu"]:
             try:
-                row["runs_kernel"] = runner.run(runner.prepare(run_kernel, [name]))
+                row["runs_kernel"] = client.run(client.pack(CallArgs(run_kernel, [name])))
             except OutOfMemory:  # The card is full, which says nothing about the framework.
                 pass
             except Exception as error:

@@ -1,11 +1,15 @@
-"""The options of `task`, `Worker` and a framework's table in the config file, checked as soon as they are given."""
+"""The options of `task`, `Worker` and a framework's table in the config file, checked as soon as they are given.
+
+A new option needs a field of `Options`, a key of `WorkerOptions` and an entry in `PARSERS`, all in this file.
+docs/contributing.md says where it goes from here.
+"""
 
 import dataclasses
 import numbers
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from coexist import registry
 from coexist.config import units
@@ -14,15 +18,40 @@ from coexist.errors import ConfigError
 
 FRACTION = "per_process_gpu_memory_fraction"
 MODES = ("auto", "isolate", "partition")
-ENGINES = LOCAL, RAY = "local", "ray"
+LOCAL = "local"
+RAY = "ray"
+ENGINES = (LOCAL, RAY)
+#: In characters. A ledger entry holds no more.
+LONGEST_NAME = 60
 
 #: "all", "cpu", or GPUs by index and by UUID.
 Device = str | tuple[int | str, ...]
 
 
+class WorkerOptions(TypedDict, total=False):
+    """The keywords that `Worker` and `task` share, as type checkers see them. None leaves an option out."""
+
+    memory: str | float | Mapping[str, str | float] | None
+    per_process_gpu_memory_fraction: float | None
+    allow_growth: bool | None
+    device: int | str | Sequence[int | str] | None
+    python: str | os.PathLike[str] | None
+    env: Mapping[str, str | os.PathLike[str]] | None
+    setup: Callable[[], object] | None
+    timeout: float | None
+    engine: str | None
+    name: str | None
+
+
+class TaskOptions(WorkerOptions, total=False):
+    """The keywords of `task`. `Worker` takes this last one as its first argument."""
+
+    framework: str | Sequence[str] | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """None means that an option was left out."""
+    """Options that have been checked and parsed. None means that one was left out."""
 
     framework: tuple[str, ...] | None = None
     #: From either of the two options that give a budget.
@@ -34,9 +63,11 @@ class Options:
     setup: Callable[[], object] | None = None
     timeout: float | None = None
     engine: str | None = None
+    name: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Parse options as the user wrote them, or raise `ConfigError`."""
         parsed = {}
         for name, value in given.items():
             if name not in PARSERS:
@@ -50,19 +81,26 @@ class Options:
         return cls(**parsed)
 
     def given(self) -> dict[str, Any]:
+        """Return the options that were not left out."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def over(self, earlier: "Options") -> "Options":
-        """These options where they are given, and the earlier ones elsewhere."""
+        """Return these options where they are given, and the earlier ones elsewhere."""
         env = {**(earlier.env or {}), **(self.env or {})} or None
         return dataclasses.replace(dataclasses.replace(earlier, **self.given()), env=env)
 
 
 def parse_named(name: str, parser: Callable[[Any], Any], value: Any) -> Any:
+    """Parse the value, and put the option's name in front of any error."""
     try:
         return parser(value)
     except ConfigError as error:
         raise ConfigError(f"`{name}`: {error}") from None
+
+
+def check_mode(mode: Any) -> str | None:
+    """Parse the argument `mode`, which may have been left out."""
+    return None if mode is None else parse_named("mode", parse_mode, mode)
 
 
 def parse_mode(value: Any) -> str:
@@ -82,12 +120,14 @@ def parse_timeout(value: Any) -> float:
 def _one_of(choices: Sequence[str], noun: str, value: Any) -> str:
     choice = value.strip().lower() if isinstance(value, str) else None
     if choice is None or choice not in choices:
-        raise ConfigError(f"{value!r} is no {noun}.{registry.suggestion(str(value), list(choices))}")
+        raise ConfigError(f"Unknown {noun} {value!r}.{registry.suggestion(str(value), list(choices))}")
     return choice
 
 
 def _several(value: Any) -> list[Any]:
-    items = list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes) else [value]
+    """Return the items of a list or tuple, or a single value as a list."""
+    is_sequence = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    items = list(value) if is_sequence else [value]
     if not items:
         raise ConfigError("It is empty. Name one, or leave it out.")
     return items
@@ -103,7 +143,7 @@ def _memory(value: Any) -> Budget | dict[str, Budget]:
     return units.parse_budget(value)
 
 
-def _switch(value: Any) -> bool:
+def _boolean(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"It must be true or false; got {value!r}.")
     return value
@@ -129,7 +169,7 @@ def _gpu(value: Any) -> int | str:
 
 
 def _interpreter(value: Any) -> str:
-    """Whether it exists is checked when it is needed, since a config file serves many hosts."""
+    """Parse the path of a Python. Whether it exists is checked when needed, since a config file serves many hosts."""
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str) or not path.strip() or "\0" in path:
         raise ConfigError(f"It must be the path of a Python interpreter; got {value!r}.")
@@ -158,15 +198,22 @@ def _setup(value: Any) -> Any:
     return value
 
 
+def _name(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.isprintable() or len(value) > LONGEST_NAME:
+        raise ConfigError(f"It must be one line of text, of 1 to {LONGEST_NAME} characters; got {value!r:.100}.")
+    return value
+
+
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "framework": _frameworks,
     "memory": _memory,
     FRACTION: units.parse_fraction,
-    "allow_growth": _switch,
+    "allow_growth": _boolean,
     "device": _device,
     "python": _interpreter,
     "env": _environment,
     "setup": _setup,
     "timeout": parse_timeout,
     "engine": parse_engine,
+    "name": _name,
 }

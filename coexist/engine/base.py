@@ -1,117 +1,128 @@
-"""Where one runner's calls run, on this machine or on another. A station never opens what it carries."""
+"""The two interfaces that each engine implements: `Engine` reserves, and `Supervisor` runs calls."""
 
 import abc
-import math
+import enum
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
 
-from coexist.adapter import Array
-from coexist.base import locks, log
-from coexist.broker.requests import Request
+from coexist.broker.plans import Plan
+from coexist.channels import transfers
 from coexist.channels.channel import Channel
 from coexist.channels.transfers import HandleTransfer
-from coexist.config import Config
-from coexist.config.options import Options
-from coexist.engine.calls import PackedCall
+from coexist.engine.calls import Failure, PackedCall, Startup
+from coexist.engine.spec import WorkerSpec
 from coexist.ipc.connection import Payload
-from coexist.process.handle import Timeouts
-from coexist.state.settings import Seeds, Settings
+from coexist.state.settings import Settings
+
+#: An engine's own kind of reservation.
+R = TypeVar("R")
+
+#: Gives the user a warning.
+Warn = Callable[[str], None]
 
 
-class RecyclePolicy(NamedTuple):
-    """When a process is replaced."""
+class Stop(enum.IntEnum):
+    """How far another thread has gone in asking for some work to stop."""
 
-    calls: int | None = None
-    host_memory: int | None = None
-
-
-class Failure(NamedTuple):
-    """A call's exception, still packed."""
-
-    records: list[Any]
-    payloads: list[Payload]
-    note: str = ""
-    #: The text of the `OutOfMemory` that it amounts to, if any.
-    shortage: str = ""
+    NO = 0
+    INTERRUPT = 1
+    KILL = 2
 
 
-#: Packs the call of `setup`, which comes first in each process.
-PackSetup = Callable[[], PackedCall]
+#: Called during a wait, to learn whether to give up.
+StopCheck = Callable[[], Stop]
+
+
+def never_stop() -> Stop:
+    return Stop.NO
 
 
 class Supervisor(abc.ABC):
-    """Any thread may `read_settings`, `issue`, `interrupt` or `kill`. The rest is for one thread at a time."""
+    """Runs packed calls in one worker, and replaces its process when need be. It never unpacks anything.
 
-    engine: str
+    It is built once, from a spec and a reservation, and holds that reservation until `close`. Any thread may call
+    `transfer_channels`, `release_object`, `interrupt` and `kill`. The rest is for one thread at a time.
+    """
 
-    def __init__(
-        self, request: Request, frameworks: tuple[str, ...], options: Options, config: Config, lifespan: RecyclePolicy
-    ) -> None:
-        self.request, self.options, self.config, self.lifespan = request, options, config, lifespan
-        self.frameworks = frameworks
-        self.patience = Timeouts(config.startup or math.inf, config.grace)
-        #: `launch` replaces this, so that warnings come from the thread, and the line, that called it.
-        self.warn: Callable[[str], None] = log.warn
-        #: How many processes share the cores with this one's, itself included. It is asked at each one's first call.
-        self.sharers: Callable[[], int] = lambda: 1
-        #: What the next new process starts from.
-        self.first_settings: Settings = {}
-        self.seeds: Seeds | None = None
-        #: Keys of held objects whose proxies have died.
-        self.released: deque[int] = deque()
-        #: Of the pipeline that it is part of, and which of them its own stages write.
-        self.meters: Array | None = None
-        self.rows: list[int] = []
-        self.running: PackedCall | None = None
-        #: The identity of the thread that runs it.
-        self.thread: int | None = None
-        self._switching = locks.lock()
-
-    @property
-    @abc.abstractmethod
-    def is_booked(self) -> bool:
-        """Whether it has its part of the GPUs, which it holds until `close`."""
+    def __init__(self, spec: WorkerSpec, warn: Warn) -> None:
+        self._spec = spec
+        self._warn = warn
+        #: The spec's or, if it has none, those that a call or a reply has shown since.
+        self.frameworks = spec.frameworks
+        self._released_keys: deque[int] = deque()
 
     @property
     @abc.abstractmethod
     def pid(self) -> int | None:
-        """Of its process, if that is known to be there. Does not wait."""
+        """The id of its process, if that is known to be there. This does not wait."""
 
+    @property
     @abc.abstractmethod
-    def read_settings(self, frameworks: tuple[str, ...] | None) -> Settings:
-        """The script's settings, of these frameworks or of all, as a job for this station takes them."""
-
-    @abc.abstractmethod
-    def issue(
-        self, channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue: bytes | None
-    ) -> list[HandleTransfer]:
-        """Tickets for a job that holds these channels."""
+    def is_warm(self) -> bool:
+        """Whether its process has had its `Startup`, and is not known to have gone."""
 
     @abc.abstractmethod
     def start(self, settings: Settings) -> None:
-        """Book, and ask for a process if there is none. Does not wait for it."""
+        """Ask for a process if there is none, and do not wait for it."""
 
     @abc.abstractmethod
     def wait_for_pid(self, settings: Settings) -> int:
-        """Starts a process if need be."""
+        """Start a process if there is none, and return its id."""
 
     @abc.abstractmethod
-    def run(self, job: PackedCall, pack_setup: PackSetup) -> Payload | Failure:
-        """Discards the job. Raises where the function gave no answer."""
+    def run(self, call: PackedCall, startup: Startup | None) -> Payload | Failure | None:
+        """Run the call, and return its result or its exception. Raise if the function gave neither.
+
+        With no `startup` this may return None: the process had died before the call, which has not run and must be
+        given again with one.
+        """
 
     @abc.abstractmethod
-    def interrupt(self, job: PackedCall) -> None:
-        """If that job is running. It may be between two steps, so go on until it has ended. Does not wait."""
+    def interrupt(self) -> None:
+        """Raise `KeyboardInterrupt` in the running call, and do not wait. Between two steps this may miss it."""
 
     @abc.abstractmethod
-    def kill(self, job: PackedCall) -> None:
-        """As `interrupt`."""
+    def kill(self) -> None:
+        """Kill the process, and do not wait. Between two steps this may miss it."""
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Returns once the process has been reaped."""
+        """End the process, and release the reservation once it has been reaped."""
 
     @abc.abstractmethod
-    def abandon(self) -> None:
-        """As `close`, from a finaliser."""
+    def close_without_locks(self) -> bool:
+        """Close if that needs no lock and no wait, as a finaliser must. Return whether it is closed."""
+
+    def is_lost(self) -> bool:
+        """Return whether its machine has gone, and the reservation with it."""
+        return False
+
+    def transfer_channels(
+        self, channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue: bytes | None
+    ) -> list[HandleTransfer]:
+        """Make the handles that a function needs for these channels."""
+        return transfers.issue(channels, name, frameworks, queue)
+
+    def release_object(self, key: int) -> None:
+        """Have the worker drop an object of `Worker.create` at its next call. This is safe in a finaliser."""
+        self._released_keys.append(key)
+
+
+class Engine(abc.ABC, Generic[R]):
+    """One machine on which workers can run: this one, or a node of a Ray cluster."""
+
+    @abc.abstractmethod
+    def reserve(self, specs: Sequence[WorkerSpec], mode: str | None, stop: StopCheck) -> tuple[Plan, list[R]]:
+        """Reserve for all the specs, or for none. Return the plan, and a reservation for each of its placements.
+
+        With no `mode`, that machine's config file decides.
+        """
+
+    @abc.abstractmethod
+    def supervise(self, spec: WorkerSpec, reservation: R, warn: Warn) -> Supervisor:
+        """Build the supervisor for one of the reservations."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Give back all that is still held. Close its supervisors first."""

@@ -1,101 +1,79 @@
-"""Calls that are ready to be sent, and the packing of their functions and arguments."""
+"""What a client gives its supervisor, and what it gets back."""
 
 import contextvars
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from coexist.channels import transfers
-from coexist.channels.channel import Channel
-from coexist.ipc.connection import Constant, Payload
-from coexist.ipc.pool import Pool
-from coexist.pickling import payloads
-from coexist.pickling.call_cache import CallCache
-from coexist.pickling.code import Reducers
-from coexist.pickling.values import Destination
+from coexist.channels.transfers import HandleTransfer
+from coexist.ipc.connection import Payload
 from coexist.protocol.messages import ThreadSpec
-from coexist.protocol.meters import Timer
-from coexist.state import settings
+from coexist.protocol.meters import MeterRow
+from coexist.state.settings import Seeds, Settings
 
 
 class PackedCall(NamedTuple):
     """A call, packed with the values and settings of the moment when it was made."""
 
+    #: The function's name, for messages.
     label: str
+    #: One, or in partition mode one for each of `thread_specs`.
     payloads: list[Payload]
-    settings: settings.Settings
-    tickets: list[transfers.HandleTransfer]
+    settings: Settings
+    #: The worker's, as far as the client knew them.
+    frameworks: tuple[str, ...]
     #: A notebook tells by this which cell the output belongs to.
     context: contextvars.Context
+    #: Whether the payload holds only the arguments, for a function in the `CallCache`.
     is_cached: bool = False
+    #: Whether what the function is given is meant to live on in the worker.
     persistent: bool = False
+    #: The handles of the channels that are in the call.
+    transfers: tuple[HandleTransfer, ...] = ()
     thread_specs: tuple[ThreadSpec, ...] = ()
-    #: In place of the timeout.
-    timers: tuple[Timer, ...] = ()
+    #: For functions that are timed item by item, in place of the spec's timeout.
+    meters: list[MeterRow] | None = None
     #: Kept alive, or their objects could be dropped while the call is still queued.
     proxies: list[Any] | None = None
 
     def discard(self) -> None:
-        """Once it has been sent, or never will be. A future or a traceback would otherwise keep all this."""
+        """Let go of its memory and channels, once it has run or never will. A traceback would keep them."""
         self.payloads.clear()
         if self.proxies:
             self.proxies.clear()
-        for ticket in self.tickets:
-            if ticket.socket:
-                ticket.socket.close()
+        if self.meters:
+            self.meters.clear()
+        for transfer in self.transfers:
+            if transfer.socket:
+                transfer.socket.close()
 
 
-class CallArgs(NamedTuple):
-    function: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    #: The index of the first argument that the user wrote.
-    shown: int
+class Startup(NamedTuple):
+    """What a new process needs before its first call."""
+
+    #: Those of every framework, as of the client's first call.
+    settings: Settings
+    seeds: Seeds
+    #: How many processes share the cores, this one included.
+    cpu_share_count: int
+    #: The call of the user's `setup`, if there is one.
+    setup: PackedCall | None
 
 
-class Packer:
-    """For one worker. Any thread may use it."""
+class Failure(NamedTuple):
+    """A call's exception, still packed."""
 
-    def __init__(self, reducers: Reducers) -> None:
-        self.pool, self.repeats, self._reducers = Pool(), CallCache(), reducers
-
-    def pack(
-        self, call: CallArgs, label: str, subject: Any, destination: Destination
-    ) -> tuple[Payload, dict[bytes, Channel], list[Any]]:
-        """With the channels and the proxies that are in it. `subject` is what the user knows as `label`."""
-        self.repeats.clear()
-        labels = {label: subject} | {f"{label}'s args[{n}]": value for n, value in enumerate(call.args[call.shown :])}
-        labels |= {f"{label}'s argument {name}": value for name, value in call.kwargs.items()}
-        proxies: list[Any] = []
-        reducers = {cls: functools.partial(_noting, proxies, each) for cls, each in self._reducers.items()}
-        with transfers.collecting() as channels:
-            return payloads.pack(call[:3], self.pool, destination, labels, reducers), channels, proxies
-
-    def learn(self, key: Hashable, code: Any, call: CallArgs, label: str, frameworks: tuple[str, ...]) -> bool:
-        """Whether the call can be repeated. `code` is the function or class of the user's that it runs."""
-        function, args, kwargs, shown = call
-
-        def pack() -> Constant:
-            whole = functools.partial(function, *args[:shown]) if shown else function
-            data, parts = payloads.pack((whole, tuple(kwargs)), self.pool, Destination(frameworks), {}, self._reducers)
-            return Constant(data, cast(list[Constant], parts))
-
-        return self.repeats.add((key, *kwargs) if kwargs else key, code, label, frameworks, pack)
+    records: list[Any]
+    payloads: list[Payload]
+    #: To be added to the exception.
+    note: str = ""
+    #: The text of the `OutOfMemory` that it amounts to, if it does.
+    oom_message: str = ""
 
 
 def name_of(function: Any) -> str:
+    """Return the name by which messages refer to a callable."""
     if not callable(function):
         raise TypeError(f"Expected a function, got {type(function).__name__}. Pass it without calling it.")
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__qualname__", None) or type(function).__qualname__)
-
-
-def _noting(met: list[Any], reducer: Callable[[Any], Any], value: Any) -> Any:
-    met.append(value)
-    return reducer(value)
-
-
-def run_setup(*setups: Callable[[], object] | None) -> None:
-    for setup in filter(None, setups):
-        setup()

@@ -1,136 +1,283 @@
-"""The caller's side of a worker: it packs calls, has a station run them, and opens what comes back."""
+"""The caller's side of one worker: it packs calls, has a supervisor run them, and unpacks what comes back."""
 
-import contextvars
-import functools
+import contextlib
+import dataclasses
+import math
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
-from coexist.analysis import detection
-from coexist.base import locks
-from coexist.config import Config
-from coexist.config.options import Options
+from coexist.base import lifecycle, locks, log, waits
+from coexist.base.lifecycle import Phase
+from coexist.channels import transfers
+from coexist.channels.channel import Channel
+from coexist.channels.transfers import HandleTransfer
+from coexist.config.options import RAY
 from coexist.engine import allocation
-from coexist.engine.base import Failure, RecyclePolicy
-from coexist.engine.calls import CallArgs, PackedCall, Packer, name_of, run_setup
-from coexist.errors import OutOfMemory
-from coexist.pickling import exceptions, fastpath, payloads
+from coexist.engine.base import Engine, Stop, Supervisor
+from coexist.engine.calls import Failure, PackedCall, Startup, name_of
+from coexist.engine.packing import CallArgs, CallPacker, read_settings
+from coexist.engine.spec import WorkerSpec, detect_frameworks, with_fixed_engine, with_frameworks
+from coexist.errors import OutOfMemory, TransferError
+from coexist.ipc.connection import Payload
+from coexist.pickling import exceptions, payloads
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
-from coexist.state import settings
+from coexist.process.handle import EXIT_SECONDS
+from coexist.worker.objects import run_setup
+
+# How long `stop_calls` goes on killing, unless it is told to wait for the end.
+_KILL_SECONDS = 1.0
+
+_clients: weakref.WeakSet["Client"] = weakref.WeakSet()
 
 
 class Client:
-    """Any thread may `prepare`. The rest is for one thread at a time."""
+    """Runs calls in one worker. Any thread may pack, interrupt or kill. The rest is for one thread at a time.
+
+    A client of a group is given its supervisor. Any other reserves for itself when it first needs a process, and
+    again if its Ray node is lost.
+    """
 
     def __init__(
         self,
-        name: str,
-        options: Options,
-        config: Config,
-        lifespan: RecyclePolicy | None = None,
-        reducers: Reducers | None = None,
-    ) -> None:
-        #: It is replaced if the first call shows a framework whose table names another engine.
-        self.station = allocation.station_for(
-            name, options.framework or (), options, config, lifespan or RecyclePolicy()
-        )
-        #: Tokens of the channels that were given to its objects, or to `setup`.
-        self.kept_channels: set[bytes] = set()
-        self._packer = Packer(reducers or {})
-        self._reader: settings.Reader | None = None
-        self._queue = os.urandom(8)
-        self._deciding = locks.rlock()
-
-    def decide(self, *roots: Any, built: Any = None) -> None:
-        """Take the frameworks that these use, unless the worker has some."""
-        with self._deciding:
-            if not (station := self.station).frameworks:
-                used_by = functools.partial(detection.used_by, *roots, station.options.setup, every_method_of=built)
-                self.station = allocation.settle(station, used_by)
-
-    def prepare(
-        self,
-        function: Callable[..., Any],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        spec: WorkerSpec,
+        supervisor: Supervisor | None = None,
         *,
+        reducers: Reducers | None = None,
+        count_cpu_sharers: Callable[[], int] = lambda: 1,
+    ) -> None:
+        """`count_cpu_sharers` says, at each process's first call, how many processes share the cores."""
+        #: A spec with no framework is replaced once a call or a reply shows one.
+        self.spec = spec
+        #: The call that is running, and the identity of the thread that waits for it.
+        self.running: PackedCall | None = None
+        self.running_thread: int | None = None
+        #: The tokens of the channels that were given to its objects, or to `setup`.
+        self.persistent_channels: set[bytes] = set()
+        self.packer = CallPacker(reducers or {})
+        self._supervisor = supervisor
+        self._is_in_group = supervisor is not None
+        self._own_engine: Engine[Any] | None = None
+        self._is_request_final = self._is_in_group
+        self._count_cpu_sharers = count_cpu_sharers
+        self._queue_id = os.urandom(8)
+        self._stop = Stop.NO
+        self._spec_lock = locks.rlock()
+        self._running_lock = locks.lock()
+        _clients.add(self)
+
+    @property
+    def pid(self) -> int | None:
+        """The id of the worker's process, if that is known to be there. This does not wait."""
+        supervisor = self._supervisor
+        return None if supervisor is None else supervisor.pid
+
+    def start(self) -> None:
+        """Reserve, and ask for a process without waiting for it."""
+        environment = read_settings(self.spec, ())
+        self._supervise().start(environment)
+
+    def wait_for_pid(self) -> int:
+        """Start a process if there is none, and return its id."""
+        environment = read_settings(self.spec, ())
+        return self._supervise().wait_for_pid(environment)
+
+    def pack(
+        self,
+        call: CallArgs,
         label: str = "",
+        *,
         persistent: bool = False,
-        shown: int = 0,
-        destination: Destination | None = None,
-        repeat: tuple[Hashable, Any] | None = None,
+        tensor_frameworks: tuple[str, ...] | None = None,
     ) -> PackedCall:
-        """`shown` is the index of the first argument that the user wrote. With `persistent`, the one before is run.
+        """Pack a call, whose code decides the worker's frameworks if nothing has yet.
 
-        `repeat` has a key for `prepare_repeat`, and the function or class of the user's that the call runs.
+        With `persistent`, the argument before the user's is a class or function whose product stays in the worker.
+        `tensor_frameworks` is for a function of a group, whose process may also run others' frameworks.
         """
-        label, call = label or name_of(function), CallArgs(function, args, kwargs or {}, shown)
-        if (
-            repeat
-            and self._reader
-            and fastpath.may_be_flat((*args[shown:], *call.kwargs.values()))
-            and self._packer.learn(*repeat, call, label, self.station.frameworks)
-            and (job := self.prepare_repeat(repeat[0], tuple(args[shown:]), call.kwargs))
-        ):
-            return job
-        subject = args[shown - 1] if persistent else function
-        self.decide(function, args, kwargs, built=subject if persistent else None)
-        station = self.station
-        queue = None if destination else self._queue  # Functions that are given a destination run side by side.
-        destination = destination or Destination(station.frameworks, tensor_frameworks=station.frameworks)
-        payload, channels, proxies = self._packer.pack(call, label, subject, destination)
-        if station.seeds is None:
-            station.first_settings = station.read_settings(None)
-            station.seeds = settings.draw_seeds()
-        now = station.read_settings(station.frameworks or None)
-        if station.frameworks and not self._reader:
-            read = functools.partial(station.read_settings, station.frameworks)
-            self._reader = settings.Reader(read, station.frameworks)
-        issued = station.issue(channels.values(), label, destination.tensor_frameworks, queue)
+        label = label or name_of(call.function)
+        subject = call.args[call.first_user_arg - 1] if persistent else call.function
+        if not self.spec.frameworks:
+            self._detect_frameworks(call, built=subject if persistent else None)
+        spec = self.spec
+        queue_id = None  # The functions of a group run side by side.
+        if tensor_frameworks is None:
+            tensor_frameworks = spec.frameworks
+            queue_id = self._queue_id
+        destination = Destination(spec.frameworks, tensor_frameworks=tensor_frameworks)
+        packed, channels = self.packer.pack(spec, call, label, subject, destination)
+        handles = self._transfer_channels(channels.values(), label, tensor_frameworks, queue_id)
         if persistent:
-            self.kept_channels.update(channels)
-        return PackedCall(
-            label, [payload], now, issued, contextvars.copy_context(), persistent=persistent, proxies=proxies
-        )
+            self.persistent_channels.update(channels)
+        return packed._replace(transfers=tuple(handles), persistent=persistent)
 
-    def prepare_repeat(self, key: Hashable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> PackedCall | None:
-        """None unless the call is as an earlier one with this key was, but for the values of its flat arguments."""
-        if kwargs:
-            key, args = (key, *kwargs), (*args, *kwargs.values())
-        repeat = self._packer.repeats.known.get(key)
-        if not (
-            repeat
-            and self._reader
-            and repeat.is_current()
-            and (payload := fastpath.pack(args, self._packer.pool, False))
-        ):
-            return None
-        payload.attachments.append(repeat.constant)
-        return PackedCall(repeat.label, [payload], self._reader.read(), [], contextvars.copy_context(), True)
-
-    def run(self, job: PackedCall) -> Any:
-        outcome = self.station.run(job, self._pack_setup)
+    def run(self, call: PackedCall) -> Any:
+        """Run a packed call, and return its result or raise its exception."""
+        try:
+            self.running_thread = threading.get_ident()
+            self.running = call
+            supervisor = self._supervisor
+            outcome = supervisor.run(call, None) if supervisor is not None and supervisor.is_warm else None
+            if outcome is None:
+                outcome = self._run_in_new_process(call)
+        finally:
+            self.running = self.running_thread = None  # First, since Ctrl-C can land in any function call.
+            call.discard()
+            with self._running_lock:  # An `interrupt` that has seen this call must not reach the next.
+                self._stop = Stop.NO
+            if not self.spec.frameworks:
+                self._adopt_frameworks()
         if isinstance(outcome, Failure):
             _raise(outcome)
-        return payloads.unpack(outcome, f"{job.label}'s result")
+        return payloads.unpack(outcome, f"{call.label}'s result")
 
-    def release(self, key: int) -> None:
-        """Let the worker drop a held object. Safe in a finaliser."""
-        self._packer.repeats.clear()  # The worker's copies of these refer to it.
-        self.station.released.append(key)
+    def interrupt(self, call: PackedCall) -> None:
+        """Interrupt the call if it is running or waiting for memory, and do not wait. See `stop_calls`."""
+        with self._running_lock:
+            if self.running is call:
+                self._stop = max(self._stop, Stop.INTERRUPT)
+                if supervisor := self._supervisor:
+                    supervisor.interrupt()
+
+    def kill(self, call: PackedCall) -> None:
+        """Kill the worker's process if the call is running, and do not wait. See `stop_calls`."""
+        with self._running_lock:
+            if self.running is call:
+                self._stop = Stop.KILL
+                if supervisor := self._supervisor:
+                    supervisor.kill()
+
+    def release_object(self, key: int) -> None:
+        """Let the worker drop an object of `Worker.create`. This is safe in a finaliser."""
+        self.packer.clear_cache()  # The worker's copies of the cached functions refer to it.
+        if supervisor := self._supervisor:
+            supervisor.release_object(key)
 
     def close(self) -> None:
-        try:
-            self.station.close()
-        finally:
-            self._packer.pool.abandon()
+        """End the worker, and return once its process has been reaped."""
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.packer.close)
+            if self._own_engine is not None:
+                cleanup.callback(self._own_engine.close)
+            if self._supervisor is not None:
+                self._supervisor.close()
 
-    def _pack_setup(self) -> PackedCall:
-        return self.prepare(run_setup, [self.station.options.setup], label="setup", persistent=True, shown=1)
+    def close_from_finaliser(self) -> None:
+        """End the worker without taking a lock or waiting."""
+        if self._supervisor is not None and not self._supervisor.close_without_locks():
+            waits.run_from_finaliser(self.close)
+
+    def _detect_frameworks(self, call: CallArgs, built: Any) -> None:
+        with self._spec_lock:
+            if self.spec.frameworks:
+                return
+            found = detect_frameworks(self.spec, call.function, call.args, call.kwargs, built=built)
+            if self._is_request_final:
+                spec = dataclasses.replace(self.spec, frameworks=found)
+            else:
+                spec = with_frameworks(self.spec, found)
+            self.spec = with_fixed_engine(spec)  # A call is packed for one engine, so the first decides for good.
+
+    def _adopt_frameworks(self) -> None:
+        """Take the frameworks that the worker has seen its calls use, where their code showed none."""
+        with self._spec_lock:
+            if self._supervisor is not None and self._supervisor.frameworks and not self.spec.frameworks:
+                self.spec = dataclasses.replace(self.spec, frameworks=self._supervisor.frameworks)
+
+    def _transfer_channels(
+        self, channels: Collection[Channel], label: str, frameworks: tuple[str, ...], queue_id: bytes | None
+    ) -> list[HandleTransfer]:
+        if self._supervisor is not None and self._is_in_group:
+            return self._supervisor.transfer_channels(channels, label, frameworks, queue_id)
+        if channels and self.spec.engine == RAY:
+            raise TransferError(f"Cannot send a Channel to {label}. {Channel._ON_RAY}")
+        return transfers.issue(channels, label, frameworks, queue_id)
+
+    def _run_in_new_process(self, call: PackedCall) -> Payload | Failure:
+        supervisor = self._supervise()
+        setup = None
+        if self.spec.options.setup is not None:
+            setup = self.pack(
+                CallArgs(run_setup, [self.spec.options.setup], first_user_arg=1), "setup", persistent=True
+            )
+        try:
+            first_settings, seeds = self.packer.take_initial_state()
+            outcome = supervisor.run(call, Startup(first_settings, seeds, self._count_cpu_sharers(), setup))
+        finally:
+            if setup is not None:
+                setup.discard()
+        assert outcome is not None
+        return outcome
+
+    def _supervise(self) -> Supervisor:
+        """Return the supervisor, which a client that is in no group may have to reserve for first."""
+        if self._own_engine is not None and self._supervisor is not None and self._supervisor.is_lost():
+            log.logger.debug("The node of %s is lost, so it looks for another.", self.spec.name)
+            self._own_engine.close()
+            self._own_engine = self._supervisor = None
+        return self._supervisor or self._reserve()
+
+    def _reserve(self) -> Supervisor:
+        def stop() -> Stop:
+            return self._stop
+
+        with contextlib.ExitStack() as on_failure:
+            with self._spec_lock:
+                self._is_request_final = True
+                on_failure.callback(setattr, self, "_is_request_final", False)
+                spec = self.spec
+            [(engine, specs)] = allocation.allocate([spec], spec.config, "isolate", on_failure, stop=stop)
+            plan, [reservation] = engine.reserve([specs[0]], "isolate", stop)
+            supervisor = engine.supervise(specs[0], reservation, log.warn)
+            self._own_engine = engine
+            self._supervisor = supervisor
+            on_failure.pop_all()
+        for warning in dict.fromkeys(plan.warnings):
+            log.warn(warning)
+        return supervisor
+
+
+def stop_calls(
+    calls: Sequence[tuple[Client, PackedCall]],
+    have_ended: Callable[[], bool],
+    grace: float,
+    *,
+    wait_for_end: bool = False,
+) -> None:
+    """Interrupt these calls, and kill the workers of those that go on past `grace` seconds."""
+
+    def interrupt() -> None:
+        for client, call in calls:
+            client.interrupt(call)
+
+    def kill() -> None:
+        for client, call in calls:
+            client.kill(call)
+
+    kill_timeout = math.inf if wait_for_end else _KILL_SECONDS
+    waits.interrupt_then_kill(interrupt, kill, have_ended, grace=grace, kill_timeout=kill_timeout)
 
 
 def _raise(failure: Failure) -> NoReturn:
-    if failure.shortage:
-        raise OutOfMemory(failure.shortage) from exceptions.unpack(failure.records, failure.payloads)
+    # The exception is in no variable, since it refers to this frame.
+    if failure.oom_message:
+        raise OutOfMemory(failure.oom_message) from exceptions.unpack(failure.records, failure.payloads)
     raise exceptions.with_note(exceptions.unpack(failure.records, failure.payloads), failure.note)
+
+
+@lifecycle.hook(Phase.INTERRUPT_CALLS)
+def _stop_all_after_ctrl_c() -> None:
+    """Stop every running call, before Python waits for the threads that are in them."""
+    if not isinstance(lifecycle.fatal_error(), KeyboardInterrupt):
+        return
+    calls = [(client, call) for client in list(_clients) if (call := client.running)]
+    grace = max((client.spec.config.grace for client, _ in calls), default=0)
+    stop_calls(calls, lambda: all(client.running is not call for client, call in calls), min(grace, EXIT_SECONDS))
+
+
+@lifecycle.hook(Phase.FORGET_PARENT)
+def _forget_parents_clients() -> None:
+    _clients.clear()

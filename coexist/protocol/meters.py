@@ -1,6 +1,7 @@
 """The meter that each stage of a pipeline keeps in shared memory, and the timeout that goes by it."""
 
 import ctypes
+import math
 import time
 from typing import NamedTuple
 
@@ -10,44 +11,57 @@ from coexist.ipc.pool import Pool
 
 
 class Meter(ctypes.Structure):
-    """The caller reads it while the stage runs, and after the stage has died."""
+    """A stage's counters. The caller reads them while the stage runs, and after the stage has died."""
 
     _fields_ = [
-        *((name, ctypes.c_int64) for name in ("items", "host_bytes", "gpu_bytes")),
-        *((name, ctypes.c_double) for name in ("busy", "starved", "blocked")),
+        ("items", ctypes.c_int64),
+        ("host_bytes", ctypes.c_int64),
+        ("gpu_bytes", ctypes.c_int64),
+        ("busy", ctypes.c_double),
+        ("starved", ctypes.c_double),
+        ("blocked", ctypes.c_double),
         ("call_began", ctypes.c_double),  # By `time.monotonic`, and 0 between calls.
-        *((name, ctypes.c_bool) for name in ("is_set_up", "has_failed")),
+        ("is_set_up", ctypes.c_bool),
+        ("has_failed", ctypes.c_bool),
         ("detour", ctypes.c_char * 300),
     ]
 
 
-class Timer(NamedTuple):
-    """A stage's `timeout` is for each item."""
+class MeterRow(NamedTuple):
+    """Where one function keeps its meter, and how long it may spend on each item."""
 
-    label: str
+    #: From `allocate`.
+    table: Array
     row: int
-    timeout: float
+    label: str = ""
+    timeout: float | None = None
 
-    def left(self, meters: Array) -> float:
-        meter = Meter.from_buffer(meters[self.row].data)
-        began = meter.call_began
-        if began and time.monotonic() - began > self.timeout:
+    def seconds_left(self) -> float:
+        """Return the time until the present item passes the timeout, or raise `TimeoutError` if it has."""
+        if self.timeout is None:
+            return math.inf
+        meter = Meter.from_buffer(self.table[self.row].data)
+        began: float = meter.call_began
+        if not began:
+            return self.timeout
+        if (left := began + self.timeout - time.monotonic()) < 0:
             meter.has_failed = True
             raise timed_out(self.label, self.timeout)
-        return float(began + self.timeout - time.monotonic() if began else self.timeout)
+        return left
 
 
 def allocate(count: int) -> Array:
-    """A row of bytes for each."""
-    pool, shape = Pool(shared=True), (count, ctypes.sizeof(Meter))
-    block = pool.allocate(shape[0] * shape[1])
+    """Allocate a table in shared memory, with a row of bytes for each meter."""
+    pool = Pool(shared=True)
+    block = pool.allocate(count * ctypes.sizeof(Meter))
     pool.abandon()
-    return block.view(shape, "u1")
+    return block.view((count, ctypes.sizeof(Meter)), "u1")
 
 
 def stopped(meter: Meter) -> Meter:
-    """A copy that needs no shared memory, and on which no more time passes."""
+    """Return a copy that needs no shared memory, and on which no more time passes."""
     copy = Meter.from_buffer_copy(meter)
     if copy.call_began:
-        copy.busy, copy.call_began = copy.busy + time.monotonic() - copy.call_began, 0
+        copy.busy += time.monotonic() - copy.call_began
+        copy.call_began = 0
     return copy

@@ -150,7 +150,8 @@ def test_results_load_no_framework_in_the_caller(script):
 def test_keras_on_the_torch_backend(script):
     script(
         """
-        import keras, numpy as np, coexist, support
+        import keras, numpy as np, coexist
+        from testkit import support
 
         keras.config.set_dtype_policy("mixed_bfloat16")
         model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, dtype="float32")])

@@ -53,7 +53,7 @@ def test_an_abort_takes_the_repl_unless_it_is_in_a_worker(call, survives):
 def test_a_worker_is_replaced_between_calls_once_it_has_grown():
     with coexist.Worker("numpy") as plain:
         plain.call(int)
-        most = plain._runner.station.process.host_memory() + 50 * MiB
+        most = plain._client._supervisor._process.host_memory() + 50 * MiB
     with coexist.Worker("numpy", max_host_memory=most, setup=lambda: os.environ.update(READY="yes")) as worker:
         pids = [each.result() for each in [worker.submit(leak) for _ in range(7)]]
         assert [pids.index(pid) for pid in pids] == [0, 0, 0, 3, 3, 3, 6]

@@ -441,7 +441,8 @@ def test_an_instance_is_of_the_readers_own_class():
 
 def test_a_class_that_only_the_writer_names_works_in_the_reader(script):
     printed = script("""
-        import sys, numpy as np, toyflow, coexist, support
+        import sys, numpy as np, toyflow, coexist
+        from testkit import support
         OFFSETS = np.arange(100_000)
         BIG = toyflow.Model(OFFSETS)
 

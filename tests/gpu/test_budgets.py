@@ -26,7 +26,8 @@ def within(got, budget):
 def test_tensorflow_starves_torch_without_coexist_and_not_with_it(simgpu, script):
     simgpu(8192)
     printed = script("""
-        import torch, gpu_work
+        import torch
+        from testkit import gpu_work
         print(gpu_work.hold("tensorflow", 1))
         try:
             gpu_work.hold("torch", 4096)

@@ -86,7 +86,8 @@ def test_run_keeps_the_scripts_gpu_guests_and_own_sitecustomize(simgpu, tmp_path
     monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{tmp_path}")
     source = """if True:
         import os; os.environ["CUDA_VISIBLE_DEVICES"] = "0"
-        import toyflow, coexist, gpu_work
+        import toyflow, coexist
+        from testkit import gpu_work
         print(toyflow.limit, os.environ["CUDA_VISIBLE_DEVICES"], gpu_work.fill("cupy"))
         print(coexist.task(lambda: toyflow.limit >> 20, memory="1GiB")())
     """

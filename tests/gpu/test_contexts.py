@@ -152,7 +152,8 @@ def test_where_it_cannot_be_measured_the_guess_stands_and_it_is_tried_once(card,
 # The process says what is capped.
 
 GROWING = """if True:
-    import ctypes, sys, time, gpu_work
+    import ctypes, sys, time
+    from testkit import gpu_work
     gpu_work.hold(sys.argv[1], 448) if sys.argv[1] in gpu_work.FRAMEWORKS else __import__(sys.argv[1])
     for size in sys.argv[2:]:
         ctypes.CDLL("libcudart.so.13").cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(int(size) << 20))

@@ -215,7 +215,8 @@ def test_the_fallback_gives_the_same_values_and_says_why(simgpu, config_file, ca
 def test_the_caller_gets_numpy_and_models_on_the_cpu_with_no_cuda(simgpu, script):
     simgpu()
     script("""
-        import numpy as np, torch, coexist, gpu_work
+        import numpy as np, torch, coexist
+        from testkit import gpu_work
         channel = coexist.Channel()
 
         def write():

@@ -210,7 +210,7 @@ def test_a_stored_entry_is_read_whole_also_from_a_later_release(simgpu, written,
         "used": None,
     }
     with coexist.Worker("toyflow", memory="1GiB") as worker:
-        stored = json.loads(Path(worker._runner.station.reservation.ledger_file.path).read_bytes())
+        stored = json.loads(Path(worker._client._supervisor._reservation.ledger_file.path).read_bytes())
     assert stored.keys() == json.loads(VERSION_1).keys() and stored["version"] == 1
 
 

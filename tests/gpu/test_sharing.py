@@ -93,7 +93,8 @@ def test_gpu_tensors_come_back_as_numpy(gpu, framework):
 def test_a_gpu_tensor_arrives_on_the_gpu_as_the_workers_kind(gpu, script):
     gpu.needs("torch")
     script(f"""
-        import numpy as np, coexist, gpu_work
+        import numpy as np, coexist
+        from testkit import gpu_work
         tensor = gpu_work.upload("torch", np.ones(2, "float32"))
         for name in {gpu.frameworks[:3]}:
             assert coexist.task(gpu_work.describe, framework=name)(tensor) == (name, True, [1, 1])
@@ -128,7 +129,8 @@ def test_a_foreign_context_is_refused_before_tensorflow_meets_it(gpu):
 
 def test_partition_caps_the_caller_before_and_after_imports(gpu, script):
     script(f"""
-        import threading, coexist, gpu_work
+        import threading, coexist
+        from testkit import gpu_work
         names = {gpu.frameworks}
         __import__(names[0])
         for _ in range(2):
@@ -143,7 +145,8 @@ def test_partition_caps_the_caller_before_and_after_imports(gpu, script):
 def test_partition_keeps_frameworks_off_the_gpu(simgpu, script):
     machine = simgpu()
     script("""
-        import numpy as np, pytest, tensorflow as tf, coexist, gpu_work
+        import numpy as np, pytest, tensorflow as tf, coexist
+        from testkit import gpu_work
         assert tf.config.list_physical_devices("GPU")
         coexist.partition(tf="cpu", torch="CPU", jax="cpu", cupy="cpu")
         import torch
@@ -161,7 +164,8 @@ def test_partition_keeps_frameworks_off_the_gpu(simgpu, script):
 def test_too_late_says_what_started_the_framework(simgpu, script):
     simgpu()
     script("""
-        import os, traceback, pytest, tensorflow as tf, torch, cupy, jax, coexist, gpu_work
+        import os, traceback, pytest, tensorflow as tf, torch, cupy, jax, coexist
+        from testkit import gpu_work
 
         def case(name, start, message, error=coexist.BudgetError):
             if os.fork() == 0:
@@ -204,7 +208,8 @@ def test_a_worker_cannot_raise_its_own_budget(simgpu):
 def test_the_caller_never_starts_the_driver_and_is_told_when_its_tensorflow_has(simgpu, script):
     simgpu(8192)
     script("""
-        import os, pytest, keras, tensorflow as tf, torch, cupy, jax, coexist, gpu_work
+        import os, pytest, keras, tensorflow as tf, torch, cupy, jax, coexist
+        from testkit import gpu_work
 
         torch.manual_seed(0), tf.random.set_seed(0), torch.set_default_device("cuda")
         coexist.partition(torch="64MiB", cupy="64MiB")

@@ -188,7 +188,7 @@ def test_its_own_errors_are_logged_once_and_it_goes_on_for_the_others(simgpu, li
     with coexist.Worker("toycaffe", memory="256MiB") as broken, coexist.Worker("toycaffe", memory="256MiB") as worker:
         broken.call(int)
         checks = itertools.count()
-        monkeypatch.setattr(broken._runner.station._watched, "check", lambda host: next(checks) / 0)
+        monkeypatch.setattr(broken._client._supervisor._watched, "check", lambda host: next(checks) / 0)
         with pytest.raises(coexist.OutOfMemory, match="watchdog"):
             worker.call(grow, 7000)
         assert next(checks) > 2
@@ -229,7 +229,7 @@ def test_managed_memory_gets_a_warning_since_nothing_shows_whose_it_is(simgpu, c
 
     with coexist.Worker("ctypes", memory="256MiB") as worker:
         worker.call(int)
-        assert support.eventually(lambda: worker._runner.station._watched._least_uncharged)
+        assert support.eventually(lambda: worker._client._supervisor._watched._least_uncharged)
         assert worker.call(take_managed, 2000) == 0 and row_of(worker)["used"] == 300 * MiB
         assert support.eventually(lambda: warnings_in(caplog, "2,000 MiB of GPU 0 (Simulated 8192 MiB) has been taken"))
 

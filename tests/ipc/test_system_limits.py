@@ -51,7 +51,8 @@ def test_256_descriptors_hold_thousands_of_arrays_from_hundreds_of_processes(scr
 
 def test_running_out_of_descriptors_is_an_error_that_costs_none(script):
     script("""
-        import gc, resource, coexist, support
+        import gc, resource, coexist
+        from testkit import support
         for _ in coexist.pipeline([1], abs): pass
         in_use = len(support.descriptors())
         for spare in range(1, 60):
@@ -100,7 +101,8 @@ def test_arrays_never_change_under_a_dataloaders_children():
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_the_caller_may_be_a_pools_worker(script, method):
     printed = script(f"""
-        import multiprocessing, os, numpy as np, coexist, support
+        import multiprocessing, os, numpy as np, coexist
+        from testkit import support
 
         def job(n):
             with coexist.Worker("numpy") as worker:

@@ -70,7 +70,8 @@ def test_a_killed_template_takes_its_workers_and_is_replaced():
 
 def test_templates_are_limited_but_never_cut_from_under_a_worker(script):
     script("""
-        import os, coexist, support
+        import os, coexist
+        from testkit import support
         from coexist.process import fork_servers
         fork_servers.MOST_TEMPLATES = 2
         with coexist.Worker("toyflow") as worker:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ctypes
-import dataclasses
 import os
 import queue
 import signal
@@ -102,11 +101,12 @@ def test_an_interrupt_that_comes_too_late_hits_no_other_call():
 
     with coexist.Worker("numpy") as worker:
         pid = worker.pid
+        supervisor = worker._client._supervisor
         for n in range(150):
-            worker._runner.station.request = dataclasses.replace(worker._runner.station.request, timeout=0.002)
+            supervisor._spec = supervisor._spec.with_request(timeout=0.002)
             with contextlib.suppress(TimeoutError):
                 assert worker.call(race, n * 2e-5) == n * 2e-5
-            worker._runner.station.request = dataclasses.replace(worker._runner.station.request, timeout=None)
+            supervisor._spec = supervisor._spec.with_request(timeout=None)
             assert worker.call(race, 0.002) == 0.002
         assert worker.pid == pid
 
@@ -318,7 +318,8 @@ def test_no_interrupt_is_lost(how):
 
 def test_a_signal_handler_cannot_take_another_calls_result(script):
     script("""
-        import os, pathlib, signal, pytest, coexist, support
+        import os, pathlib, signal, pytest, coexist
+        from testkit import support
         worker, later, handled = coexist.Worker("numpy"), [], pathlib.Path(__file__).with_name("handled")
 
         def signal_the_caller(caller):

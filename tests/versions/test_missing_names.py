@@ -3,7 +3,8 @@
 import pytest
 
 PRELUDE = """
-        import sys, warnings, numpy as np, pytest, coexist, gpu_work
+        import sys, warnings, numpy as np, pytest, coexist
+        from testkit import gpu_work
 
         def lost(work):
             "What it returns, and each feature that a warning names."

@@ -7,7 +7,8 @@ import pytest
 def test_a_cap_on_four_gpus_leaves_the_current_one_and_no_other_context(simgpu, script, chosen):
     simgpu(4096, 4096, 4096, 4096)
     script(f"""
-        import pytest, torch, coexist, gpu_work
+        import pytest, torch, coexist
+        from testkit import gpu_work
         from coexist import driver
 
         coexist.partition(torch="64MiB")

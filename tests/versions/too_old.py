@@ -53,7 +53,8 @@ def test_each_works_without_a_budget_and_warns_once(script):
 def test_a_budget_is_refused_everywhere(simgpu, script, name):
     simgpu()
     script(f"""
-        import re, pytest, coexist, gpu_work
+        import re, pytest, coexist
+        from testkit import gpu_work
 
         with pytest.raises(coexist.BudgetError, match=re.escape({FOUND[name]!r})):
             coexist.task(gpu_work.fill, framework={name!r}, memory="256MiB")({name!r})
@@ -71,7 +72,8 @@ def test_a_budget_is_refused_everywhere(simgpu, script, name):
 def test_an_old_jax_that_tensorflow_imports_is_still_capped(simgpu, script):
     simgpu()
     script("""
-        import pytest, coexist, gpu_work
+        import pytest, coexist
+        from testkit import gpu_work
 
         coexist.partition(jax="256MiB")
         with pytest.warns(UserWarning, match="has jax 0.4.31"):

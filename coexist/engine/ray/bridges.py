@@ -3,56 +3,64 @@
 A thread of the caller moves the items. Between two nodes it passes only their references, and Ray moves the bytes.
 """
 
-import contextlib
 import threading
 from typing import Any
 
+from coexist.base import log
 from coexist.channels.channel import Channel
 from coexist.channels.closing import READER, WRITER
-from coexist.engine.ray.connection import Answer
+from coexist.engine.base import Engine
+from coexist.engine.ray.connection import AsyncResult
 from coexist.engine.ray.endpoints import ChannelEndpoint
 from coexist.engine.ray.nodes import RayNode
-from coexist.engine.sites import Site
 from coexist.errors import WorkerDied
 
 
-class _FarGate:
-    def __init__(self, node: RayNode, channel: Channel, fetches: bool) -> None:
-        self._agent, self._token, self._fetches = node.agent, channel._token, fetches
+class _RemoteEndpoint:
+    """The `ChannelEndpoint` in a node's actor. Unless it `fetches`, it gives Ray's references to the items."""
 
-    def take(self) -> Any:
-        has_item, item = self._agent.submit("take", self._token, returns=2)
-        if not self._agent.wait_for(Answer(has_item)):
+    def __init__(self, node: RayNode, channel: Channel, *, fetches: bool) -> None:
+        self._actor = node.actor
+        self._token = channel._token
+        self._fetches = fetches
+
+    def get(self) -> Any:
+        has_item, item = self._actor.submit("get_item", self._token, returns=2)
+        if not self._actor.wait_for(AsyncResult(has_item)):
             return None
-        return self._agent.wait_for(Answer(item)) if self._fetches else item
+        return self._actor.wait_for(AsyncResult(item)) if self._fetches else item
 
-    def give(self, item: Any) -> bool:
-        return bool(self._agent.call("give", self._token, item))
+    def put(self, item: Any) -> bool:
+        return bool(self._actor.call("put_item", self._token, item))
 
-    def shut(self, role: int) -> None:
-        with contextlib.suppress(WorkerDied):
-            self._agent.call("shut", self._token, role)
+    def close(self, role: int) -> None:
+        with log.ignoring("closing a channel on a Ray node", WorkerDied):
+            self._actor.call("close_channel", self._token, role)
 
 
 class Bridge:
-    def __init__(self, channel: Channel, writer: Site | None, reader: Site | None) -> None:
-        """A side that is no node is on this machine."""
+    """A thread that moves one channel's items from the writer's machine to the reader's."""
+
+    def __init__(self, channel: Channel, *, writer: Engine[Any] | None, reader: Engine[Any] | None) -> None:
+        """A side that is no `RayNode` is on this machine."""
         #: Set before either side hears that the other has gone.
         self.error: BaseException | None = None
-        fetches = not isinstance(reader, RayNode)
-        gates = [
-            _FarGate(each, channel, fetches) if isinstance(each, RayNode) else ChannelEndpoint(channel)
-            for each in (writer, reader)
-        ]
-        self.thread = threading.Thread(target=self._carry, args=gates, name="coexist-bridge", daemon=True)
+
+        def endpoint(side: Engine[Any] | None) -> ChannelEndpoint | _RemoteEndpoint:
+            if isinstance(side, RayNode):
+                return _RemoteEndpoint(side, channel, fetches=not isinstance(reader, RayNode))
+            return ChannelEndpoint(channel)
+
+        endpoints = (endpoint(writer), endpoint(reader))
+        self.thread = threading.Thread(target=self._move_items, args=endpoints, name="coexist-bridge", daemon=True)
         self.thread.start()
 
-    def _carry(self, source: ChannelEndpoint | _FarGate, sink: ChannelEndpoint | _FarGate) -> None:
+    def _move_items(self, source: ChannelEndpoint | _RemoteEndpoint, sink: ChannelEndpoint | _RemoteEndpoint) -> None:
         try:
-            while (item := source.take()) is not None and sink.give(item):
+            while (item := source.get()) is not None and sink.put(item):
                 del item
         except BaseException as error:
             self.error = error.with_traceback(None)
         finally:
-            source.shut(READER)
-            sink.shut(WRITER)
+            source.close(READER)
+            sink.close(WRITER)

@@ -4,52 +4,53 @@ import collections
 import itertools
 import os
 import random
-import threading
 from concurrent.futures import Future
 from typing import Any
 
 import ray
 
-from coexist.base import lifecycle, locks, signals
+from coexist.base import lifecycle, locks, signals, waits
 from coexist.base.lifecycle import Phase
 from coexist.errors import ConfigError
 
-# A nap is cut into these, since no thread can wait on several locks at once.
+# No thread can wait on several locks at once, so `wait_for_any` cuts its time into this many turns.
 _TURNS = 10
 
 #: By a node's id, and then by holder: the share of each GPU there that this program holds.
-held: collections.defaultdict[str, dict[int, dict[str, float]]] = collections.defaultdict(dict)
+held_shares: collections.defaultdict[str, dict[int, dict[str, float]]] = collections.defaultdict(dict)
 
 _lock = locks.lock()
 _is_inherited = False
 
+lifecycle.exit_before_ray()
 
-class Answer:
-    """The value of one of Ray's references, once it comes. Unlike a `Future`, it has no lock for Ctrl-C to strand."""
+
+class AsyncResult:
+    """The value of one of Ray's references, once it comes. Unlike a `Future`, Ctrl-C cannot leave it locked."""
 
     def __init__(self, reference: Any) -> None:
-        self.is_done = False
         self.value: Any = None
         self.error: BaseException | None = None
-        self._latch = threading.Lock()
-        self._latch.acquire()
+        self._done = waits.Latch()
         with signals.defer_sigint():
-            reference.future().add_done_callback(self._take)
+            reference.future().add_done_callback(self._set)
+
+    @property
+    def is_done(self) -> bool:
+        return self._done.is_set
 
     def wait(self, seconds: float = signals.SLICE_SECONDS) -> bool:
-        if not self.is_done:
-            signals.allow_sigint(lambda limit: self._latch.acquire(True, limit), seconds)
-        return self.is_done
+        """Wait a moment, and return whether it is done."""
+        return self._done.wait(seconds)
 
-    def _take(self, future: Future[Any]) -> None:
+    def _set(self, future: Future[Any]) -> None:
         self.error = future.exception()
         self.value = None if self.error else future.result()
-        self.is_done = True
-        self._latch.release()
+        self._done.set()
 
 
 def connect() -> None:
-    """To an existing cluster, unless the script has done so. It never starts one."""
+    """Connect to an existing cluster, unless the script has done so. This never starts one."""
     if _is_inherited:
         raise ConfigError("Ray cannot be used in a fork of a process that has used it. Start children by `spawn`.")
     with _lock:
@@ -67,7 +68,7 @@ def connect() -> None:
 
 
 def identity() -> object:
-    """It changes when the connection ends. A call of Ray's after that would start a cluster."""
+    """Return a value that changes when the connection ends. A call of Ray's after that would start a cluster."""
     if _is_inherited or not ray.is_initialized():
         return None
     context = ray.get_runtime_context()
@@ -75,29 +76,28 @@ def identity() -> object:
 
 
 def living_nodes() -> dict[str, dict[str, Any]]:
+    """Return Ray's record of each node that is alive, by its id."""
     return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
 
 
-def among(node_ids: list[str]) -> dict[str, str]:
-    """A label selector."""
+def label_selector(node_ids: list[str]) -> dict[str, str]:
+    """Return the selector that confines a task, an actor or a placement group to these nodes."""
     return {"ray.io/node-id": f"in({','.join(node_ids)})"}
 
 
-def nap(*answers: Answer) -> bool:
-    """Wait a moment for any of them, and say whether one has come."""
-    turns = itertools.islice(itertools.cycle(answers), max(len(answers), _TURNS))
-    return any(answer.wait(signals.SLICE_SECONDS / _TURNS) for answer in turns)
+def wait_for_any(*results: AsyncResult) -> bool:
+    """Wait a moment for any of them, and return whether one is done."""
+    turns = itertools.islice(itertools.cycle(results), max(len(results), _TURNS))
+    return any(result.wait(signals.SLICE_SECONDS / _TURNS) for result in turns)
 
 
 def last_line(error: BaseException) -> str:
-    """Ray's errors begin with its own tracebacks."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()
+    """Return the last line of one of Ray's errors, which begin with its own tracebacks."""
+    lines = str(error).strip().splitlines()
+    return lines[-1].strip() if lines else type(error).__name__
 
 
 @lifecycle.hook(Phase.FORGET_PARENT)
-def _after_fork() -> None:
+def _disown_connection() -> None:
     global _is_inherited
     _is_inherited = _is_inherited or ray.is_initialized()
-
-
-lifecycle.exit_before_ray()

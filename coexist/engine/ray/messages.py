@@ -1,62 +1,37 @@
-"""What a caller and its agent on a node say to each other."""
+"""What a caller and its actor on a node say to each other."""
 
 from typing import Any, NamedTuple
 
-from coexist.channels.transfers import HandleInfo
-from coexist.engine.ray.ray_payloads import RayPayload
-from coexist.protocol.messages import ThreadSpec
-from coexist.protocol.meters import Timer
-from coexist.state.settings import Seeds, Settings
+from coexist.engine.calls import PackedCall, Startup
 
-#: The desk that books. The others are numbered as the plan's placements are.
-FRONT = -1
-#: Ways to stop an errand, the gentler first.
-INTERRUPT, KILL = "interrupt", "kill"
+#: The slot in which the actor reserves. The others are numbered as the plan's placements are.
+RESERVING_SLOT = -1
 
 
-class Shipment(NamedTuple):
-    """A job."""
+class RunRequest(NamedTuple):
+    """A call for a slot's supervisor. Its calls have been through `ray_payloads.export_call`."""
 
-    label: str
-    freight: list[RayPayload]
-    handles: list[HandleInfo]
-    is_cached: bool
-    persistent: bool
-    thread_specs: tuple[ThreadSpec, ...]
-    timers: tuple[Timer, ...]
+    #: Its settings hold only the groups that have changed since the last request.
+    call: PackedCall
+    startup: Startup | None
+    #: The keys of objects whose proxies have died.
+    released_keys: list[int]
 
 
-class Opening(NamedTuple):
-    """What each new process starts from."""
+class PollResult(NamedTuple):
+    """What has happened in a slot since it was last polled."""
 
-    settings: Settings
-    seeds: Seeds | None
-    setup: Shipment
-
-
-class Order(NamedTuple):
-    job: Shipment
-    #: Only the groups that have changed since the last order.
-    settings: Settings
-    frameworks: tuple[str, ...]
-    released: list[int]
-    sharers: int
-    #: Only in the first.
-    opening: Opening | None
-
-
-class Report(NamedTuple):
-    """What has happened at a desk since its last report."""
-
-    #: Each with the name of its stream.
+    #: Pieces of text, each with the name of its stream.
     output: list[tuple[str, str]]
     warnings: list[str]
+    #: Whether the remote call has ended, with `value` or `error`.
     is_done: bool
     value: Any
     error: BaseException | None
+    # The rest is the state of the slot's supervisor.
     pid: int | None = None
+    is_warm: bool = False
     frameworks: tuple[str, ...] = ()
-    seeds: Seeds | None = None
-    #: Each with its row, and as of `now` on the node's `time.monotonic`.
+    #: Each with its row, as of `now` on the node's `time.monotonic`.
     meters: tuple[tuple[int, bytes], ...] = ()
     now: float = 0

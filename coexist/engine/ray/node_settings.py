@@ -7,40 +7,45 @@ from collections.abc import Mapping
 from typing import Any
 
 from coexist import registry
-from coexist.engine.local import LocalSupervisor
+from coexist.engine import local
+from coexist.engine.spec import WorkerSpec
 from coexist.limits import allocators
 from coexist.state import interpreters, settings
 from coexist.state.settings import Settings
 
 # The variables that describe a machine.
-_OF_THE_HOST = re.compile("PATH|HOME|TMPDIR|VIRTUAL_ENV|MPLBACKEND|(PYTHON|LD_|CONDA_|CUDA_|RAY_|COEXIST_).*")
+_HOST_VARIABLES = re.compile("PATH|HOME|TMPDIR|VIRTUAL_ENV|MPLBACKEND|(PYTHON|LD_|CONDA_|CUDA_|RAY_|COEXIST_).*")
 
 
-def portable(env: Mapping[str, str], frameworks: tuple[str, ...] | None) -> Settings:
-    """Of the variables, those that the script has set or that a framework reads. Others may be secrets."""
+def read_portable(env: Mapping[str, str], frameworks: tuple[str, ...] | None) -> Settings:
+    """Read the settings in the caller, less the variables that may be secrets or describe this machine."""
     found = settings.read({**allocators.original_variables, **env}, interpreters.own_folders(), frameworks)
     read_by_frameworks = tuple(prefix for each in registry.adapters().values() for prefix in each.import_variables)
-    found["environment"] = {
+    portable = {
         name: text
         for name, text in found["environment"].items()
-        if not _OF_THE_HOST.fullmatch(name) and (name.startswith(read_by_frameworks) or _inherited().get(name) != text)
-    } | dict(env)
+        if not _HOST_VARIABLES.fullmatch(name)
+        if name.startswith(read_by_frameworks) or _initial_environment().get(name) != text
+    }
+    found["environment"] = portable | dict(env)
     return found
 
 
-def settled(carried: Settings, station: LocalSupervisor) -> Settings:
-    own, python = station.read_settings(()), carried["python"]
+def merge_with_node(sent: Settings, spec: WorkerSpec) -> Settings:
+    """On the node, fill in the caller's settings with this machine's variables, folder and module path."""
+    own = local.read_settings(spec, ())
+    python = sent["python"]
     folder = python["folder"] if os.access(python["folder"], os.X_OK) else own["python"]["folder"]
     path = list(dict.fromkeys([*python["path"], *own["python"]["path"]]))
-    return carried | {
-        "environment": {**own["environment"], **carried["environment"], **station.request.env},
+    return sent | {
+        "environment": {**own["environment"], **sent["environment"], **spec.request.env},
         "python": python | {"folder": folder, "path": path},
-        "logging": {key: _writable(key, value) for key, value in carried["logging"].items()},
+        "logging": {key: _with_writable_files(key, value) for key, value in sent["logging"].items()},
     }
 
 
-def _writable(key: str, value: Any) -> Any:
-    """A log file whose folder is not on this machine gives way to stderr."""
+def _with_writable_files(key: str, value: Any) -> Any:
+    """Return a logging setting with stderr in place of each log file whose folder is not on this machine."""
     if not key.startswith("handlers "):
         return value
     propagates, handlers = value
@@ -49,7 +54,8 @@ def _writable(key: str, value: Any) -> Any:
 
 
 @functools.cache
-def _inherited() -> Mapping[str, str]:
+def _initial_environment() -> Mapping[str, str]:
+    """Return the variables with which this process was started."""
     with open("/proc/self/environ", "rb") as file:
         pairs = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
     # A program that sets its title writes over these.

@@ -1,31 +1,30 @@
-"""The caller's handle on a node: the share of its GPUs that Ray has given, and the agent there."""
+"""The engine for one Ray node: the share of its GPUs that Ray has given, and the actor that runs there."""
 
-import contextlib
 import dataclasses
-import logging
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+import weakref
+from collections.abc import Sequence
 
 import ray
 
-from coexist.adapter import Array
-from coexist.base import signals
+from coexist.base import lifecycle, signals
+from coexist.base.lifecycle import Phase
+from coexist.base.log import logger
 from coexist.broker.plans import Plan
-from coexist.broker.requests import Request
 from coexist.channels.channel import Channel
 from coexist.config import Config
-from coexist.engine.base import Supervisor
-from coexist.engine.ray import connection, placement
-from coexist.engine.ray.actors import Actor
-from coexist.engine.ray.messages import FRONT
+from coexist.engine.base import Engine, StopCheck, Supervisor, Warn
+from coexist.engine.ray import connection
+from coexist.engine.ray.actors import ActorHandle
+from coexist.engine.ray.messages import RESERVING_SLOT
 from coexist.engine.ray.node.actor import NodeActor
-from coexist.engine.ray.node_info import NodeInfo
-from coexist.engine.ray.placement import NodeFit
-from coexist.engine.ray.remote_calls import RemoteCall, go_on
+from coexist.engine.ray.placement import NodeFit, NodeGroup
+from coexist.engine.ray.remote_calls import RemoteCall
 from coexist.engine.ray.shares import Share, Shares
+from coexist.engine.ray.supervisor import RayReservation, RaySupervisor
 from coexist.engine.ray.usage import UsageTracker
+from coexist.engine.spec import WorkerSpec
 from coexist.errors import BudgetError, WorkerDied
 from coexist.ledger import entries
 from coexist.process.handle import startup_timeout_text
@@ -33,130 +32,136 @@ from coexist.process.handle import startup_timeout_text
 # Even on an idle cluster, and with `wait` at 0, Ray needs a moment.
 _PLACING_SECONDS = 3.0
 _RETRY_SECONDS = 1.0
-# Each desk and each bridge keeps one of the agent's threads waiting.
-_THREADS_A_STATION = 4
-# The most shares that are held at once, on the way to a card that will do.
+# Each slot and each bridge keeps one of the actor's threads waiting.
+_THREADS_PER_WORKER = 4
+# The most shares that are held at once, on the way to a GPU that will do.
 _MOST_TRIES = 64
 
-_NodeActor = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(NodeActor)
+_RemoteNodeActor = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(NodeActor)
+
+_nodes: weakref.WeakSet["RayNode"] = weakref.WeakSet()
 
 
-def occupy(
-    stations: Sequence[Supervisor],
-    config: Config,
-    mode: str | None,
-    cleanup: contextlib.ExitStack,
-    meters: Array | None = None,
-    links: Sequence[Channel] = (),
-    is_wanted: Callable[[], bool] = lambda: True,
-) -> list[tuple["RayNode", list[int]]]:
-    """The nodes, each with the indices of its stations, whose requests become that node's. `cleanup` closes them."""
-    found = []
-    for members, bids in placement.divide(stations, mode):
-        node = cleanup.enter_context(contextlib.closing(RayNode(config, links)))
-        bid = node.take_up(bids, len(members), 0 if meters is None else len(meters), is_wanted)
-        assert isinstance(bid.node.offer, NodeInfo)
-        for index in members:
-            request = bid.node.offer.requests[index]
-            assert isinstance(request, Request)
-            stations[index].request = request
-        found.append((node, members))
-    return found
+class RayNode(Engine[RayReservation]):
+    """Reserves on the node that Ray has chosen. Call `acquire` first."""
 
+    actor: ActorHandle
 
-class RayNode:
-    """A site, once `take_up` has returned."""
-
-    agent: Actor
-
-    def __init__(self, config: Config, links: Sequence[Channel]) -> None:
-        #: The capacity of each of a pipeline's own channels, by its token.
-        self.links = {channel._token: channel.capacity for channel in links}
-        self._config, self._connection = config, connection.identity()
+    def __init__(self, config: Config, bridged: Sequence[Channel]) -> None:
+        self._config = config
+        self._bridged = {channel._token: channel.capacity for channel in bridged}
         self._shares = Shares()
-        self._growth: UsageTracker | None = None
-        self._id = self._reason = ""
+        self._usage_tracker: UsageTracker | None = None
+        self._supervisors: list[RaySupervisor] = []
+        self._id = ""
+        self._reason = ""
+        _nodes.add(self)
 
-    def take_up(self, bids: list[NodeFit], stations: int, stages: int, is_wanted: Callable[[], bool]) -> NodeFit:
-        """Have Ray choose among the bids, and start the agent. Returns the one that won."""
-        if gpus := bids[0].gpus:
-            held = self._reserve(bids, is_wanted)
-            gpus, options = round(sum(share.gpus for share in held), 4), held[0].options
+    def acquire(self, group: NodeGroup, stop: StopCheck) -> dict[int, WorkerSpec]:
+        """Have Ray choose among the group's nodes, and start the actor. Return the specs as resolved there."""
+        if group.fits[0].gpus:
+            shares = self._wait_for_shares([fit for fit in group.fits if fit.gpus], stop)
+            gpus = round(sum(share.gpus for share in shares), 4)
+            options = shares[0].options
         else:
-            options = {"label_selector": connection.among([bid.node.id for bid in bids if not bid.gpus])}
-        options["max_concurrency"] = _THREADS_A_STATION * (stations + 1)
+            gpus = 0
+            options = {"label_selector": connection.label_selector([fit.node_id for fit in group.fits if not fit.gpus])}
+        options["max_concurrency"] = _THREADS_PER_WORKER * (len(group.specs) + 1)
         with signals.defer_sigint():
-            self.agent = Actor(_NodeActor.options(**options).remote(bool(gpus), stages, self.links), self._give_back)
-        started, limit = self.agent.ask("whereabouts"), self._config.startup
+            actor = _RemoteNodeActor.options(**options).remote(bool(gpus), self._bridged)
+            self.actor = ActorHandle(actor, on_close=self._release_shares)
+
+        self._id, gpu_ids = self._wait_for_actor(group.fits, stop)
+        connection.held_shares[self._id][id(self)] = dict.fromkeys(gpu_ids, min(gpus, 1))
+        fit = next(fit for fit in group.fits if fit.node_id == self._id)
+        self.actor.set_node(self._id, fit.address)
+        self._reason = f"{fit.plan.reasons[0]} It chose the node {fit.address}."
+        if fit.shares:
+            self._reason += f" The card that it gave takes {gpus:g}."
+        logger.debug("Started an actor. %s", self._reason)
+
+        may_grow = any(placement.gpus and placement.request.grows for placement in fit.plan.placements)
+        if 0 < gpus < 1 and may_grow:
+            self._usage_tracker = UsageTracker(self.actor, self._shares, self._id, gpu_ids[0], first_share=gpus)
+        return {
+            index: dataclasses.replace(spec, request=fit.info.request(index)) for index, spec in group.specs.items()
+        }
+
+    def reserve(
+        self, specs: Sequence[WorkerSpec], mode: str | None, stop: StopCheck
+    ) -> tuple[Plan, list[RayReservation]]:
+        requests = [spec.request for spec in specs]
+        program = f"{entries.own_program()} on Ray"
+        remote_call = RemoteCall(self.actor, RESERVING_SLOT)
+        plan: Plan = remote_call.run("reserve", requests, mode, program, grace=self._config.grace, stop=stop)
+        logger.debug("Reserved on a Ray node:\n%s", repr(plan))
+        reservations = [RayReservation(self.actor, slot, self._bridged) for slot in range(len(plan.placements))]
+        return dataclasses.replace(plan, reasons=(self._reason, *plan.reasons)), reservations
+
+    def supervise(self, spec: WorkerSpec, reservation: RayReservation, warn: Warn) -> Supervisor:
+        self._supervisors.append(RaySupervisor(spec, reservation, warn))
+        return self._supervisors[-1]
+
+    def close(self) -> None:
+        if hasattr(self, "actor"):
+            self.actor.close()  # Its end is also that of its workers and its reservations.
+        self._release_shares()
+        if self._usage_tracker is not None:
+            self._usage_tracker.stop()
+
+    def close_at_exit(self) -> None:
+        """End the idle workers in good order, and then the rest. A busy one's thread must make no more Ray calls."""
+        for supervisor in self._supervisors:
+            if not supervisor.is_busy:
+                supervisor.close()
+        self.close()
+
+    def _release_shares(self) -> None:
+        connection.held_shares[self._id].pop(id(self), None)
+        self._shares.close()
+
+    def _wait_for_actor(self, fits: list[NodeFit], stop: StopCheck) -> tuple[str, list[str]]:
+        """Wait until the actor runs. Return the id of its node, and those of its GPUs."""
+        located = self.actor.call_async("locate")
+        limit = self._config.startup
         deadline = time.monotonic() + limit
-        while not self.agent.has_answered(started):
-            if not is_wanted() or not _any_alive(bids):
+        while not self.actor.poll(located):
+            if stop() or not _any_alive(fits):
                 raise WorkerDied("The work was stopped, or its Ray node was lost, before it began.")
             if limit and time.monotonic() > deadline:
                 raise TimeoutError(f"Starting coexist on a Ray node {startup_timeout_text(limit)}")
-        self._id, cards = self.agent.value_of(started)
-        connection.held[self._id][id(self)] = dict.fromkeys(cards, min(gpus, 1))
-        bid = next(bid for bid in bids if bid.node.id == self._id)
-        self.agent.place = f"The Ray node {bid.node.address}"
-        self._reason = f"{bid.plan.reasons[0]} It chose the node {bid.node.address}."
-        if bid.shares:
-            self._reason += f" The card that it gave takes {gpus:g}."
-        requests = [placement.request for placement in bid.plan.placements if placement.gpus]
-        if 0 < gpus < 1 and any(request.grows for request in requests):
-            self._growth = UsageTracker(self.agent, self._shares, self._id, cards[0], gpus)
-        return bid
+        node_id, gpu_ids = self.actor.value_of(located)
+        return node_id, gpu_ids
 
-    def book(self, requests: Sequence[Request], mode: str | None, stop: Callable[[], str] = go_on) -> Plan:
-        program = f"{entries.own_program()} on Ray"
-        plan: Plan = RemoteCall(self.agent, FRONT).run(("book", requests, mode, program), self._config.grace, stop)
-        return dataclasses.replace(plan, reasons=(self._reason, *plan.reasons))
-
-    def assign(self, station: Any, placement: int) -> None:
-        station.take_desk(self, placement)
-
-    def is_alive(self) -> bool:
-        """As far as Ray knows. This asks it."""
-        return connection.identity() == self._connection and self._id in connection.living_nodes()
-
-    def close(self) -> None:
-        """The agent's end is also that of its workers and its reservations."""
-        if hasattr(self, "agent"):
-            self.agent.close()
-        self._give_back()
-        if self._growth is not None:
-            self._growth.stop()
-
-    def _give_back(self) -> None:
-        connection.held[self._id].pop(id(self), None)
-        self._shares.close()
-
-    def _reserve(self, bids: list[NodeFit], is_wanted: Callable[[], bool]) -> list[Share]:
-        """Wait for Ray to give what one of the bids needs. The shares that it returns are all on one card."""
-        bids = [bid for bid in bids if bid.gpus]
-        wait = _Wait(bids, self._config.wait, is_wanted)
-        candidates = bids
+    def _wait_for_shares(self, fits: list[NodeFit], stop: StopCheck) -> list[Share]:
+        """Wait for Ray to give what one of the fits needs. The shares that this returns are all on one GPU."""
+        wait = _Wait(fits, self._config.wait, stop)
+        candidates = fits
         while True:
-            first = self._first_given(candidates, wait, is_last_resort=len(candidates) == len(bids))
+            first = self._first_share_given(candidates, wait, is_last_resort=len(candidates) == len(fits))
             if first is None:
-                candidates = bids
+                candidates = fits
                 continue
-            if not any(bid.shares for bid in candidates if bid.gpus == first.gpus):
+            if not any(fit.shares for fit in candidates if fit.gpus == first.gpus):
                 return [first]
-            self._shares.locate(first)
-            bid = next(bid for bid in candidates if bid.node.id == first.node)
-            if held := self._shares.gather(first, bid.shares or {first.card: first.gpus}, _MOST_TRIES):
-                return held
-            # Only a card that will not do has room there, and Ray would choose that node again.
-            candidates = [other for other in candidates if other is not bid] or bids
+            first = self._shares.locate(first)
+            fit = next(fit for fit in candidates if fit.node_id == first.node_id)
+            if shares := self._shares.gather(first, fit.shares or {first.gpu_id: first.gpus}, _MOST_TRIES):
+                return shares
+            # Only a GPU that will not do has room there, and Ray would choose that node again.
+            candidates = [other for other in candidates if other is not fit] or fits
             wait.check()
             time.sleep(_RETRY_SECONDS)
 
-    def _first_given(self, bids: list[NodeFit], wait: "_Wait", is_last_resort: bool) -> Share | None:
-        """On unlike cards a budget is unlike shares. Each is asked for, and the first to be given is kept."""
-        sizes = dict.fromkeys(bid.gpus for bid in bids)
-        asked = [self._shares.ask(gpus, [bid.node.id for bid in bids if bid.gpus == gpus]) for gpus in sizes]
+    def _first_share_given(self, fits: list[NodeFit], wait: "_Wait", *, is_last_resort: bool) -> Share | None:
+        """Ask for each size of share that the fits need, and keep the first that Ray gives.
+
+        On GPUs of different sizes, one budget is different shares.
+        """
+        sizes = dict.fromkeys(fit.gpus for fit in fits)
+        asked = [self._shares.request(gpus, [fit.node_id for fit in fits if fit.gpus == gpus]) for gpus in sizes]
         deadline = math.inf if is_last_resort else time.monotonic() + _PLACING_SECONDS
-        while not connection.nap(*(share.ready for share in asked)) and time.monotonic() < deadline:
+        while not connection.wait_for_any(*(share.ready for share in asked)) and time.monotonic() < deadline:
             wait.check()
         kept = next((share for share in asked if share.ready.is_done), None)
         self._shares.release(share for share in asked if share is not kept)
@@ -166,24 +171,40 @@ class RayNode:
 class _Wait:
     """The time that a request has spent waiting for Ray."""
 
-    def __init__(self, bids: list[NodeFit], limit: float, is_wanted: Callable[[], bool]) -> None:
-        self._bids, self._limit, self._is_wanted = bids, limit, is_wanted
-        self._start, self._has_told = time.monotonic(), False
+    def __init__(self, fits: list[NodeFit], limit: float, stop: StopCheck) -> None:
+        self._fits = fits
+        self._limit = limit
+        self._stop = stop
+        self._start = time.monotonic()
+        self._has_logged = False
 
     def check(self) -> None:
         """Raise if it should wait no longer, and say once that it waits."""
-        waited, best = time.monotonic() - self._start, self._bids[0]
-        label = f"{' + '.join(each.request.name for each in best.plan.placements)} needs {best.gpus:g} GPU"
-        if not _any_alive(self._bids):
-            raise BudgetError(f"{label}, and the Ray nodes that had that have left the cluster.")
-        if waited > max(self._limit, _PLACING_SECONDS) or not self._is_wanted():
-            raise BudgetError(f"{label}, and Ray has not had that free for {self._limit:g} seconds, which is `wait`.")
-        if waited > _PLACING_SECONDS and not self._has_told:
-            logging.getLogger("coexist").warning("%s, and waits for Ray for up to %g seconds.", label, self._limit)
-            self._has_told = True
+        waited = time.monotonic() - self._start
+        best = self._fits[0]
+        need = f"{' + '.join(each.request.name for each in best.plan.placements)} needs {best.gpus:g} GPU"
+        if not _any_alive(self._fits):
+            raise BudgetError(f"{need}, and the Ray nodes that had that have left the cluster.")
+        if waited > max(self._limit, _PLACING_SECONDS) or self._stop():
+            raise BudgetError(f"{need}, and Ray has not had that free for {self._limit:g} seconds, which is `wait`.")
+        if waited > _PLACING_SECONDS and not self._has_logged:
+            logger.warning("%s, and waits for Ray for up to %g seconds.", need, self._limit)
+            self._has_logged = True
 
 
-def _any_alive(bids: list[NodeFit]) -> bool:
-    return connection.identity() is not None and not connection.living_nodes().keys().isdisjoint(
-        bid.node.id for bid in bids
-    )
+def _any_alive(fits: list[NodeFit]) -> bool:
+    if connection.identity() is None:
+        return False
+    living = connection.living_nodes()
+    return any(fit.node_id in living for fit in fits)
+
+
+@lifecycle.hook(Phase.CLOSE_RAY)
+def _close_all() -> None:
+    for node in list(_nodes):
+        node.close_at_exit()
+
+
+@lifecycle.hook(Phase.FORGET_PARENT)
+def _forget_parents_nodes() -> None:
+    _nodes.clear()

@@ -1,4 +1,4 @@
-"""Which nodes could run which functions. They stay together if they can. Ray then chooses among those nodes."""
+"""Finds which nodes could run which specs, keeping them together where it can. Ray then chooses among those nodes."""
 
 import collections
 import dataclasses
@@ -11,149 +11,183 @@ from typing import Any, NamedTuple
 import ray
 
 from coexist.broker.plans import Plan
-from coexist.engine.base import Supervisor
 from coexist.engine.ray import connection, node_info
-from coexist.engine.ray.connection import Answer
-from coexist.engine.ray.node_info import NodeInfo, Wish
+from coexist.engine.ray.connection import AsyncResult
+from coexist.engine.ray.node_info import NodeInfo
+from coexist.engine.spec import WorkerSpec, for_ray_node
 from coexist.errors import BudgetError, ConfigError, Error
 
-# How long a node has to answer, and how long once another has.
-_ANSWER_SECONDS, _STRAGGLER_SECONDS = 120.0, 20.0
+# How long a node has to describe itself, and how long once another has.
+_ANSWER_SECONDS = 120.0
+_STRAGGLER_SECONDS = 20.0
 _MOST_REASONS = 4
 
 
 class NodeFit(NamedTuple):
-    node: "Candidate"
+    """A node that could run a group of specs, and what Ray must give them there."""
+
+    node_id: str
+    address: str
+    info: NodeInfo
     gpus: float
     #: As it would be on empty GPUs.
     plan: Plan
-    #: Where the node's cards differ: the share that is needed of each that would do, by its UUID.
+    #: Where the node's GPUs differ: the share that is needed of each that would do, by its UUID.
     shares: Mapping[str, float]
 
 
-class Group(NamedTuple):
-    """The indices of stations that go to one node, and the nodes that could take them."""
+class NodeGroup(NamedTuple):
+    """Specs that go to one node, and the nodes that could take them."""
 
-    members: list[int]
-    bids: list[NodeFit]
+    #: By their indices among all the specs.
+    specs: dict[int, WorkerSpec]
+    #: Those that need the least come first.
+    fits: list[NodeFit]
 
 
 @dataclasses.dataclass(eq=False)
-class Candidate:
+class _Candidate:
+    """A living node, with its description or the reason why there is none."""
+
     id: str
     address: str
-    #: None in a cluster that has none.
-    gpus: int | None
-    offer: NodeInfo | Error
+    #: As Ray counts them. None in a cluster that has no GPU at all.
+    gpu_count: int | None
+    info: NodeInfo | Error
 
-    def bid(self, group: Sequence[int], mode: str | None) -> NodeFit | Error:
-        if isinstance(self.offer, Error):
-            return self.offer
+    def fit(self, indices: Sequence[int], mode: str | None) -> NodeFit | Error:
+        """Return how these specs would fit here, or why they would not."""
+        if isinstance(self.info, Error):
+            return self.info
         try:
-            gpus, plan, shares, depends_on_card = self.offer.quote(group, mode, self.gpus)
+            demand = self.info.demand(indices, mode, self.gpu_count)
         except Error as error:
             return error.with_traceback(None)
+
         held: collections.Counter[str] = collections.Counter()
-        for holding in list(connection.held[self.id].values()):
-            held.update(holding)
-        if depends_on_card:
-            shares = {card: share for card, share in shares.items() if round(held[card] + share, 4) <= 1}
-            gpus, is_short = min(shares.values(), default=gpus), not shares
+        for shares_of_holder in list(connection.held_shares[self.id].values()):
+            held.update(shares_of_holder)
+        gpus = demand.gpus
+        shares = {}
+        if demand.depends_on_gpu:
+            shares = {uuid: share for uuid, share in demand.shares.items() if round(held[uuid] + share, 4) <= 1}
+            gpus = min(shares.values(), default=gpus)
+            is_short = not shares
         else:
             too_full = [share for share in held.values() if round(share + min(gpus, 1), 4) > 1]
-            shares, is_short = {}, math.ceil(gpus) > (self.gpus or 0) - len(too_full)
+            is_short = math.ceil(gpus) > (self.gpu_count or 0) - len(too_full)
         if gpus and is_short:
             return BudgetError(
-                f"It takes {gpus:g} GPU, and of the {self.gpus} there this program itself holds "
+                f"It takes {gpus:g} GPU, and of the {self.gpu_count} there this program itself holds "
                 f"{' and '.join(f'{share:g}' for share in held.values())}, so waiting cannot help."
             )
-        names = ", ".join(placement.request.name for placement in plan.placements)
-        reason = f"{names}: on Ray, which is asked for {f'{gpus:g}' if gpus else 'no'} GPU."
-        return NodeFit(self, gpus, dataclasses.replace(plan, reasons=(reason, *plan.reasons)), shares)
 
-
-def divide(stations: Sequence[Supervisor], mode: str | None) -> list[Group]:
-    """Raises unless the cluster could run them all at once."""
-    connection.connect()
-    nodes, everyone = _inventory(stations), list(range(len(stations)))
-    if bids := _bids(nodes, everyone, mode):
-        return [Group(everyone, bids)]
-    if mode == "partition":
-        raise _refusal(stations, nodes, everyone, mode)
-    needs = {}
-    for index in everyone:
-        if not (bids := _bids(nodes, [index], mode)):
-            raise _refusal(stations, nodes, [index], mode)
-        needs[index] = len(bids), -bids[0].gpus
-
-    homes: dict[Candidate, list[int]] = {node: [] for node in sorted(nodes, key=lambda node: -(node.gpus or 0))}
-    for index in sorted(everyone, key=needs.__getitem__):  # The choosiest first, and then the largest.
-        home = next((node for node, group in homes.items() if _bids([node], sorted([*group, index]), mode)), None)
-        if home is None:
-            names = ", ".join(station.request.name for station in stations)
-            raise BudgetError(f"The Ray cluster has no room for all of {names} at once. Lower `memory`, or add a node.")
-        homes[home] = sorted([*homes[home], index])
-    spare = [node for node, group in homes.items() if not group]
-    return [Group(group, _bids([node, *spare], group, mode)) for node, group in homes.items() if group]
-
-
-def _bids(nodes: Sequence[Candidate], group: list[int], mode: str | None) -> list[NodeFit]:
-    """The smallest first."""
-    bids = [bid for node in nodes if isinstance(bid := node.bid(group, mode), NodeFit)]
-    return sorted(bids, key=lambda bid: bid.gpus)
-
-
-def _refusal(stations: Sequence[Supervisor], nodes: Sequence[Candidate], group: list[int], mode: str | None) -> Error:
-    refusals = {node: node.bid(group, mode) for node in nodes}
-    reasons = {str(refusal): node.address for node, refusal in refusals.items()}
-    lines = [f"\n- {address}: {reason}" for reason, address in reasons.items()][:_MOST_REASONS]
-    is_for_memory = any(isinstance(refusal, BudgetError) and node.gpus for node, refusal in refusals.items())
-    names = " + ".join(stations[index].request.name for index in group)
-    text = f"No node of the Ray cluster can run {names}.{''.join(lines) or ' It has none with a CPU.'}"
-    return (BudgetError if is_for_memory else ConfigError)(text)
-
-
-def _inventory(stations: Sequence[Supervisor]) -> list[Candidate]:
-    wishes = [
-        Wish(
-            each.request.name, each.frameworks, dataclasses.replace(each.options, setup=None), each.request.needs_slabs
+        names = ", ".join(placement.request.name for placement in demand.plan.placements)
+        amount = f"{gpus:g}" if gpus else "no"
+        reasons = (f"{names}: on Ray, which is asked for {amount} GPU.", *demand.plan.reasons)
+        return NodeFit(
+            self.id, self.address, self.info, gpus, dataclasses.replace(demand.plan, reasons=reasons), shares
         )
-        for each in stations
+
+
+def place(specs: dict[int, WorkerSpec], mode: str | None) -> list[NodeGroup]:
+    """Divide the specs into groups for one node each, or raise unless the cluster could run them all at once."""
+    connection.connect()
+    nodes = _ask_nodes(specs)
+    if fits := _fits(nodes, list(specs), mode):
+        return [NodeGroup(specs, fits)]
+    if mode == "partition":
+        raise _explain_no_fit(specs, nodes, list(specs), mode)
+
+    difficulty = {}
+    for index in specs:
+        if not (fits := _fits(nodes, [index], mode)):
+            raise _explain_no_fit(specs, nodes, [index], mode)
+        difficulty[index] = (len(fits), -fits[0].gpus)  # Those with the fewest nodes first, and then the largest.
+
+    largest_first = sorted(nodes, key=lambda node: -(node.gpu_count or 0))
+    assigned: dict[_Candidate, list[int]] = {node: [] for node in largest_first}
+    for index in sorted(specs, key=difficulty.__getitem__):
+        for node, indices in assigned.items():
+            if _fits([node], sorted([*indices, index]), mode):
+                assigned[node] = sorted([*indices, index])
+                break
+        else:
+            names = ", ".join(spec.name for spec in specs.values())
+            raise BudgetError(f"The Ray cluster has no room for all of {names} at once. Lower `memory`, or add a node.")
+
+    unused = [node for node, indices in assigned.items() if not indices]
+    return [
+        NodeGroup({index: specs[index] for index in indices}, _fits([node, *unused], indices, mode))
+        for node, indices in assigned.items()
+        if indices
     ]
+
+
+def _fits(nodes: Sequence[_Candidate], indices: list[int], mode: str | None) -> list[NodeFit]:
+    """Return how these specs fit on each node that could run them, the smallest demand first."""
+    outcomes = [node.fit(indices, mode) for node in nodes]
+    return sorted((fit for fit in outcomes if isinstance(fit, NodeFit)), key=lambda fit: fit.gpus)
+
+
+def _explain_no_fit(
+    specs: Mapping[int, WorkerSpec], nodes: Sequence[_Candidate], indices: list[int], mode: str | None
+) -> Error:
+    errors = {node: node.fit(indices, mode) for node in nodes}
+    addresses = {str(error): node.address for node, error in errors.items()}
+    lines = [f"\n- {address}: {reason}" for reason, address in addresses.items()][:_MOST_REASONS]
+    names = " + ".join(specs[index].name for index in indices)
+    text = f"No node of the Ray cluster can run {names}.{''.join(lines) or ' It has none with a CPU.'}"
+    is_for_memory = any(isinstance(error, BudgetError) and node.gpu_count for node, error in errors.items())
+    return BudgetError(text) if is_for_memory else ConfigError(text)
+
+
+def _ask_nodes(specs: Mapping[int, WorkerSpec]) -> list[_Candidate]:
+    """Have every node describe itself, in a task there."""
+    question = (node_info.version(), {index: for_ray_node(spec) for index, spec in specs.items()})
     # A head that is given no CPU is meant to do no work.
-    nodes = {key: node for key, node in connection.living_nodes().items() if node["Resources"].get("CPU")}
-    question = node_info.version(), wishes
-    answers = {
-        key: Answer(_asking().options(label_selector=connection.among([key])).remote(*question)) for key in nodes
-    }
+    nodes = {node_id: node for node_id, node in connection.living_nodes().items() if node["Resources"].get("CPU")}
+    results = {}
+    for node_id in nodes:
+        task = _describing_task().options(label_selector=connection.label_selector([node_id]))
+        results[node_id] = AsyncResult(task.remote(*question))
+
     deadline = time.monotonic() + _ANSWER_SECONDS
     while time.monotonic() < deadline:
         living = connection.living_nodes()
-        if not (awaited := [answer for key, answer in answers.items() if key in living and not answer.is_done]):
+        awaited = [result for node_id, result in results.items() if node_id in living and not result.is_done]
+        if not awaited:
             break
-        if connection.nap(*awaited):
+        if connection.wait_for_any(*awaited):
             deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
-    counts = {key: int(node["Resources"].get("GPU", 0)) for key, node in nodes.items()}
+
+    gpu_counts = {node_id: int(node["Resources"].get("GPU", 0)) for node_id, node in nodes.items()}
+    has_gpus = any(gpu_counts.values())
     return [
-        Candidate(key, node["NodeManagerAddress"], counts[key] if any(counts.values()) else None, _offer(answers[key]))
-        for key, node in nodes.items()
+        _Candidate(
+            id=node_id,
+            address=node["NodeManagerAddress"],
+            gpu_count=gpu_counts[node_id] if has_gpus else None,
+            info=_info_or_error(results[node_id]),
+        )
+        for node_id, node in nodes.items()
     ]
 
 
 @functools.cache
-def _asking() -> Any:
-    def coexist_offer(*arguments: Any) -> Any:
-        return node_info.make(*arguments)
+def _describing_task() -> Any:
+    def coexist_describe_node(*arguments: Any) -> Any:  # Ray shows the task under this name.
+        return node_info.describe_this_node(*arguments)
 
-    return ray.remote(num_cpus=0, max_retries=0)(coexist_offer)
+    return ray.remote(num_cpus=0, max_retries=0)(coexist_describe_node)
 
 
-def _offer(answer: Answer) -> NodeInfo | Error:
-    if not answer.is_done:
+def _info_or_error(result: AsyncResult) -> NodeInfo | Error:
+    if not result.is_done:
         return ConfigError("It did not answer.")
-    if error := answer.error:
+    if error := result.error:
         return ConfigError(
             f"It is lost, or lacks coexist, which every node needs. Ray says: {connection.last_line(error)}"
         )
-    offer: NodeInfo | Error = answer.value
-    return offer
+    info: NodeInfo | Error = result.value
+    return info

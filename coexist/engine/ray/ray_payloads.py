@@ -1,92 +1,132 @@
-"""Parcels in a form that Ray's object store can carry: arrays in place of blocks of shared memory."""
+"""Payloads and calls in a form that Ray's object store can carry: arrays in place of blocks of shared memory."""
 
+import contextvars
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from coexist.adapter import Array, aligned_copy
+from coexist.channels.transfers import HandleInfo, HandleTransfer
+from coexist.engine.calls import PackedCall
 from coexist.errors import TransferError
 from coexist.ipc.connection import Attachment, Constant, Payload
 from coexist.ipc.pool import Pool
 from coexist.ipc.shared import shared_block_of
+from coexist.protocol import meters
+from coexist.state.settings import Settings
 
 _MOST_CONSTANTS = 4096
 
 
-class _Text(NamedTuple):
-    """A constant."""
+class _RayConstant(NamedTuple):
+    """A `Constant` with its token, which that class's own pickle leaves out."""
 
     token: bytes
     data: bytes
-    parts: tuple["_Text", ...]
+    parts: tuple["_RayConstant", ...]
 
 
 class RayPayload(NamedTuple):
+    """A `Payload` that can be pickled."""
+
     data: Any
-    #: None stands for a pipeline's meters, of which each machine has a copy.
-    attachments: list[Array | _Text | None]
+    #: None stands for a pipeline's table of meters, of which each worker on Ray has a copy.
+    attachments: list[Array | _RayConstant | None]
 
 
-def load(payload: Payload, label: str, meters: Array | None = None) -> RayPayload:
-    """It copies nothing, and keeps the parcel's blocks alive."""
+def export_payload(payload: Payload, label: str, meter_table: Array | None = None) -> RayPayload:
+    """Convert a payload for Ray. This copies nothing, and keeps the payload's blocks alive."""
 
-    def loaded(item: Attachment) -> Array | _Text | None:
+    def export(item: Attachment) -> Array | _RayConstant | None:
         if isinstance(item, Constant):
-            return _text_of(item)
+            return _export_constant(item)
         if not item.arena.shared:
             return np.asarray(item)[: item.filled]
-        if meters is not None and item is shared_block_of(meters):
+        if meter_table is not None and item is shared_block_of(meter_table):
             return None
         raise TransferError(
             f"Cannot send {label} through Ray: an array from `coexist.empty` is shared, and no memory is shared "
             "between machines. Send `array.copy()`, and return what has changed."
         )
 
-    return RayPayload(payload.data, list(map(loaded, payload.attachments)))
+    return RayPayload(payload.data, list(map(export, payload.attachments)))
 
 
-def unload(freight: RayPayload) -> Payload:
-    """For this process to open. The store's arrays are read-only, and must not be held."""
+def export_call(call: PackedCall, settings: Settings) -> PackedCall:
+    """Convert a call for Ray, with these settings in place of its own. `ShmImporter.import_call` converts it back."""
+    rows = call.meters or []
+    table = rows[0].table if rows else None
+    changes: dict[str, Any] = {
+        "payloads": [export_payload(payload, f"{call.label} or its arguments", table) for payload in call.payloads],
+        "meters": [meter._replace(table=meter.table.copy()) for meter in rows],
+        "context": None,
+    }
+    return call._replace(settings=settings, proxies=None, **changes)
 
-    def unloaded(item: Any) -> Any:  # An array of its bytes serves for a block.
-        return _constant(item, {}) if isinstance(item, _Text) else aligned_copy(item)
 
-    return Payload(freight.data, list(map(unloaded, freight.attachments)))
+def import_payload(payload: RayPayload) -> Payload:
+    """Convert a payload back, for this process to unpack. The store's arrays are read-only, and must not be held."""
+
+    def imported(item: Any) -> Any:  # An array of its bytes serves for a block.
+        return _import_constant(item, {}) if isinstance(item, _RayConstant) else aligned_copy(item)
+
+    return Payload(payload.data, list(map(imported, payload.attachments)))
 
 
 class ShmImporter:
-    """Unloads for other processes of this machine to open."""
+    """Converts payloads back into shared memory, for other processes of this machine to unpack."""
 
-    def __init__(self, meters: Array | None = None) -> None:
-        self._pool, self._meters = Pool(), None if meters is None else shared_block_of(meters)
+    def __init__(self) -> None:
+        self._pool = Pool()
         # The same object each time, so that a worker is sent it, and loads it, only once.
         self._constants: dict[bytes, Constant] = {}
 
-    def unload(self, freight: RayPayload) -> Payload:
-        return Payload(freight.data, list(map(self._attachment, freight.attachments)))
+    def import_payload(self, payload: Any, meter_table: Array | None = None) -> Payload:
+        return Payload(payload.data, [self._import(item, meter_table) for item in payload.attachments])
+
+    def import_call(
+        self, call: PackedCall, settings: Settings, transfer_for: Callable[[HandleInfo], HandleTransfer]
+    ) -> PackedCall:
+        """Convert a call back, with these settings, and with meters and channel handles of this machine."""
+        table = None
+        rows = []
+        if call.meters:
+            table = meters.allocate(len(call.meters[0].table))
+            rows = [meter._replace(table=table) for meter in call.meters]
+        return call._replace(
+            payloads=[self.import_payload(payload, table) for payload in call.payloads],
+            settings=settings,
+            context=contextvars.copy_context(),
+            transfers=tuple(transfer_for(transfer.info) for transfer in call.transfers),
+            meters=rows,
+        )
 
     def close(self) -> None:
         self._pool.abandon()
 
-    def _attachment(self, item: Array | _Text | None) -> Attachment:
-        if isinstance(item, _Text):
-            return _constant(item, self._constants)
+    def _import(self, item: Array | _RayConstant | None, meter_table: Array | None) -> Attachment:
+        if isinstance(item, _RayConstant):
+            return _import_constant(item, self._constants)
         if item is None:
-            assert self._meters is not None
-            return self._meters
+            block = None if meter_table is None else shared_block_of(meter_table)
+            assert block is not None
+            return block
         block = self._pool.allocate(item.nbytes)
         np.copyto(block.view(item.shape, item.dtype), item)
         return block
 
 
-def _text_of(constant: Constant) -> _Text:
-    return _Text(constant.token, constant.data, tuple(map(_text_of, constant.parts)))
+def _export_constant(constant: Constant) -> _RayConstant:
+    return _RayConstant(constant.token, constant.data, tuple(map(_export_constant, constant.parts)))
 
 
-def _constant(text: _Text, known: dict[bytes, Constant]) -> Constant:
-    """`known` has the least recently used first."""
-    constant = known.pop(text.token, None) or Constant(text.data, [_constant(part, known) for part in text.parts])
-    known[text.token] = constant
+def _import_constant(sent: _RayConstant, known: dict[bytes, Constant]) -> Constant:
+    """Return the constant from `known`, or add it there. That has the least recently used first."""
+    constant = known.pop(sent.token, None)
+    if constant is None:
+        constant = Constant(sent.data, [_import_constant(part, known) for part in sent.parts])
+    known[sent.token] = constant
     if len(known) > _MOST_CONSTANTS:
         del known[next(iter(known))]
     return constant

@@ -1,14 +1,14 @@
-"""The caller's side of an errand at an agent's desk: it asks for reports until the last, and may ask it to stop."""
+"""A long call in one slot of a node's actor. The caller polls it for output until it ends, and may ask it to stop."""
 
-import contextlib
-import time
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from coexist.base import signals
-from coexist.engine.ray.actors import Actor
-from coexist.engine.ray.connection import Answer
-from coexist.engine.ray.messages import INTERRUPT, KILL, Report
+from coexist.base import log, signals, waits
+from coexist.engine.base import Stop, StopCheck
+from coexist.engine.ray.actors import ActorHandle
+from coexist.engine.ray.connection import AsyncResult
+from coexist.engine.ray.messages import PollResult
 from coexist.errors import WorkerDied
 from coexist.process import output
 
@@ -16,65 +16,70 @@ from coexist.process import output
 _KILL_SECONDS = 10.0
 
 
-def go_on() -> str:
-    return ""
-
-
 class RemoteCall:
-    def __init__(self, agent: Actor, desk: int, hear: Callable[[Report], None] = lambda _: None) -> None:
-        self._agent, self._desk, self._hear = agent, desk, hear
-        #: None while a report is being asked for or read. An exception then leaves the two sides out of step.
-        self._awaited: Answer | None = None
-        self._last: Report | None = None
+    """One call of a slot's method."""
 
-    def run(self, task: tuple[Any, ...], grace: float, stop: Callable[[], str] = go_on) -> Any:
-        """`stop` says how another thread wants it stopped, if one does.
+    def __init__(self, actor: ActorHandle, slot: int, on_poll: Callable[[PollResult], None] = lambda _: None) -> None:
+        self._actor = actor
+        self._slot = slot
+        self._on_poll = on_poll
+        #: None while a poll is being sent or read. An exception then leaves the two sides out of step.
+        self._awaited: AsyncResult | None = None
+        self._final: PollResult | None = None
 
-        However this ends, either the errand has ended or the agent has. So no outcome can go to a later errand.
+    def run(self, method: str, *arguments: Any, grace: float, stop: StopCheck) -> Any:
+        """Call the method, and return its result.
+
+        However this ends, either the call has ended or the actor has. So no outcome can go to a later call.
         """
         with signals.defer_sigint():
             try:
-                self._agent.occupy(self._desk)
-                self._awaited = self._agent.ask("begin", self._desk, *task)
-                while not self._last and (way := stop()) != KILL:
-                    self._advance(way)
+                self._actor.mark_busy(self._slot)
+                self._awaited = self._actor.call_async("begin", self._slot, method, *arguments)
+                while not self._final and (wanted := stop()) != Stop.KILL:
+                    self._poll(wanted)
             except BaseException:
-                with contextlib.suppress(WorkerDied):
-                    self._stop(grace)
+                with log.ignoring("stopping a call on a Ray node", WorkerDied):
+                    self._end(grace)
                 raise
-            self._stop(0)
-        report, self._last = self._last, None
+            self._end(grace=0)
+        final = self._final
+        self._final = None
         try:
-            if report is None:
-                raise self._agent.death()
-            if report.error is not None:
-                raise report.error
-            return report.value
+            if final is None:
+                raise self._actor.closed_error()
+            if final.error is not None:
+                raise final.error
+            return final.value
         finally:
-            del report  # The exception refers to this frame.
+            del final  # The exception refers to this frame.
 
-    def _stop(self, grace: float) -> None:
+    def _end(self, grace: float) -> None:
+        """Stop the call if it still runs. If the node does not confirm that, end the actor."""
         try:
-            for way, seconds in ((INTERRUPT, grace), (KILL, _KILL_SECONDS)):
-                deadline = time.monotonic() + seconds
-                while self._awaited and time.monotonic() < deadline:
-                    self._advance(way)
-        finally:  # Also at a second Ctrl-C.
-            if self._last:
-                self._agent.vacate(self._desk)
+            waits.interrupt_then_kill(
+                functools.partial(self._poll, Stop.INTERRUPT),
+                functools.partial(self._poll, Stop.KILL),
+                lambda: self._awaited is None,
+                grace=grace,
+                kill_timeout=_KILL_SECONDS,
+            )
+        finally:
+            if self._final:
+                self._actor.mark_idle(self._slot)
             else:
-                self._agent.close()
+                self._actor.close()
 
-    def _advance(self, stop: str) -> None:
-        """Waits a moment at most."""
-        answer = self._awaited
-        if answer and self._agent.has_answered(answer):
+    def _poll(self, stop: Stop) -> None:
+        """Wait a moment for the poll that is under way. If it has come, pass its news on and send the next."""
+        awaited = self._awaited
+        if awaited and self._actor.poll(awaited):
             self._awaited = None
-            report: Report = self._agent.value_of(answer)
-            if report.is_done:
-                self._last = report
+            result: PollResult = self._actor.value_of(awaited)
+            if result.is_done:
+                self._final = result
             else:
-                self._awaited = self._agent.ask("report", self._desk, stop)
-            for name, text in report.output:
-                output.write(name, text)
-            self._hear(report)
+                self._awaited = self._actor.call_async("poll", self._slot, stop)
+            for stream, text in result.output:
+                output.write(stream, text)
+            self._on_poll(result)

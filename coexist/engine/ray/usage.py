@@ -3,57 +3,63 @@
 import math
 import threading
 
+from coexist.base import log
 from coexist.engine.ray import connection
-from coexist.engine.ray.actors import Actor
+from coexist.engine.ray.actors import ActorHandle
 from coexist.engine.ray.shares import Share, Shares
 from coexist.errors import WorkerDied
 
-_PERIOD_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
-# Use is counted in this many parts of a card.
+_PERIOD_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 30.0
+# Use is counted in this many parts of a GPU.
 _STEPS = 20
 _MOST_TRIES = 8
 
 
 class UsageTracker:
-    """A thread that takes further shares of the agent's card as its workers fill it, and gives them back."""
+    """A thread that takes further shares of an actor's GPU as its workers fill it, and gives them back."""
 
-    def __init__(self, agent: Actor, shares: Shares, node: str, card: str, first: float) -> None:
-        """`first` is the share of the card that the agent was placed with."""
-        self._agent, self._shares, self._node, self._card, self._first = agent, shares, node, card, first
+    def __init__(self, actor: ActorHandle, shares: Shares, node_id: str, gpu_id: str, *, first_share: float) -> None:
+        """`first_share` is what the actor was placed with."""
+        self._actor = actor
+        self._shares = shares
+        self._node_id = node_id
+        self._gpu_id = gpu_id
+        self._first_share = first_share
         self._extra: list[Share] = []
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="coexist-growth", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="coexist-usage", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
-        """Call this once the agent and the shares are closed, which ends every wait of the thread."""
+        """End the thread. Close the actor and the shares first, which ends each of its waits."""
         self._stopped.set()
         self._thread.join()
 
     def _run(self) -> None:
         pause = _PERIOD_SECONDS
         try:
-            while not self._stopped.wait(pause):
-                used = math.ceil(self._agent.call("unbudgeted_share") * _STEPS) / _STEPS
-                has_room = self._hold(min(used, 1 - self._first))
-                pause = _PERIOD_SECONDS if has_room else min(2 * pause, _LONGEST_PAUSE_SECONDS)
-                connection.held[self._node][id(self)] = {self._card: self._held()}
-        except WorkerDied:  # Whoever next calls the agent is told.
-            pass
+            with log.ignoring("following a worker's use of its GPU", WorkerDied):  # The actor's next caller is told.
+                while not self._stopped.wait(pause):
+                    used = math.ceil(self._actor.call("unbudgeted_share") * _STEPS) / _STEPS
+                    has_room = self._resize(min(used, 1 - self._first_share))
+                    pause = _PERIOD_SECONDS if has_room else min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                    connection.held_shares[self._node_id][id(self)] = {self._gpu_id: self._held()}
         finally:
-            connection.held[self._node].pop(id(self), None)
+            connection.held_shares[self._node_id].pop(id(self), None)
 
     def _held(self) -> float:
         return sum(share.gpus for share in self._extra)
 
-    def _hold(self, wanted: float) -> bool:
-        """Bring the further shares to `wanted`, or nearer to it. False if Ray has given the rest to others."""
+    def _resize(self, wanted: float) -> bool:
+        """Bring the further shares to `wanted`, or nearer to it. Return False if Ray has given the rest to others."""
         while self._extra and round(self._held() - self._extra[-1].gpus - wanted, 4) >= 0:
             self._shares.release([self._extra.pop()])
         missing = round(wanted - self._held(), 4)
         while missing > 0:
-            first = self._shares.take_if_free(missing, self._node)
-            if gained := first and self._shares.gather(first, {self._card: missing}, _MOST_TRIES):
+            first = self._shares.take_if_free(missing, self._node_id)
+            gained = self._shares.gather(first, {self._gpu_id: missing}, _MOST_TRIES) if first else []
+            if gained:
                 self._extra += gained
                 return True
             if missing <= 1 / _STEPS:

@@ -1,11 +1,12 @@
-"""The Ray actor that stands in for a caller on a node. It books and starts workers as any program there would.
+"""The Ray actor that acts for a caller on a node. It reserves and starts workers as any program there would.
 
-    caller == Ray's calls and object store ==> agent --- sockets and shared memory ---> workers
+    caller == Ray's calls and object store ==> NodeActor --- sockets and shared memory ---> workers
 
-It opens no function and no value, so it needs no framework.
+It unpacks no function and no value, so it needs no framework.
 """
 
 import collections
+import dataclasses
 import functools
 import os
 from collections.abc import Sequence
@@ -19,87 +20,83 @@ from coexist.channels.channel import Channel
 from coexist.channels.closing import CloseReason
 from coexist.channels.transfers import HandleInfo, HandleTransfer
 from coexist.config import load_config
-from coexist.config.options import Options
-from coexist.engine.base import RecyclePolicy
-from coexist.engine.calls import run_setup
-from coexist.engine.local import LocalSupervisor
+from coexist.engine.base import Stop
 from coexist.engine.ray import shares
 from coexist.engine.ray.endpoints import ChannelEndpoint
-from coexist.engine.ray.messages import FRONT, Report
+from coexist.engine.ray.messages import RESERVING_SLOT, PollResult
 from coexist.engine.ray.node import slots
 from coexist.engine.ray.ray_payloads import RayPayload
-from coexist.protocol import meters
+from coexist.engine.spec import WorkerSpec
 
 
 class NodeActor:
-    def __init__(self, has_gpu: bool, stages: int, links: dict[bytes, int]) -> None:
-        """`links` has the capacity of each of a pipeline's own channels, by its token."""
+    """Holds the reservations, the slots and the channels of one launch or `Worker` on one node."""
+
+    def __init__(self, has_gpu: bool, bridged: dict[bytes, int]) -> None:
+        """`bridged` has the capacity of each channel that may join this node to another machine, by its token."""
         if not has_gpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        slots.catch_output()
+        slots.capture_output()
         self._config = load_config()
-        self._desks: dict[int, slots.Desk] = {FRONT: slots.Desk()}
-        self._meters = meters.allocate(stages) if stages else None
-        self._channels = {token: Channel._replica(token, capacity, made_here=True) for token, capacity in links.items()}
-        self._gates = {token: ChannelEndpoint(channel) for token, channel in self._channels.items()}
-        self._tickets: dict[tuple[bytes, str], list[HandleTransfer]] = collections.defaultdict(list)
         self._reservations: list[reservations.Reservation] = []
+        self._slots = {RESERVING_SLOT: slots.Slot()}
+        self._channels = {token: Channel._replica(token, size, made_here=True) for token, size in bridged.items()}
+        self._endpoints = {token: ChannelEndpoint(channel) for token, channel in self._channels.items()}
+        #: Handles that wait for their call, by the channel's token and the function's name.
+        self._transfers: dict[tuple[bytes, str], list[HandleTransfer]] = collections.defaultdict(list)
 
-    def whereabouts(self) -> tuple[str, list[str]]:
-        return shares.whereabouts()
+    def locate(self) -> tuple[str, list[str]]:
+        """Return the id of the node, and those of the GPUs that Ray has given."""
+        return shares.locate_here()
 
     def unbudgeted_share(self) -> float:
-        """The part of their card that its workers with no budget use, beyond the contexts that Ray has counted."""
+        """Return the part of their GPU that its workers with no budget use, beyond what Ray has counted."""
         return reservations.unbudgeted_share(self._reservations, self._config)
 
-    def begin(self, desk: int, verb: str, *arguments: Any) -> Report:
-        errand = getattr(self if desk == FRONT else self._desks[desk], verb)
-        return self._desks[desk].begin(functools.partial(errand, *arguments))
+    # Slots
 
-    def report(self, desk: int, stop: str) -> Report:
-        return self._desks[desk].report(stop)
+    def begin(self, slot: int, method: str, *arguments: Any) -> PollResult:
+        """Start a remote call: `reserve` in the reserving slot, or a method of a `WorkerSlot`."""
+        target = self if slot == RESERVING_SLOT else self._slots[slot]
+        return self._slots[slot].begin(functools.partial(getattr(target, method), *arguments))
 
-    def book(self, requests: Sequence[Request], mode: str | None, program: str) -> Plan:
-        front, mode = self._desks[FRONT], mode or self._config.mode
+    def poll(self, slot: int, stop: Stop) -> PollResult:
+        return self._slots[slot].poll(stop)
+
+    def reserve(self, requests: Sequence[Request], mode: str | None, program: str) -> Plan:
+        """Reserve in this node's ledger, under the name of the caller's program."""
+        stop = self._slots[RESERVING_SLOT].stop_requested
         plan, self._reservations = reservations.reserve(
-            requests, self._config, mode, lambda: not front.is_stopped, program=program
+            requests, self._config, mode or self._config.mode, is_wanted=lambda: not stop(), program=program
         )
         return plan
 
-    def open_desk(
-        self,
-        desk: int,
-        request: Request,
-        frameworks: tuple[str, ...],
-        has_setup: bool,
-        lifespan: RecyclePolicy,
-        rows: list[int],
-    ) -> None:
-        options = Options(setup=run_setup if has_setup else None)  # The real one comes packed.
-        station = LocalSupervisor(request, frameworks, options, self._config, lifespan)
-        station.reservation, station.meters, station.rows = self._reservations[desk], self._meters, rows
-        self._desks[desk] = slots.StationDesk(station, self._ticket_for)
+    def open_slot(self, slot: int, spec: WorkerSpec) -> None:
+        """Build the supervisor for that placement of the plan."""
+        spec = dataclasses.replace(spec, config=self._config)
+        self._slots[slot] = slots.WorkerSlot(spec, self._reservations[slot], self._take_transfer)
 
-    def admit(self, info: HandleInfo) -> None:
-        """Every holder is known before any runs, or a channel would seem deserted."""
+    # Channels
+
+    def add_channel_holder(self, info: HandleInfo) -> None:
+        """Make a function's handle. All are made before any function runs, or a channel would seem abandoned."""
         token, config = info.token, info.config
         if token not in self._channels:
             self._channels[token] = Channel._replica(token, config.capacity, made_here=True)
             self._channels[token]._handle().set_inactive(CloseReason("left", "on Ray the caller cannot take part"))
-        self._tickets[token, config.name] += transfers.issue(
-            [self._channels[token]], config.name, config.frameworks, None
-        )
+        issued = transfers.issue([self._channels[token]], config.name, config.frameworks, None)
+        self._transfers[token, config.name] += issued
 
-    def take(self, token: bytes) -> tuple[bool, RayPayload | None]:
-        """Two values to Ray, so that the caller can pass an item on without fetching it."""
-        item = self._gates[token].take()
+    def get_item(self, token: bytes) -> tuple[bool, RayPayload | None]:
+        """Return whether there is an item, and the item. As two values, the caller can pass it on unfetched."""
+        item = self._endpoints[token].get()
         return item is not None, item
 
-    def give(self, token: bytes, item: RayPayload) -> bool:
-        return self._gates[token].give(item)
+    def put_item(self, token: bytes, item: RayPayload) -> bool:
+        return self._endpoints[token].put(item)
 
-    def shut(self, token: bytes, role: int) -> None:
-        self._gates[token].shut(role)
+    def close_channel(self, token: bytes, role: int) -> None:
+        self._endpoints[token].close(role)
 
-    def _ticket_for(self, info: HandleInfo) -> HandleTransfer:
-        return self._tickets[info.token, info.config.name].pop()._replace(info=info)
+    def _take_transfer(self, info: HandleInfo) -> HandleTransfer:
+        return self._transfers[info.token, info.config.name].pop()._replace(info=info)

@@ -1,4 +1,4 @@
-"""On a node: a desk runs one errand at a time for its caller, who asks for reports until it is done."""
+"""A slot of a node's actor runs one remote call at a time. The caller polls it until that call has ended."""
 
 import contextvars
 import functools
@@ -10,155 +10,185 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TextIO
 
+from coexist.base import waits
+from coexist.broker.reservations import Reservation
 from coexist.channels.transfers import HandleInfo, HandleTransfer
-from coexist.engine.base import Failure
-from coexist.engine.calls import PackedCall
+from coexist.engine.base import Stop
+from coexist.engine.calls import Failure
 from coexist.engine.local import LocalSupervisor
 from coexist.engine.ray import node_settings, ray_payloads
-from coexist.engine.ray.messages import KILL, Order, Report, Shipment
+from coexist.engine.ray.messages import PollResult, RunRequest
 from coexist.engine.ray.ray_payloads import RayPayload, ShmImporter
+from coexist.engine.spec import WorkerSpec
 from coexist.errors import TransferError
 from coexist.ipc.connection import Payload
+from coexist.protocol.meters import MeterRow
 from coexist.state.settings import Settings
 
-# The longest that a report is held back, and so that a request to stop waits for its turn.
-_REPORT_SECONDS = 0.1
-# Past this, an errand's output waits for its caller. Between errands nobody asks, and the oldest is dropped.
+# The longest that a poll waits for news, and so that a request to stop waits for its turn.
+_POLL_SECONDS = 0.1
+# Past this, a call's output waits for its caller. Between calls nobody polls, and the oldest is dropped.
 _MOST_PIECES = 1000
 
-_at_desk: contextvars.ContextVar["Desk"] = contextvars.ContextVar("at_desk")
+_current_slot: contextvars.ContextVar["Slot"] = contextvars.ContextVar("current_slot")
 
 
-class Desk:
+class Slot:
+    """Runs a call on a thread, and keeps its output, warnings and outcome for the next poll."""
+
     def __init__(self) -> None:
-        self.is_stopped = self._is_busy = False
-        self._news = threading.Event()
+        self._stop = Stop.NO
+        self._running: Future[Any] | None = None
+        self._has_news = threading.Event()
         self._output: deque[tuple[str, str]] = deque(maxlen=2 * _MOST_PIECES)
         self._warnings: deque[str] = deque()
-        self._outcomes: deque[tuple[Any, BaseException | None]] = deque()
 
-    def begin(self, errand: Callable[[], Any]) -> Report:
-        self.is_stopped, self._is_busy = False, True
-        threading.Thread(target=self._carry_out, args=(errand,), name="coexist-errand", daemon=True).start()
-        return self.report("")
+    def begin(self, function: Callable[[], Any]) -> PollResult:
+        """Start the call, and poll it once."""
+        self._stop = Stop.NO
+        self._running = waits.run_in_thread(functools.partial(self._run_here, function), "coexist-slot")
+        self._running.add_done_callback(lambda _: self._has_news.set())
+        return self.poll(Stop.NO)
 
-    def report(self, stop: str) -> Report:
-        self.is_stopped |= bool(stop)
-        self._news.wait(_REPORT_SECONDS)
-        self._news.clear()
-        outcomes = _taken(self._outcomes)  # First, so that all of its output goes with it.
-        self._is_busy &= not outcomes
-        value, error = outcomes[0] if outcomes else (None, None)
-        by_stream = itertools.groupby(_taken(self._output), operator.itemgetter(0))
-        output = [(name, "".join(text for _, text in pieces)) for name, pieces in by_stream]
-        return Report(output, _taken(self._warnings), bool(outcomes), value, error)
+    def poll(self, stop: Stop) -> PollResult:
+        """Wait a moment for news, and return all that there is."""
+        self._stop = max(self._stop, stop)
+        self._has_news.wait(_POLL_SECONDS)
+        self._has_news.clear()
+        is_done, value, error = self._take_outcome()  # First, so that all of its output goes with it.
+        by_stream = itertools.groupby(_drain(self._output), operator.itemgetter(0))
+        output = [(stream, "".join(text for _, text in pieces)) for stream, pieces in by_stream]
+        return PollResult(output, _drain(self._warnings), is_done, value, error)
 
-    def write(self, name: str, text: str) -> None:
-        while self._is_busy and len(self._output) >= _MOST_PIECES:
-            time.sleep(_REPORT_SECONDS / 10)
-        self._output.append((name, text))
-        self._news.set()
+    def stop_requested(self) -> Stop:
+        return self._stop
 
-    def _carry_out(self, errand: Callable[[], Any]) -> None:
-        _at_desk.set(self)
-        try:
-            self._outcomes.append((errand(), None))
-        except BaseException as error:
-            self._outcomes.append((None, error.with_traceback(None)))
-        self._news.set()
+    def write(self, stream: str, text: str) -> None:
+        """Keep a piece of output for the caller."""
+        while self._running is not None and len(self._output) >= _MOST_PIECES:
+            time.sleep(_POLL_SECONDS / 10)
+        self._output.append((stream, text))
+        self._has_news.set()
+
+    def _run_here(self, function: Callable[[], Any]) -> Any:
+        _current_slot.set(self)
+        return function()
+
+    def _take_outcome(self) -> tuple[bool, Any, BaseException | None]:
+        """Return whether the call has ended, with its result and its exception."""
+        future = self._running
+        if future is None or not future.done():
+            return False, None, None
+        self._running = None
+        if (error := future.exception()) is not None:
+            return True, None, error.with_traceback(None)
+        return True, future.result(), None
 
 
-class StationDesk(Desk):
-    """Stands in, for a local station, for the runner that is on another machine."""
+class WorkerSlot(Slot):
+    """Feeds the calls that arrive over Ray to this node's local supervisor."""
 
-    def __init__(self, station: LocalSupervisor, ticket_for: Callable[[HandleInfo], HandleTransfer]) -> None:
+    def __init__(
+        self, spec: WorkerSpec, reservation: Reservation, transfer_for: Callable[[HandleInfo], HandleTransfer]
+    ) -> None:
         super().__init__()
-        self._station, self._ticket_for = station, ticket_for
-        self._dock = ShmImporter(station.meters)
-        self._carried: Settings = {}
-        station.warn = self._warnings.append
+        self._spec = spec
+        self._supervisor = LocalSupervisor(spec, reservation, self._warnings.append)
+        self._transfer_for = transfer_for
+        self._importer = ShmImporter()
+        self._settings: Settings = {}
+        self._meters: list[MeterRow] = []
 
-    def report(self, stop: str) -> Report:
-        station = self._station
-        if stop and (job := station.running):
-            (station.kill if stop == KILL else station.interrupt)(job)
-        elif stop and (process := station.process) and (stop == KILL or process.pid is None):
-            process.kill()
-        report = super().report(stop)
-        meters = () if station.meters is None else tuple((row, station.meters[row].tobytes()) for row in station.rows)
-        pid = station.process.pid if station.process and not station.process.ended else None
-        return report._replace(
-            pid=pid, frameworks=station.frameworks, seeds=station.seeds, meters=meters, now=time.monotonic()
+    def poll(self, stop: Stop) -> PollResult:
+        supervisor = self._supervisor
+        if stop == Stop.KILL:
+            supervisor.kill()
+        elif stop == Stop.INTERRUPT:
+            supervisor.interrupt()
+        result = super().poll(stop)  # First, so that the rest is at least as new as its outcome.
+        return result._replace(
+            pid=supervisor.last_known_pid,
+            is_warm=supervisor.is_warm,
+            frameworks=supervisor.frameworks,
+            meters=tuple((meter.row, meter.table[meter.row].tobytes()) for meter in self._meters),
+            now=time.monotonic(),
         )
 
+    # The remote calls that a `RaySupervisor` makes.
+
     def start(self, settings: Settings) -> None:
-        self._station.start(node_settings.settled(settings, self._station))
+        self._supervisor.start(node_settings.merge_with_node(settings, self._spec))
 
     def wait_for_pid(self, settings: Settings) -> int:
-        return self._station.wait_for_pid(node_settings.settled(settings, self._station))
+        return self._supervisor.wait_for_pid(node_settings.merge_with_node(settings, self._spec))
 
-    def run(self, order: Order) -> RayPayload | Failure:
-        station = self._station
-        self._carried |= order.settings
-        station.frameworks, station.sharers = order.frameworks, functools.partial(int, order.sharers)
-        station.released += order.released
-        if opening := order.opening:
-            station.first_settings, station.seeds = node_settings.settled(opening.settings, station), opening.seeds
-            self._setup = opening.setup
-        outcome = station.run(self._job(order.job), lambda: self._job(self._setup))
+    def run(self, request: RunRequest) -> RayPayload | Failure | None:
+        self._settings |= request.call.settings
+        for key in request.released_keys:
+            self._supervisor.release_object(key)
+        settings = node_settings.merge_with_node(self._settings, self._spec)
+        call = self._importer.import_call(request.call, settings, self._transfer_for)
+        self._meters = list(call.meters or ())
+        startup = request.startup
+        setup = None
+        try:
+            if startup is not None:
+                if startup.setup is not None:
+                    setup = self._importer.import_call(startup.setup, settings, self._transfer_for)
+                first_settings = node_settings.merge_with_node(startup.settings, self._spec)
+                startup = startup._replace(settings=first_settings, setup=setup)
+            outcome = self._supervisor.run(call, startup)
+        finally:
+            call.discard()
+            if setup is not None:
+                setup.discard()
+        if outcome is None:
+            return None
         if isinstance(outcome, Failure):
-            return outcome._replace(payloads=list(map(_loaded_if_possible, outcome.payloads)))
-        return ray_payloads.load(outcome, f"{order.job.label}'s result")
+            return outcome._replace(payloads=list(map(_export_if_possible, outcome.payloads)))
+        return ray_payloads.export_payload(outcome, f"{call.label}'s result")
 
     def close(self) -> None:
         try:
-            self._station.close()
+            self._supervisor.close()
         finally:
-            self._dock.close()
-
-    def _job(self, shipment: Shipment) -> PackedCall:
-        return PackedCall(
-            shipment.label,
-            list(map(self._dock.unload, shipment.freight)),
-            node_settings.settled(self._carried, self._station),
-            list(map(self._ticket_for, shipment.handles)),
-            contextvars.copy_context(),
-            shipment.is_cached,
-            shipment.persistent,
-            shipment.thread_specs,
-            shipment.timers,
-        )
+            self._importer.close()
 
 
-class _Stream(io.TextIOBase):
-    """Gives a desk the output of its errands and its workers."""
+class _SlotStream(io.TextIOBase):
+    """Gives a slot the output of its calls and of its workers. Any other output goes where it went before."""
 
-    def __init__(self, name: str, otherwise: TextIO) -> None:
-        self._name, self._otherwise = name, otherwise
+    def __init__(self, name: str, original: TextIO) -> None:
+        self._name = name
+        self._original = original
 
     def write(self, text: str) -> int:
-        if (desk := _at_desk.get(None)) is None:
-            return self._otherwise.write(text)
-        desk.write(self._name, text)
+        if (slot := _current_slot.get(None)) is None:
+            return self._original.write(text)
+        slot.write(self._name, text)
         return len(text)
 
     def flush(self) -> None:
-        self._otherwise.flush()
+        self._original.flush()
 
 
-def catch_output() -> None:
+def capture_output() -> None:
+    """Replace this process's stdout and stderr, so that each slot's output reaches its caller."""
     for name in ("stdout", "stderr"):
-        setattr(sys, name, _Stream(name, getattr(sys, name)))
+        setattr(sys, name, _SlotStream(name, getattr(sys, name)))
 
 
-def _taken(items: deque[Any]) -> list[Any]:
+def _drain(items: deque[Any]) -> list[Any]:
+    """Take the items that are there now, while other threads add more."""
     return [items.popleft() for _ in range(len(items))]
 
 
-def _loaded_if_possible(payload: Payload) -> Any:
+def _export_if_possible(payload: Payload) -> Any:
+    """Convert one way of rebuilding an exception. The caller skips an empty one, and tries the next."""
     try:
-        return ray_payloads.load(payload, "an exception")
+        return ray_payloads.export_payload(payload, "an exception")
     except TransferError:
         return RayPayload(b"", [])

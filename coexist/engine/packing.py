@@ -1,0 +1,141 @@
+"""Packs a call's function and arguments, with the script's settings, for one worker."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+from coexist.channels import transfers
+from coexist.channels.channel import Channel
+from coexist.config.options import RAY
+from coexist.engine import local
+from coexist.engine.calls import PackedCall
+from coexist.engine.ray import node_settings
+from coexist.engine.spec import WorkerSpec
+from coexist.ipc.connection import Constant
+from coexist.ipc.pool import Pool
+from coexist.pickling import fastpath, payloads
+from coexist.pickling.call_cache import CallCache
+from coexist.pickling.code import Reducers
+from coexist.pickling.values import Destination
+from coexist.state import settings
+from coexist.state.settings import Seeds, Settings
+
+
+class CallArgs(NamedTuple):
+    """A function and its arguments, not yet packed."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = {}
+    #: Where coexist's own function wraps the user's: the index of the first argument that the user wrote.
+    first_user_arg: int = 0
+
+
+class CallPacker:
+    """The packing side of a client. Any thread may use it."""
+
+    def __init__(self, reducers: Reducers) -> None:
+        self._reducers = reducers
+        self._pool = Pool()
+        self._cache = CallCache()
+        self._first_settings: Settings = {}
+        self._seeds: Seeds | None = None
+        # Both are set by the first call for which the frameworks are known. Only later calls can be cached.
+        self._frameworks: tuple[str, ...] = ()
+        self._settings_reader: settings.Reader | None = None
+
+    def pack(
+        self, spec: WorkerSpec, call: CallArgs, label: str, subject: Any, destination: Destination
+    ) -> tuple[PackedCall, dict[bytes, Channel]]:
+        """Pack the call, and return it with the channels in it. `subject` is what the user knows as `label`."""
+        self._cache.clear()
+        proxies: list[Any] = []
+        reducers = {cls: functools.partial(_record, proxies, reducer) for cls, reducer in self._reducers.items()}
+        value = (call.function, call.args, call.kwargs)
+        with transfers.collecting() as channels:
+            payload = payloads.pack(value, self._pool, destination, _labels(call, label, subject), reducers)
+        packed = PackedCall(
+            label, [payload], self._read_settings(spec), spec.frameworks, contextvars.copy_context(), proxies=proxies
+        )
+        return packed, channels
+
+    def pack_cached(self, key: Hashable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> PackedCall | None:
+        """Pack only the arguments of a function that is cached under `key`. None if that is not possible."""
+        if kwargs:
+            key = (key, *kwargs)
+            args = (*args, *kwargs.values())
+        cached = self._cache.known.get(key)
+        if cached is None or self._settings_reader is None or not cached.is_current():
+            return None
+        payload = fastpath.pack(args, self._pool, False)
+        if payload is None:
+            return None
+        payload.attachments.append(cached.constant)
+        now = self._settings_reader.read()
+        return PackedCall(cached.label, [payload], now, self._frameworks, contextvars.copy_context(), True)
+
+    def cache_and_pack(self, key: Hashable, code: Any, call: CallArgs, label: str) -> PackedCall | None:
+        """Cache the function under `key`, and pack the call by that. None if it or its arguments do not allow it.
+
+        `code` is the function or class of the user's that the call runs.
+        """
+        function, args, kwargs, first_user_arg = call
+        user_args = tuple(args[first_user_arg:])
+        if self._settings_reader is None or not fastpath.may_be_flat((*user_args, *kwargs.values())):
+            return None
+
+        def pack_function() -> Constant:
+            bound = functools.partial(function, *args[:first_user_arg]) if first_user_arg else function
+            destination = Destination(self._frameworks)
+            data, parts = payloads.pack((bound, tuple(kwargs)), self._pool, destination, {}, self._reducers)
+            return Constant(data, cast(list[Constant], parts))
+
+        if not self._cache.add((key, *kwargs) if kwargs else key, code, label, self._frameworks, pack_function):
+            return None
+        return self.pack_cached(key, user_args, kwargs)
+
+    def take_initial_state(self) -> tuple[Settings, Seeds]:
+        """Return the settings and seeds for a new process. The next one gets other seeds."""
+        assert self._seeds is not None
+        seeds = self._seeds
+        self._seeds = settings.next_seeds(seeds)
+        return self._first_settings, seeds
+
+    def clear_cache(self) -> None:
+        """Forget the cached functions. This is safe in a finaliser."""
+        self._cache.clear()
+
+    def close(self) -> None:
+        self._pool.abandon()
+
+    def _read_settings(self, spec: WorkerSpec) -> Settings:
+        if self._seeds is None:
+            self._first_settings = read_settings(spec, None)
+            self._seeds = settings.draw_seeds()
+        now = read_settings(spec, spec.frameworks or None)
+        if spec.frameworks and self._settings_reader is None:
+            self._frameworks = spec.frameworks
+            read = functools.partial(read_settings, spec, spec.frameworks)
+            self._settings_reader = settings.Reader(read, spec.frameworks)
+        return now
+
+
+def read_settings(spec: WorkerSpec, frameworks: tuple[str, ...] | None) -> Settings:
+    """Read the script's settings for this worker: Python's, and those of these frameworks or, with None, of all."""
+    if spec.engine == RAY:
+        return node_settings.read_portable(spec.options.env or {}, frameworks)
+    return local.read_settings(spec, frameworks)
+
+
+def _labels(call: CallArgs, label: str, subject: Any) -> dict[str, Any]:
+    """Name the parts of a call as the user knows them, for the error if one cannot be sent."""
+    labels = {label: subject}
+    labels |= {f"{label}'s args[{index}]": value for index, value in enumerate(call.args[call.first_user_arg :])}
+    labels |= {f"{label}'s argument {name}": value for name, value in call.kwargs.items()}
+    return labels
+
+
+def _record(seen: list[Any], reducer: Callable[[Any], Any], value: Any) -> Any:
+    seen.append(value)
+    return reducer(value)

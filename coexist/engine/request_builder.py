@@ -1,0 +1,84 @@
+"""Builds the header of each call to one local process. It says only what that process has not been told yet."""
+
+import functools
+import os
+from collections import deque
+
+from coexist.broker import reservations
+from coexist.broker.reservations import Reservation
+from coexist.channels.transfers import HandleInfo, HandleTransfer
+from coexist.config import Config
+from coexist.engine.calls import PackedCall, Startup
+from coexist.ipc.slabs import SlabBudget
+from coexist.process.handle import WorkerProcess
+from coexist.protocol.messages import GpuAssignment, Request
+from coexist.state import settings
+from coexist.state.settings import Settings
+
+
+class RequestBuilder:
+    """Remembers what one process has been told."""
+
+    def __init__(self, reservation: Reservation, config: Config, released_keys: deque[int]) -> None:
+        """`released_keys` is emptied into the requests, while finalisers add to it."""
+        self._reservation = reservation
+        self._config = config
+        self._released_keys = released_keys
+        #: Whether a request has carried the `Startup`.
+        self.has_started = False
+        self._applied: Settings = {}
+        self._last_sent: Settings | None = None
+        self._forwarded = (False, False)
+
+    def build(
+        self,
+        process: WorkerProcess,
+        call: PackedCall,
+        frameworks: tuple[str, ...],
+        startup: Startup | None,
+        assignment: GpuAssignment | None,
+    ) -> object:
+        """Return a `Request` as a plain tuple or, for a cached call when nothing has changed, only the label."""
+        forwarded = process.streams.before_call()
+        is_unchanged = call.settings is self._last_sent and forwarded == self._forwarded and not self._released_keys
+        if call.is_cached and is_unchanged:
+            return call.label
+        self._forwarded = forwarded
+        wanted = call.settings
+        if startup is not None:
+            self.has_started = True
+            self._applied = {"environment": process.fork_server.environment}
+            wanted = startup.settings | wanted | _share_of_cores(startup.cpu_share_count)
+        request = Request(
+            label=call.label,
+            frameworks=frameworks,
+            settings=self._changes(wanted),
+            seeds=startup.seeds if startup else None,
+            assignment=assignment if startup else None,
+            released=[self._released_keys.popleft() for _ in range(len(self._released_keys))],
+            persistent=call.persistent,
+            thread_specs=call.thread_specs,
+            handles=list(map(self._with_slabs, call.transfers)),
+            relayed=forwarded,
+            is_cached=call.is_cached,
+        )
+        return tuple(request)  # A plain tuple is quicker to pickle.
+
+    def _changes(self, wanted: Settings) -> Settings:
+        if wanted is self._last_sent:
+            return {}
+        changed = settings.changes(self._applied, wanted)
+        self._last_sent = wanted
+        self._applied |= wanted
+        return changed
+
+    def _with_slabs(self, transfer: HandleTransfer) -> HandleInfo:
+        size = reservations.slabs_of(self._reservation, self._config)
+        reserve = functools.partial(reservations.reserve_slab, self._reservation.entry)
+        return transfer.info.with_slabs(SlabBudget(size, reserve))
+
+
+def _share_of_cores(cpu_share_count: int) -> Settings:
+    if cpu_share_count <= 1:
+        return {}
+    return {settings.SHARE: {"cores": max(1, len(os.sched_getaffinity(0)) // cpu_share_count)}}
