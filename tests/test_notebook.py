@@ -77,7 +77,7 @@ def _event_loop():
 @pytest.fixture
 def notebook(tmp_path_factory):
     opened = Notebook(tmp_path_factory.mktemp("k"))  # A socket's path must be short.
-    opened.run("import os, sys, time, coexist, support; worker = coexist.Worker('numpy')")
+    opened.run("import os, sys, time, coexist; from testkit import support; worker = coexist.Worker('numpy')")
     yield opened
     opened.close()
 

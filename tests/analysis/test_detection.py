@@ -65,7 +65,9 @@ def test_a_module_whose_package_imports_the_other(user_module):
     user_module("zoo.heavy", "import tensorflow")
     del sys.modules["zoo"]
     user_module("zoo.__init__", "from . import heavy")
-    light = user_module("zoo.light", "import torch, support\ndef f(): return torch.e, support.frameworks_here()")
+    light = user_module(
+        "zoo.light", "import torch\nfrom testkit import support\ndef f(): return torch.e, support.frameworks_here()"
+    )
     assert coexist.launch(light.f) == ((np.e, TORCH),)
 
 

@@ -209,7 +209,8 @@ def test_status_shows_each_holder_and_the_queue(simgpu, program, toycaffe, tmp_p
         "sweep.py": "print(flush=True); coexist.task(gpu_work.hold, framework='cupy', memory='10GiB')('cupy', 1)",
     }
     for name, line in scripts.items():
-        support.write(tmp_path / name, f"import sys, coexist, gpu_work\n{line}\nprint(flush=True); sys.stdin.read()")
+        imports = "import sys, coexist\nfrom testkit import gpu_work"
+        support.write(tmp_path / name, f"{imports}\n{line}\nprint(flush=True); sys.stdin.read()")
         under = (
             [COMMAND, "run", "--memory", "8GiB", "--framework", "torch", sys.executable] if name == "train.py" else []
         )

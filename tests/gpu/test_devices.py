@@ -82,7 +82,7 @@ def test_another_programs_memory_counts(simgpu, config_file):
 
     simgpu(4096)
     config_file("wait = 0")
-    program = "import sys, gpu_work; print(gpu_work.hold('cupy', 2000), flush=True); sys.stdin.read()"
+    program = "from testkit import gpu_work; print(gpu_work.hold('cupy', 2000), flush=True); open(0).read()"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen([sys.executable, "-c", program], stdin=-1, stdout=-1, env=environment) as other:
         other.stdout.readline()

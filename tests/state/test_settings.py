@@ -56,6 +56,7 @@ def test_logging_goes_where_the_script_sent_it(script, tmp_path):
         handlers = [logging.StreamHandler(sys.stdout), logging.FileHandler("log.txt")]
         logging.basicConfig(level="INFO", format="{levelname} {message}", style="{", handlers=handlers)
         noisy.log.setLevel("ERROR")
+        logging.getLogger("coexist").setLevel("INFO")
 
         def speak():
             logging.debug("detail")

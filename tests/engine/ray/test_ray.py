@@ -145,20 +145,22 @@ def test_ctrl_c_stops_a_call_and_keeps_the_worker(cluster):
 
 
 def test_no_call_gets_anothers_result_when_a_handler_raises_between_asking_and_awaiting(cluster, tmp_path):
-    def ring_at(count):
+    from coexist.engine.ray.connection import AsyncResult
+
+    def raise_at(count):
         def hook(frame, event, _):
-            if event == "call" and frame.f_code.co_qualname == "Answer.__init__" and next(answers) == count:
+            if event == "call" and frame.f_code is AsyncResult.__init__.__code__ and next(answers) == count:
                 raise TimeoutError
 
         answers = itertools.count()
         sys.setprofile(hook)
 
     with coexist.Worker("numpy", engine="ray") as worker:
-        for count in (0, 1):  # The call itself, and the first request for a report.
+        for count in (0, 1):  # The call itself, and the first poll.
             worker.call(int)
             raised = tmp_path / f"raised {count}"
             with pytest.raises(TimeoutError):
-                ring_at(count)
+                raise_at(count)
                 worker.call(lambda path: support.wait_for(path.exists) or "cut short", raised)
             raised.touch()
             assert [worker.call(str, text) for text in "ab"] == ["a", "b"]
@@ -203,7 +205,8 @@ def test_a_forked_child_is_refused(cluster):
 
 def test_at_exit_a_pipeline_is_closed_and_after_ctrl_c_a_threads_call_is_stopped(two_nodes, tmp_path):
     source = f"""if True:
-        import concurrent.futures, itertools, pathlib, time, coexist, support
+        import concurrent.futures, itertools, pathlib, time, coexist
+        from testkit import support
         def mark(name): pathlib.Path("{tmp_path}", name).touch()
         def source():
             try: yield from itertools.count()
