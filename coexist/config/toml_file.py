@@ -1,6 +1,6 @@
-"""Reads one TOML file, however an editor has saved it."""
+"""Reads one TOML file, however an editor has saved it. Errors leave it to the caller to name the file."""
 
-import codecs
+import json
 import os
 import re
 import stat
@@ -9,61 +9,75 @@ from typing import Any
 from coexist.config.units import MiB
 from coexist.errors import ConfigError
 
-LARGEST_FILE = MiB
+MAX_FILE_SIZE = MiB
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-# What pasting from a web page or a word processor leaves behind.
-_LOOKALIKES = str.maketrans("\u00a0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", "\u200b\ufeff\x1a")
-_BOOLEAN = re.compile(r"(=[ \t]*)(true|false)(?=[ \t]*(#.*)?$)", re.IGNORECASE | re.MULTILINE)
+#: A zero-width space, a byte-order mark, and the end-of-file mark of DOS.
+INVISIBLE = "\u200b\ufeff\x1a"
+# What pasting from a web page or a word processor leaves behind: no-break spaces and curly quotation marks.
+_LOOKALIKES = str.maketrans("\u00a0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", INVISIBLE)
+_BOOLEAN_VALUE = re.compile(r"=[ \t]*(true|false)(?=[ \t]*(#.*)?\r?$)", re.IGNORECASE | re.MULTILINE)
 
 
 def read(path: str) -> dict[str, Any] | None:
-    """The file's tables, or None if there is no such file. Errors leave it to the caller to name the file."""
+    """Return the file's top-level table, or None if there is no such file."""
     data = read_bytes(path)
     return None if data is None else parse(data)
 
 
 def read_bytes(path: str) -> bytes | None:
+    """Return the file's bytes, or None if there is no such file."""
     try:
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        with open(path, "rb", opener=_open_without_blocking) as file:
             if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
                 raise ConfigError("It is a pipe, but it is read at every launch. Use a file.")
-            data = file.read(LARGEST_FILE + 1) or b""
+            data = file.read(MAX_FILE_SIZE + 1) or b""
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise ConfigError(f"It cannot be read: {error.strerror}.") from None
-    if len(data) > LARGEST_FILE:
-        raise ConfigError("It is larger than 1 MiB, so it is hardly a config file. Check the path.")
+    if len(data) > MAX_FILE_SIZE:
+        raise ConfigError("It is larger than 1 MiB, which is too large for a config file. Check the path.")
     return data
 
 
-def encoding_of(data: bytes) -> str:
-    """One that keeps a byte-order mark."""
-    return next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-
-
 def parse(data: bytes) -> dict[str, Any]:
+    """Decode and parse a file's bytes. Text that is not valid TOML is tried again after `repair`."""
     import tomllib
 
-    # An old encoding does no harm in a comment. In a value it is caught later.
-    text = re.sub("\r\n?", "\n", data.decode(encoding_of(data), errors="replace").removeprefix("\ufeff"))
+    # A legacy encoding does no harm in a comment. The loader refuses a value that has a replacement character.
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    text = re.sub("\r\n?", "\n", text)
     try:
         try:
             return tomllib.loads(text)
         except tomllib.TOMLDecodeError:
-            text = _BOOLEAN.sub(lambda match: match[0].lower(), text.translate(_LOOKALIKES))
+            text = repair(text)
             return tomllib.loads(text)
     except RecursionError:
         raise ConfigError("It is nested too deeply. Tables go three deep.") from None
     except ValueError as error:
-        place = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1 if place else -1]
+        line = _line_with_error(text, error)
         raise ConfigError(
             f'It is not valid TOML: {error}: {line[:200]!r}. Each setting is one `key = "value"`, with text in quotes.'
         ) from None
+
+
+def repair(text: str) -> str:
+    """Return the text with ASCII in place of pasted lookalikes, and with `True` and `False` in lower case.
+
+    The `INVISIBLE` characters are dropped. Every other is replaced by exactly one, which editing.py relies on.
+    """
+    return _BOOLEAN_VALUE.sub(lambda match: match[0].lower(), text.translate(_LOOKALIKES))
+
+
+def _open_without_blocking(path: str, flags: int) -> int:
+    """Open the file at once, even if it is a named pipe that has no writer."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+def _line_with_error(text: str, error: ValueError) -> str:
+    """Return the line that tomllib's error names, or the last line if it names none."""
+    lines = text.split("\n")
+    if match := re.search(r"at line (\d+)", str(error)):
+        return lines[int(match[1]) - 1]
+    return lines[-1]

@@ -1,4 +1,4 @@
-"""Sizes, budgets and durations, as people write them."""
+"""Parses sizes, budgets and durations as people write them, and formats sizes."""
 
 import dataclasses
 import numbers
@@ -13,22 +13,31 @@ MiB = 1 << 20
 GRANULE = 2 * MiB
 
 # A bare letter is binary, as it is to Docker and Slurm.
-_UNITS = {"b": 1} | {
-    letter + suffix: base**power
-    for power, letter in enumerate("kmgt", 1)
-    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+_BYTES_PER_UNIT = {
+    "b": 1,
+    **dict.fromkeys(["k", "ki", "kib"], 1024),
+    **dict.fromkeys(["m", "mi", "mib"], 1024**2),
+    **dict.fromkeys(["g", "gi", "gib"], 1024**3),
+    **dict.fromkeys(["t", "ti", "tib"], 1024**4),
+    "kb": 1000,
+    "mb": 1000**2,
+    "gb": 1000**3,
+    "tb": 1000**4,
 }
-_SECONDS = {
-    unit: seconds
-    for seconds, units in ((1, "s sec secs second seconds"), (60, "m min mins minute minutes"), (3600, "h hour hours"))
-    for unit in units.split()
+_SECONDS_PER_UNIT = {
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hour", "hours"], 3600),
 }
+# A number, with a decimal point or a decimal comma, and then any unit.
 _QUANTITY = re.compile(r"\s*([0-9]{1,20}(?:[.,][0-9]{1,20})?|\.[0-9]{1,20})\s*([a-z%]*)\s*", re.IGNORECASE)
+# As in 1,500, where the comma could also separate thousands.
+_AMBIGUOUS_NUMBER = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Size:
-    """The allocator's cap, in bytes."""
+    """A budget that gives the allocator's cap in bytes."""
 
     amount: float
 
@@ -38,7 +47,7 @@ class Size:
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """A slice of the card less its reserve, context included."""
+    """A budget that is a fraction of the card less its reserve. The process's context comes out of it."""
 
     amount: float
 
@@ -48,7 +57,7 @@ class Share:
 
 @dataclasses.dataclass(frozen=True)
 class FractionOfTotal:
-    """The allocator's cap, as a fraction of the whole card."""
+    """A budget that gives the allocator's cap as a fraction of the whole card."""
 
     amount: float
 
@@ -60,14 +69,17 @@ Budget = Size | Share | FractionOfTotal
 
 
 def parse_budget(value: Any) -> Budget:
+    """Parse a value of `memory`: a size such as "2GiB", or a share such as "50%" or 0.5."""
     if isinstance(value, str) and value.strip().endswith("%"):
-        percent, _ = _quantity(value, "a share such as '50%'")
+        percent, _ = _split_quantity(value, "a share such as '50%'")
         if not 0 < percent <= 100:
-            raise ConfigError(f"{value!r} is no share of a card. Give one above 0% and up to 100%.")
+            raise ConfigError(f"{value!r} is not a valid share of a card. Give one above 0% and up to 100%.")
         return Share(float(percent / 100))
     if _is_number(value) and not isinstance(value, numbers.Integral):
         if not 0 < value <= 1:
-            raise ConfigError(f"{value!r} is no share between 0 and 1. For a size, add its unit, as in '2GiB'.")
+            raise ConfigError(
+                f"{value!r} is not a valid share, which is between 0 and 1. For a size, add its unit, as in '2GiB'."
+            )
         return Share(float(value))
     size = parse_size(value)
     if size < MiB:
@@ -76,36 +88,38 @@ def parse_budget(value: Any) -> Budget:
 
 
 def parse_fraction(value: Any) -> FractionOfTotal:
+    """Parse a value of `per_process_gpu_memory_fraction`."""
     if not _is_number(value) or not 0 < value <= 1:
         raise ConfigError(f"{value!r} is not a number above 0 and up to 1, such as 0.4.")
     return FractionOfTotal(float(value))
 
 
 def parse_size(value: Any) -> int:
-    """Bytes. A small bare number is refused, since it was surely meant in some unit."""
+    """Parse a size into bytes. A small bare number is refused, since it was surely meant in some unit."""
     if isinstance(value, numbers.Integral) and _is_number(value):
-        amount, unit = Fraction(int(value)), ""
+        amount = Fraction(int(value))
+        unit = ""
     else:
-        amount, unit = _quantity(value, "a size such as '2GiB'")
+        amount, unit = _split_quantity(value, "a size such as '2GiB'")
     if not unit and amount != 0 and amount < MiB:
         raise ConfigError(f"{value!r} has no unit. Write a size such as '2GiB' or '512MiB'.")
-    if unit and unit not in _UNITS:
+    if unit and unit not in _BYTES_PER_UNIT:
         raise ConfigError(f"{value!r} has an unknown unit. Use MiB or GiB, or the decimal MB or GB.")
-    return int(amount * _UNITS[unit or "b"])
+    return int(amount * _BYTES_PER_UNIT[unit or "b"])
 
 
 def parse_duration(value: Any) -> float:
-    """Seconds."""
+    """Parse a duration, such as "90s", "10m" or a bare number, into seconds."""
     if _is_number(value) and value >= 0:
         return float(value)
-    amount, unit = _quantity(value, "a time such as '90s' or '10m'")
-    if unit and unit not in _SECONDS:
+    amount, unit = _split_quantity(value, "a time such as '90s' or '10m'")
+    if unit and unit not in _SECONDS_PER_UNIT:
         raise ConfigError(f"{value!r} has an unknown unit. Use s, m or h.")
-    return float(amount * _SECONDS[unit or "s"])
+    return float(amount * _SECONDS_PER_UNIT[unit or "s"])
 
 
 def format_size(size: int) -> str:
-    """Whole MiB wherever figures may be added up by eye."""
+    """Format bytes as whole MiB. With one unit everywhere, a reader can add the figures up."""
     return f"{round(size / MiB):,} MiB"
 
 
@@ -113,12 +127,14 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _quantity(value: Any, expected: str) -> tuple[Fraction, str]:
+def _split_quantity(value: Any, expected: str) -> tuple[Fraction, str]:
+    """Split a string into its number and its unit in lower case. `expected` completes the error "x is not ..."."""
     match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
     if match is None:
         raise ConfigError(f"{value!r} is not {expected}.")
     digits, unit = match.groups()
-    if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", digits):
-        meanings = " or ".join(repr(f"{digits.replace(',', mark)} {unit}") for mark in ("", "."))
-        raise ConfigError(f"{value!r} is ambiguous. Write {meanings}.")
+    if _AMBIGUOUS_NUMBER.fullmatch(digits):
+        as_thousands = f"{digits.replace(',', '')} {unit}"
+        as_decimal = f"{digits.replace(',', '.')} {unit}"
+        raise ConfigError(f"{value!r} is ambiguous. Write {as_thousands!r} or {as_decimal!r}.")
     return Fraction(digits.replace(",", ".")), unit.lower()

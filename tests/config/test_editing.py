@@ -20,6 +20,11 @@ ENTRY = 'python = "/new"'
         ("[tf]\npython = \u201c/old\u201d\nallow_growth = True", f"[tf]\n{ENTRY}\nallow_growth = True"),
         ("tf.memory = 0.5\n[jax]\n", f'tf.memory = 0.5\n"tf".{ENTRY}\n[jax]\n'),
         ("tf = { memory = 0.5 }\n", f"tf = {{ {ENTRY}, memory = 0.5 }}\n"),
+        ("tf = {}\n", f"tf = {{ {ENTRY} }}\n"),
+        ("tf = { python='/old', memory = 0.5 }\n", 'tf = { python="/new", memory = 0.5 }\n'),
+        ("wait = 1\r[tf]\rallow_growth = True\r", f"wait = 1\r[tf]\r{ENTRY}\rallow_growth = True\r"),
+        ("\u200b[tf]\npython = '/old'\u200b # Why\n", f"\u200b[tf]\n{ENTRY}\u200b # Why\n"),
+        ("[tf.env]\nA = 1\n[jax]\n[tf]\n", f"[tf.env]\nA = 1\n[jax]\n[tf]\n{ENTRY}\n"),
         ("[tensorflow.env]\nA = 1\n", f"[tensorflow.env]\nA = 1\n\n[tensorflow]\n{ENTRY}\n"),
         ('[host.x.tf]\npython = "/old"\n', f'[host.x.tf]\npython = "/old"\n\n[tensorflow]\n{ENTRY}\n'),
     ],
@@ -33,8 +38,22 @@ def test_it_changes_one_key_and_no_other_byte(config_file, before, after, encodi
     assert coexist.config.load_config().tables["tensorflow"].python == "/new"
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_the_byte_order_is_kept(config_file, encoding):
+    path = config_file("\ufeff[torch]\n".encode(encoding))
+    editing.set_text(path, "torch", "python", "/new")
+    assert path.read_bytes() == f"\ufeff[torch]\n{ENTRY}\n".encode(encoding)
+
+
+def test_a_new_file_gets_the_usual_mode(tmp_path):
+    (tmp_path / "usual").touch()
+    editing.set_text(tmp_path / "new/config.toml", "torch", "python", "/new")
+    assert (tmp_path / "new/config.toml").stat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
 def test_a_link_its_mode_an_old_encoding_and_an_odd_path_survive(config_file, tmp_path):
-    path, odd = config_file(b"# caf\xe9\n"), '/a "b"\\ \U0001f600/python'
+    path = config_file(b"# caf\xe9\n")
+    odd = '/a "b"\\ \U0001f600/python'
     path.chmod(0o640)
     (tmp_path / "link").symlink_to(path)
     editing.set_text(tmp_path / "link", "torch", "python", odd)
@@ -44,15 +63,15 @@ def test_a_link_its_mode_an_old_encoding_and_an_odd_path_survive(config_file, tm
 
 
 @pytest.mark.parametrize(
-    "content, value, complaint",
+    "content, value, message",
     [
         (b"[torch", "/new", "not valid TOML"),
         (b"", "/caf\udce9", "by hand"),
         (codecs.BOM_UTF16_LE + b"#\0#", "/new", "by hand"),
     ],
 )
-def test_what_cannot_be_edited_is_left_as_it_is(config_file, content, value, complaint):
+def test_what_cannot_be_edited_is_left_as_it_is(config_file, content, value, message):
     path = config_file(content)
-    with pytest.raises(coexist.ConfigError, match=complaint):
+    with pytest.raises(coexist.ConfigError, match=message):
         editing.set_text(path, "torch", "python", value)
     assert path.read_bytes() == content

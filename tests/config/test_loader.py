@@ -45,7 +45,7 @@ def test_budgets_as_people_write_them(value, expected):
         ("1,500 MB", "ambiguous. Write '1500 MB' or '1.500 MB'"),
         *((value, "no unit") for value in (1, 2048, "2048", -5)),
         *((value, "under 1 MiB") for value in (0, "5kb")),
-        *((value, "no share") for value in (2.0, 0.0, float("nan"), "0%", "150%")),
+        *((value, "not a valid share") for value in (2.0, 0.0, float("nan"), "0%", "150%")),
         *((value, "not a size") for value in (True, "", "-1G", "2 GiB each", [1], "9" * 5000)),
         ("2 gigs", "unknown unit"),
     ],
@@ -129,13 +129,13 @@ def test_a_file_that_is_missing_or_no_file(monkeypatch, tmp_path):
             load_config()
 
 
-SCRAPS = ["[", "]", "=", '"', ".", "\n", "{", "}", "1", "0.5", "true", "host", "torch", "env", "memory", "device"]
+FRAGMENTS = ["[", "]", "=", '"', ".", "\n", "{", "}", "1", "0.5", "true", "host", "torch", "env", "memory", "device"]
 
 
-@given(st.lists(st.sampled_from([*SCRAPS, "\n[torch]\n", "python=", "timeout=", "mode=", '"x"', "[1]", "{a=1}"])))
-def test_no_content_gives_any_other_error(tmp_path_factory, scraps):
-    path = tmp_path_factory.getbasetemp() / "scraps.toml"
-    path.write_text("".join(scraps))
+@given(st.lists(st.sampled_from([*FRAGMENTS, "\n[torch]\n", "python=", "timeout=", "mode=", '"x"', "[1]", "{a=1}"])))
+def test_no_content_gives_any_other_error(tmp_path_factory, fragments):
+    path = tmp_path_factory.getbasetemp() / "fragments.toml"
+    path.write_text("".join(fragments))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COEXIST_CONFIG", str(path))
         try:
