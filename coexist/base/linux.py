@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import signal
 import sys
+from typing import NamedTuple
 
 from coexist.base.text import printable
 from coexist.errors import ConfigError
@@ -89,6 +91,36 @@ def pid_namespace() -> int:
     with contextlib.suppress(OSError):
         return os.stat("/proc/self/ns/pid").st_ino
     return 0
+
+
+def pending_signals(pid: int) -> set[int]:
+    """Return the signals that were sent to the process, and that wait because it blocks them."""
+    mask = 0
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as lines:
+        mask = sum(int(line.split()[1], 16) for line in lines if line.startswith("ShdPnd"))
+    return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
+
+
+class Mount(NamedTuple):
+    """The folder `source` of the file system on `device`, which appears at the path `target`."""
+
+    device: str
+    source: str
+    target: str
+
+
+def mounts(process: str) -> list[Mount]:
+    """Return the mounts that a process sees, oldest first, or none if they are hidden. Give a pid, or "self"."""
+    found = []
+    with contextlib.suppress(OSError), open(f"/proc/{process}/mountinfo", errors="surrogateescape") as lines:
+        for line in lines:
+            _, _, device, source, target = line.split(" ")[:5]
+            found.append(Mount(device, _unescape_octal(source), _unescape_octal(target)))
+    return found
+
+
+def _unescape_octal(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 
 # Descendants, none of which may outlive this process.

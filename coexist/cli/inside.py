@@ -1,40 +1,65 @@
-"""Inside a script under `coexist run`, just before its first framework is imported."""
+"""Caps the frameworks of a script under `coexist run`. Runs in that script, just before it imports the first."""
 
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from coexist.adapter import Grant, versions
 from coexist.limits import allocators
 
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
-def take_up(orders: dict[str, Any]) -> None:
-    given, chosen = (each.get(_VISIBLE, "").replace(" ", "").split(",") for each in (orders["variables"], os.environ))
-    remarks, places = [], None
-    if _VISIBLE in os.environ and chosen in ([""], ["-1"]):
-        pass  # A script may always choose the CPU.
-    elif _VISIBLE in orders["variables"] and set(chosen) <= set(given):  # As each rank of a launcher does.
-        places = list(map(given.index, chosen))
-    elif _VISIBLE in orders["variables"]:
-        remarks.append(
-            f"The script's {_VISIBLE} would leave its reservation, so it stays {','.join(given)!r}. Use --device."
-        )
-        os.environ.update(orders["variables"])
-
-    def narrowed(sizes: list[int]) -> tuple[int, ...]:
-        return tuple(sizes if places is None else (sizes[place] for place in places if place < len(sizes)))
-
-    grants = {
-        name: fields and Grant(narrowed(fields[0]), fields[1] and narrowed(fields[1]), *fields[2:])
-        for name, fields in orders["grants"].items()
-        if name not in allocators.grants  # The script has called `partition` for it.
-    }
-    versions.report_to(_say)
-    for remark in remarks + allocators.apply_grants(grants):
-        _say(remark)
+# The script may have another release of coexist than the command has. Then one release's sitecustomize.py imports
+# this function from the other. So its module and its name must not change, and nor must the JSON that it is given.
+def take_up(instructions: dict[str, Any]) -> None:
+    """Apply the grants in the variable COEXIST_RUN, whose JSON is written by `run._limit_variables`."""
+    chosen_gpus = _check_gpu_choice(instructions["variables"])
+    grants: dict[str, Grant | None] = {}
+    for framework, fields in instructions["grants"].items():
+        if framework not in allocators.grants:  # Otherwise the script has called `partition` for it.
+            grants[framework] = None if fields is None else _load_grant(fields, chosen_gpus)
+    versions.report_to(_warn)
+    for warning in allocators.apply_grants(grants):
+        _warn(warning)
 
 
-def _say(remark: str) -> None:
-    print("coexist:", remark, file=sys.stderr)
+def _check_gpu_choice(variables: Mapping[str, str]) -> list[int] | None:
+    """Return the positions, among the command's GPUs, of those that the script has chosen. None stands for all.
+
+    If the script has chosen a GPU outside its reservation, put the command's `variables` back.
+    """
+    if _VISIBLE_DEVICES not in variables:
+        return None
+    allowed = _split_devices(variables[_VISIBLE_DEVICES])
+    chosen = _split_devices(os.environ.get(_VISIBLE_DEVICES, ""))
+    if _VISIBLE_DEVICES in os.environ and chosen in ([""], ["-1"]):  # A script may always choose the CPU.
+        return None
+    if set(chosen) <= set(allowed):  # As each rank of a launcher does.
+        return [allowed.index(device) for device in chosen]
+    os.environ.update(variables)
+    _warn(
+        f"The script's {_VISIBLE_DEVICES} would leave its reservation, so it stays {','.join(allowed)!r}. Use --device."
+    )
+    return None
+
+
+def _split_devices(text: str) -> list[str]:
+    return text.replace(" ", "").split(",")
+
+
+def _load_grant(fields: Sequence[Any], chosen_gpus: list[int] | None) -> Grant:
+    """Build a grant from its JSON, for the chosen GPUs only."""
+
+    def select(sizes: list[int]) -> tuple[int, ...]:
+        if chosen_gpus is None:
+            return tuple(sizes)
+        return tuple(sizes[position] for position in chosen_gpus if position < len(sizes))
+
+    totals, caps, *flags = fields  # An earlier release sends fewer flags.
+    return Grant(select(totals), None if caps is None else select(caps), *flags)
+
+
+def _warn(warning: str) -> None:
+    print("coexist:", warning, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The commands and their arguments."""
+"""Declares the subcommands and their arguments. Each function's docstring is its text in `--help`."""
 
 import contextlib
 import importlib.metadata
@@ -16,8 +16,9 @@ from rich.live import Live
 
 import coexist
 from coexist.adapter import NEWEST_CUDA
-from coexist.base.text import printable
 from coexist.cli import configuration, doctor, environments, run, views
+
+_REFRESH_SECONDS = 1
 
 app = typer.Typer(
     help="Share a GPU between frameworks and between programs.",
@@ -35,6 +36,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
 
 def main() -> None:
+    """Run the `coexist` command."""
     app(prog_name="coexist")
 
 
@@ -45,7 +47,7 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _options(
+def _global_options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
@@ -65,16 +67,22 @@ def _run(
     framework: Annotated[
         list[str] | None, typer.Option(metavar="F", help="Give the GPU only to this. Repeatable.")
     ] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="What to call the command in `status` and in errors.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run an unchanged script or program under a reservation, and tell its peak use on stderr.
+    """Run an unchanged script or program under a reservation, and print its peak use on stderr.
 
     The exit code is the command's own; or 137 if it was stopped for its memory, 125 if it got none,
     126 if it cannot be run, and 127 if it is not found.
     """
-    code = -int(signal.SIGINT)
-    with _failing_with(125), contextlib.suppress(KeyboardInterrupt):  # While it waits its turn.
-        code = run.supervise(command, {"memory": memory, "device": device, "framework": framework or None}, as_json)
+    flags = {"memory": memory, "device": device, "framework": framework or None, "name": name}
+    with _exit_on_error(run.EXIT_NOT_STARTED):
+        try:
+            code = run.supervise(command, flags, as_json=as_json)
+        except KeyboardInterrupt:  # While it waits in the queue.
+            code = -int(signal.SIGINT)
     run.exit_as(code)
 
 
@@ -85,16 +93,20 @@ def _status(
 ) -> None:
     """Show who holds each GPU, and who waits."""
     console = Console()
-    with _failing_with(1), contextlib.suppress(KeyboardInterrupt):
+    with _exit_on_error(1), contextlib.suppress(KeyboardInterrupt):
         if watch and console.is_terminal and not as_json:
             with Live(console=console, auto_refresh=False) as live:
-                for _ in _every_second(True):
+                while True:
                     live.update(views.status(coexist.status(), console.width), refresh=True)
-        for _ in _every_second(watch):
+                    time.sleep(_REFRESH_SECONDS)
+        while True:
             if as_json:
                 print(json.dumps(coexist.status()), flush=True)
             else:
                 console.print(views.status(coexist.status(), console.width))
+            if not watch:
+                return
+            time.sleep(_REFRESH_SECONDS)
 
 
 @app.command("doctor")
@@ -107,7 +119,7 @@ def _doctor(
 ) -> None:
     """Check the driver, the GPUs and each framework. The exit code is 1 if there is a problem."""
     console = Console()
-    with _failing_with(2), Console(stderr=True).status("Starting each framework in a process of its own"):
+    with _exit_on_error(2), Console(stderr=True).status("Starting each framework in a process of its own"):
         report = doctor.examine(python or ())
     if as_json:
         print(json.dumps(report))
@@ -122,16 +134,16 @@ def _config_init(
     as_json: AsJson = False,
 ) -> None:
     """Write a commented config file for this host's GPUs. It never replaces one."""
-    with _failing_with(1):
+    with _exit_on_error(1):
         written = configuration.write_new(path)
-    print(json.dumps({"path": written}) if as_json else f"Wrote {printable(written, 4096)}")
+    print(json.dumps({"path": written}) if as_json else f"Wrote {views.printable_line(written)}")
 
 
 @config_app.command("show")
 def _config_show(as_json: AsJson = False) -> None:
-    """Print each value in force, and where it came from."""
-    with _failing_with(1):
-        values = configuration.values_in_force()
+    """Print each value in effect, and where it came from."""
+    with _exit_on_error(1):
+        values = configuration.values_in_effect()
     if as_json:
         print(json.dumps(values))
     else:
@@ -159,22 +171,17 @@ def _env_add(
     as_json: AsJson = False,
 ) -> None:
     """Build an environment with the framework's GPU build, check it, and record it in your config file."""
-    with _failing_with(1):
-        report = environments.add(framework, packages or [], path, cuda)
-    print(json.dumps(report) if as_json else environments.describe(report))
-
-
-def _every_second(goes_on: bool) -> Iterator[None]:
-    yield
-    while goes_on:
-        time.sleep(1)
-        yield
+    with _exit_on_error(1):
+        report = environments.add(framework, packages or [], path=path, cuda=cuda)
+    print(json.dumps(report) if as_json else views.environment(report))
 
 
 @contextlib.contextmanager
-def _failing_with(code: int) -> Iterator[None]:
+def _exit_on_error(code: int) -> Iterator[None]:
+    """Print any of coexist's own errors without a traceback, and exit with this code."""
     try:
         yield
     except coexist.Error as error:
-        print("coexist:", "\n".join(printable(line, 4096) for line in str(error).split("\n")), file=sys.stderr)
+        lines = [views.printable_line(line) for line in str(error).split("\n")]
+        print("coexist:", "\n".join(lines), file=sys.stderr)
         raise typer.Exit(code) from None

@@ -1,9 +1,13 @@
-"""Reports as a person reads them. Every string goes in as `Text`, so none is ever taken for markup."""
+"""Formats each subcommand's report for a person.
+
+A report may quote other users' text. So every string is made printable, and is given to rich as `Text`, which is
+never taken for markup.
+"""
 
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -12,97 +16,148 @@ from rich.text import Text
 from coexist.base.text import format_table, printable
 from coexist.config.units import format_size
 
-_COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
-_USED, _UNSPENT, _FREE = "█▒·"
+_LONGEST_LINE = 4096
+_WIDEST_BAR = 100
+_HOLDER_COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
+_USED = "█"
+_RESERVED = "▒"
+_FREE = "·"
+_ANSWERS = {True: "yes", False: "no", None: "unknown"}
+
+
+class _Segment(NamedTuple):
+    """A part of a GPU's bar."""
+
+    size: int
+    symbol: str
+    style: str
+
+
+def printable_line(text: str) -> str:
+    """Return the text without control characters, and cut only if it is longer than any path."""
+    return printable(text, _LONGEST_LINE)
 
 
 def status(report: dict[str, Any], width: int) -> Group:
+    """Format the report of `status`, for a terminal of this width."""
     parts: list[RenderableType] = []
     for gpu in report["gpus"]:
-        sizes = f"{format_size(gpu['total'] - gpu['free'])} used and {format_size(gpu['available'])} to be had"
+        sizes = f"{format_size(gpu['total'] - gpu['free'])} used and {format_size(gpu['available'])} available"
         title = f"GPU {gpu['index']}  {gpu['name']}  {sizes}, of {format_size(gpu['total'])}"
-        parts += [_text(title, "bold"), _bar(gpu, min(width, 100))]
+        parts += [_text(title, "bold"), _bar(gpu, min(width, _WIDEST_BAR))]
         if gpu["holders"]:
-            columns = ("", "user", "program", "framework", "budget", "used", "held by")
-            parts.append(_table(columns, list(map(_holder_row, gpu["holders"], itertools.cycle(_COLOURS)))))
+            parts.append(_holder_table(gpu["holders"]))
         parts.append(Text())
     if report["queue"]:
-        rows = [
-            (
-                str(place),
-                each["user"],
-                _program(each),
-                ", ".join(f"{format_size(want['bytes'])} of GPU {want['gpu']}" for want in each["wants"]),
-                f"{each['seconds']} s",
-            )
-            for place, each in enumerate(report["queue"], 1)
-        ]
-        parts += [Text("Waiting", "bold"), _table(("", "user", "program", "wants", "for"), rows), Text()]
-    parts += [Text(f"{_USED} used  {_UNSPENT} reserved  {_FREE} free", "dim")] if report["gpus"] else []
-    return Group(*parts, *map(_text, report["notes"]))
+        parts += [Text("Waiting", "bold"), _queue_table(report["queue"]), Text()]
+    if report["gpus"]:
+        parts.append(Text(f"{_USED} used  {_RESERVED} reserved  {_FREE} free", "dim"))
+    parts += [_text(note) for note in report["notes"]]
+    return Group(*parts)
 
 
 def doctor(report: dict[str, Any]) -> Group:
+    """Format the report of `doctor`."""
     driver = report["driver"]
-    parts: list[RenderableType] = [
-        _text(f"Driver {driver['version']}, for CUDA {driver['cuda']}" if driver else "No driver")
-    ]
-    parts += [
-        _text(f"GPU {gpu['index']}  {gpu['name']}  {format_size(gpu['total'])}, compute mode {gpu['compute_mode']}")
-        for gpu in report["gpus"]
-    ]
-    answers = {True: "yes", False: "no", None: "unknown"}
-    columns = ("framework", "version", "CUDA build", "reaches the GPU", "runs a kernel", "python")
+    heading = f"Driver {driver['version']}, for CUDA {driver['cuda']}" if driver else "No driver"
+    parts: list[RenderableType] = [_text(heading)]
+    for gpu in report["gpus"]:
+        size = format_size(gpu["total"])
+        parts.append(_text(f"GPU {gpu['index']}  {gpu['name']}  {size}, compute mode {gpu['compute_mode']}"))
+    if report["frameworks"]:
+        parts += [Text(), _framework_table(report["frameworks"])]
+    parts.append(Text())
+    parts += [_text(note) for note in report["notes"]]
+    for problem in report["problems"]:
+        parts.append(Text("Problem: ", "bold red") + _text(problem["problem"], "not bold default"))
+        parts.append(Text("Fix: ", "bold") + _text(problem["fix"], "not bold"))
+        parts.append(Text())
+    if not report["problems"]:
+        parts.append(Text("No problems found.", "green"))
+    return Group(*parts)
+
+
+def config(report: list[dict[str, Any]]) -> str:
+    """Format the report of `config show`."""
+    rows = [["key", "value", "from"]]
+    for entry in report:
+        cells = [entry["key"], json.dumps(entry["value"], ensure_ascii=False), entry["source"]]
+        rows.append([printable_line(cell) for cell in cells])
+    return format_table(rows)
+
+
+def environment(report: dict[str, Any]) -> str:
+    """Format the report of `env add`."""
+    outcomes = {True: "reaches the GPU", False: "finds no GPU on this host", None: "has not been tried on a GPU"}
+    name = f"{report['name']} {report['version']}" if report["version"] else report["name"]
+    lines = [f"{name} now runs from {report['python']}, and {outcomes[report['reaches_gpu']]}."]
+    if report["overruled_by"]:
+        lines.append(f"But here another setting wins: {report['overruled_by']}. Remove that one.")
+    return "\n".join(printable_line(line) for line in lines)
+
+
+def _holder_table(holders: list[dict[str, Any]]) -> Table:
+    rows = []
+    for holder, colour in zip(holders, itertools.cycle(_HOLDER_COLOURS)):
+        swatch = Text(_USED, colour)
+        budget = format_size(holder["budget"]) if holder["budget"] else "none"
+        used = "unknown" if holder["used"] is None else format_size(holder["used"])
+        rows.append([swatch, holder["user"], _program(holder), holder["framework"], budget, used, holder["guard"]])
+    return _table(["", "user", "program", "framework", "budget", "used", "held by"], rows)
+
+
+def _queue_table(queue: list[dict[str, Any]]) -> Table:
+    rows = []
+    for position, request in enumerate(queue, start=1):
+        wants = ", ".join(f"{format_size(want['bytes'])} of GPU {want['gpu']}" for want in request["wants"])
+        rows.append([str(position), request["user"], _program(request), wants, f"{request['seconds']} s"])
+    return _table(["", "user", "program", "wants", "for"], rows)
+
+
+def _framework_table(trials: list[dict[str, Any]]) -> Table:
     rows = [
-        (
-            each["name"],
-            each["version"] or "?",
-            each["cuda"] or "none",
-            answers[each["reaches_gpu"]],
-            answers[each["runs_kernel"]],
-            each["python"],
-        )
-        for each in report["frameworks"]
+        [
+            trial["name"],
+            trial["version"] or "?",
+            trial["cuda"] or "none",
+            _ANSWERS[trial["reaches_gpu"]],
+            _ANSWERS[trial["runs_kernel"]],
+            trial["python"],
+        ]
+        for trial in trials
     ]
-    parts += [Text(), _table(columns, rows)] if rows else []
-    parts += [Text(), *map(_text, report["notes"])]
-    for each in report["problems"]:
-        parts += [Text("Problem: ", "bold red") + _text(each["problem"], "not bold default")]
-        parts += [Text("Fix: ", "bold") + _text(each["fix"], "not bold"), Text()]
-    return Group(*parts, *([] if report["problems"] else [Text("No problems found.", "green")]))
+    return _table(["framework", "version", "CUDA build", "reaches the GPU", "runs a kernel", "python"], rows)
 
 
-def config(values: list[dict[str, Any]]) -> str:
-    rows = [(each["key"], json.dumps(each["value"], ensure_ascii=False), each["source"]) for each in values]
-    return format_table([("key", "value", "from"), *([printable(cell, 4096) for cell in row] for row in rows)])
-
-
-def _holder_row(holder: dict[str, Any], colour: str) -> Sequence[str | Text]:
-    budget = format_size(holder["budget"]) if holder["budget"] else "none"
-    used = "unknown" if holder["used"] is None else format_size(holder["used"])
-    return Text(_USED, colour), holder["user"], _program(holder), holder["framework"], budget, used, holder["guard"]
-
-
-def _program(row: dict[str, Any]) -> str:
-    name = f"{row['program']}: {row['name']}" if row["name"] else row["program"] or "unknown"
-    return f"{name} ({row['pid']})" if row["pid"] else str(name)
+def _program(process: dict[str, Any]) -> str:
+    """Return a label such as "train.py: evaluate (1234)" for a holder or a queued request."""
+    label: str = process["program"] or "unknown"
+    if process["name"]:
+        label = f"{process['program']}: {process['name']}"
+    return f"{label} ({process['pid']})" if process["pid"] else label
 
 
 def _bar(gpu: dict[str, Any], width: int) -> Text:
-    bar, filled = Text(), 0
-    for size, mark, colour in _stretches(gpu):
-        filled = min(filled + size, gpu["total"])
-        bar.append(mark * (filled * width // max(gpu["total"], 1) - len(bar)), colour)
+    """Draw the GPU's memory as a bar. Each segment ends at its running total, so rounding errors do not add up."""
+    bar = Text()
+    filled = 0
+    for segment in _segments(gpu):
+        filled = min(filled + segment.size, gpu["total"])
+        end = filled * width // max(gpu["total"], 1)
+        bar.append(segment.symbol * (end - len(bar)), segment.style)
     return bar
 
 
-def _stretches(gpu: dict[str, Any]) -> Iterator[tuple[int, str, str]]:
+def _segments(gpu: dict[str, Any]) -> Iterator[_Segment]:
+    """Yield what each holder uses and has reserved besides, then use that no holder accounts for, then the rest."""
     accounted = 0
-    for holder, colour in zip(gpu["holders"], itertools.cycle(_COLOURS)):
+    for holder, colour in zip(gpu["holders"], itertools.cycle(_HOLDER_COLOURS)):
         used = holder["used"] or 0
         accounted += holder["reserved"] if holder["used"] is None else used
-        yield from [(used, _USED, colour), (max(0, holder["reserved"] - used), _UNSPENT, colour)]
-    yield from [(max(0, gpu["total"] - gpu["free"] - accounted), _USED, "dim"), (gpu["total"], _FREE, "dim")]
+        yield _Segment(used, _USED, colour)
+        yield _Segment(max(0, holder["reserved"] - used), _RESERVED, colour)
+    yield _Segment(max(0, gpu["total"] - gpu["free"] - accounted), _USED, "dim")
+    yield _Segment(gpu["total"], _FREE, "dim")
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str | Text]]) -> Table:
@@ -115,4 +170,4 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[str | Text]]) -> Tabl
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text, 4096), style)
+    return Text(printable_line(text), style)

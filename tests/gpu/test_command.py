@@ -45,12 +45,22 @@ def test_run_passes_arguments_input_and_exit_codes_through(simgpu, tmp_path):
     assert "can never fit" in command("run", "--memory", "1TiB", "true", code=125).stderr
 
 
-def test_with_no_gpu_it_runs_all_the_same():
+def test_with_no_gpu_it_still_runs():
     assert "ran with no GPU" in command("run", "--memory", "900GiB", "true").stderr
     assert "hides every GPU" in command("status").stdout
 
 
-def test_run_tells_a_programs_peak_and_stops_it_past_its_budget(simgpu, toycaffe):
+def test_run_goes_by_the_name_that_it_is_given(simgpu):
+    simgpu()
+    status = [sys.executable, COMMAND, "status"]
+    assert (
+        "coexist run: nightly sweep (" in command("run", "--name", "nightly sweep", "--memory", "1GiB", *status).stdout
+    )
+    assert "nightly sweep" in command("run", "--name", "nightly sweep", "--memory", "1TiB", "true", code=125).stderr
+    assert "one line of text" in command("run", "--name", "", "true", code=125).stderr
+
+
+def test_run_reports_a_programs_peak_and_stops_it_past_its_budget(simgpu, toycaffe):
     gpu = simgpu(4096, 4096)
     train = toycaffe / "toycaffe-train"
     done = command("run", "--memory", "1GiB", "--device", "1", train, 640, 3, code=3)
@@ -125,7 +135,7 @@ def test_run_stops_a_command_that_leaves_its_gpu(simgpu, toycaffe):
     )
 
 
-def test_run_holds_on_while_the_commands_children_use_the_gpu(simgpu, toycaffe, program):
+def test_run_lasts_while_the_commands_children_use_the_gpu(simgpu, toycaffe, program):
     gpu = simgpu()
     until_it_allocates = f'until [ "$(grep -cs "^$! cuMemAlloc" {gpu.trace})" -ge 2 ]; do sleep 0.01; done'
     line = f"{toycaffe}/toycaffe-train 6000 0 & {until_it_allocates}"
@@ -166,7 +176,7 @@ def has_handler(pid, number):
 
 
 @pytest.mark.parametrize("last", [signal.SIGTERM, signal.SIGKILL])
-def test_run_passes_signals_on(simgpu, program, last):
+def test_run_forwards_signals(simgpu, program, last):
     simgpu()
     running = program(None, COMMAND, "run", "--memory", "1GiB", sys.executable, "-c", ECHO, start_new_session=True)
     pid = int(running.stdout.readline().split()[2])
@@ -177,7 +187,7 @@ def test_run_passes_signals_on(simgpu, program, last):
         before = set(children())
         send(running.pid, number)
         assert running.stdout.readline() == f"got {number:d}\n"  # A second copy of the last would come first.
-        if send is os.killpg:  # `run` replaces its helper process once it has handled a signal to the group.
+        if send is os.killpg:  # `run` replaces its signal detector once it has handled a signal to the group.
             support.wait_for(lambda before=before: set(children()) - before)
     running.send_signal(last)
     assert running.wait() == -last and support.eventually(lambda: support.is_gone(pid))
@@ -185,17 +195,17 @@ def test_run_passes_signals_on(simgpu, program, last):
 
 def test_run_leaves_the_terminal_to_the_command(simgpu):
     simgpu()
-    near, far = pty.openpty()
+    terminal, commands_end = pty.openpty()
     arguments = ["setsid", "--ctty", sys.executable, COMMAND, "run", sys.executable, "-c", ECHO]
-    with subprocess.Popen(arguments, stdin=far, stdout=subprocess.PIPE, text=True) as running:
+    with subprocess.Popen(arguments, stdin=commands_end, stdout=subprocess.PIPE, text=True) as running:
         assert running.stdout.readline().startswith("ready True")
-        os.write(near, b"\x03")
+        os.write(terminal, b"\x03")
         assert running.stdout.readline() == "got 2\n"
         running.send_signal(signal.SIGUSR1)
         assert running.stdout.readline() == "got 10\n"  # And no second Ctrl-C before it.
         running.terminate()
-    os.close(near)
-    os.close(far)
+    os.close(terminal)
+    os.close(commands_end)
 
 
 def test_status_shows_each_holder_and_the_queue(simgpu, program, toycaffe, tmp_path):
@@ -245,10 +255,11 @@ def test_status_shows_each_holder_and_the_queue(simgpu, program, toycaffe, tmp_p
         Path(path).write_text(re.sub(r"@font-face \{.*?\}\s*", "", picture, flags=re.DOTALL))  # They would be fetched.
 
 
-def test_other_users_text_is_only_text(simgpu):
+def test_other_users_text_is_shown_without_markup_or_control_characters(simgpu):
     simgpu()
-    uuid, nasty = coexist.status()["gpus"][0]["uuid"], "[red]x[/b]\x1b]0;t\x07\n\u202e:smile:"
-    fields = json.loads(entries.new("", {uuid: MiB}).dump()) | dict.fromkeys(["name", "program", "guard"], nasty)
+    uuid = coexist.status()["gpus"][0]["uuid"]
+    markup = "[red]x[/b]\x1b]0;t\x07\n\u202e:smile:"
+    fields = json.loads(entries.new("", {uuid: MiB}).dump()) | dict.fromkeys(["name", "program", "guard"], markup)
     with contextlib.ExitStack() as cleanup:
         for ticket in (0, 1):
             cleanup.callback(ledger_files.LedgerFile(json.dumps(fields | {"ticket": ticket}).encode()).remove)
@@ -267,11 +278,11 @@ def test_config_init_writes_budgets_that_fit_and_replaces_nothing(simgpu, tmp_pa
     assert "is left as it is" in command("config", "init", env=home, code=1).stderr and path.read_text() == text
 
     config_file(re.sub(r"^#(?!python)(?=\S)", "", text, flags=re.MULTILINE).replace("device = 0", "device = 1"))
-    settings = coexist.config.load_config()
-    assert coexist.config.Config(tables=settings.tables) == settings and len(settings.tables) == 5
+    config = coexist.config.load_config()
+    assert coexist.config.Config(tables=config.tables) == config and len(config.tables) == 5
     assert all(
         each.reserved[0] > 1024 * MiB
-        for each in coexist.plan(*(coexist.task(int, framework=n) for n in settings.tables)).placements
+        for each in coexist.plan(*(coexist.task(int, framework=n) for n in config.tables)).placements
     )
 
 

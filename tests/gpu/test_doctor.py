@@ -25,7 +25,7 @@ def fake_wheel(site, name, *files):
     support.write(site / f"{name}-1.dist-info/RECORD", "".join(f"{file},sha256=x,1\n" for file in files))
 
 
-def test_doctor_probes_each_framework_and_finds_clashing_wheels(simgpu, tmp_path, monkeypatch, config_file):
+def test_doctor_tries_each_framework_and_finds_clashing_wheels(simgpu, tmp_path, monkeypatch, config_file):
     simgpu(exclusive=True)
     site = tmp_path / "site-packages"
     for major in (12, 13):
@@ -67,7 +67,7 @@ def test_doctor_probes_each_framework_and_finds_clashing_wheels(simgpu, tmp_path
     )
 
 
-def test_a_busy_exclusive_gpu_is_no_fault_of_a_framework(simgpu):
+def test_a_busy_exclusive_gpu_is_not_blamed_on_a_framework(simgpu):
     simgpu(exclusive=True)
     with coexist.Worker("toyflow", memory="1GiB"):
         found = trials.try_one("cupy", None, coexist.config.Config())
@@ -102,7 +102,8 @@ COPIER = """
 
 def test_an_interpreter_with_no_framework_is_a_problem_and_another_can_be_named(simgpu, apart, tmp_path):
     simgpu()
-    project, site = environments.make(tmp_path / "project", "numpy"), environments.packages(tmp_path / "project")
+    project = environments.make(tmp_path / "project", "numpy")
+    site = environments.packages(tmp_path / "project")
     support.write(site / "copier.py", COPIER)
     support.write(site / "copier-1.dist-info/METADATA", "Name: copier\nVersion: 1\n")
     support.write(site / "copier-1.dist-info/entry_points.txt", "[coexist.adapters]\ncopier = copier:Copier\n")
@@ -121,8 +122,8 @@ def test_an_interpreter_with_no_framework_is_a_problem_and_another_can_be_named(
     code, report = run("--python", project, COPIED="2")
     assert code == 1 and "copier reaches the GPU, but computes wrong values" in problems_of(report)[0]
 
-    code, said = run("--python", "no-such-python")
-    assert code == 2 and "--python: there is no interpreter at 'no-such-python'" in said
+    code, stderr = run("--python", "no-such-python")
+    assert code == 2 and "--python: there is no interpreter at 'no-such-python'" in stderr
     code, report = run("--python", environments.make(tmp_path / "empty"))
     assert code == 1 and "cannot import numpy" in problems_of(report)[0]
 
@@ -156,8 +157,8 @@ def test_a_private_tmp_is_a_problem(simgpu, apart, tmp_path, monkeypatch):
 def test_a_containers_own_ledger_is_noticed(tmp_path):
     container = ["unshare", "--map-root-user", "--mount", "--pid", "--fork", "--mount-proc"]
     support.needs("a pid namespace", subprocess.call([*container, "true"]) == 0)
-    ask = "from coexist.cli.mounts import is_containers_own as own; print(own('/coexist'), own('/var/tmp/coexist'))"
-    line = ["sh", "-c", 'mount -t tmpfs none /var/tmp && exec "$0" -c "$1"', sys.executable, ask]
+    source = "from coexist.cli.mounts import is_container_local as f; print(f('/coexist'), f('/var/tmp/coexist'))"
+    line = ["sh", "-c", 'mount -t tmpfs none /var/tmp && exec "$0" -c "$1"', sys.executable, source]
     assert subprocess.run([*container, *line], capture_output=True, text=True).stdout == "True False\n"
 
 

@@ -11,17 +11,21 @@ import sys
 from typing import Any
 
 
-class FirstFramework:
-    def __init__(self, orders: Any) -> None:
-        self._orders = orders
+class FirstImportHook:
+    """An import hook that has coexist set its caps when the first framework is imported, and then removes itself."""
+
+    def __init__(self, instructions: Any) -> None:
+        self._instructions = instructions
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name not in self._orders["modules"]:
+        """Set the caps if this module is a framework, and leave the finding to the other finders."""
+        if name not in self._instructions["modules"]:
             return None
         sys.meta_path.remove(self)
         try:
             if importlib.util.find_spec("coexist") is None:
-                exec(self._orders["bootstrap"])
+                exec(self._instructions["bootstrap"])
+            # The script may have another release of coexist, so this name must be the same in all of them.
             from coexist.cli.inside import take_up
         except Exception:
             print(
@@ -29,12 +33,12 @@ class FirstFramework:
                 file=sys.stderr,
             )
         else:
-            take_up(self._orders)
+            take_up(self._instructions)
         return importlib.util.find_spec(name)
 
 
-def run_the_hidden_one() -> None:
-    """This file stands in front of any that the interpreter has."""
+def run_shadowed_sitecustomize() -> None:
+    """Take this folder off the path, and run any other `sitecustomize` that this file has shadowed."""
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
@@ -43,7 +47,7 @@ def run_the_hidden_one() -> None:
 
 
 try:
-    run_the_hidden_one()
+    run_shadowed_sitecustomize()
 finally:
     if "COEXIST_RUN" in os.environ:
-        sys.meta_path.insert(0, FirstFramework(json.loads(os.environ["COEXIST_RUN"])))
+        sys.meta_path.insert(0, FirstImportHook(json.loads(os.environ["COEXIST_RUN"])))
