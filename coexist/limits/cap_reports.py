@@ -1,25 +1,34 @@
-"""How a process tells the watchdogs above it that one of its frameworks is capped."""
+"""Lets a process tell the watchdogs in its ancestors that one of its frameworks is capped.
+
+watchdog: `Inbox` --- its address, in an environment variable ---> any descendant
+                  <-- a datagram, with the sender's pid ---------- `send`
+"""
 
 import contextlib
 import os
 import socket
 import struct
 
-from coexist.base import lifecycle, locks
+from coexist.base import lifecycle, locks, log
 
-#: Holds the watchdogs' addresses, so that any descendant finds them.
+#: The environment variable that holds the watchdogs' addresses, with spaces between them.
 VARIABLE = "COEXIST_WATCHDOGS"
 
-_CREDENTIALS = struct.Struct("iII")  # The sender's pid, uid and gid, as the kernel vouches for them.
-_LONGEST_NAME = 200
+_CREDENTIALS = struct.Struct("iII")  # The sender's pid, uid and gid, which the kernel supplies.
+_MAX_REPORT_BYTES = 200
+_SEND_SECONDS = 1  # An inbox holds only a few reports, and is emptied ten times a second.
 
 
 class Inbox:
-    """A watchdog's side. A report outlasts its process, which NVML may list for a while after its exit began."""
+    """Receives the reports for one watchdog.
+
+    A report outlasts its process, which NVML may list for a while after its exit has begun.
+    """
 
     def __init__(self) -> None:
+        #: The socket's name in the abstract namespace.
         self.address = f"coexist-{os.urandom(8).hex()}"
-        self._capped: set[int] = set()
+        self._capped_pids: set[int] = set()
         self._lock = locks.lock()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
@@ -28,27 +37,38 @@ class Inbox:
         lifecycle.close_in_children(self._socket)
 
     def read(self) -> set[int]:
-        """The pids of the processes that have reported a cap so far."""
-        with self._lock, contextlib.suppress(OSError):
+        """Return the pids of all processes that have reported a cap. Only root accepts other users' reports."""
+        with self._lock, contextlib.suppress(OSError):  # No report is left, or the inbox is closed.
             while True:
-                _, ancillary, _, _ = self._socket.recvmsg(_LONGEST_NAME, socket.CMSG_SPACE(_CREDENTIALS.size))
-                pid, uid, _ = _CREDENTIALS.unpack(ancillary[0][2])
+                _, ancillary, _, _ = self._socket.recvmsg(_MAX_REPORT_BYTES, socket.CMSG_SPACE(_CREDENTIALS.size))
+                _level, _kind, credentials = ancillary[0]
+                pid, uid, _gid = _CREDENTIALS.unpack(credentials)
                 if os.getuid() in (uid, 0):
-                    self._capped.add(pid)
-        return self._capped
+                    self._capped_pids.add(pid)
+        return self._capped_pids
 
     def close(self) -> None:
+        """Stop receiving. The reports that have been read are kept."""
         with self._lock:
             self._socket.close()
 
 
 def variables(address: str) -> dict[str, str]:
-    """The environment variable that adds this watchdog to those that this process already has."""
-    return {VARIABLE: " ".join(dict.fromkeys([*os.environ.get(VARIABLE, "").split(), address]))}
+    """Return the environment variable that adds this watchdog to those that this process already reports to."""
+    without_repeats = dict.fromkeys([*_addresses(), address])
+    return {VARIABLE: " ".join(without_repeats)}
 
 
 def send(framework: str) -> None:
-    for address in os.environ.get(VARIABLE, "").split():
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            sender.settimeout(1)  # The inbox holds only a few, and is emptied ten times a second.
+    """Tell each watchdog that the framework is capped in this process."""
+    for address in _addresses():
+        with (
+            log.ignoring(f"telling a watchdog that {framework} is capped", OSError),
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender,
+        ):
+            sender.settimeout(_SEND_SECONDS)
             sender.sendto(framework.encode(), f"\0{address}")
+
+
+def _addresses() -> list[str]:
+    return os.environ.get(VARIABLE, "").split()

@@ -13,52 +13,60 @@ from coexist.adapter import Adapter
 from coexist.errors import BudgetError
 
 
-class ImportWatch(MetaPathFinder):
-    """Calls `on_import` after a framework's import, but not for those that it imports in turn."""
+class ImportHook(MetaPathFinder):
+    """Calls `on_import` after a framework's import, but not for the frameworks that it imports in turn."""
 
     def __init__(self, on_import: Callable[[Adapter], None]) -> None:
         self._on_import = on_import
-        self._packages = {adapter.modules[0]: adapter for adapter in registry.adapters().values()}
-        self._thread = threading.local()
-        # A failed import can be tried again, which must not give the framework without its cap.
-        self._refusals: dict[str, str] = {}
+        self._adapters_by_module = {adapter.modules[0]: adapter for adapter in registry.adapters().values()}
+        self._this_thread = threading.local()  # Its `is_importing` is true during a framework's import.
+        # The message of each `BudgetError`, by framework. A second try at the import must not give it with no cap.
+        self._budget_errors: dict[str, str] = {}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._packages:
+        """For a framework, return the spec that the later finders give, with its loader wrapped."""
+        if name not in self._adapters_by_module:
             return None
-        finders = (f for f in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(f, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _WatchedLoader(spec.loader, self._execute)
-        return spec
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                if spec.loader is not None:
+                    spec.loader = _WrappedLoader(spec.loader, self._execute)
+                return spec
+        return None
 
     def _execute(self, loader: Loader, module: ModuleType) -> None:
-        adapter = self._packages[module.__name__]
-        if refusal := self._refusals.get(adapter.name):
-            raise BudgetError(refusal)
-        nested, self._thread.busy = getattr(self._thread, "busy", False), True
+        """Run the framework's module with its real loader, and then call `on_import`."""
+        adapter = self._adapters_by_module[module.__name__]
+        if message := self._budget_errors.get(adapter.name):
+            raise BudgetError(message)
+        is_nested = getattr(self._this_thread, "is_importing", False)
+        self._this_thread.is_importing = True
         try:
             loader.exec_module(module)
         finally:
-            self._thread.busy = nested
+            self._this_thread.is_importing = is_nested
+        if is_nested:
+            return
         try:
-            if not nested:
-                self._on_import(adapter)
+            self._on_import(adapter)
         except BudgetError as error:
-            self._refusals[adapter.name] = str(error)
+            self._budget_errors[adapter.name] = str(error)
             raise
 
 
-class _WatchedLoader(Loader):
+class _WrappedLoader(Loader):
+    """Acts as the real loader, except that it leaves running the module to `execute`."""
+
     def __init__(self, loader: Loader, execute: Callable[[Loader, ModuleType], None]) -> None:
-        self._loader, self._execute = loader, execute
+        self._loader = loader
+        self._execute = execute
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
         return self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self._loader
+        module.__loader__ = module.__spec__.loader = self._loader  # The module must see no sign of the wrapper.
         self._execute(self._loader, module)
 
     def __getattr__(self, name: str) -> Any:

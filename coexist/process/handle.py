@@ -1,37 +1,45 @@
-"""The caller's handle on one worker process."""
+"""The caller's handle on one worker process: it starts the worker, exchanges messages with it, and ends it.
+
+    WorkerProcess <-- status socket --> fork server    the pid and the exit code; interrupts and the kill
+                  <== connection =====> worker         requests and replies
+                  --- caps socket ----> worker         new caps, if it has no budget
+                  <-- two pipes ------- worker         output
+
+Only the fork server signals a worker. It is the one that reaps it, so no signal goes to a pid that has been reused.
+"""
 
 import contextlib
 import contextvars
 import signal
 import socket
-import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from coexist.base import lifecycle, linux, locks, signals
 from coexist.base.lifecycle import Phase
+from coexist.base.log import logger
+from coexist.base.waits import Countdown
 from coexist.errors import ConfigError, WorkerDied
-from coexist.ipc import sockets
 from coexist.ipc.connection import Connection, Message, Payload
-from coexist.ipc.sockets import MessageSocket
-from coexist.ledger import ledger_files
+from coexist.ipc.sockets import MessageSocket, SpinPoller
+from coexist.ledger.ledger_files import LedgerFile
 from coexist.process import fork_servers, output
 from coexist.process.output import OutputForwarder
+from coexist.protocol.forking import ForkRequest, Interrupt, StartFailed, WorkerFds
 from coexist.state.interpreters import Interpreter
 
 #: How long a worker may take over its threads and exit handlers before it is killed.
 EXIT_SECONDS = 10.0
-_NAP_MILLISECONDS = int(signals.SLICE_SECONDS * 1000)
+# A dying worker's socket closes a moment before it has an exit code.
+_DYING_SECONDS = 0.5
+_SLICE_MILLISECONDS = int(signals.SLICE_SECONDS * 1000)
 
 _processes: weakref.WeakSet["WorkerProcess"] = weakref.WeakSet()
 
-#: Raises `TimeoutError`, or returns the seconds until it should be asked again.
-Watch = Callable[[], float]
-
 
 class Timeouts(NamedTuple):
-    """In seconds."""
+    """How many seconds a worker is given to start, and to stop."""
 
     startup: float
     #: Between the interrupt and the kill.
@@ -47,235 +55,306 @@ class WorkerProcess:
         environment: Mapping[str, str],
         python: Interpreter,
         timeouts: Timeouts,
-        reservation: ledger_files.LedgerFile | None,
+        reservation: LedgerFile | None,
     ) -> None:
-        """The template shares the reservation, so that it lasts until the process has been reaped."""
+        """Ask a fork server for the worker, and do not wait.
+
+        The fork server shares the reservation, so that it lasts until the worker has been reaped.
+        """
+        #: None until `wait_until_started` has returned.
         self.pid: int | None = None
+        #: None until it has been reaped, and also if the caller killed it.
         self.exit_code: int | None = None
+        #: Whether it has been reaped, and this handle closed.
         self.ended = False
         #: Whether it died before it read its last request, which another process can therefore take.
         self.died_idle = False
-        #: Whether it was killed while it was exiting in good order.
+        #: Whether it was killed because its threads or exit handlers took more than `EXIT_SECONDS`.
         self.exit_timed_out = False
         self._timeouts = timeouts
-        self._killed = self._is_busy = self._has_had_channels = False
-        self._calls = self._interrupted_call = 0
-        self._last_words = ""
-        self._ending, self._closing = locks.lock(), locks.lock()
-        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            wires, fds = [], []
-            for _ in ("status", "link", "caps"):
-                near, far = MessageSocket.pair()
-                wires.append(ours.enter_context(contextlib.closing(near)))
-                fds.append(theirs.enter_context(contextlib.closing(far)).fileno())
-            self._forwarder = ours.enter_context(contextlib.closing(OutputForwarder(theirs)))
-            fds += [*output.own_descriptors(theirs), *self._forwarder.far_fds]
-            self.fork_server = fork_servers.request_worker(frameworks, environment, python, fds, reservation)
-            ours.pop_all()
-        self._status, self._link, self._caps = wires[0], Connection(wires[1]), wires[2]
-        self._poll, self._status_fd = sockets.SpinPoller([self._link.socket, self._status]).wait, self._status.fileno()
-        self.streams = output.OwnStreams()
+        self._is_killed = False
+        self._is_busy = False
+        self._has_had_channels = False
+        self._call_number = 0  # Of the latest call. The worker counts them too.
+        self._interrupted_call = 0
+        self._crash_report = ""
+        self._end_lock = locks.lock()  # Only one thread ends the process.
+        self._close_lock = locks.lock()  # No socket is closed while another thread sends on it.
+
+        with contextlib.ExitStack() as child_ends, contextlib.ExitStack() as own_ends:
+            self._status, status_fd = _socket_pair(own_ends, child_ends)
+            connection_socket, connection_fd = _socket_pair(own_ends, child_ends)
+            self._caps_socket, caps_fd = _socket_pair(own_ends, child_ends)
+            self._forwarder = own_ends.enter_context(contextlib.closing(OutputForwarder(child_ends)))
+            self._crash_log = self._forwarder.crash_log
+            fds = WorkerFds(
+                connection=connection_fd,
+                caps=caps_fd,
+                stdout=output.fd_or_devnull(1, child_ends),
+                stderr=output.fd_or_devnull(2, child_ends),
+                stdout_pipe=self._forwarder.write_ends["stdout"],
+                stderr_pipe=self._forwarder.write_ends["stderr"],
+                stderr_tail=self._crash_log.stderr_tail_fd,
+                stacks=self._crash_log.stacks_fd,
+            )
+            if reservation:
+                request = ForkRequest(status_fd, fds, reservation.path, reservation.file.fileno())
+            else:
+                request = ForkRequest(status_fd, fds)
+            self.fork_server = fork_servers.request_worker(frameworks, environment, python, request)
+            own_ends.pop_all()
+        self._connection = Connection(connection_socket)
+        self._poll = SpinPoller([connection_socket, self._status]).wait
+        self._status_fd = self._status.fileno()
+        self.streams = output.CallerStreams()
         _processes.add(self)
 
+    def __repr__(self) -> str:
+        if self.ended:
+            state = "ended"
+        elif self.pid is None:
+            state = "starting"
+        else:
+            state = "busy" if self._is_busy else "idle"
+        return f"<WorkerProcess pid {self.pid}, {state}>"
+
     def wait_until_started(self) -> int:
+        """Wait until the worker has been forked, and return its pid."""
         if self.pid is None:
-            if not signals.allow_sigint(self._status.wait, self._timeouts.startup):
-                words = self.fork_server.abandon()
-                raise TimeoutError(
-                    f"Importing {self.fork_server.name} {startup_timeout_text(self._timeouts.startup)}{words}"
-                )
-            self.fork_server.forwarder.drain()
-            try:
-                news = self._status.receive()[0]
-            except EOFError:
-                code, words = (None, "") if self._killed else self.fork_server.last_words()
-                raise WorkerDied(
-                    f"The process that imports {self.fork_server.name} {_describe_exit(code)}.{words}"
-                ) from None
-            if isinstance(news, str):
-                raise ConfigError(
-                    f"A worker for {self.fork_server.name} cannot start in {self.fork_server.python}:\n{news}"
-                )
-            self.pid, self.fork_server.has_forked = news, True
-        if self._killed:
+            self.pid = self._receive_pid()
+            self.fork_server.mark_forked()
+            logger.debug("Fork server %d forked worker %d.", self.fork_server.pid, self.pid)
+        if self._is_killed:
             raise WorkerDied("The worker was stopped as it started.")
         return self.pid
 
     def has_died(self) -> bool:
+        """Return whether the process is known to be gone. Do not wait."""
         return self.ended or (self.pid is not None and self._status.wait(0))
 
     def exchange(
         self,
-        note: object,
+        header: object,
         payloads: Sequence[Payload],
-        wires: Sequence[MessageSocket],
+        channel_sockets: Sequence[MessageSocket],
         label: str,
-        watch: Watch | None,
+        countdown: Countdown | None,
         context: contextvars.Context,
     ) -> Message:
-        """Send a request and receive its answer. The wires go along, and are closed here.
+        """Send a request and return its reply. The channels' sockets are sent too, and are then closed here.
 
-        If the wait is cut short, the call is interrupted. After any exception, either the process is ready for
-        another call, or it has been reaped.
+        The call's output is forwarded in `context`. If the countdown or Ctrl-C ends the wait, the call is interrupted.
+        After any exception, either the process is ready for another call, or it has been reaped.
         """
-        self._forwarder.context = context
-        is_ready = False
+        self._forwarder.set_context(context)
+        is_reusable = False
         try:
-            if self.pid is None or self._killed:
+            if self.pid is None or self._is_killed:
                 self.wait_until_started()
-            if self._calls and self._interrupted_call == self._calls:
-                self._forwarder.crash_log.take_stacks()  # They must not pass for those of a later crash.
-            if wires:
+            if self._call_number and self._interrupted_call == self._call_number:
+                self._crash_log.take_stacks()  # They must not be mistaken for those of a later crash.
+            fds: Sequence[int] = ()
+            if channel_sockets:
                 self._has_had_channels = True
-            self._calls += 1
+                fds = [each.fileno() for each in channel_sockets]
+            self._call_number += 1
             self._is_busy = True
-            # The parcels are kept, since another process may need them.
-            self._link.send(note, payloads, [each.fileno() for each in wires] if wires else (), keep=True)
-            for each in wires:
+            self._connection.send(header, payloads, fds, keep=True)  # Another process may need the payloads.
+            for each in channel_sockets:
                 each.close()
             try:
-                while not (ready := signals.allow_sigint(self._poll, _nap(watch) if watch else _NAP_MILLISECONDS)):
-                    pass
-                if ready[0][0] == self._status_fd:  # A child that native code forked may keep the link open.
-                    raise EOFError
+                events = None
+                while not events:
+                    milliseconds = _next_slice(countdown) if countdown else _SLICE_MILLISECONDS
+                    events = signals.allow_sigint(self._poll, milliseconds)
+                if events[0][0] == self._status_fd:
+                    raise EOFError  # The worker is dead, but a child that native code forked keeps its socket open.
             except EOFError:
                 raise
             except BaseException as error:
-                is_ready = self._stop_call()
-                stacks = self._forwarder.crash_log.take_stacks()
+                is_reusable = self._interrupt_and_wait()
+                stacks = self._crash_log.take_stacks()
                 if isinstance(error, TimeoutError):
                     error.args = (f"{error}{stacks}",)
                 raise
-            answer = self._link.receive()
-            is_ready = True
-            return answer
+            reply = self._connection.receive()
+            is_reusable = True
+            return reply
         except EOFError:
-            self.died_idle = not (self._killed or wires) and self._forwarder.crash_log.call_begun() < self._calls
-            self.end(0.5)  # Its socket closes a moment before it has an exit code.
-            raise WorkerDied(
-                f"The worker (pid {self.pid}) {_describe_exit(self.exit_code)} while running {label}.{self._last_words}"
-            ) from None
+            can_resend = not (self._is_killed or channel_sockets)
+            self.died_idle = can_resend and self._crash_log.last_call_begun() < self._call_number
+            self.end(_DYING_SECONDS)
+            how = _describe_exit(self.exit_code)
+            raise WorkerDied(f"The worker (pid {self.pid}) {how} while running {label}.{self._crash_report}") from None
         finally:
             self._is_busy = False
-            if is_ready:
+            if is_reusable:
                 self._forwarder.drain()
             else:
                 self.end(0)
 
     def interrupt(self) -> None:
-        """Raise `KeyboardInterrupt` in the present call, once. Does not wait."""
+        """Raise `KeyboardInterrupt` in the current call, once, or kill a worker that has not started. Do not wait."""
         if self.pid is None:
             self.kill()
-        with self._closing, contextlib.suppress(EOFError):
-            if self._is_busy and not self.ended and self._interrupted_call != self._calls:
-                self._interrupted_call = self._calls
-                self._forwarder.crash_log.ask_to_stop(self._calls)
-                self._status.send("interrupt")
+        with self._close_lock, contextlib.suppress(EOFError):
+            if not self._is_busy or self.ended or self._interrupted_call == self._call_number:
+                return
+            self._interrupted_call = self._call_number
+            self._crash_log.set_call_to_interrupt(self._call_number)
+            self._status.send(Interrupt())
+        logger.debug("Interrupted the call in worker %s.", self.pid or "(not yet forked)")
 
     def update_caps(self, caps: tuple[int, ...]) -> bool:
-        """Whether they were sent. Does not wait."""
-        with self._closing, contextlib.suppress(EOFError):
-            if not self.ended and self._caps.has_room():
-                self._caps.send(caps)
+        """Send the worker new caps if that needs no waiting, and return whether they were sent."""
+        with self._close_lock, contextlib.suppress(EOFError):
+            if not self.ended and self._caps_socket.has_room():
+                self._caps_socket.send(caps)
                 return True
         return False
 
     def kill(self) -> None:
-        """Does not wait."""
-        self._killed = True  # First, so that a pid that is arriving now leads to no call.
-        self._status.shutdown(socket.SHUT_RDWR if self.pid is None else socket.SHUT_WR)
+        """Have the fork server kill the worker, or not fork it. Do not wait."""
+        is_first_time = not self._is_killed
+        self._request_kill()
+        if is_first_time:
+            logger.debug("Killing worker %s.", self.pid or "(not yet forked)")
 
     def end(self, grace: float = EXIT_SECONDS) -> None:
-        """Let it exit, kill it after `grace` seconds, and return once it has been reaped."""
-        with self._ending:
+        """Let the worker exit, kill it after `grace` seconds, and return once it has been reaped."""
+        with self._end_lock:
             if self.ended:
                 return
-            if self._calls and self._interrupted_call == self._calls:
+            if self._call_number and self._interrupted_call == self._call_number:
                 grace = min(grace, self._timeouts.grace)
             try:
-                self._link.socket.shutdown(socket.SHUT_WR)
+                self._connection.socket.shutdown(socket.SHUT_WR)
                 if self.pid is None and self._status.wait(0):
-                    with contextlib.suppress(WorkerDied, ConfigError):
+                    with contextlib.suppress(WorkerDied, ConfigError):  # Then there is no worker to wait for.
                         self.wait_until_started()
                 if self.pid is not None:
-                    self.exit_timed_out = not self._status.wait(grace) and grace == EXIT_SECONDS
+                    has_exited = self._status.wait(grace)
+                    self.exit_timed_out = not has_exited and grace == EXIT_SECONDS
+                    if not has_exited:
+                        logger.debug("Killing worker %d, which has not exited in %g seconds.", self.pid, grace)
             finally:
                 self._reap()
+        if self.pid is not None:
+            logger.debug("Worker %d has ended, with exit code %s.", self.pid, self.exit_code)
+
+    def end_at_exit(self) -> None:
+        """End the worker as the caller exits. A call that is still running is on a daemon thread, so it is killed."""
+        if self._is_busy:
+            self.kill()
+        else:
+            self.end()
+
+    def disown(self) -> None:
+        """In a forked child, treat the worker as ended, since it is the parent's."""
+        self.ended = True
+        self._is_busy = False
 
     def host_memory(self) -> int:
-        """Resident or swapped out, less mapped files and shared memory."""
+        """Return the bytes that the worker has resident or swapped out, less mapped files and shared memory."""
         return linux.private_memory(self.pid) if self.pid else 0
 
-    def _stop_call(self) -> bool:
-        """Whether the worker answered the interrupt in time."""
+    def _receive_pid(self) -> int:
+        """Wait for the fork server's answer, and return the pid in it or raise the reason why there is none."""
+        server = self.fork_server
+        if not signals.allow_sigint(self._status.wait, self._timeouts.startup):
+            report = server.kill_hung_import()
+            raise TimeoutError(f"Importing {server.name} {startup_timeout_text(self._timeouts.startup)}{report}")
+        server.drain_output()
+        try:
+            status, _fds = self._status.receive()
+        except EOFError:
+            report = ""
+            exit_code = None
+            if not self._is_killed:
+                report = server.wait_for_crash_report()
+                exit_code = server.exit_code
+            raise WorkerDied(f"The process that imports {server.name} {_describe_exit(exit_code)}.{report}") from None
+        if isinstance(status, StartFailed):
+            raise ConfigError(f"A worker for {server.name} cannot start in {server.executable}:\n{status.reason}")
+        return int(status.pid)
+
+    def _interrupt_and_wait(self) -> bool:
+        """Interrupt the call, discard its reply, and return whether that came within the grace period."""
         self.interrupt()
-        has_answered = signals.allow_sigint(self._link.socket.wait, self._timeouts.grace)
+        has_replied = signals.allow_sigint(self._connection.socket.wait, self._timeouts.grace)
         with contextlib.suppress(EOFError):
-            if has_answered:
-                self._link.receive()
+            if has_replied:
+                self._connection.receive()
                 return True
         return False
 
+    def _request_kill(self) -> None:
+        self._is_killed = True  # First, so that a pid that is arriving now leads to no call.
+        # With no pid there is no exit code to read, and a thread that waits for the pid must be woken.
+        self._status.shutdown(socket.SHUT_RDWR if self.pid is None else socket.SHUT_WR)
+
     def _reap(self) -> None:
-        was_stopped = self._killed and not self._status.wait(0)
-        self.kill()
+        """Kill the worker if it still runs, wait until the fork server has reaped it, and close everything."""
+        was_stopped = self._is_killed and not self._status.wait(0)
+        self._request_kill()
         if self.pid is not None:
-            with contextlib.suppress(EOFError):
-                code = self._status.receive()[0]
-                self.exit_code = None if was_stopped else code
+            with contextlib.suppress(EOFError):  # The fork server has died, and its workers with it.
+                exited, _fds = self._status.receive()
+                self.exit_code = None if was_stopped else exited.exit_code
         if self.exit_code != 0 or self._is_busy:
             self._forwarder.drain()
-            self._last_words = self._forwarder.crash_log.take_stacks() + self._forwarder.crash_log.last_lines()
-        with self._closing:
+            self._crash_report = self._crash_log.take_report()
+        with self._close_lock:
             self.ended = True
             self._status.close()
-            self._caps.close()
+            self._caps_socket.close()
             self._forwarder.close()
-            self._link.close(peer_may_hold_blocks=self._has_had_channels)  # It may have passed them on.
+            # Through a channel, it may have passed this process's blocks on to another.
+            self._connection.close(peer_may_hold_blocks=self._has_had_channels)
 
 
 def startup_timeout_text(seconds: float) -> str:
+    """Return the end of the message for a step of start-up that has timed out. The step's name goes before it."""
     return (
         f"took more than {seconds:g} seconds, and was stopped. If it needs longer, raise `startup` in the config file."
     )
 
 
-def _nap(watch: Watch) -> float:
-    return min(max(0, watch()) * 1000, _NAP_MILLISECONDS)
+def _socket_pair(own_ends: contextlib.ExitStack, child_ends: contextlib.ExitStack) -> tuple[MessageSocket, int]:
+    """Return this process's end of a new socket, and the descriptor of the other. Each stack closes its end."""
+    own_end, child_end = MessageSocket.pair()
+    own_ends.callback(own_end.close)
+    child_ends.callback(child_end.close)
+    return own_end, child_end.fileno()
 
 
-def _describe_exit(code: int | None) -> str:
-    if code is None:
+def _next_slice(countdown: Countdown) -> float:
+    """Return the milliseconds to wait before checking the countdown again."""
+    return min(max(0, countdown()) * 1000, _SLICE_MILLISECONDS)
+
+
+def _describe_exit(exit_code: int | None) -> str:
+    """Say how a process ended, in words that follow its name."""
+    if exit_code is None:
         return "was stopped"
-    if code >= 0:
-        return f"exited with code {code}"
-    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-    return f"was killed by {name}" + (", as when the machine runs out of memory," if name == "SIGKILL" else "")
-
-
-@lifecycle.hook(Phase.INTERRUPT_CALLS)
-def _interrupt_all_after_ctrl_c() -> None:
-    """At exit, before Python waits for the threads that are in calls. One that goes on past its grace is killed."""
-    for process in list(_processes) if isinstance(lifecycle.fatal_error(), KeyboardInterrupt) else ():
-        if process._is_busy:
-            process.interrupt()
-            timer = threading.Timer(min(process._timeouts.grace, EXIT_SECONDS), process.kill)
-            timer.daemon = True
-            with contextlib.suppress(RuntimeError):  # From Python 3.12, no thread may start this late.
-                timer.start()
+    if exit_code >= 0:
+        return f"exited with code {exit_code}"
+    number = -exit_code
+    if number == signal.SIGKILL:
+        return "was killed by SIGKILL, as when the machine runs out of memory,"
+    if number in list(signal.Signals):
+        return f"was killed by {signal.Signals(number).name}"
+    return f"was killed by signal {number}"
 
 
 @lifecycle.hook(Phase.END_WORKERS)
 def _end_all() -> None:
     for process in list(_processes):
-        if process._is_busy:  # On a daemon thread, whose work nobody waits for.
-            process.kill()
-        else:
-            process.end()
+        process.end_at_exit()
     fork_servers.stop_all()
 
 
 @lifecycle.hook(Phase.FORGET_PARENT)
 def _disown_all() -> None:
     for process in list(_processes):
-        process.ended, process._is_busy = True, False
+        process.disown()

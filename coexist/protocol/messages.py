@@ -1,4 +1,11 @@
-"""What a caller and its worker say to each other, beside their parcels."""
+"""The headers of the messages between a caller and its worker. Functions and values go with them as payloads.
+
+    caller --- `Request`, the call, a socket for each channel ---> worker
+           <-- `Reply`, the result or the exceptions -------------
+
+Headers are sent as plain tuples, which are quicker to pickle. A cached call with no updates sends only its label as
+the header, and the header of its reply is None if there is nothing to report.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,68 +15,76 @@ from coexist.state.settings import Seeds, Settings
 
 
 class GpuAssignment(NamedTuple):
-    """A worker's part of the GPUs."""
+    """The GPUs that a worker may use, and each framework's caps on them."""
 
-    #: What hides the other GPUs.
+    #: The environment variables that hide the other GPUs.
     variables: dict[str, str]
     uuids: tuple[str, ...]
-    #: A framework that is not here is a guest.
+    #: By framework. One that is not here is a guest.
     grants: dict[str, Grant]
-    #: The frameworks for which missing the GPU is an error.
+    #: The frameworks for which failing to reach the GPU is an error.
     required: frozenset[str]
-    #: Those whose cap follows the room that reservations leave.
+    #: The frameworks whose caps change with the memory that nobody has reserved.
     adjustable: frozenset[str]
-    #: The address of its watchdog, if it has one.
+    #: The address of the worker's watchdog, if it has one.
     watchdog: str = ""
 
 
 class ThreadSpec(NamedTuple):
-    """One of several functions that run at once."""
+    """Describes one of several functions that run at once in a worker, on a thread each."""
 
     label: str
     timeout: float | None
-    #: Whether its failure waits for the functions after it, as a pipeline's stage does.
+    #: Whether its failure is raised only once the functions after it have ended, as for a pipeline's stage.
     defers_failure: bool
 
 
 class Request(NamedTuple):
-    """Each of its parcels holds a function, its positional arguments and its keyword arguments.
+    """Asks a worker to run a call, and carries the updates that must be applied first.
 
-    A repeat that brings no news is sent as its `label` alone. If the reply has none either, that is None.
+    Each of the message's payloads holds a function, its positional arguments and its keyword arguments.
     """
 
+    #: What messages call the function.
     label: str
     #: Empty while no call has shown which framework the worker is for.
     frameworks: tuple[str, ...]
+    #: Those that have changed since the last request.
     settings: Settings
-    #: Only in the first request, as is the allowance.
+    #: Only in the first request, as is the assignment.
     seeds: Seeds | None
     assignment: GpuAssignment | None
-    #: Held objects whose proxies have died.
+    #: The keys of the objects whose proxies have died.
     released: list[int]
     #: Whether what the function is given is meant to live on in the worker.
     persistent: bool
-    #: In partition mode, one for each parcel. Otherwise there is a single parcel.
+    #: In partition mode, one for each payload. Otherwise there is a single payload.
     thread_specs: tuple[ThreadSpec, ...]
-    #: One for each of the message's descriptors.
+    #: The channel handles: one for each of the message's descriptors.
     handles: list[HandleInfo]
-    #: Whether stdout and stderr go by way of the caller.
+    #: Whether the caller forwards stdout, and stderr. If not, the worker writes to them directly.
     relayed: tuple[bool, bool]
-    #: Whether the parcel holds only the arguments, flat. The function and their names are its last attachment.
+    #: Whether the payload holds only the arguments, packed by `fastpath`. Its last attachment is then the function,
+    #: with the names of the keyword arguments.
     is_cached: bool
 
 
 class Reply(NamedTuple):
-    """Its parcels hold the result or, with `failure`, the exceptions."""
+    """Tells the caller how a call ended, and what state the worker is in.
 
+    The message's payloads hold the result or, with `failure`, the exceptions.
+    """
+
+    #: The records of the exceptions, if the call raised.
     failure: list[Any] | None
-    #: The framework that failed for want of GPU memory, if any.
+    #: The framework that ran out of GPU memory, if one did.
     out_of_memory: str
+    #: Those that the worker was given or, if it was given none, the first that it has used.
     frameworks: tuple[str, ...]
     warnings: list[str]
     #: The error that every CUDA call in the process now gives, if any.
     sticky_cuda_error: str
-    #: Whether it holds objects or channels that would be lost with it.
+    #: Whether the worker holds objects or channels that would be lost with it.
     has_state: bool
-    #: Now and then, for measuring its context: the most that it has allocated on each GPU, where that is known.
+    #: For measuring its context: the most that it has allocated on each GPU, where that is known. Usually empty.
     pools: tuple[int | None, ...]

@@ -1,15 +1,16 @@
-"""A worker's side of its GPU allowance: taking it up, and noticing what its frameworks then do."""
+"""Applies a worker's `GpuAssignment`, and checks what its frameworks then do."""
 
 import contextlib
 import dataclasses
 import importlib
-import logging
 import os
 import threading
+from typing import NamedTuple
 
 from coexist import driver, registry
 from coexist.adapter import Grant
-from coexist.base import cuda
+from coexist.base import cuda, log
+from coexist.base.log import logger
 from coexist.config.units import GRANULE
 from coexist.errors import BudgetError
 from coexist.ipc import slabs
@@ -17,128 +18,177 @@ from coexist.ipc.sockets import MessageSocket
 from coexist.limits import allocators, cap_reports
 from coexist.protocol.messages import GpuAssignment
 
+_UUID_PREFIX_LENGTH = len("GPU-")  # Or "MIG-".
+
+
+class Diagnosis(NamedTuple):
+    """What to tell the caller about a call's exception."""
+
+    error: BaseException
+    #: The framework that ran out of the GPU memory that it was granted, if one did.
+    out_of_memory: str = ""
+
 
 class GpuLimits:
+    """A worker's GPUs and caps.
+
+    In each method, `frameworks` are those that the worker is for. Any other that has no grant is a guest.
+    """
+
     def __init__(self, assignment: GpuAssignment) -> None:
         self._assignment = assignment
-        self._said: set[str] = set()
+        #: The frameworks that are known to be on the GPU or on the CPU, and so are not checked again.
+        self._located: set[str] = set()
+        #: Those that have been reported for escaping their caps.
         self._escaped: set[str] = set()
 
-    def show_gpus(self) -> None:
-        """Before anything starts the driver, and again whenever the environment has been changed."""
+    def set_variables(self) -> None:
+        """Set the environment variables that select the GPUs and hold the caps.
+
+        Call this before anything starts the driver, and again whenever the caller's variables have been applied.
+        """
         os.environ.update(self._assignment.variables)
         if self._assignment.watchdog:
             os.environ.update(cap_reports.variables(self._assignment.watchdog))
-        allocators.restore_variables()
+        allocators.set_variables()
 
-    def take_up(self, frameworks: tuple[str, ...]) -> list[str]:
-        """Put every budget in force, and return warnings."""
+    def apply_grants(self, frameworks: tuple[str, ...]) -> list[str]:
+        """Put every cap in force, keep the guests off the GPU, and return warnings."""
         grants: dict[str, Grant | None] = dict.fromkeys(registry.adapters())
         grants |= self._assignment.grants
-        own = {name: grant for name in frameworks if (grant := grants.get(name))}
-        if own and (self._assignment.variables or any(grant.caps for grant in own.values())):
+        own_grants = {name: grant for name in frameworks if (grant := grants.get(name))}
+        if own_grants and (self._assignment.variables or any(grant.caps for grant in own_grants.values())):
             devices = cuda.start_and_list()
-            self._check_identity([device.uuid for device in devices])
-            grants |= {name: allocators.with_totals(grant, devices) for name, grant in own.items()}
-        remarks = allocators.apply_grants(grants)
-        for name in own.keys() & self._assignment.required:
+            self._check_uuids([device.uuid for device in devices])
+            grants |= {name: allocators.with_totals(grant, devices) for name, grant in own_grants.items()}
+        warnings = allocators.apply_grants(grants)
+        for name in own_grants.keys() & self._assignment.required:
             importlib.import_module(registry.adapter_for(name).modules[0])
-            allocators.confirm(name)
-        return remarks
+            allocators.verify_caps(name)
+        return warnings
 
-    def follow(self, orders: MessageSocket, frameworks: tuple[str, ...]) -> None:
-        """With no budget: take each new cap that the caller sends, in the frameworks that allow that."""
-
-        def run() -> None:
-            with contextlib.suppress(EOFError, OSError):
-                while True:
-                    room = orders.receive()[0]
-                    caps = tuple(max(GRANULE, cap // max(1, len(frameworks)) // GRANULE * GRANULE) for cap in room)
-                    caps = room if room == self._assignment.grants[names[0]].totals else caps
-                    with contextlib.suppress(Exception):  # The watchdog still holds.
-                        allocators.change({name: dataclasses.replace(grants[name], caps=caps) for name in names})
-
-        grants = {
+    def start_cap_updates(self, caps_socket: MessageSocket, frameworks: tuple[str, ...]) -> None:
+        """Start a thread that applies each new cap from the caller, if any framework's cap is adjustable."""
+        adjustable = {
             name: grant for name, grant in allocators.grants.items() if grant and name in self._assignment.adjustable
         }
-        if names := list(grants):
-            threading.Thread(target=run, name="coexist-caps", daemon=True).start()
+        if adjustable:
+            args = (caps_socket, adjustable, max(1, len(frameworks)))
+            threading.Thread(target=self._receive_caps, args=args, name="coexist-caps", daemon=True).start()
 
-    def remarks(self, frameworks: tuple[str, ...]) -> list[str]:
-        """Warnings, each given once, about what the last call showed."""
-        found = []
-        for name, grant in allocators.grants.items() if self._assignment.uuids else ():
+    def new_warnings(self, frameworks: tuple[str, ...]) -> list[str]:
+        """Return warnings, each only once, of frameworks that have escaped their caps or are running on the CPU."""
+        warnings: list[str] = []
+        if not self._assignment.uuids:
+            return warnings
+        for name, grant in allocators.grants.items():
             adapter = registry.adapter_for(name)
             if not adapter.imported():
                 continue
             if grant and grant.caps and name not in self._escaped and (cause := adapter.escaped_cap()):
-                found.append(f"{name} is no longer held to its memory limit: {cause}. Keep the default allocator.")
+                warnings.append(f"{name} is no longer held to its memory limit: {cause}. Keep the default allocator.")
                 self._escaped.add(name)
-            if name in self._said:
+            if name in self._located:
                 continue
-            if grant is None and adapter.preallocates and adapter.started():
-                found.append(
-                    f"{name} is a guest in this worker, so it ran on the CPU. {_how_to_grant(name, frameworks)}"
-                )
-                self._said.add(name)
-            elif grant is not None and name in frameworks and (reaches := adapter.reaches_gpu()) is not None:
-                found += [] if reaches else [f"{allocators.unreachable(name)} It runs on the CPU."]
-                self._said.add(name)
-        return found
+            if grant is None:
+                if adapter.preallocates and adapter.started():
+                    advice = _how_to_grant(name, frameworks)
+                    warnings.append(f"{name} is a guest in this worker, so it ran on the CPU. {advice}")
+                    self._located.add(name)
+            elif name in frameworks and (reaches_gpu := adapter.reaches_gpu()) is not None:
+                if not reaches_gpu:
+                    warnings.append(f"{allocators.unreachable_text(name)} It runs on the CPU.")
+                self._located.add(name)
+        return warnings
 
-    def pools(self, frameworks: tuple[str, ...]) -> tuple[int | None, ...]:
-        """For each GPU, the most that this process's allocators and slabs hold there. The rest is its context."""
+    def pool_sizes(self, frameworks: tuple[str, ...]) -> tuple[int | None, ...]:
+        """Return, for each GPU, the most that this process's allocators and slabs hold. The rest is its context."""
         if not (frameworks and all(map(registry.is_cappable, frameworks))):
             return ()
         try:
-            return tuple(map(_allocated, range(len(self._assignment.uuids))))
+            return tuple(map(_pool_size, range(len(self._assignment.uuids))))
         except Exception as error:  # The call has succeeded, and must not fail for the sake of a measurement.
-            logging.getLogger("coexist").info("The worker's context cannot be measured: %r", error)
+            logger.info("The worker's context cannot be measured: %s", repr(error))
             return ()
 
-    def verdict(self, error: BaseException, frameworks: tuple[str, ...]) -> tuple[BaseException, str]:
-        """The exception to send, and the framework that ran out of GPU memory, if one did."""
-        causes = [error]
-        while causes[-1].__cause__ is not None and causes[-1].__cause__ not in causes:
-            causes.append(causes[-1].__cause__)
-        for name, grant in allocators.grants.items() if self._assignment.uuids else ():
+    def diagnose(self, error: BaseException, frameworks: tuple[str, ...]) -> Diagnosis:
+        """Find out whether a framework has run out of GPU memory. For a guest, that becomes a `BudgetError`."""
+        if not self._assignment.uuids:
+            return Diagnosis(error)
+        causes = _with_causes(error)
+        for name, grant in allocators.grants.items():
             adapter = registry.adapter_for(name)
             if adapter.imported() and any(map(adapter.is_out_of_memory, causes)):
                 if grant is not None:
-                    return error, name
-                refusal = BudgetError(
+                    return Diagnosis(error, out_of_memory=name)
+                guest_error = BudgetError(
                     f"{name} is a guest in this worker, and gets no GPU memory. {_how_to_grant(name, frameworks)}"
                 )
-                refusal.__cause__ = error
-                return refusal, ""
-        return error, ""
+                guest_error.__cause__ = error
+                return Diagnosis(guest_error)
+        return Diagnosis(error)
 
     def sticky_cuda_error(self) -> str:
-        """After some errors, such as an illegal address, a context answers every call with that error."""
-        devices = filter(driver.has_primary_context, range(len(self._assignment.uuids)))
-        return next(filter(None, map(cuda.lasting_error, devices)), "")
+        """Return the error that has made one of this process's contexts unusable, such as an illegal address."""
+        for device in range(len(self._assignment.uuids)):
+            if driver.has_primary_context(device) and (error := cuda.lasting_error(device)):
+                return error
+        return ""
 
-    def _check_identity(self, seen: list[str]) -> None:
+    def _check_uuids(self, visible: list[str]) -> None:
+        """Raise `BudgetError` if CUDA shows other GPUs than those in the plan."""
         planned = list(self._assignment.uuids)
-        if seen and [uuid[4:] for uuid in seen] != [uuid[4:] for uuid in planned]:  # Less "GPU-" or "MIG-".
+        if visible and _without_prefixes(visible) != _without_prefixes(planned):
             raise BudgetError(
-                f"This worker was planned on {planned}, but CUDA shows it {seen}. "
+                f"This worker was planned on {planned}, but CUDA shows it {visible}. "
                 "Set CUDA_VISIBLE_DEVICES to the UUID of the GPU to use."
             )
 
+    def _receive_caps(self, caps_socket: MessageSocket, grants: dict[str, Grant], framework_count: int) -> None:
+        """Divide each cap that the caller sends among the frameworks, until the socket closes."""
+        totals = self._assignment.grants[next(iter(grants))].totals
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                caps, _fds = caps_socket.receive()
+                if caps != totals:  # The whole of each GPU means no limit, and is not divided.
+                    caps = tuple(max(GRANULE, cap // framework_count // GRANULE * GRANULE) for cap in caps)
+                with log.ignoring("changing a worker's caps", Exception):  # The watchdog still enforces them.
+                    allocators.update_grants(
+                        {name: dataclasses.replace(grant, caps=caps) for name, grant in grants.items()}
+                    )
 
-def _allocated(device: int) -> int | None:
+
+def _pool_size(device: int) -> int | None:
+    """Return the most that allocators and slabs hold on the GPU, or None if that is unknown or it has no context."""
     if not cuda.has_primary_context(device):
         return None
     total = slabs.bytes_here()
     for name, grant in allocators.grants.items():
         adapter = registry.adapter_for(name)
-        if grant is not None and adapter.imported():
-            size = adapter.pool_bytes(device)
-            if adapter.escaped_cap() or (size is None and not grant.caps):
-                return None
-            total += grant.caps[device] if size is None and grant.caps else size or 0
+        if grant is None or not adapter.imported():
+            continue
+        size = adapter.pool_bytes(device)
+        if adapter.escaped_cap():
+            return None
+        if size is not None:
+            total += size
+        elif grant.caps:
+            total += grant.caps[device]
+        else:
+            return None
     return total
+
+
+def _with_causes(error: BaseException) -> list[BaseException]:
+    """Return the exception, its `__cause__`, and so on. The chain may be a circle."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def _without_prefixes(uuids: list[str]) -> list[str]:
+    return [uuid[_UUID_PREFIX_LENGTH:] for uuid in uuids]
 
 
 def _how_to_grant(guest: str, frameworks: tuple[str, ...]) -> str:

@@ -1,66 +1,84 @@
-"""Lets a caller interrupt one call of its worker. A signal that comes too late must not hit the next."""
+"""Lets a caller interrupt one call of its worker. A signal that comes too late must not hit the next call.
+
+caller: writes the call's number to the crash log --> fork server: sends SIGINT --> worker: compares the numbers
+"""
 
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from coexist.base.signals import native_signal
-from coexist.protocol.crash_log import BEGUN, TO_STOP, CrashLog
+from coexist.protocol.crash_log import CALL_TO_INTERRUPT, LAST_CALL_BEGUN, CrashLog
 from coexist.worker import exiting
 
-_NO_HANDLER = (signal.SIG_IGN, signal.SIG_DFL, signal.default_int_handler)
+_STANDARD_HANDLERS = (signal.SIG_IGN, signal.SIG_DFL, signal.default_int_handler)
+_RESEND_SECONDS = 0.01
 
 
 class Interrupts:
-    """They reach the user's code only: an import or a transfer that was cut short would spoil later calls."""
+    """Handles SIGINT in a worker, and raises `KeyboardInterrupt` only in the user's code.
+
+    An import or a transfer that was cut short would spoil later calls.
+    """
 
     def __init__(self, crash_log: CrashLog) -> None:
-        self._numbers, self._pid = crash_log.map_numbers(), os.getpid()
-        self._call = self._last_seen = 0
-        self._is_allowed = False
+        self._shared_numbers = crash_log.map_call_numbers()
+        self._worker_pid = os.getpid()
+        self._call_number = 0
+        #: The call that the caller had asked to interrupt when the last signal came.
+        self._last_target = 0
+        self._is_interruptible = False
         signal.signal(signal.SIGINT, self._on_signal)
-        self._usual_hook, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
+        self._previous_unraisable_hook = sys.unraisablehook
+        sys.unraisablehook = self._on_unraisable
 
     def begin_call(self) -> None:
-        if native_signal.getsignal(native_signal.SIGINT) in _NO_HANDLER:
-            signal.signal(signal.SIGINT, self._on_signal)  # Some trainers leave it so after an interrupt.
-        self._call += 1
-        self._numbers[BEGUN] = self._call
+        """Count a request that has just been read, and let the caller see that."""
+        if native_signal.getsignal(native_signal.SIGINT) in _STANDARD_HANDLERS:
+            signal.signal(signal.SIGINT, self._on_signal)  # Some trainers leave one of those after an interrupt.
+        self._call_number += 1
+        self._shared_numbers[LAST_CALL_BEGUN] = self._call_number
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """A child that the function forked may come back through here. It then exits as it would from a script."""
+        """Call the user's function, and let an interrupt reach it.
+
+        A child that the function has forked may return through here. It then exits, as it would from a script.
+        """
         try:
-            self._is_allowed = True
-            if self._numbers[TO_STOP] == self._call:
-                self._raise()
+            self._is_interruptible = True
+            if self._shared_numbers[CALL_TO_INTERRUPT] == self._call_number:  # The signal came during the loading.
+                self._interrupt()
             result = function(*args, **kwargs)
         except BaseException as error:
-            self._is_allowed = False
-            if os.getpid() != self._pid:
-                exiting.exit_child(error)
+            self._is_interruptible = False
+            if os.getpid() != self._worker_pid:
+                exiting.exit_forked_child(error)
             raise
-        self._is_allowed = False
-        if os.getpid() != self._pid:
-            exiting.exit_child(None)
+        self._is_interruptible = False
+        if os.getpid() != self._worker_pid:
+            exiting.exit_forked_child(None)
         return result
 
     def _on_signal(self, *_: object) -> None:
-        asked = self._numbers[TO_STOP]
-        is_late, self._last_seen = asked not in (self._call, self._last_seen), asked
-        if self._is_allowed and not is_late:
-            self._raise()
+        target = self._shared_numbers[CALL_TO_INTERRUPT]
+        # If the target has not changed since the last signal, this one is not from the caller, and so is not late.
+        is_late = target not in (self._call_number, self._last_target)
+        self._last_target = target
+        if self._is_interruptible and not is_late:
+            self._interrupt()
 
-    def _raise(self) -> None:
-        self._is_allowed = False  # Now, since the end of `run` may be what is interrupted.
+    def _interrupt(self) -> NoReturn:
+        self._is_interruptible = False  # Now, since the end of `run` may be what is interrupted.
         raise KeyboardInterrupt
 
-    def _on_unraisable(self, lost: Any) -> None:
-        if lost.exc_type is not KeyboardInterrupt or self._numbers[TO_STOP] != self._call:
-            self._usual_hook(lost)
+    def _on_unraisable(self, unraisable: Any) -> None:
+        """Send the caller's interrupt again if it has hit a finaliser, where Python discards exceptions."""
+        if unraisable.exc_type is not KeyboardInterrupt or self._shared_numbers[CALL_TO_INTERRUPT] != self._call_number:
+            self._previous_unraisable_hook(unraisable)
             return
-        # It hit a finaliser, so send it again.
-        self._is_allowed, self._last_seen = True, 0
-        threading.Timer(0.01, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+        self._is_interruptible = True
+        self._last_target = 0
+        threading.Timer(_RESEND_SECONDS, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()

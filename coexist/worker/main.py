@@ -1,141 +1,156 @@
-"""The program of a worker: it answers one call at a time until its caller hangs up."""
+"""The program of a worker: it answers one call at a time, until its caller closes the connection.
 
-import atexit
+    receive -> apply updates -> load -> run -> pack -> reply
+    `_serve`   `_Worker.answer` .....................  `_serve`
+
+Only `_serve` uses the connection. protocol/messages.py describes what it carries.
+"""
+
 import functools
-import gc
 import importlib
 import os
 import signal
-import sys
-import threading
 import traceback
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, NamedTuple, NoReturn
 
 from coexist import registry
 from coexist.adapter import Adapter, versions
-from coexist.analysis import graph
 from coexist.channels import channel, transfers
-from coexist.ipc import pool, slabs
+from coexist.channels.transfers import CallHandles
+from coexist.ipc import slabs
 from coexist.ipc.connection import Connection, Payload
+from coexist.ipc.pool import Pool
 from coexist.ipc.sockets import MessageSocket, SpinPoller
 from coexist.limits import allocators
-from coexist.pickling import exceptions, fastpath, identities, namespaces, payloads
-from coexist.pickling.values import CALLER, arriving_models
+from coexist.pickling import exceptions, fastpath, payloads
+from coexist.pickling.values import CALLER
 from coexist.protocol.crash_log import CrashLog
-from coexist.protocol.messages import Reply, Request
+from coexist.protocol.forking import WorkerFds
+from coexist.protocol.messages import Reply, Request, ThreadSpec
 from coexist.state import settings
-from coexist.worker import exiting, objects, spawning, threads
+from coexist.worker import exiting, loading, objects, spawning, threads
 from coexist.worker.gpu_limits import GpuLimits
 from coexist.worker.interrupts import Interrupts
+from coexist.worker.loading import LoadedCall
+from coexist.worker.model_copies import ModelCopies
 from coexist.worker.stdio import Streams
 
 
-def main(
-    link_fd: int, caps_fd: int, stdout_fd: int, stderr_fd: int, out_pipe: int, err_pipe: int, *crash_log_fds: int
-) -> NoReturn:
-    link, crash_log = Connection(MessageSocket(link_fd)), CrashLog(*crash_log_fds)
-    streams = Streams(stdout_fd, stderr_fd, out_pipe, err_pipe, crash_log)
-    code, exit_now = 0, os._exit
+def main(fds: WorkerFds) -> NoReturn:
+    """Make this process a worker, serve its caller, and exit."""
+    connection = Connection(MessageSocket(fds.connection))
+    crash_log = CrashLog(fds.stderr_tail, fds.stacks)
+    streams = Streams(fds, crash_log)
+    exit_now = os._exit  # Before `record_stacks_at_death` wraps it.
+    exit_code = 0
     try:
-        exiting.record_stacks(crash_log)
+        exiting.record_stacks_at_death(crash_log)
         interrupts = Interrupts(crash_log)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        spawning.make_way_for_main()
-        spawning.send_definitions_along()
-        worker = _Worker(interrupts, streams, MessageSocket(caps_fd))
-        eager = SpinPoller([link.socket])
-        while True:
-            eager.wait(0)
-            message = link.receive()
-            interrupts.begin_call()
-            reply = worker.answer(*message)
-            streams.flush()
-            link.send(*reply)
-            del reply
-            slabs.unmap_dead()
-    except EOFError:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The fork server blocked the signals that now have handlers.
+        spawning.replace_main_module()
+        spawning.send_definitions_to_children()
+        worker = _Worker(interrupts, streams, MessageSocket(fds.caps))
+        _serve(connection, worker, interrupts, streams)
+    except EOFError:  # The caller has finished with this worker.
         pass
     except BaseException:
         traceback.print_exc()
-        code = 1
-    pool.abandon_all()
-    try:  # What an interpreter does at exit, but for the seconds spent tearing down the frameworks.
-        threading._shutdown()  # type: ignore[attr-defined]
-        atexit._run_exitfuncs()
-        transfers.release_persistent()
-        objects.by_key.clear()
-        namespaces.release_all()
-        gc.collect()
+        exit_code = 1
+    exiting.exit_worker(exit_code, streams, exit_now)
+
+
+def _serve(connection: Connection[MessageSocket], worker: "_Worker", interrupts: Interrupts, streams: Streams) -> None:
+    """Receive each request and send its reply, until the connection raises `EOFError`."""
+    poller = SpinPoller([connection.socket])
+    while True:
+        poller.wait(0)  # It spins for a moment, in case the next call comes at once.
+        header, incoming, fds = connection.receive()
+        interrupts.begin_call()
+        reply_header, outgoing = worker.answer(header, incoming, fds)
         streams.flush()
-        exiting.close_files()
-    finally:
-        exit_now(code)
+        connection.send(reply_header, outgoing)
+        del reply_header, outgoing  # An idle worker must not keep the result.
+        slabs.unmap_dead()
+
+
+class _Failure(NamedTuple):
+    """The parts of a `Reply` that describe an exception."""
+
+    records: list[Any]
+    out_of_memory: str
 
 
 class _Worker:
-    def __init__(self, interrupts: Interrupts, streams: Streams, caps: MessageSocket) -> None:
-        self._interrupts, self._streams, self._caps = interrupts, streams, caps
-        self._pool = pool.Pool()
+    """Turns requests into replies, and holds what lasts from one call to the next."""
+
+    def __init__(self, interrupts: Interrupts, streams: Streams, caps_socket: MessageSocket) -> None:
+        self._interrupts = interrupts
+        self._streams = streams
+        self._caps_socket = caps_socket
+        self._pool = Pool()
         self._settings = settings.Receiver()
+        #: None unless the caller has assigned GPUs, or hidden them.
         self._limits: GpuLimits | None = None
+        #: Those that the caller has named, and those that have been imported since the worker started.
         self._frameworks: tuple[str, ...] = ()
         self._imported: list[Adapter] = []
+        #: They go to the caller with the next reply.
         self._warnings: list[str] = []
-        self._warned_of_training = False
-        self._calls = 0
-        versions.report_to(lambda message: self._warnings.append(message))
-        allocators.before_limit.append(self._on_import)
+        self._has_warned_of_training = False
+        self._calls_with_limits = 0
+        versions.report_to(lambda message: self._warnings.append(message))  # Each reply replaces the list.
+        allocators.call_after_imports(self._on_import)
         allocators.watch_imports()
 
-    def answer(self, note: Any, given: list[Payload], fds: list[int]) -> tuple[tuple[Any, ...] | None, list[Payload]]:
-        """It empties `given`, so that those blocks go back with the reply."""
-        request = None if type(note) is str else Request(*note)
-        label, failure, out_of_memory, call_handles = request.label if request else note, None, "", []
-        if request:
-            self._streams.route(request.relayed)
-            for lane in range(len(given) if fds or request.thread_specs else 0):
-                call_handles.append(transfers.CallHandles(request.handles, fds, lane, request.persistent))
+    def answer(
+        self, header: Any, incoming: list[Payload], fds: list[int]
+    ) -> tuple[tuple[Any, ...] | None, list[Payload]]:
+        """Run the call in a message, and return the header and the payloads of the reply.
+
+        This empties `incoming`, so that those blocks go back with the reply.
+        """
+        request = None
+        call_handles: Sequence[CallHandles] = ()
+        if type(header) is str:  # A cached call with no updates.
+            label = header
+        else:
+            request = Request(*header)
+            label = request.label
+            self._streams.set_forwarding(*request.relayed)
+            call_handles = _take_channel_handles(request, fds, function_count=len(incoming))
+
+        failure = None
         try:
             if request:
-                self._catch_up(request)
+                self._apply_updates(request)
             if self._limits:
-                allocators.check_context()
+                allocators.check_current_context()
+
             if request and not request.is_cached:
-                result = self._run(request, given, call_handles)
-            else:
-                result = self._interrupts.run(*self._load_repeat(label, given))
-            packed = [
-                fastpath.pack(result, self._pool, True)
+                result = self._load_and_run(request, incoming, call_handles)
+            else:  # No variable holds the loaded call, since it would keep the arguments' blocks.
+                result = self._interrupts.run(*loading.load_cached_call(label, incoming, self._settings))
+
+            outgoing = [
+                fastpath.pack(result, self._pool, with_tensors=True)
                 or payloads.pack(result, self._pool, CALLER, {f"{label}'s result": result})
             ]
-            for each in call_handles:
-                each.release(None)
+            for handles in call_handles:
+                handles.release(None)
         except BaseException as error:
-            for each in call_handles:
-                each.release(error)
-            error = error.with_traceback(_past_coexist(error))
-            if self._limits:
-                error, out_of_memory = self._limits.verdict(error, self._frameworks)
-            failure, packed = exceptions.pack(error, self._pool)
-            traceback.clear_frames(error.__traceback__)  # Or a cycle would keep their tensors until a collection.
-            given.clear()
-        frameworks, sticky_cuda_error = self._frameworks or self._first_used(), ""
-        pools: tuple[int | None, ...] = ()
-        if self._limits:
-            self._warnings += self._limits.remarks(frameworks)
-            sticky_cuda_error = self._limits.sticky_cuda_error()
-            # After calls 1, 2, 4 and so on, since a context grows mostly at first. Setting up is call 0.
-            if self._calls.bit_count() == 1 and not sticky_cuda_error:
-                pools = self._limits.pools(frameworks)
-            self._calls += 1
-        if not (request or failure or self._warnings or sticky_cuda_error or pools):
-            return None, packed
-        warnings, self._warnings = self._warnings, []
-        has_state = bool(objects.by_key or (channel.known and transfers.persistent_handles()))
-        return tuple(Reply(failure, out_of_memory, frameworks, warnings, sticky_cuda_error, has_state, pools)), packed
+            for handles in call_handles:
+                handles.release(error)
+            failure, outgoing = self._pack_failure(error)
+            incoming.clear()
 
-    def _catch_up(self, request: Request) -> None:
-        """All that must be in force before any of the user's code is loaded."""
+        if request or failure or self._warnings or self._limits:
+            return self._reply_header(request, failure), outgoing
+        return None, outgoing
+
+    def _apply_updates(self, request: Request) -> None:
+        """Apply all that must be in force before any of the user's code is loaded."""
         self._frameworks = request.frameworks or self._frameworks
         for key in request.released:
             objects.by_key.pop(key, None)
@@ -146,90 +161,106 @@ class _Worker:
         if request.settings:
             self._settings.apply(request.settings)
             if self._limits:
-                self._limits.show_gpus()
+                self._limits.set_variables()
         if self._limits and request.assignment:
-            self._warnings += self._limits.take_up(self._frameworks)
-            self._limits.follow(self._caps, self._frameworks)
-            for name in self._frameworks:  # Where the template could not, and as part of the start-up.
+            self._warnings += self._limits.apply_grants(self._frameworks)
+            self._limits.start_cap_updates(self._caps_socket, self._frameworks)
+            for name in self._frameworks:  # If the fork server could not, import them now, as part of the start-up.
                 importlib.import_module(registry.adapter_for(name).modules[0])
-        if request.seeds:
+        if request.seeds:  # Only the first request has them.
             allocators.warn_if_too_old(self._frameworks)
 
-    def _run(self, request: Request, given: list[Payload], call_handles: list[transfers.CallHandles]) -> Any:
-        calls, models = self._load(request, given)
-        watched = models and not (request.persistent or self._warned_of_training)
-        before = [(model, _fingerprint(model)) for model in models] if watched else []
+    def _load_and_run(self, request: Request, incoming: list[Payload], call_handles: Sequence[CallHandles]) -> Any:
+        """Load a call that is not cached, and return its result. In partition mode, that is a tuple of results."""
+        calls, models = loading.load_calls(request.label, incoming, self._settings)
+        copies = None
+        if models and not (request.persistent or self._has_warned_of_training):
+            copies = ModelCopies(models)
 
         if request.thread_specs:
-            of_thread = self._settings.thread_settings()
-            in_lanes = [functools.partial(self._in_lane, of_thread, *call) for call in calls]
-            calls = [(threads.run_together, (in_lanes, request.thread_specs, call_handles), {})]
-        result = self._interrupts.run(*calls[0])
+            result = self._run_on_threads(calls, request.thread_specs, call_handles)
+        else:
+            result = self._interrupts.run(*calls[0])
 
-        changed = before and [model for model, was in before if was is not None and _fingerprint(model) != was]
-        if changed and not any(map(_has_model, result if request.thread_specs else [result])):
-            self._warned_of_training = True
-            self._warnings.append(
-                f"{request.label} changed the weights of a {type(changed[0]).__name__} in its worker, which has only "
-                "a copy: the caller's model is as it was. Return the model or its weights, or use `Worker.create`."
-            )
+        if copies:
+            results = result if request.thread_specs else [result]
+            if warning := copies.lost_training_warning(request.label, results):
+                self._has_warned_of_training = True
+                self._warnings.append(warning)
         return result
 
-    def _load(self, request: Request, given: list[Payload]) -> tuple[list[Any], list[Any]]:
-        """The calls, and the models that came with them."""
-        calls, models, modules = [], list[Any](), len(sys.modules)
-        token = arriving_models.set(models)
-        try:
-            identities.of_this_call.clear()
-            for payload in given:
-                calls.append(payloads.unpack(payload, f"{request.label} or its arguments"))
-        finally:
-            arriving_models.reset(token)
-            given.clear()
-        if len(sys.modules) != modules:
-            self._settings.catch_up()
-        return calls, models
+    def _run_on_threads(
+        self, calls: list[LoadedCall], specs: Sequence[ThreadSpec], call_handles: Sequence[CallHandles]
+    ) -> Any:
+        """Run the calls at once, each on a thread that has this thread's settings."""
+        thread_settings = self._settings.thread_settings()
 
-    def _load_repeat(self, label: str, given: list[Payload]) -> tuple[Any, Any, Any]:
-        payload, modules = given.pop(), len(sys.modules)
-        try:
-            function, names = payload.attachments[-1].value  # type: ignore[union-attr]
-            values = fastpath.unpack(payload, ())
-        except (Exception, SystemExit) as error:
-            payloads.refuse(error, f"{label} or its arguments")
-        if len(sys.modules) != modules:
-            self._settings.catch_up()
-        if not names:
-            return function, values, {}
-        return function, values[: -len(names)], dict(zip(names, values[-len(names) :], strict=True))
+        def run(function: Any, args: Any, kwargs: Any) -> Any:
+            self._settings.adopt(thread_settings)
+            return function(*args, **kwargs)
 
-    def _in_lane(self, of_thread: settings.Settings, function: Any, args: Any, kwargs: Any) -> Any:
-        self._settings.adopt(of_thread)
-        return function(*args, **kwargs)
+        functions = [functools.partial(run, *call) for call in calls]
+        return self._interrupts.run(threads.run_together, (functions, specs, call_handles), {})
+
+    def _pack_failure(self, error: BaseException) -> tuple[_Failure, list[Payload]]:
+        """Pack the exception for the caller, and free the values in its frames."""
+        error = error.with_traceback(_skip_own_frames(error.__traceback__))
+        out_of_memory = ""
+        if self._limits:
+            error, out_of_memory = self._limits.diagnose(error, self._frameworks)
+        records, outgoing = exceptions.pack(error, self._pool)
+        traceback.clear_frames(error.__traceback__)  # Or a cycle would keep their tensors until a collection.
+        return _Failure(records, out_of_memory), outgoing
+
+    def _reply_header(self, request: Request | None, failure: _Failure | None) -> tuple[Any, ...] | None:
+        """Return the `Reply` as a plain tuple, or None if there was no request and there is nothing to report."""
+        frameworks = self._frameworks or self._first_framework_used()
+        sticky_cuda_error = ""
+        pool_sizes: tuple[int | None, ...] = ()
+        if self._limits:
+            self._warnings += self._limits.new_warnings(frameworks)
+            sticky_cuda_error = self._limits.sticky_cuda_error()
+            # After calls 1, 2, 4 and so on, since a context grows mostly at first. Setting up is call 0.
+            if self._calls_with_limits.bit_count() == 1 and not sticky_cuda_error:
+                pool_sizes = self._limits.pool_sizes(frameworks)
+            self._calls_with_limits += 1
+        if not (request or failure or self._warnings or sticky_cuda_error or pool_sizes):
+            return None
+
+        warnings, self._warnings = self._warnings, []  # In one step, since any thread may add one.
+        reply = Reply(
+            failure=failure.records if failure else None,
+            out_of_memory=failure.out_of_memory if failure else "",
+            frameworks=frameworks,
+            warnings=warnings,
+            sticky_cuda_error=sticky_cuda_error,
+            has_state=bool(objects.by_key or (channel.known and transfers.persistent_handles())),
+            pools=pool_sizes,
+        )
+        return tuple(reply)
 
     def _on_import(self, adapter: Adapter) -> None:
+        """Record a framework that has just been imported, and apply the settings that were waiting for it."""
         self._imported.append(registry.adapter_for(adapter.backend()))
         self._settings.catch_up()
         allocators.warn_if_too_old([adapter.backend()])
 
-    def _first_used(self) -> tuple[str, ...]:
+    def _first_framework_used(self) -> tuple[str, ...]:
+        """Return the one framework that a worker with none has turned out to use, or an empty tuple."""
         # A library may have imported one only to see whether it is there, so prefer any that has started.
-        return tuple(a.name for a in sorted(self._imported, key=lambda adapter: not adapter.started())[:1])
+        used = [adapter for adapter in self._imported if adapter.started()] or self._imported
+        return (used[0].name,) if used else ()
 
 
-def _fingerprint(model: Any) -> object:
-    owner = registry.owner_of(type(model))
-    return owner and owner.fingerprint(model)
+def _take_channel_handles(request: Request, fds: list[int], function_count: int) -> list[CallHandles]:
+    """Return each function's handles on its channels. A single function with no channels needs none."""
+    if not (fds or request.thread_specs):
+        return []
+    return [CallHandles(request.handles, fds, index, request.persistent) for index in range(function_count)]
 
 
-def _has_model(result: Any) -> bool:
-    values = [result, *(part for _, _, part in graph.parts(result))]
-    return any((owner := registry.owner_of(type(value))) and owner.is_model(value) for value in values)
-
-
-def _past_coexist(error: BaseException) -> Any:
-    """The traceback from the first frame that is the user's."""
-    frames = error.__traceback__
-    while frames is not None and str(frames.tb_frame.f_globals.get("__name__")).startswith("coexist."):
-        frames = frames.tb_next
-    return frames
+def _skip_own_frames(entry: TracebackType | None) -> TracebackType | None:
+    """Return the traceback from its first frame that is not coexist's."""
+    while entry is not None and str(entry.tb_frame.f_globals.get("__name__")).startswith("coexist."):
+        entry = entry.tb_next
+    return entry

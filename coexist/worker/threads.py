@@ -1,10 +1,10 @@
-"""Partition mode: several functions at once in one worker, a thread each."""
+"""Runs the functions of a launch in partition mode: all at once in one worker, on a thread each."""
 
 import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from coexist.base import cuda, waits
@@ -13,36 +13,56 @@ from coexist.protocol.messages import ThreadSpec
 
 
 def run_together(
-    calls: Sequence[Callable[[], Any]], thread_specs: Sequence[ThreadSpec], call_handles: Sequence[CallHandles]
-) -> Any:
-    """Raises the first failure or, in a chain, the one furthest on. Threads may run on, so then end the process."""
-    cuda.is_process_shared |= len(calls) > 1
+    functions: Sequence[Callable[[], Any]], specs: Sequence[ThreadSpec], call_handles: Sequence[CallHandles]
+) -> tuple[Any, ...]:
+    """Run each function on a thread of its own, and return their results in order.
+
+    Raise the first failure or, in a pipeline, that of the stage furthest downstream. Other threads may then still be
+    running, so the process must be ended.
+    """
+    cuda.is_process_shared |= len(functions) > 1
     outcomes: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-    failures: dict[int, BaseException] = {}
+    failures: dict[int, BaseException] = {}  # In the order in which they happened.
 
     def run(index: int) -> None:
         result = None
         try:
-            result = call_handles[index].run(calls[index])
+            result = call_handles[index].run(functions[index])
         except BaseException as error:
-            failures[index] = error  # Before its channels close, and other functions fail of that.
+            failures[index] = error  # Before its channels close, which gives other functions secondary errors.
         call_handles[index].release(failures.get(index))
         outcomes.put((index, result))
 
     start = time.monotonic()
-    for index, lane in enumerate(thread_specs):
-        threading.Thread(target=run, args=(index,), name=lane.label, daemon=True).start()
+    for index, spec in enumerate(specs):
+        threading.Thread(target=run, args=(index,), name=spec.label, daemon=True).start()
+
     results: dict[int, Any] = {}
-    while running := [lane for index, lane in enumerate(thread_specs) if index not in results]:
-        first = min(running, key=lambda lane: lane.timeout or math.inf)
-        left = start + (first.timeout or math.inf) - time.monotonic()
+    while running := [spec for index, spec in enumerate(specs) if index not in results]:
+        first_due = min(running, key=_timeout_of)
+        seconds_left = start + _timeout_of(first_due) - time.monotonic()
         try:
-            index, results[index] = outcomes.get(timeout=max(0, min(left, threading.TIMEOUT_MAX)))
+            index, result = outcomes.get(timeout=max(0, min(seconds_left, threading.TIMEOUT_MAX)))
         except queue.Empty:
-            raise waits.timed_out(first.label, first.timeout or 0) from None
-        if failed := list(failures):
-            if not thread_specs[failed[0]].defers_failure:
-                raise failures[failed[0]]
-            if results.keys() >= set(range(max(failed), len(thread_specs))):
-                raise failures[max(failed)]
-    return tuple(results[index] for index in range(len(thread_specs)))
+            raise waits.timed_out(first_due.label, _timeout_of(first_due)) from None
+        results[index] = result
+        failed = _failure_to_raise(list(failures), ended=results, specs=specs)
+        if failed is not None:
+            raise failures[failed]
+    return tuple(results[index] for index in range(len(specs)))
+
+
+def _timeout_of(spec: ThreadSpec) -> float:
+    return spec.timeout or math.inf
+
+
+def _failure_to_raise(failed: list[int], ended: Collection[int], specs: Sequence[ThreadSpec]) -> int | None:
+    """Return the index of the function whose failure should be raised now, or None to go on waiting."""
+    if not failed:
+        return None
+    if not specs[failed[0]].defers_failure:
+        return failed[0]
+    furthest = max(failed)
+    if all(index in ended for index in range(furthest, len(specs))):
+        return furthest
+    return None

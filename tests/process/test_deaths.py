@@ -5,6 +5,7 @@ import ctypes
 import fcntl
 import gzip
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import termios
 import textwrap
 import threading
 import time
+import traceback
 
 import numpy as np
 import psutil
@@ -19,38 +21,39 @@ import pytest
 
 import coexist
 from coexist.process import handle
+from coexist.worker import objects
 from testkit import support
 from testkit.support import MiB
 
 
-def native_complaint():
+def write_native_error():
     os.write(2, b"native: giving up\n")
 
 
 def segfault():
-    native_complaint()
+    write_native_error()
     ctypes.string_at(0)
 
 
 def abort():
-    native_complaint()
+    write_native_error()
     os.abort()
 
 
 def exit_at_once():
-    native_complaint()
+    write_native_error()
     os._exit(3)
 
 
 def terminate():
-    native_complaint()
+    write_native_error()
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(600)
 
 
 def get_killed():
     """As by the kernel's OOM killer, which sends this same signal."""
-    native_complaint()
+    write_native_error()
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -153,7 +156,17 @@ def test_the_report_has_the_stack_with_its_source_and_the_end_of_stderr(script):
     """.replace("\\\\", "\\")
     )
     assert "in crash\n    ctypes.string_at(0)\n" in printed and "coexist/process" not in printed
+    assert re.findall(r", in (.+)", printed) == ["crash", "string_at"]  # None of coexist's own frames.
     assert printed.endswith("stderr:\n" + "".join(f"  step {n}\n" for n in range(19_991, 20_000)) + "  90%  [31m\n")
+
+
+def test_an_exceptions_traceback_has_none_of_the_workers_own_frames(worker):
+    for _ in range(3):  # The later calls are cached.
+        with pytest.raises(ValueError, match="no good") as caught:
+            worker.call(throw)
+        files = [frame.filename for frame in traceback.extract_tb(caught.tb)]
+        assert files[-1] == __file__
+        assert not [file for file in files if file.startswith(os.path.dirname(objects.__file__))]
 
 
 def test_a_crash_in_a_shared_process_shows_the_thread_that_crashed(tmp_path):
@@ -205,7 +218,7 @@ def test_a_kill_in_mid_transfer(worker, monkeypatch, direction):
     else:
         with monkeypatch.context() as patch, pytest.raises(coexist.WorkerDied, match="SIGKILL"):
             patch.setattr(
-                MessageSocket, "_read", lambda wire, n: (n > MiB and os.kill(pid, signal.SIGKILL), read(wire, n))[1]
+                MessageSocket, "_read", lambda sock, n: (n > MiB and os.kill(pid, signal.SIGKILL), read(sock, n))[1]
             )
             worker.call(bytes, 20 * MiB)
     assert worker.call(os.getpid) != pid
@@ -234,7 +247,7 @@ CALLER = """
         announce(os.getpid(), os.getppid())
         ctypes.PyDLL(None).sleep(600)
 
-    def raise_a_family():
+    def start_descendants():
         child = subprocess.Popen(["sleep", "600"])
         daemon = subprocess.check_output("setsid sleep 600 >/dev/null & echo $!", shell=True)
         announce(child.pid, subprocess.Popen(["sleep", "600"], start_new_session=True).pid, int(daemon))
@@ -245,7 +258,7 @@ CALLER = """
     announce(idle.pid)
     importing = coexist.Worker("toyflow", env={"TOYFLOW_FLAVOUR": "hanging"})
     channel = coexist.Channel()
-    for functions in ([hold_the_gil, raise_a_family], [lambda: (announce(os.getpid()), channel.get())]):
+    for functions in ([hold_the_gil, start_descendants], [lambda: (announce(os.getpid()), channel.get())]):
         threading.Thread(target=coexist.launch, args=functions, daemon=True).start()
     sys.stdin.read()
 """
@@ -266,7 +279,7 @@ def test_nothing_outlives_the_caller(ending, tmp_path):
     assert not list(tmp_path.iterdir()) and "/dev/shm" not in maps
 
 
-def test_a_killed_template_takes_its_workers_children_too():
+def test_a_killed_fork_server_takes_its_workers_children_too():
     with coexist.Worker("toyflow", env={"TOYFLOW_FLAVOUR": "bereaved"}) as worker:
         child = worker.call(lambda: subprocess.Popen(["sleep", "600"]).pid)
         os.kill(worker.call(os.getppid), signal.SIGKILL)
@@ -293,7 +306,7 @@ def test_files_that_a_module_holds_are_written_out_at_exit(user_module, tmp_path
     assert (tmp_path / "plain").read_bytes() == gzip.decompress((tmp_path / "packed").read_bytes()) == b"loss 0.1"
 
 
-def test_a_worker_that_is_killed_on_its_way_out_says_so(monkeypatch):
+def test_a_worker_that_is_killed_while_it_exits_says_so(monkeypatch):
     monkeypatch.setattr(handle, "EXIT_SECONDS", 0.3)
     monkeypatch.setattr(handle.WorkerProcess.end, "__defaults__", (0.3,))
     with pytest.warns(UserWarning, match="threads or exit handlers were still at work"):

@@ -175,7 +175,7 @@ def test_ctrl_c_at_any_moment_of_a_busy_loop_costs_no_state(script):
 
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("way", ["call", "result", "shutdown", "launch", "pipeline", "channel"])
-def test_ctrl_c_that_does_not_wake_the_main_thread_is_still_heard(busy, ctrl_c, way, tmp_path):
+def test_ctrl_c_that_does_not_wake_the_main_thread_is_still_noticed(busy, ctrl_c, way, tmp_path):
     """As when it lands on another thread, or between Python's last look and the system call."""
     channel = coexist.Channel()
     with ctrl_c(wakes=False), coexist.Worker("numpy") as worker:
@@ -292,12 +292,12 @@ def read_a_pipe():
     os.read(os.pipe()[0], 1)
 
 
-class SlowToGo:
+class SlowFinaliser:
     def __del__(self):
         time.sleep(600)
 
 
-def deafen():
+def ignore_sigint_afterwards():
     try:
         time.sleep(600)
     finally:
@@ -305,7 +305,8 @@ def deafen():
 
 
 @pytest.mark.parametrize(
-    "how", [read_a_pipe, lambda: queue.Queue().get(), lambda: (SlowToGo(), 1)[1] and spin(), deafen]
+    "how",
+    [read_a_pipe, lambda: queue.Queue().get(), lambda: (SlowFinaliser(), 1)[1] and spin(), ignore_sigint_afterwards],
 )
 def test_no_interrupt_is_lost(how):
     with coexist.Worker("numpy", timeout=0.1) as worker:

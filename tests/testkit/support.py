@@ -140,14 +140,14 @@ def descriptors(pid="self"):
 def holdings():
     """Workers, sockets and arenas of this process, less those that are kept for reuse."""
     kept = [*fork_servers._servers.values(), *fork_servers._retired]
-    kept_pids = {server.process.pid for server in kept}
+    kept_pids = {server.pid for server in kept}
     pooled = [space.arena for space in shared._pool._spaces.values()]
-    kept_fds = {server.control.fileno() for server in kept} | {arena.fd for arena in pooled}
+    kept_fds = {server._control.fileno() for server in kept} | {arena.fd for arena in pooled}
     for server in kept:
         files = [
-            *server.forwarder._pipes,
-            server.forwarder.crash_log._tail,
-            server.forwarder.crash_log._stacks,
+            *server._forwarder._pipes,
+            server._forwarder.crash_log._tail,
+            server._forwarder.crash_log._stacks,
             server._death_pipe,
         ]
         kept_fds |= {file.fileno() for file in files if not file.closed}

@@ -1,0 +1,51 @@
+"""Turns a request's payloads into calls that are ready to run.
+
+Unpickling may import modules, so both ways of loading end by applying the settings that were waiting for those.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from coexist.ipc.connection import Payload
+from coexist.pickling import fastpath, identities, payloads
+from coexist.pickling.values import arriving_models
+from coexist.state.settings import Receiver
+
+#: A function, its positional arguments and its keyword arguments.
+LoadedCall = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
+
+
+def load_calls(label: str, incoming: list[Payload], settings: Receiver) -> tuple[list[LoadedCall], list[Any]]:
+    """Unpickle the call in each payload, and return the calls and the models that came in them. Empty `incoming`."""
+    calls: list[LoadedCall] = []
+    models: list[Any] = []
+    module_count = len(sys.modules)
+    token = arriving_models.set(models)
+    try:
+        identities.of_this_call.clear()
+        for payload in incoming:
+            calls.append(payloads.unpack(payload, f"{label} or its arguments"))
+    finally:
+        arriving_models.reset(token)
+        incoming.clear()
+    if len(sys.modules) != module_count:
+        settings.catch_up()
+    return calls, models
+
+
+def load_cached_call(label: str, incoming: list[Payload], settings: Receiver) -> LoadedCall:
+    """Return a cached function, with the arguments that `fastpath` has packed for it. Empty `incoming`."""
+    payload = incoming.pop()
+    module_count = len(sys.modules)
+    try:
+        function, keywords = payload.attachments[-1].value  # type: ignore[union-attr]
+        values = fastpath.unpack(payload, ())
+    except (Exception, SystemExit) as error:
+        payloads.refuse(error, f"{label} or its arguments")
+    if len(sys.modules) != module_count:
+        settings.catch_up()
+    if not keywords:
+        return function, values, {}
+    positional_count = len(values) - len(keywords)
+    return function, values[:positional_count], dict(zip(keywords, values[positional_count:], strict=True))
