@@ -169,9 +169,9 @@ def test_interrupting_a_cell_keeps_loaded_models(notebook):
 
 def test_restarting_the_kernel_ends_its_workers(notebook):
     pid = int(notebook.run("print(worker.pid); _ = worker.submit(time.sleep, 600)").stdout)
-    template = psutil.Process(pid).ppid()
+    fork_server = psutil.Process(pid).ppid()
     notebook.manager.restart_kernel(now=True)
-    assert support.eventually(lambda: support.is_gone(pid) and support.is_gone(template))
+    assert support.eventually(lambda: support.is_gone(pid) and support.is_gone(fork_server))
 
 
 def test_the_default_graph_grows_at_each_rerun_but_not_under_launch(notebook):
@@ -185,3 +185,28 @@ def test_the_default_graph_grows_at_each_rerun_but_not_under_launch(notebook):
     """)
     assert [notebook.run("print(build())").stdout for _ in range(3)] == ["5\n", "10\n", "15\n"]
     assert [notebook.run("print(*coexist.launch(build))").stdout for _ in range(3)] == ["5\n"] * 3
+
+
+def test_a_traceback_shows_the_users_frames_and_none_of_coexists(notebook):
+    notebook.run("""
+        def explode(*_):
+            return 1 / 0
+
+        class Bomb:
+            def tick(self):
+                return explode()
+    """)
+    package = os.path.join(support.ROOT.name, "coexist", "")
+    calls = ["worker.call(explode)", "worker.submit(explode).result()", "worker.create(Bomb).tick()"]
+    for call in [*calls, "coexist.launch(explode)", "coexist.task(explode)()", "list(coexist.pipeline([0], explode))"]:
+        [shown] = notebook.run(call, fails=True).errors
+        assert call in shown
+        assert "return 1 / 0" in shown
+        assert package not in shown
+    for call in ["coexist.Worker('numpy', devise=0)", "worker.call(print, (x for x in ''))"]:
+        [shown] = notebook.run(call, fails=True).errors
+        assert call in shown
+        assert package not in shown
+
+    notebook.run("import logging; logging.getLogger('coexist').setLevel('DEBUG')")
+    assert package in notebook.run("worker.call(explode)", fails=True).errors[0]

@@ -134,20 +134,24 @@ def free_gpus():
     return round(ray.available_resources().get("GPU", 0), 3)
 
 
+def coexists_processes(view):
+    """The kind of each process of coexist's on the nodes, by its pid. A worker looks like its fork server."""
+    from coexist.engine.ray.node.actor import NodeActor
+
+    marks = {"actor": f"ray::{NodeActor.__name__}", "fork server": bootstrap.__file__}
+    found = {}
+    for process in (process for node in view.nodes for process in view.processes(node)):
+        with contextlib.suppress(psutil.Error):
+            line = " ".join(process.cmdline())
+            for kind, mark in marks.items():
+                if mark in line:
+                    found[process.pid] = kind
+    return found
+
+
 def check_that_nothing_is_held(view):
     import ray
 
-    def ours():
-        found = []
-        for process in (process for node in view.nodes for process in view.processes(node)):
-            with contextlib.suppress(psutil.Error):
-                found += [
-                    line
-                    for line in [" ".join(process.cmdline())]
-                    if "ray::NodeActor" in line or bootstrap.__file__ in line
-                ]
-        return found
-
-    assert support.eventually(lambda: not ours(), 30), ours()
+    assert support.eventually(lambda: not coexists_processes(view), 30), coexists_processes(view)
     if ray.is_initialized():
         assert support.eventually(lambda: free_gpus() == ray.cluster_resources().get("GPU", 0), 30), free_gpus()

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-ABSENT = re.compile(r"\b(tensorflow|torch|cupy|jax|keras|ml_dtypes|ray|skimage|FRAMEWORKS|gpu\.frameworks)\b")
+ABSENT = re.compile(r"\b(tensorflow|torch|cupy|jax|keras|ml_dtypes|mypy|ray|skimage|FRAMEWORKS|gpu\.frameworks)\b")
 #: Tests whose frameworks are named in another file.
 UNSEEN = ("test_the_manuals_examples_run", "test_config_init_writes_budgets_that_fit_and_replaces_nothing")
 

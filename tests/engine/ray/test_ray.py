@@ -22,7 +22,7 @@ import numpy as np
 import pytest
 
 import coexist
-from testkit import support
+from testkit import clusters, support
 
 
 def node():
@@ -408,3 +408,11 @@ def test_with_no_cluster_it_says_how_to_get_one(tmp_path):
     source = "import coexist; coexist.launch(int, engine='ray')"
     done = subprocess.run([*alone, sys.executable, "-c", source], env=variables, capture_output=True, text=True)
     assert re.search(r"coexist\.ConfigError: .*ray start --head", done.stderr), done.stderr
+
+
+def test_the_leak_check_sees_an_actor_its_fork_server_and_its_worker(cluster):
+    with coexist.Worker("numpy", engine="ray") as worker:
+        pid = worker.call(os.getpid)
+        found = clusters.coexists_processes(cluster)
+        assert pid in found
+        assert sorted(found.values()) == ["actor", "fork server", "fork server"]
