@@ -1,1 +1,11 @@
-"""Finds out what a function uses, without running it. Runs in whichever process pickles."""
+"""Finds out what a function uses, without running it. Runs in whichever process pickles.
+
+    detection     which frameworks a function needs, and which ones unpickling a value would import
+    references    what one function, class or value refers to directly
+    origins       whether a module is the user's or a library's, and whether a worker may import it
+    bytecode      the names that a code object reads
+    graph         the items and attributes of a container or an instance
+    imports       what importing a module would import, read from its source
+
+Each module uses only those below it.
+"""

@@ -1,5 +1,10 @@
-"""Works out which frameworks a function needs by reading it, never by running it."""
+"""Works out which frameworks a function needs by reading it, never by running it.
 
+Both searches here go breadth first through what a value refers to. One asks what *running* it would use, and the other
+what merely *unpickling* it would import.
+"""
+
+import abc
 import itertools
 import sys
 from collections import deque
@@ -12,9 +17,9 @@ from coexist.analysis import origins, references
 from coexist.analysis.bytecode import facts_of
 from coexist.analysis.graph import ATOMS, CODE
 
-# Big data says nothing new, and a miss costs only the import of a guest.
-_MOST_ITEMS = 1000
-_MOST_OBJECTS = 20_000
+# More data rarely shows another framework, and a miss costs only the import of a guest.
+_MAX_ITEMS_PER_CONTAINER = 1000
+_MAX_OBJECTS = 20_000
 
 _ANNOTATIONS = ("__annotations__", "__annotate_func__", "__annotations_cache__", "__dataclass_fields__")
 
@@ -22,180 +27,221 @@ _ANNOTATIONS = ("__annotations__", "__annotate_func__", "__annotations_cache__",
 def used_by(
     *roots: Any, is_available: Callable[[str], bool], reads_source: bool, every_method_of: Any = None
 ) -> tuple[str, ...]:
-    """The frameworks that running `roots` would use, the most direct first.
+    """Return the frameworks that running `roots` would use, the most direct first.
 
-    A method counts only if some code names it, so that two frameworks can share a class. A tensor
-    decides only where no code does, since it would otherwise arrive converted. An import statement
-    counts only if its framework `is_available`, since it may be a mere attempt. With `reads_source`,
-    the user's modules that have not been imported count too, if nothing else does.
+    A method counts only if some code names it, so that two frameworks can share a class. A tensor decides only where no
+    code does, since it would otherwise arrive converted.
+
+    Args:
+        roots: Functions and values.
+        is_available: Whether a framework is installed. An import statement counts only if so, since it may be a mere
+            attempt.
+        reads_source: Whether the user's modules that have not been imported count too, if no other code does.
+        every_method_of: A class whose methods all count, named or not.
     """
-    search = _Use(is_available)
-    search.visit(roots)
+    search = _UsageSearch(is_available)
+    search.add(roots)
     if isinstance(every_method_of, type):
-        search.open(every_method_of, everything=True)
+        search.add_members(every_method_of, even_unnamed=True)
     search.run()
-    hidden = origins.frameworks_behind(search.unimported) if reads_source and not search.found else []
-    return tuple(search.found) or tuple(filter(is_available, hidden)) or tuple(search.hinted)[:1]
+    if search.found:
+        return tuple(search.found)
+    if reads_source:
+        in_source = tuple(filter(is_available, origins.frameworks_in_source(search.unimported)))
+        if in_source:
+            return in_source
+    return tuple(search.found_in_tensors)[:1]
 
 
 def reaches(cls: type, *roots: Any) -> bool:
-    """Whether running `roots` may use an instance of `cls`."""
-    search = _Use(lambda _: False)
-    search.visit(roots)
+    """Return whether running `roots` may use an instance of `cls`."""
+    search = _UsageSearch(is_available=lambda _: False)
+    search.add(roots)
     search.run()
     return any(type(value) is cls for value in search.seen.values())
 
 
 def loaded_by(value: Any, frameworks: tuple[str, ...] | None) -> set[str]:
-    """The other frameworks that a process running `frameworks` would import just to unpickle `value`."""
+    """Return the other frameworks that a process with `frameworks` would import just to unpickle `value`.
+
+    None stands for the caller.
+    """
     if type(value) in ATOMS:
         return set()
-    search = _Load(frameworks)
-    search.visit([value])
+    search = _UnpicklingSearch(frameworks)
+    search.add([value])
     search.run()
     return set(search.found).difference(frameworks or ())
 
 
 def any_other_imported(frameworks: tuple[str, ...]) -> bool:
-    return any(a.imported() and a.backend() not in frameworks for a in registry.adapters().values())
+    """Return whether this process has imported a framework that is not one of these."""
+    return any(adapter.imported() and adapter.backend() not in frameworks for adapter in registry.adapters().values())
 
 
-class _Search:
+class _Search(abc.ABC):
+    """A breadth-first search for frameworks. Subclasses say where functions, classes and modules lead."""
+
     def __init__(self) -> None:
+        #: The frameworks whose code or objects were met, in order.
         self.found: dict[str, None] = {}
-        self.hinted: dict[str, None] = {}
+        #: The frameworks whose tensors, or other values that can be converted, were met.
+        self.found_in_tensors: dict[str, None] = {}
+        #: Everything that was met, by `id`. Holding it keeps each `id` from being reused.
         self.seen: dict[int, Any] = {}
         self._queue: deque[Any] = deque()
 
-    def visit(self, values: Iterable[Any]) -> None:
+    def add(self, values: Iterable[Any]) -> None:
+        """Queue those of these values that have not been met."""
         for value in values:
             if type(value) not in ATOMS and id(value) not in self.seen:
                 self.seen[id(value)] = value
                 self._queue.append(value)
 
     def run(self) -> None:
+        """Visit the queued values, and all that they lead to."""
         while self._queue:
             value = self._queue.popleft()
             cls = type(value)
             if cls is FunctionType:
-                self.function(value)
+                self._visit_function(value)
             elif issubclass(cls, type):
-                self.cls(value)
+                self._visit_class(value)
             elif issubclass(cls, ModuleType):
-                self.module(value)
+                self._visit_module(value)
             elif cls is BuiltinFunctionType:
-                self.note(value.__module__)
-                self.visit([value.__self__])
-            elif len(self.seen) < _MOST_OBJECTS:
-                self.instance(value)
+                self._record_import(value.__module__)
+                self.add([value.__self__])
+            elif len(self.seen) < _MAX_OBJECTS:
+                self._visit_instance(value)
 
-    def note(self, module: object) -> None:
-        self.found.update(dict.fromkeys(sorted(origins.frameworks_of(module))))
+    def _record_import(self, module_name: object) -> None:
+        """Record the frameworks that come with importing this module."""
+        self.found.update(dict.fromkeys(sorted(origins.frameworks_of(module_name))))
 
-    def instance(self, value: Any) -> None:
+    def _visit_instance(self, value: Any) -> None:
         owner = registry.owner_of(type(value))
         if owner is None:
-            self.visit([type(value)])
-            self.visit(part for _, _, part in itertools.islice(references.contents(value), _MOST_ITEMS))
+            self.add([type(value)])
+            self.add(part for _, _, part in itertools.islice(references.contents(value), _MAX_ITEMS_PER_CONTAINER))
         elif owner.is_tensor(value) or owner.plain(value) is not NotImplemented:
-            self.hinted[owner.backend()] = None
+            self.found_in_tensors[owner.backend()] = None
         else:
             self.found[owner.backend()] = None
-            self.visit([type(value)])
+            self.add([type(value)])
 
-    def function(self, function: FunctionType) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _visit_function(self, function: FunctionType) -> None: ...
 
-    def cls(self, cls: type) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _visit_class(self, cls: type) -> None: ...
 
-    def module(self, module: ModuleType) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _visit_module(self, module: ModuleType) -> None: ...
 
 
-class _Use(_Search):
+class _UsageSearch(_Search):
+    """Finds the frameworks that running some code would use."""
+
     def __init__(self, is_available: Callable[[str], bool]) -> None:
         super().__init__()
-        self._is_available = is_available
+        #: The modules that import statements name, and that this process has not imported.
         self.unimported: list[str] = []
+        self._is_available = is_available
+        # The attribute names in the code met so far, and the members of classes that wait for theirs to appear.
         self._names: set[str] = set()
-        self._unnamed: dict[str, list[Any]] = {}
+        self._unnamed_members: dict[str, list[Any]] = {}
 
-    def function(self, function: FunctionType) -> None:
-        if references.is_from_library(function):
-            self.note(function.__globals__["__name__"])
-        else:
-            names = facts_of(function.__code__).names
-            for name in names:
-                self._names.add(name)
-                self.visit(self._unnamed.pop(name, ()))
-            reached = [*self._imported(function), *references.used_globals(function).values()]
-            self.visit([*reached, *references.defaults(function).values()])
-            self._open_modules([*reached, *references.closure(function).values()], names)
-        self.visit(references.closure(function).values())
-
-    def cls(self, cls: type) -> None:
-        # A library calls its subclasses' methods by names that no code of the user's shows.
-        packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
-        self.open(cls, everything=any(map(origins.is_library, packages - sys.stdlib_module_names)))
-
-    def open(self, cls: type, everything: bool) -> None:
+    def add_members(self, cls: type, *, even_unnamed: bool) -> None:
+        """Queue the special members of a class and those that code names. The rest wait until some code does."""
         for base in cls.__mro__:
             if origins.is_library(base.__module__):
-                self.note(base.__module__)
+                self._record_import(base.__module__)
                 continue
             for name, member in list(vars(base).items()):
                 if name in _ANNOTATIONS:
                     continue
-                if everything or references.is_dunder(name) or name in self._names:
-                    self.visit([member])
+                if even_unnamed or references.is_dunder(name) or name in self._names:
+                    self.add([member])
                 else:
-                    self._unnamed.setdefault(name, []).append(member)
+                    self._unnamed_members.setdefault(name, []).append(member)
 
-    def module(self, module: ModuleType) -> None:
-        if origins.is_library(name := references.module_name(module)):
-            self.note(name)
+    def _visit_function(self, function: FunctionType) -> None:
+        closure = references.closure(function).values()
+        if references.is_from_library(function):
+            self._record_import(function.__globals__["__name__"])
+        else:
+            names = facts_of(function.__code__).names
+            for name in names:
+                self._names.add(name)
+                self.add(self._unnamed_members.pop(name, ()))
+            reached = [*self._follow_imports(function), *references.used_globals(function).values()]
+            self.add([*reached, *references.defaults(function).values()])
+            self._add_module_members([*reached, *closure], names)
+        self.add(closure)
 
-    def _open_modules(self, values: list[Any], names: Iterable[str]) -> None:
-        """Follow `models.build`. But `tf.nn` must not count as the `nn` that `models` imported."""
+    def _visit_class(self, cls: type) -> None:
+        # A library calls its subclasses' methods by names that no code of the user's shows.
+        packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
+        extends_library = any(map(origins.is_library, packages - sys.stdlib_module_names))
+        self.add_members(cls, even_unnamed=extends_library)
+
+    def _visit_module(self, module: ModuleType) -> None:
+        name = references.module_name(module)
+        if origins.is_library(name):
+            self._record_import(name)
+
+    def _add_module_members(self, values: list[Any], names: Iterable[str]) -> None:
+        """Queue what `names` may mean in the user's modules among `values`, such as `models.build`.
+
+        Library code there is left out, or `tf.nn` would count as the `nn` that `models` imported from PyTorch.
+        """
         modules = list(filter(references.is_module, values))
-        for module in modules:
-            if not origins.is_library(references.module_name(module)):
-                for member in references.members(module, names).values():
-                    if references.is_module(member):
-                        modules += [] if member in modules else [member]
-                    elif not (isinstance(member, CODE) and origins.is_library(member.__module__)):
-                        self.visit([member])
+        for module in modules:  # The list grows as submodules are found.
+            if origins.is_library(references.module_name(module)):
+                continue
+            for member in references.members(module, names).values():
+                if references.is_module(member):
+                    if member not in modules:
+                        modules.append(member)
+                elif not (isinstance(member, CODE) and origins.is_library(member.__module__)):
+                    self.add([member])
 
-    def _imported(self, function: FunctionType) -> Iterator[ModuleType]:
+    def _follow_imports(self, function: FunctionType) -> Iterator[ModuleType]:
+        """Yield the loaded modules that the function's import statements name, and record the others."""
         for name in references.imported_modules(function):
             if module := origins.loaded(name):
                 yield module
                 continue
             self.unimported.append(name)
-            if origins.is_library(name) or not origins.loaded(name.partition(".")[0]):
-                self.found.update(dict.fromkeys(filter(self._is_available, origins.frameworks_of(name))))
+            package = name.partition(".")[0]
+            if origins.is_library(name) or not origins.loaded(package):
+                available = filter(self._is_available, origins.frameworks_of(name))
+                self.found.update(dict.fromkeys(available))
 
 
-class _Load(_Search):
-    """Skips a function's globals and a class's attributes, each of which can be put off by itself."""
+class _UnpicklingSearch(_Search):
+    """Finds the frameworks that unpickling a value would import.
+
+    It skips a function's globals and a class's attributes, each of which can be sent lazily by itself.
+    """
 
     def __init__(self, frameworks: tuple[str, ...] | None) -> None:
         super().__init__()
         self._frameworks = frameworks
 
-    def function(self, function: FunctionType) -> None:
-        self._source(function.__globals__.get("__name__"))
+    def _visit_function(self, function: FunctionType) -> None:
+        self._record_unless_by_value(function.__globals__.get("__name__"))
         if "<" in function.__qualname__ or not origins.is_library(function.__module__):
-            self.visit([*references.defaults(function).values(), *references.closure(function).values()])
+            self.add([*references.defaults(function).values(), *references.closure(function).values()])
 
-    def cls(self, cls: type) -> None:
+    def _visit_class(self, cls: type) -> None:
         for base in cls.__mro__:
-            self._source(base.__module__)
+            self._record_unless_by_value(base.__module__)
 
-    def module(self, module: ModuleType) -> None:
-        self._source(references.module_name(module))
+    def _visit_module(self, module: ModuleType) -> None:
+        self._record_unless_by_value(references.module_name(module))
 
-    def _source(self, module: object) -> None:
-        if not origins.travels_by_value(module, self._frameworks):
-            self.note(module)
+    def _record_unless_by_value(self, module_name: object) -> None:
+        if not origins.travels_by_value(module_name, self._frameworks):
+            self._record_import(module_name)

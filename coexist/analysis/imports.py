@@ -1,4 +1,4 @@
-"""What importing a module would do, found out without importing it."""
+"""Finds out what importing a module would do, without importing it."""
 
 import ast
 import sys
@@ -8,24 +8,27 @@ from importlib.machinery import ModuleSpec
 from importlib.util import resolve_name
 
 
-def find(name: str) -> ModuleSpec | None:
-    """What a new process would find by that name."""
+def find_spec(name: str) -> ModuleSpec | None:
+    """Return the spec that a new process would find for this module, importing none of its parent packages."""
     parts = name.split(".")
-    spec, path = None, None
+    spec = None
+    search_path = None
     for depth in range(1, len(parts) + 1):
-        name = ".".join(parts[:depth])
+        prefix = ".".join(parts[:depth])
         finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
         try:
-            spec = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+            spec = next(filter(None, (finder.find_spec(prefix, search_path) for finder in finders)), None)
         except KeyError:  # A namespace package, inside one that has not been imported.
             return None
         if spec is None:
             return None
-        path = list(getattr(sys.modules.get(name), "__path__", None) or spec.submodule_search_locations or ())
+        loaded_path = getattr(sys.modules.get(prefix), "__path__", None)
+        search_path = list(loaded_path or spec.submodule_search_locations or ())
     return spec
 
 
 def at_top_level(path: str | None, package: str | None) -> Iterator[str]:
+    """Yield the modules that importing this source file may import. A file that cannot be parsed has none."""
     try:
         with tokenize.open(path or "") as file:
             nodes: list[ast.AST] = [ast.parse(file.read())]
@@ -40,7 +43,8 @@ def at_top_level(path: str | None, package: str | None) -> Iterator[str]:
                     source = resolve_name("." * level + (source or ""), package)
                 except ImportError:
                     continue
-                yield from (source, *(f"{source}.{alias.name}" for alias in aliases))
+                yield source
+                yield from (f"{source}.{alias.name}" for alias in aliases)  # Any of them may be a submodule.
             case ast.If(test=test, orelse=otherwise) if _never_runs_on_import(test):
                 nodes += otherwise
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.expr():

@@ -1,1 +1,29 @@
-"""Turns values, code and exceptions into payloads and back. Runs in both."""
+"""Turns values, code and exceptions into payloads and back. Runs in both the caller and the worker.
+
+Start at `payloads.pack`, which runs a `CodePickler`, and `payloads.unpack`. There is no unpickler class: a pickle names
+the functions that rebuild its contents, and plain `pickle.loads` calls them.
+
+                    in the sender                               in the receiver
+    a value         payloads -> code -> values -> arrays        arrays, values
+    a function      payloads -> code -> modules, guests         rebuild -> namespaces -> bindings
+    a class         payloads -> code -> classes -> guests       rebuild -> bindings
+    an exception    exceptions -> payloads                      exceptions
+    a channel item  items -> payloads                           items
+
+A function or class goes *by reference*, as a name to import, where the receiver may import its module. Otherwise it
+goes *by value*, and its globals go into a *shadow module* that takes the place of the real one in the receiver. A
+global or class attribute that would import a guest framework is sent *lazily*: it stays pickled until it is read.
+
+Two shortcuts make a warm call quick. `fastpath` packs numbers, text, arrays and tensors with no pickler, and
+`call_cache` reuses the pickle of a function that has not changed.
+
+The rest each do one job:
+
+    tensors         which framework's type a tensor arrives as
+    identities      tokens that make a function or class the same object in every message
+    diagnosis       the message that says which part of a value could not be pickled
+    hints, generics annotations, type aliases and type parameters
+    nesting         how deep a value may be
+    numpy_versions  the objects that need help to cross between NumPy 1 and 2
+    convert         the public `convert`, which changes tensors' framework within one process
+"""

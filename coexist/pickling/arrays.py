@@ -1,4 +1,8 @@
-"""How one array's bytes travel: where they lie, in a copy in shared memory, or in the message."""
+"""Decides how one array's bytes are sent, and rebuilds the array in the receiver.
+
+An array that is already in a shared block stays there. A small one is copied into the message, and any other into a
+new block of shared memory.
+"""
 
 from typing import Any
 
@@ -9,20 +13,27 @@ from coexist.ipc.arenas import Block
 from coexist.ipc.pool import Pool
 from coexist.ipc.shared import shared_block_of
 
-#: Smaller arrays ride in the message, which is cheaper than keeping account of a block.
+#: Smaller arrays go in the message itself, which is cheaper than keeping track of a block.
 INLINE_BYTES = 32 << 10
 
-#: Shape, dtype, whether it is transposed, and then its bytes, its place in a shared block, or None for a whole block.
+#: `(shape, dtype, is_transposed, content)`, as a plain tuple because that pickles fastest. The content is:
+#: - the bytes, for an array in the message;
+#: - None, for a copy that fills its block;
+#: - `(offset, strides, is_writeable)`, for a view of a shared block.
 Layout = tuple[tuple[int, ...], Any, bool, Any]
 
 
 def lay_out(array: Array, pool: Pool) -> tuple[Layout, Block | None]:
-    """For an array whose dtype holds no objects."""
+    """Return an array's layout, and the block that holds its bytes, if any. Its dtype must hold no objects."""
     dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype
-    if array.base is not None and array.size and (block := shared_block_of(array)):
-        place = (address_of(array) - block.address, array.strides, array.flags.writeable)
-        return (array.shape, dtype, False, place), block
-    if is_transposed := array.flags.fnc:
+    if array.base is not None and array.size:
+        block = shared_block_of(array)
+        if block:
+            view = (address_of(array) - block.address, array.strides, array.flags.writeable)
+            return (array.shape, dtype, False, view), block
+
+    is_transposed = array.flags.fnc  # In Fortran order, and not also in C order.
+    if is_transposed:
         array = array.T
     if array.nbytes < INLINE_BYTES:
         return (array.shape, dtype, is_transposed, array.tobytes()), None
@@ -32,13 +43,15 @@ def lay_out(array: Array, pool: Pool) -> tuple[Layout, Block | None]:
 
 
 def rebuild(layout: Layout, block: Any) -> Array:
+    """Return the array that `lay_out` described. It is a view of the block, if there is one."""
     shape, dtype, is_transposed, content = layout
     array: Array
     if block is None:
         array = aligned_empty(shape, np.dtype(dtype), content)
     elif content is None:
-        array = Block.view(block, shape, dtype)  # It may be an array that holds a block's bytes.
+        array = Block.view(block, shape, dtype)  # `block` may be an array that holds a copy of a block's bytes.
     else:
-        array = block.view(shape, dtype, content[0], content[1])
-        array.flags.writeable = content[2]
+        offset, strides, is_writeable = content
+        array = block.view(shape, dtype, offset, strides)
+        array.flags.writeable = is_writeable
     return array.T if is_transposed else array

@@ -1,12 +1,13 @@
-"""Spares a warm call the pickling of a function that has not changed since the last one.
+"""Lets a warm call reuse the pickle of a function that has not changed since the last call.
 
-That is safe only while all that the function reaches is the very same immutable value, library or such a function.
+That is safe only if everything that the function reaches is an immutable value, a library's code, or another such
+function or class. The cache keeps a snapshot of each, and checks it by identity before every call.
 """
 
 import functools
 import operator
 import types
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -14,38 +15,51 @@ import numpy as np
 
 from coexist.analysis import origins, references
 from coexist.analysis.bytecode import facts_of
+from coexist.base.log import logger
 from coexist.errors import TransferError
 from coexist.ipc.connection import Constant
 
-_MOST = 16
+# How many other calls stay cached when one is added.
+_MAX_KEPT = 16
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
-_BY_NAME: Any = (type, FunctionType, types.BuiltinFunctionType, np.ufunc, type(np.sum))
+# The types of functions and classes, which may be pickled by name.
+_CODE_TYPES: Any = (type, FunctionType, types.BuiltinFunctionType, np.ufunc, type(np.sum))
 # A class's records about itself, which nobody changes in place.
-_ABOUT_CLASS = (
-    *("__dict__", "__weakref__", "__slotnames__", "_abc_impl", "__abstractmethods__"),
-    *("__annotations__", "__annotate_func__", "__annotations_cache__"),
+_CLASS_METADATA = (
+    "__dict__",
+    "__weakref__",
+    "__slotnames__",
+    "_abc_impl",
+    "__abstractmethods__",
+    "__annotations__",
+    "__annotate_func__",
+    "__annotations_cache__",
 )
-_OF_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__name__", "__qualname__", "__doc__")
+# In a snapshot, the value of a global that does not exist.
+_ABSENT = object()
 
+_get_function_attributes = operator.attrgetter("__code__", "__defaults__", "__name__", "__qualname__", "__doc__")
 
-class _Changeable(Exception):
-    pass
+#: A function that reads the parts of one function or class, and the parts that it gave when the call was cached.
+Snapshot = tuple[Callable[[], tuple[Any, ...]], tuple[Any, ...]]
 
 
 class CachedCall(NamedTuple):
-    #: The pickle, which each worker opens once.
+    """A function's pickle, with the means to tell whether it is still valid."""
+
+    #: The pickle, which each worker unpickles once.
     constant: Constant
     label: str
-    #: Kept, so that its `id` can be a key.
+    #: The function or class. It is kept alive, so that its `id` can be a key.
     code: Any
-    #: Ways to read a part again, each with what it gave.
-    readings: list[tuple[Callable[[], tuple[Any, ...]], tuple[Any, ...]]]
+    snapshots: list[Snapshot]
 
     def is_current(self) -> bool:
+        """Return whether everything that the function reaches is still the very same object."""
         try:
-            for read, then in self.readings:
-                now = read()
-                if len(now) != len(then) or not all(map(operator.is_, now, then)):
+            for read, cached_parts in self.snapshots:
+                parts = read()
+                if len(parts) != len(cached_parts) or not all(map(operator.is_, parts, cached_parts)):
                     return False
         except ValueError:  # A closure's variable has been deleted.
             return False
@@ -53,44 +67,65 @@ class CachedCall(NamedTuple):
 
 
 class CallCache:
-    """Of one worker. Any call may rebind the worker's globals, so each other one must go through `add` or `clear`."""
+    """The cached calls of one worker.
+
+    Any call may rebind the worker's globals, so each call that is not found here must go through `add` or `clear`.
+    """
 
     def __init__(self) -> None:
+        #: By `key_of`. Other threads read this, so it is replaced, and never changed in place.
         self.known: dict[Hashable, CachedCall] = {}
 
     def add(
         self, key: Hashable, code: Any, label: str, frameworks: tuple[str, ...], pack: Callable[[], Constant]
     ) -> bool:
-        """False if `code`, a function or class, reaches something that can change unseen."""
-        inventory = _Survey(frameworks)
+        """Cache the pickle that `pack` makes, and return True, unless `code` reaches something that can change unseen.
+
+        `code` is the user's function or class, and `frameworks` are the worker's.
+        """
+        collector = _SnapshotCollector(frameworks)
         try:
-            inventory.visit(code)
-            repeat = CachedCall(pack(), label, code, inventory.readings)
-        except (_Changeable, RecursionError, TransferError):  # The usual way has more to say of the last.
+            collector.visit(code)
+            cached = CachedCall(pack(), label, code, collector.snapshots)
+        except _NotCacheable as reason:
+            logger.debug("Pickling %s for each call, since it reaches %s", label, str(reason))
             return False
-        current = [(other, repeat) for other, repeat in list(self.known.items()) if repeat.is_current()]
-        self.known = dict([*current[-_MOST:], (key, repeat)])
+        except (RecursionError, TransferError):  # The uncached call will report any error, with its path.
+            return False
+        current = [(other_key, other) for other_key, other in list(self.known.items()) if other.is_current()]
+        self.known = dict([*current[-_MAX_KEPT:], (key, cached)])
         return True
 
     def clear(self) -> None:
+        """Forget every cached call."""
         self.known = {}
 
 
 def key_of(function: Any) -> Hashable:
-    """A lambda in a loop is a new function each time, but with nothing of its own it is as good as the last."""
+    """Return the function's key in the cache.
+
+    A lambda in a loop is a new function each time. If it has no state of its own, it shares the last one's key.
+    """
     is_lambda = type(function) is FunctionType and function.__name__ == "<lambda>"
     if is_lambda and not (function.__closure__ or function.__defaults__ or function.__kwdefaults__ or vars(function)):
         return id(function.__code__), id(function.__globals__)
     return id(function)
 
 
-class _Survey:
+class _NotCacheable(Exception):
+    """Something could change without a snapshot showing it. The message says what."""
+
+
+class _SnapshotCollector:
+    """Visits all that a function or class reaches, and takes a snapshot of each function and class sent by value."""
+
     def __init__(self, frameworks: tuple[str, ...]) -> None:
-        self.readings: list[tuple[Callable[[], tuple[Any, ...]], tuple[Any, ...]]] = []
+        self.snapshots: list[Snapshot] = []
         self._frameworks = frameworks
         self._seen: set[int] = set()
 
     def visit(self, value: Any) -> None:
+        """Take the snapshots that cover this value, or raise `_NotCacheable`."""
         cls = type(value)
         if cls in _IMMUTABLE or id(value) in self._seen:
             return
@@ -100,67 +135,75 @@ class _Survey:
         elif cls in (staticmethod, classmethod, property):
             self._visit_all([part for _, _, part in references.contents(value)])
         elif references.is_module(value):
-            _require(origins.is_library(references.module_name(value)))
-        elif not isinstance(value, _BY_NAME):
-            raise _Changeable
-        elif not self._travels_by_value(value):
-            _require(cls is not types.BuiltinFunctionType or references.is_module(value.__self__))
+            if not origins.is_library(references.module_name(value)):
+                raise _NotCacheable(f"the module {references.module_name(value)}, which is not a library")
+        elif not isinstance(value, _CODE_TYPES):
+            raise _NotCacheable(f"an instance of {cls.__qualname__}, which may change in place")
+        elif not self._is_sent_by_value(value):
+            if cls is types.BuiltinFunctionType and not references.is_module(value.__self__):
+                raise _NotCacheable("a method of an object that may change in place")
         elif cls is FunctionType:
             self._visit_function(value)
+        elif issubclass(cls, type):
+            self._take_snapshot(functools.partial(_read_class, value))
         else:
-            _require(issubclass(cls, type))
-            self._watch(functools.partial(_members, value))
+            raise _NotCacheable("an object that only poses as a function or class")
 
-    def _travels_by_value(self, value: Any) -> bool:
-        if not isinstance(value, type | FunctionType):
-            return False
-        return origins.travels_by_value(value.__module__, self._frameworks) or not references.defined_at(value)
-
-    def _visit_function(self, function: FunctionType) -> None:
-        facts = facts_of(function.__code__)
-        _require(facts.words is None and not facts.unbinds and not references.is_from_library(function))
-        _require(not any(map(self._is_own_module, references.imported_modules(function))))
-        parts = self._watch(functools.partial(_parts, function, function.__globals__, tuple(facts.globals)))
-        # An attribute that a call gives a function lasts only for that call.
-        _require(not (facts.sets_attributes and any(type(part) is FunctionType for part in parts)))
-
-    def _is_own_module(self, name: str) -> bool:
-        return origins.loaded(name) is not None and origins.travels_by_value(name, self._frameworks)
-
-    def _watch(self, read: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
-        try:
-            parts = read()
-        except ValueError:
-            raise _Changeable from None
-        self.readings.append((read, parts))
-        self._visit_all([part for part in parts if type(part) is not types.CodeType and part is not _ABSENT])
-        return parts
-
-    def _visit_all(self, values: Any) -> None:
+    def _visit_all(self, values: Iterable[Any]) -> None:
         for value in values:
             self.visit(value)
 
+    def _visit_function(self, function: FunctionType) -> None:
+        facts = facts_of(function.__code__)
+        if facts.dynamic_names is not None:
+            raise _NotCacheable("code that calls `globals`, `eval` or `exec`")
+        if facts.changes_outer_scope:
+            raise _NotCacheable("code that deletes a global or changes a nonlocal variable")
+        if references.is_from_library(function):
+            raise _NotCacheable("a library's function that cannot be imported by its name")
+        if any(map(self._is_module_sent_by_value, references.imported_modules(function))):
+            raise _NotCacheable("an import of a module that is sent by value")
+        read = functools.partial(_read_function, function, function.__globals__, tuple(facts.globals))
+        parts = self._take_snapshot(read)
+        # An attribute that a call gives a function must last only for that call.
+        if facts.sets_attributes and any(type(part) is FunctionType for part in parts):
+            raise _NotCacheable("code that may set an attribute of a function")
 
-_ABSENT = object()
+    def _take_snapshot(self, read: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+        """Record the parts that `read` gives, visit them, and return them."""
+        try:
+            parts = read()
+        except ValueError:
+            raise _NotCacheable("a closure's variable that is not assigned") from None
+        self.snapshots.append((read, parts))
+        self._visit_all([part for part in parts if type(part) is not types.CodeType and part is not _ABSENT])
+        return parts
+
+    def _is_sent_by_value(self, value: Any) -> bool:
+        if not isinstance(value, type | FunctionType):
+            return False
+        return origins.travels_by_value(value.__module__, self._frameworks) or not references.import_path(value)
+
+    def _is_module_sent_by_value(self, name: str) -> bool:
+        return origins.loaded(name) is not None and origins.travels_by_value(name, self._frameworks)
 
 
-def _parts(function: FunctionType, names: Mapping[str, Any], used: tuple[str, ...]) -> tuple[Any, ...]:
-    parts: tuple[Any, ...] = _OF_FUNCTION(function)
-    if used:
-        parts += tuple([names.get(name, _ABSENT) for name in used])
+def _read_function(
+    function: FunctionType, module_globals: Mapping[str, Any], used_names: tuple[str, ...]
+) -> tuple[Any, ...]:
+    """Return the parts of a function that can be rebound. This runs in every warm call."""
+    parts: tuple[Any, ...] = _get_function_attributes(function)
+    if used_names:
+        parts += tuple([module_globals.get(name, _ABSENT) for name in used_names])
     if function.__closure__:
         parts += tuple([cell.cell_contents for cell in function.__closure__])
-    for named in (function.__kwdefaults__, function.__dict__):
-        if named:
-            parts += (*named, *named.values())
+    for mapping in (function.__kwdefaults__, function.__dict__):
+        if mapping:
+            parts += (*mapping, *mapping.values())
     return parts
 
 
-def _members(cls: type) -> tuple[Any, ...]:
-    own = {name: value for name, value in vars(cls).items() if name not in _ABOUT_CLASS}
-    return (type(cls), *cls.__bases__, *own, *own.values())
-
-
-def _require(condition: bool) -> None:
-    if not condition:
-        raise _Changeable
+def _read_class(cls: type) -> tuple[Any, ...]:
+    """Return the parts of a class that can be rebound."""
+    members = {name: value for name, value in vars(cls).items() if name not in _CLASS_METADATA}
+    return (type(cls), *cls.__bases__, *members, *members.values())

@@ -1,6 +1,12 @@
-"""A quick way for the commonest values: a number, text, array or tensor, or a tuple of them.
+"""The fast path for the commonest values: a number, a string, an array or a host tensor, or a tuple of them.
 
-They need no pickler of their own. The parcel's data is plain, and is pickled with the message that carries it.
+They need no pickler of their own. The payload's data is a plain tuple, which is pickled with the message that carries
+it. This runs in every warm call, so it is written to make few function calls.
+
+    data = (value, None, is_tuple)       if there is no array
+           (items, entries, is_tuple)    otherwise, with None in `items` in the place of each array
+
+    entry = (index in items, layout, the tensor's framework or "", index in the attachments or None)
 """
 
 from typing import Any
@@ -12,56 +18,75 @@ from coexist.adapter import Array
 from coexist.ipc.connection import Attachment, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import arrays
+from coexist.pickling.tensors import kind_for
 
-_CODES = "?bhilqBHILQefdFD"
-_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, *(np.dtype(code).type for code in _CODES)})
+# NumPy's codes for booleans, integers, floats and complex numbers.
+_DTYPE_CODES = "?bhilqBHILQefdFD"
+_NUMPY_SCALARS = frozenset(np.dtype(code).type for code in _DTYPE_CODES)
+_SCALARS = _NUMPY_SCALARS | {type(None), bool, int, float, complex, str, bytes}
 
 
 def may_be_flat(parts: tuple[Any, ...]) -> bool:
-    return all(type(part) in _IMMUTABLE or type(part) is np.ndarray for part in parts)
+    """Return whether these arguments are all scalars and arrays, so that `pack` is likely to take them."""
+    return all(type(part) in _SCALARS or type(part) is np.ndarray for part in parts)
 
 
 def pack(value: Any, pool: Pool, with_tensors: bool) -> Payload | None:
-    """None if the value is not flat, or cannot go: the full pickler then says which part it was."""
+    """Return the value's payload, or None if it needs the full pickler.
+
+    An error gives None too: the full pickler then meets it again, and says which part it came from.
+    """
     is_tuple = type(value) is tuple
     parts = value if is_tuple else (value,)
-    if _IMMUTABLE.issuperset(map(type, parts)):
+    if _SCALARS.issuperset(map(type, parts)):
         return Payload((value, None, is_tuple), [])
     try:
+        # Check every part before copying any.
         found: dict[int, tuple[int, Array, str]] = {}
-        for place, part in enumerate(parts):
-            if type(part) not in _IMMUTABLE:
-                array, origin = (part, "") if type(part) is np.ndarray else _from_tensor(part, with_tensors)
-                if array is None or array.dtype.isbuiltin != 1 or array.dtype.char not in _CODES or id(part) in found:
-                    return None
-                found[id(part)] = place, array, origin
-        rest, layouts, attachments = list(parts), [], list[Attachment]()
-        for place, array, origin in found.values():
+        for index, part in enumerate(parts):
+            if type(part) in _SCALARS:
+                continue
+            array, origin = (part, "") if type(part) is np.ndarray else _host_array_of(part, with_tensors)
+            if array is None or array.dtype.isbuiltin != 1 or array.dtype.char not in _DTYPE_CODES:
+                return None
+            if id(part) in found:  # Only a pickler makes two references to one array arrive as one array.
+                return None
+            found[id(part)] = (index, array, origin)
+
+        items = list(parts)
+        entries: list[tuple[int, arrays.Layout, str, int | None]] = []
+        attachments: list[Attachment] = []
+        for index, array, origin in found.values():
             layout, block = arrays.lay_out(array, pool)
-            rest[place] = None
-            layouts.append((place, layout, origin, None if block is None else len(attachments)))
-            if block is not None:
+            items[index] = None
+            if block is None:
+                entries.append((index, layout, origin, None))
+            else:
+                entries.append((index, layout, origin, len(attachments)))
                 attachments.append(block)
     except (Exception, SystemExit):
         return None
-    return Payload((rest, layouts, is_tuple), attachments)
+    return Payload((items, entries, is_tuple), attachments)
 
 
 def unpack(payload: Payload, frameworks: tuple[str, ...]) -> Any:
-    """Tensors arrive as one of these frameworks' or, with none, as arrays."""
-    (parts, layouts, is_tuple), attachments = payload
-    if layouts is None:
-        return parts
-    for place, layout, origin, attached in layouts:
-        parts[place] = array = arrays.rebuild(layout, None if attached is None else attachments[attached])
+    """Return the value that `pack` packed. Tensors arrive as one of these frameworks' or, with none, as arrays."""
+    (items, entries, is_tuple), attachments = payload
+    if entries is None:
+        return items
+    for index, layout, origin, attachment_index in entries:
+        block = None if attachment_index is None else attachments[attachment_index]
+        array = arrays.rebuild(layout, block)
         if origin and frameworks:
-            adapter = registry.adapter_for(origin if origin in frameworks else frameworks[0])
-            parts[place] = adapter.from_numpy(array, False)
-    return tuple(parts) if is_tuple else parts[0]
+            items[index] = registry.adapter_for(kind_for(origin, frameworks)).from_numpy(array, False)
+        else:
+            items[index] = array
+    return tuple(items) if is_tuple else items[0]
 
 
-def _from_tensor(value: Any, is_wanted: bool) -> tuple[Array | None, str]:
-    owner = registry.owner_of(type(value)) if is_wanted else None
+def _host_array_of(value: Any, with_tensors: bool) -> tuple[Array | None, str]:
+    """Return a host tensor as an array, with its framework. The array is None for any other value."""
+    owner = registry.owner_of(type(value)) if with_tensors else None
     if owner is None or not owner.is_tensor(value) or owner.on_gpu(value):
         return None, ""
     return owner.to_numpy(value), owner.backend()

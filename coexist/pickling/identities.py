@@ -1,4 +1,8 @@
-"""Tokens by which a function or class that travels by value is the same one each time, in both directions."""
+"""Tokens by which a function or class that is sent by value is the same object each time, in both directions.
+
+The process that defined it has the *original*, and gives it a random token. Each receiver registers its *copy* under
+the same token.
+"""
 
 import os
 import weakref
@@ -7,65 +11,82 @@ from typing import Any
 
 from coexist.base import locks
 
-#: In a worker, the classes that the present call has brought up to date.
+#: In a worker, the classes that the current call has brought up to date.
 of_this_call: weakref.WeakSet[type] = weakref.WeakSet()
+
+_TOKEN_BYTES = 12
 
 _lock = locks.lock()
 _tokens: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 _objects: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
-_made_here: weakref.WeakSet[Any] = weakref.WeakSet()
-# A worker may return these by token long after a notebook has redefined their names.
-_kept: list[Any] = []
-_permanent: dict[bytes, Any] = {}
+_originals: weakref.WeakSet[Any] = weakref.WeakSet()
+# These are kept alive, since a worker may return one by its token long after a notebook has redefined its name.
+_top_level_originals: list[Any] = []
+# Objects that take no weak reference by their tokens, and their tokens by their `id`.
+_permanent_objects: dict[bytes, Any] = {}
 _permanent_tokens: dict[int, bytes] = {}
 
 
 def token_of(value: Any) -> bytes:
+    """Return the value's token. A value that has none yet becomes an original."""
     with _lock:
         if value not in _tokens:
-            token = _tokens[value] = os.urandom(12)
+            token = _tokens[value] = os.urandom(_TOKEN_BYTES)
             _objects[token] = value
-            _made_here.add(value)
+            _originals.add(value)
             if is_top_level(value):
-                _kept.append(value)
+                _top_level_originals.append(value)
         return _tokens[value]
 
 
-def adopt(token: bytes, value: Any) -> None:
+def register_copy(token: bytes, value: Any) -> None:
+    """Record that the value is this process's copy of the object with that token."""
     with _lock:
         _tokens[value] = token
         _objects[token] = value
 
 
 def find(token: bytes) -> Any:
+    """Return this process's object with that token, or None."""
     return _objects.get(token)
 
 
-def is_made_here(value: Any) -> bool:
-    """Whether this is the original, which no copy that comes back may change."""
-    return value in _made_here
+def find_or_make(token: bytes, make: Callable[[], Any]) -> Any:
+    """Return this process's object with that token. If there is none, make a copy and register it."""
+    value = find(token)
+    if value is None:
+        value = make()
+        register_copy(token, value)
+    return value
 
 
-def is_received(value: Any) -> bool:
-    return value in _tokens and value not in _made_here
+def is_original(value: Any) -> bool:
+    """Return whether this is the original, which no copy that comes back may change."""
+    return value in _originals
+
+
+def is_copy(value: Any) -> bool:
+    """Return whether this was received from another process."""
+    return value in _tokens and value not in _originals
 
 
 def is_top_level(value: Any) -> bool:
+    """Return whether this has a name, and was not defined inside a function."""
     return "<" not in getattr(value, "__qualname__", "<")
 
 
-def token_of_kept(value: object) -> bytes:
-    """For what takes no weak reference, and so is kept for good: a bare `object()`, or a type alias."""
+def permanent_token_of(value: object) -> bytes:
+    """Return the token of a bare `object()` or a type alias. These take no weak reference, so they never die."""
     with _lock:
-        token = _permanent_tokens.setdefault(id(value), os.urandom(12))
-        _permanent[token] = value
+        token = _permanent_tokens.setdefault(id(value), os.urandom(_TOKEN_BYTES))
+        _permanent_objects[token] = value
         return token
 
 
-def kept(token: bytes, make: Callable[[], Any] = object) -> Any:
-    """The object of that token, which is made the first time."""
-    made = _permanent[token] if token in _permanent else make()
+def permanent(token: bytes, make: Callable[[], Any] = object) -> Any:
+    """Return the object with this permanent token, making it the first time."""
+    candidate = _permanent_objects[token] if token in _permanent_objects else make()
     with _lock:
-        found = _permanent.setdefault(token, made)
-        _permanent_tokens[id(found)] = token
-        return found
+        value = _permanent_objects.setdefault(token, candidate)  # Another thread may have been first.
+        _permanent_tokens[id(value)] = token
+        return value

@@ -1,9 +1,15 @@
-"""Pickles a channel's items. Who will read them is not known, so what depends on that is settled on arrival."""
+"""Pickles a channel's items. The writer does not know its reader, so what depends on that is decided on arrival.
+
+writer                                             reader
+a tensor   as an array, or in a slab          -->  becomes a tensor of the reader's framework
+a class    as its token, with its definition  -->  is the reader's own class, or else is built from the definition
+"""
 
 import contextvars
+import functools
 import pickle
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from coexist import registry
@@ -13,91 +19,99 @@ from coexist.errors import TransferError
 from coexist.ipc.connection import Constant, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import identities, payloads
+from coexist.pickling.bindings import CHANNEL_VERSION, LazyValue
 from coexist.pickling.code import CodePickler
-from coexist.pickling.namespaces import FROM_A_CHANNEL, Deferred
-from coexist.pickling.values import Call, Destination
+from coexist.pickling.tensors import kind_for as kind_for
+from coexist.pickling.tensors import reader_frameworks
+from coexist.pickling.values import CallOnLoad, Destination
 
-ANYONE = Destination(is_unknown=True)
-
-_readers_frameworks: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("readers_frameworks")
-
-#: Given a tensor on a GPU and its adapter, a reduction that keeps it there, or None.
+#: Given a tensor on a GPU and its adapter, returns a reduction that keeps it there, or None.
 HandOff = Callable[["ItemPickler", Any, Adapter], Any]
 
-#: The classes that one channel has carried, each as it was then.
+#: The pickled definition of each class that one channel has carried, as it was the first time.
 Definitions = weakref.WeakKeyDictionary[type, Constant]
+
+_ANY_READER = Destination(is_unknown=True)
 
 
 def pack(item: Any, pool: Pool, hand_off: HandOff, definitions: Definitions) -> Payload:
-    def new_pickler(*arguments: Any) -> ItemPickler:
-        return ItemPickler(hand_off, definitions, *arguments)
-
-    return payloads.pack(item, pool, ANYONE, {"the item": item}, new_pickler=new_pickler)
+    """Pickle an item for whichever process will read it."""
+    pickler_class = functools.partial(ItemPickler, hand_off, definitions)
+    return payloads.pack(item, pool, _ANY_READER, {"the item": item}, pickler_class=pickler_class)
 
 
 def unpack(payload: Payload, frameworks: tuple[str, ...], in_caller: bool) -> Any:
-    def open_it() -> Any:
-        _readers_frameworks.set(frameworks)
+    """Return the item in a payload, for a reader with these frameworks."""
+    if type(payload.data) is tuple:  # The fast path needs no context.
+        return payloads.unpack(payload, "the item", frameworks)
+
+    def unpickle() -> Any:
+        reader_frameworks.set(frameworks)
         keep_off_gpu.set(in_caller)
         return payloads.unpack(payload, "the item")
 
-    if type(payload.data) is tuple:
-        return payloads.unpack(payload, "the item", frameworks)
-    return contextvars.copy_context().run(open_it)
-
-
-def kind_for(origin: str, frameworks: Sequence[str] | None = None) -> str:
-    """What a tensor of that framework arrives as: for a reader with these, or for the one that is opening an item."""
-    frameworks = _readers_frameworks.get() if frameworks is None else frameworks
-    return origin if origin in frameworks else next(iter(frameworks), registry.NUMPY)
+    return contextvars.copy_context().run(unpickle)
 
 
 class ItemPickler(CodePickler):
+    """Pickles one item, leaving the choice of each tensor's framework, and of each class, to the reader."""
+
     def __init__(self, hand_off: HandOff, definitions: Definitions, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._hand_off, self._definitions = hand_off, definitions
+        self._hand_off = hand_off
+        self._definitions = definitions
 
     def _reduce_foreign_tensor(self, tensor: Any, owner: Adapter) -> Any:
         try:
             on_gpu = owner.on_gpu(tensor)
-            handed = on_gpu and self._hand_off(self, tensor, owner)
-            return handed or (_tensor, (owner.backend(), owner.to_numpy(tensor), on_gpu))
-        except TransferError as error:  # It may still arrive as itself.
-            return self._reduce_native(tensor, owner, Call(_refuse_unless, owner.backend(), str(error)))
+            if on_gpu and (reduction := self._hand_off(self, tensor, owner)):
+                return reduction
+            return _rebuild_tensor, (owner.backend(), owner.to_numpy(tensor), on_gpu)
+        except TransferError as error:  # It cannot be converted, but a reader with its framework can still take it.
+            check = CallOnLoad(_require_framework, owner.backend(), str(error))
+            return self._reduce_unconverted(tensor, owner, check)
 
-    def _by_reference(self, value: Any) -> Any:
-        reduced = super()._by_reference(value)
-        if reduced is not None or not isinstance(value, type):
-            return reduced
+    def _reduce_by_reference(self, value: Any) -> Any:
+        reduction = super()._reduce_by_reference(value)
+        if reduction is not None or not isinstance(value, type):
+            return reduction
         if value not in self._definitions:
-            self._definitions[value] = Constant(pickle.dumps(Call(Deferred.open, _define(value, self.pool))))
-        place = (value.__module__, value.__qualname__)
-        return _definition, (identities.token_of(value), place, self.attach(self._definitions[value]))
+            self._definitions[value] = _pickle_definition(value, self.pool)
+        definition = self.attach(self._definitions[value])
+        return _find_class, (identities.token_of(value), value.__module__, value.__qualname__, definition)
 
 
-def _define(value: Any, pool: Pool) -> Deferred:
-    """The whole of a class, for a reader whose own call did not bring it. Other readers never open this."""
+def _pickle_definition(cls: type, pool: Pool) -> Constant:
+    """Pickle a whole class, for a reader whose own call did not bring it. Other readers never unpickle this."""
     try:
-        payload = payloads.pack(value, pool, ANYONE, {value.__qualname__: value}, stamp=FROM_A_CHANNEL)
-        return Deferred(*payloads.detached(payload))
+        payload = payloads.pack(cls, pool, _ANY_READER, {cls.__qualname__: cls}, version=CHANNEL_VERSION)
+        lazy = LazyValue(*payloads.detached(payload))
     except TransferError as error:
-        return Deferred(b"", [], f"{error} Or name {value.__qualname__} in the function that reads the channel.")
+        message = f"{error} Or name {cls.__qualname__} in the function that reads the channel."
+        lazy = LazyValue(b"", [], error_message=message)
+    return Constant(pickle.dumps(CallOnLoad(LazyValue.load, lazy)))
 
 
-def _definition(token: bytes, place: tuple[str, str], whole: Constant) -> Any:
-    known = identities.find(token)
-    if known is not None:
-        return known if identities.is_made_here(known) or known in identities.of_this_call else whole.value
+# In the reader
+
+
+def _find_class(token: bytes, module_name: str, qualname: str, definition: Constant) -> Any:
+    """Return the reader's own class if it has an up-to-date one, or else unpickle the writer's definition."""
+    cls = identities.find(token)
+    if cls is not None:
+        is_up_to_date = identities.is_original(cls) or cls in identities.of_this_call
+        return cls if is_up_to_date else definition.value
     # A module that the writer or the reader imported for itself has classes with no token in common.
-    if place[0] != "__main__" and (module := origins.loaded(place[0])):
-        known = origins.namespace(module).get(place[1])
-    return whole.value if known is None else known
+    if module_name != "__main__" and (module := origins.loaded(module_name)):
+        cls = origins.namespace(module).get(qualname)
+    return definition.value if cls is None else cls
 
 
-def _tensor(origin: str, array: Array, on_gpu: bool) -> Any:
+def _rebuild_tensor(origin: str, array: Array, on_gpu: bool) -> Any:
     return registry.adapter_for(kind_for(origin)).from_numpy(array, on_gpu)
 
 
-def _refuse_unless(framework: str, refusal: str) -> None:
+def _require_framework(framework: str, error_message: str) -> None:
+    """Raise unless the reader takes this framework's tensors unconverted."""
     if kind_for(framework) != framework:
-        raise TransferError(refusal)
+        raise TransferError(error_message)

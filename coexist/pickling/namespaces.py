@@ -1,178 +1,165 @@
-"""The globals, in the receiver, of functions that travel by value."""
+"""Holds, in the receiver, the globals of functions that are sent by value. `modules` is the sending side."""
 
 import builtins
 import importlib.machinery
 import importlib.util
 import sys
-from collections import deque
 from collections.abc import Callable, Container, Mapping
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from coexist.analysis import origins
 from coexist.analysis.graph import CODE
-from coexist.errors import TransferError
-from coexist.ipc.connection import Payload
+from coexist.base.log import logger
+from coexist.ipc.connection import Constant
+from coexist.pickling.bindings import BindingTracker, BindingVersion, LazyValue, Missing
 
+# By the module's name or, for globals that belong to no module, by a random key.
 _namespaces: dict[object, "Namespace"] = {}
 
 
-class Missing:
-    """The value of a name that the sender does not have."""
+class _LazyBuiltins(dict[str, Any]):
+    """The builtins of a namespace with lazy globals. Python looks here for an absent global, and so loads it."""
 
-
-class Stamp(NamedTuple):
-    """Which message a value came in, and whether that part of it was opened late."""
-
-    serial: int
-    late: bool
-
-
-#: From a channel's writer, whose messages are in no order with the caller's.
-FROM_A_CHANNEL = Stamp(-1, late=False)
-
-
-class Deferred:
-    """A value that would load a guest framework, and so stays packed until it is used."""
-
-    def __init__(self, data: bytes, attachments: list[Any], refusal: str = "") -> None:
-        self.payload, self.refusal = Payload(data, attachments), refusal
-
-    def open(self) -> Any:
-        if self.refusal:
-            raise TransferError(self.refusal)
-        return self.payload.open()
-
-
-class Deliveries:
-    """Decides whether a name takes the sender's value: not once it has been assigned on this side."""
-
-    def __init__(self) -> None:
-        self.delivered: dict[str, Any] = {}
-        self.assigned: set[str] = set()
-        self._serials: dict[str, int] = {}
-        self._empty: dict[str, bool] = {}
-
-    def accepts(self, name: str, value: Any, present: Mapping[str, Any], stamp: Stamp) -> bool:
-        if name not in present:
-            self.assigned.discard(name)
-        elif present[name] is not self.delivered.get(name, Missing):
-            self.assigned.add(name)
-        if name in self.assigned or (stamp.late and stamp.serial <= self._serials.get(name, -1)):
-            return False
-        self._serials[name] = stamp.serial
-        # A container that is still empty in the sender is this side's to fill, as a cache is.
-        empty = isinstance(value, dict | list | set | deque) and not value
-        was_empty, self._empty[name] = self._empty.get(name), empty
-        return not (empty and was_empty and type(present.get(name)) is type(value))
-
-
-class _LateBuiltins(dict[str, Any]):
-    """Python looks here for a global that is absent, which is the moment to open a deferred one."""
-
-    def __init__(self, load: Callable[[str], Any], deferred: Mapping[str, Deferred]) -> None:
+    def __init__(self, load: Callable[[str], Any], lazy_values: Mapping[str, LazyValue]) -> None:
         super().__init__(vars(builtins))
-        self._load, self.deferred = load, deferred
+        self.lazy_values = lazy_values
+        self._load = load
 
     def __missing__(self, name: str) -> Any:
         return self._load(name)
 
 
 class Namespace:
-    """Stands for one of the sender's modules, and holds those of its globals that have been needed."""
+    """Manages the shadow of one of the sender's modules, which has those of its globals that have been needed.
+
+    `header` has the module's `__name__`, `__file__` and the like.
+    """
 
     def __init__(self, header: dict[str, Any]) -> None:
-        self.module = ModuleType(header["__name__"])
+        self._name = header["__name__"]
+        #: The shadow module.
+        self.module = ModuleType(self._name)
         self.globals = vars(self.module)
-        self.globals.update(header, __builtins__=vars(builtins), __getattr__=self._attribute)
-        #: The names that the sender's module has.
-        self.names: Container[str] = ()
-        self._deliveries = Deliveries()
-        self._deferred: dict[str, Deferred] = {}
-        self._original: ModuleType | None = None
+        self.globals.update(header, __builtins__=vars(builtins), __getattr__=self._missing_attribute)
+        self._tracker = BindingTracker()
+        self._lazy_values: dict[str, LazyValue] = {}
+        # The names that the sender's module has, and the module that running its file here has made.
+        self._member_names: Container[str] = ()
+        self._real_module: ModuleType | None = None
         origins.stand_ins.add(self.module)
 
-    def allow_deferred(self) -> None:
-        """Functions made from now on can have deferred globals, and look up all globals a little slower."""
-        if not isinstance(self.globals["__builtins__"], _LateBuiltins):
-            self.globals["__builtins__"] = _LateBuiltins(self._open, self._deferred)
+    def __repr__(self) -> str:
+        return f"<Namespace of {self._name!r}>"
 
-    def bind(self, values: Mapping[str, Any], stamp: Stamp, augmented: Container[str] = ()) -> None:
+    def bind(self, values: Mapping[str, Any], version: BindingVersion, augmented: Container[str] = ()) -> None:
+        """Give these globals the sender's values, except those that were assigned here.
+
+        `augmented` are the names that the function will update with `+=` or the like.
+        """
         for name, value in values.items():
-            if not self._deliveries.accepts(name, value, self.globals, stamp):
+            if not self._tracker.accepts(name, value, self.globals, version):
                 continue
-            self._deferred.pop(name, None)
-            if value is Missing or type(value) is Deferred:
-                self.globals.pop(name, None)
-                self._deliveries.delivered.pop(name, None)
+            self._lazy_values.pop(name, None)
+            if value is Missing:
+                self._unset(name)
+            elif type(value) is LazyValue:
+                self._unset(name)
+                self._lazy_values[name] = value
+                self.allow_lazy_globals()
+                self.globals["__builtins__"].pop(name, None)  # A builtin of the same name would be found first.
             else:
-                self.globals[name] = self._deliveries.delivered[name] = value
-            if type(value) is Deferred:
-                self._deferred[name] = value
-                self.allow_deferred()
-                self.globals["__builtins__"].pop(name, None)
-            elif name in augmented and hasattr(type(value), "__iadd__"):
-                self._deliveries.assigned.add(name)  # `total += x` will assign the very same object.
+                self._set(name, value)
+                if name in augmented and hasattr(type(value), "__iadd__"):
+                    self._tracker.mark_assigned(name)  # `total += x` will assign the very same object.
 
-    def _open(self, name: str) -> Any:
-        if name not in self._deferred:
+    def allow_lazy_globals(self) -> None:
+        """Let the functions made from now on have lazy globals. They look up all globals a little more slowly."""
+        if not isinstance(self.globals["__builtins__"], _LazyBuiltins):
+            self.globals["__builtins__"] = _LazyBuiltins(self._load, self._lazy_values)
+
+    def make_importable(self, member_names: Container[str], parent: ModuleType | None) -> None:
+        """Let `import` and `pickle` find the shadow module, unless the real one has been imported."""
+        self._member_names = member_names
+        name = self._name
+        is_replaceable = name == "__main__" and sys.modules.get(name) in origins.stand_ins
+        if name in sys.modules and not is_replaceable:
+            return
+        sys.modules[name] = self.module
+        if name == "__main__":  # Without a spec, `multiprocessing` would run the script again in its children.
+            self.module.__spec__ = importlib.machinery.ModuleSpec(name, None)
+        if parent is not None:
+            vars(parent).setdefault(name.rpartition(".")[2], self.module)
+
+    def release(self) -> None:
+        """Set every global that is data, and not code, to None."""
+        self._tracker.forget_all()
+        self.globals.update({name: None for name, value in self.globals.items() if _is_data(name, value)})
+
+    def _set(self, name: str, value: Any) -> None:
+        self.globals[name] = value
+        self._tracker.record(name, value)
+
+    def _unset(self, name: str) -> None:
+        self.globals.pop(name, None)
+        self._tracker.forget(name)
+
+    def _load(self, name: str) -> Any:
+        """Unpickle a lazy global and return it. Any other name is a builtin that was added later, or a `KeyError`."""
+        if name not in self._lazy_values:
             return vars(builtins)[name]
-        value = self.globals[name] = self._deliveries.delivered[name] = self._deferred[name].open()
-        self._deferred.pop(name, None)
+        value = self._lazy_values[name].load()
+        self._set(name, value)
+        self._lazy_values.pop(name, None)
         return value
 
-    def _attribute(self, name: str) -> Any:
-        if name in self._deferred:
-            return self._open(name)
+    def _missing_attribute(self, name: str) -> Any:
+        """Return an attribute that the shadow module lacks. This is that module's `__getattr__`."""
+        if name in self._lazy_values:
+            return self._load(name)
         # No code showed that this name would be needed, so only running the module can supply it.
         file = self.globals.get("__file__")
-        if name in self.names and self._original is None and file:
+        if name in self._member_names and self._real_module is None and file:
+            logger.debug("Running %s, since its member %r was not sent", file, name)
             spec = importlib.util.spec_from_file_location(self.module.__name__, file)
             assert spec is not None and spec.loader is not None
-            self._original = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(self._original)
-        if name not in self.names or self._original is None:
+            self._real_module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(self._real_module)
+        if name not in self._member_names or self._real_module is None:
             raise AttributeError(f"module {self.module.__name__!r} has no attribute {name!r}")
-        return getattr(self._original, name)
-
-
-def deferred_in(names: Mapping[str, Any]) -> Mapping[str, Deferred]:
-    """Those of these globals that have come, and have not been opened."""
-    found = names.get("__builtins__")
-    return found.deferred if isinstance(found, _LateBuiltins) else {}
-
-
-def release_all() -> None:
-    """As at an interpreter's exit, so that open files are flushed and closed."""
-    for space in _namespaces.values():
-        space._deliveries.delivered.clear()
-        space.globals.update({name: None for name, value in space.globals.items() if _is_data(name, value)})
-
-
-def _is_data(name: str, value: Any) -> bool:
-    return not (name.startswith("__") or isinstance(value, CODE))
+        return getattr(self._real_module, name)
 
 
 def private(header: dict[str, Any]) -> Namespace:
-    """For a function that comes back to the caller, whose own globals it must not touch."""
+    """Return a new namespace, for a function that comes back to the caller and must not touch the globals there."""
     return Namespace(header)
 
 
-def lasting(key: object, header: dict[str, Any]) -> Namespace:
+def persistent(key: object, header: dict[str, Any]) -> Namespace:
+    """Return the namespace with this key, which lasts from one call to the next."""
     if key not in _namespaces:
         _namespaces[key] = Namespace(header)
     return _namespaces[key]
 
 
-def importable(header: dict[str, Any], names: Any, parent: ModuleType | None) -> Namespace:
-    """A namespace that `import` and `pickle` find in place of the module."""
-    name = header["__name__"]
-    space = lasting(name, header)
-    space.names = names.value
-    if name not in sys.modules or (name == "__main__" and sys.modules[name] in origins.stand_ins):
-        sys.modules[name] = space.module
-        if name == "__main__":  # Without a spec, `multiprocessing` would run the script again in its children.
-            space.module.__spec__ = importlib.machinery.ModuleSpec(name, None)
-        if parent is not None:
-            vars(parent).setdefault(name.rpartition(".")[2], space.module)
-    return space
+def importable(header: dict[str, Any], member_names: Constant, parent: ModuleType | None) -> Namespace:
+    """Return a persistent namespace that `import` and `pickle` find in place of the module."""
+    namespace = persistent(header["__name__"], header)
+    namespace.make_importable(member_names.value, parent)
+    return namespace
+
+
+def lazy_values_in(module_globals: Mapping[str, Any]) -> Mapping[str, LazyValue]:
+    """Return the lazy globals that have been received for this dictionary of globals, and not yet read."""
+    module_builtins = module_globals.get("__builtins__")
+    return module_builtins.lazy_values if isinstance(module_builtins, _LazyBuiltins) else {}
+
+
+def release_all() -> None:
+    """Drop the data in every namespace, as an interpreter does at exit, so that open files are flushed and closed."""
+    for namespace in _namespaces.values():
+        namespace.release()
+
+
+def _is_data(name: str, value: Any) -> bool:
+    return not (name.startswith("__") or isinstance(value, CODE))

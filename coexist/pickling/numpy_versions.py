@@ -1,4 +1,4 @@
-"""The few of NumPy's objects whose own pickles do not cross between versions 1 and 2."""
+"""Pickles the few of NumPy's objects whose own pickles do not cross between versions 1 and 2."""
 
 import sys
 from typing import Any
@@ -12,26 +12,26 @@ LOADS_NUMPY_2 = "1.26.1"
 
 
 def conflict(python: str, theirs: str) -> str:
-    """Why values cannot cross between this interpreter and one with that NumPy, or empty if they can."""
+    """Return why values cannot cross to `python`, whose NumPy version is `theirs`, or an empty string if they can."""
     sides = sorted([(theirs, python), (np.__version__, sys.executable)], key=lambda side: numbers(side[0]))
-    (older, behind), (newer, ahead) = sides
+    (older, older_python), (newer, newer_python) = sides
     if numbers(older) >= numbers(LOADS_NUMPY_2) or numbers(newer) < numbers("2"):
         return ""
     return (
-        f"{behind} has NumPy {older}, which cannot load values from the NumPy {newer} of {ahead}. "
+        f"{older_python} has NumPy {older}, which cannot load values from the NumPy {newer} of {newer_python}. "
         f"Upgrade the first to {LOADS_NUMPY_2} or later, or use NumPy 1 in both."
     )
 
 
 def reduce(value: Any) -> Any:
-    """A reduction that loads in both, or None."""
+    """Return a reduction that loads in both versions, or None if the value needs none."""
     if value is np.bool_:
         return getattr, (np.dtype("?"), "type")
     cls = type(value)
     if isinstance(value, tuple) and str(cls.__module__).startswith("numpy.linalg"):
-        return _linalg_result, (cls.__name__, *value)
+        return _rebuild_linalg_result, (cls.__name__, *value)
     if cls is np.recarray:
-        return _records, (value.view((np.void, value.dtype), np.ndarray),)
+        return _rebuild_recarray, (value.view((np.void, value.dtype), np.ndarray),)
     if not str(cls.__module__).startswith("numpy.random."):
         return None
     if cls is np.random.Generator:
@@ -41,19 +41,23 @@ def reduce(value: Any) -> Any:
     if isinstance(value, np.random.BitGenerator):
         seed = getattr(value, "seed_seq" if hasattr(value, "seed_seq") else "_seed_seq")  # Public from NumPy 1.25.
         if type(seed) in (np.random.SeedSequence, type(None)):
-            return _bit_generator, (cls, getattr(seed, "state", None), value.state)
+            return _rebuild_bit_generator, (cls, getattr(seed, "state", None), value.state)
     return None
 
 
-def _linalg_result(name: str, *fields: Any) -> Any:
-    return getattr(vars(np.linalg).get("_linalg") or vars(np.linalg)["linalg"], name)(*fields)
+# In the receiver
 
 
-def _records(array: Any) -> Any:
+def _rebuild_linalg_result(name: str, *fields: Any) -> Any:
+    module = vars(np.linalg).get("_linalg") or vars(np.linalg)["linalg"]  # NumPy 2 made it private.
+    return getattr(module, name)(*fields)
+
+
+def _rebuild_recarray(array: Any) -> Any:
     return array.view(np.recarray)
 
 
-def _bit_generator(cls: Any, seed: dict[str, Any] | None, state: dict[str, Any]) -> Any:
-    made = cls(seed and np.random.SeedSequence(**seed))
-    made.state = state
-    return made
+def _rebuild_bit_generator(cls: Any, seed: dict[str, Any] | None, state: dict[str, Any]) -> Any:
+    generator = cls(np.random.SeedSequence(**seed) if seed else None)
+    generator.state = state
+    return generator

@@ -15,7 +15,8 @@ import coexist
 from testkit import support
 from testkit.support import frameworks_here
 
-TF, TORCH = {"tensorflow"}, {"torch"}
+TF = {"tensorflow"}
+TORCH = {"torch"}
 
 BOTH = """
 import dataclasses, typing
@@ -102,7 +103,8 @@ def imports_inside():
 
 
 def test_the_framework_is_the_one_that_the_function_uses():
-    tensor, layer = torch.ones(2), nn.Linear(1, 1)
+    tensor = torch.ones(2)
+    layer = nn.Linear(1, 1)
     assert coexist.launch(
         imports_inside,
         lambda: (tensor.sum(), frameworks_here())[1],
@@ -119,7 +121,7 @@ def test_a_function_that_uses_both_gets_both_and_tensors_keep_their_kind():
     assert coexist.task(both)(tf.ones(1), torch.ones(1)) == (True, True)
 
 
-def test_an_undecided_worker_takes_the_first_framework_that_it_uses():
+def test_a_worker_with_no_framework_takes_the_first_one_that_it_uses():
     def kind(x):
         return type(x).__module__
 

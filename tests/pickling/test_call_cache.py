@@ -1,4 +1,4 @@
-"""A repeated call skips its function's pickle. Nothing that it returns may show that."""
+"""A cached call reuses its function's pickle. That must never change its result."""
 
 import contextlib
 import io
@@ -82,7 +82,7 @@ def test_a_call_starts_from_the_callers_closure_and_attributes_each_time(worker)
     assert [worker.call(names[name]) for name in ("bump", "marks_itself") for _ in range(4)] == [1] * 8
 
 
-def test_queued_calls_keep_the_values_of_their_moment_also_in_a_new_process():
+def test_queued_calls_use_the_values_from_when_they_were_submitted_even_in_a_new_process():
     names = {}
     exec(SOURCE, names)
     with coexist.Worker("numpy", max_calls=3) as worker:
@@ -92,7 +92,7 @@ def test_queued_calls_keep_the_values_of_their_moment_also_in_a_new_process():
         assert [each.result() for each in futures] == [n * k for n in (1, 1, 1, 2, 2, 1, 1, 1) for k in (1, 2)]
 
 
-def test_an_unchanged_function_is_pickled_no_more(worker, monkeypatch):
+def test_an_unchanged_function_is_not_pickled_again(worker, monkeypatch):
     names = {}
     exec(SOURCE, names)
     model = worker.create(names["Model"])
@@ -103,16 +103,24 @@ def test_an_unchanged_function_is_pickled_no_more(worker, monkeypatch):
 
     expected = calls()
     assert calls() == expected
-    packed, pack = [], payloads.pack
-    monkeypatch.setattr(payloads, "pack", lambda *args: (packed.append(args[0]), pack(*args))[1])
-    assert calls() == expected and [each.__name__ for each, _ in packed] == ["<lambda>"]
+    packed = []
+    pack = payloads.pack
+
+    def recording_pack(value, *args, **kwargs):
+        packed.append(value)
+        return pack(value, *args, **kwargs)
+
+    monkeypatch.setattr(payloads, "pack", recording_pack)
+    assert calls() == expected
+    assert [function.__name__ for function, _ in packed] == ["<lambda>"]
 
 
-def test_repeated_calls_keep_their_arguments_apart_and_together(worker):
+def test_cached_calls_keep_the_identity_order_and_strides_of_arguments(worker):
     def look(*args, **kwargs):
         return repr((args, kwargs)), len(set(map(id, args))), getattr(args[-1], "strides", None)
 
-    small, large = np.arange(6).reshape(2, 3), np.arange(60_000.0).reshape(200, 300)
+    small = np.arange(6).reshape(2, 3)
+    large = np.arange(60_000.0).reshape(200, 300)
     calls = [
         *(((each, each), {}) for each in (small, large)),
         *(((1, each), {}) for each in (small, small.T, large, large.T, np.float32(1), bytearray(b"a"), (small,))),
@@ -122,7 +130,7 @@ def test_repeated_calls_keep_their_arguments_apart_and_together(worker):
         assert worker.call(look, *args, **kwargs) == look(*args, **kwargs)
 
 
-def test_a_repeated_call_follows_its_callers_stdout(worker):
+def test_a_cached_call_follows_its_callers_stdout(worker):
     def say(word):
         print(word)
 
@@ -134,7 +142,7 @@ def test_a_repeated_call_follows_its_callers_stdout(worker):
         assert caught.getvalue() == f"{word}\n"
 
 
-def test_settings_still_reach_a_repeated_call(worker, monkeypatch, tmp_path):
+def test_settings_still_reach_a_cached_call(worker, monkeypatch, tmp_path):
     def look():
         return os.getenv("COLOUR"), os.getcwd(), logging.getLogger("own").level
 

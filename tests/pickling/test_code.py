@@ -1,4 +1,4 @@
-"""Functions and classes by value. Most of these run as scripts, since `__main__` is what users write."""
+"""Functions and classes that are sent by value. Most of these run as scripts, since `__main__` is what users write."""
 
 import sys
 import threading
@@ -80,12 +80,12 @@ def test_every_kind_of_function(script):
                 tag = xml.dom.minidom.parseString("<a/>").firstChild.tagName
                 return fib(80), even(10), shifted(0), value, read(3), tag, Local.OFFSET, kind(1), kind("")
 
-        [there] = coexist.launch(everything)
-        assert there == everything(), there
+        [in_worker] = coexist.launch(everything)
+        assert in_worker == everything(), in_worker
     """)
 
 
-def test_every_kind_of_class_goes_and_comes_back_as_itself(script):
+def test_every_kind_of_class_keeps_its_identity_on_a_round_trip(script):
     script("""
         import abc, collections, dataclasses, enum, functools, pickle, typing, coexist
 
@@ -148,9 +148,10 @@ def test_every_kind_of_class_goes_and_comes_back_as_itself(script):
 
         with coexist.Worker() as worker:
             for _ in range(2):
-                there, here = worker.call(make), make()
-                assert there == here, there
-                assert list(map(type, there)) == list(map(type, here))
+                in_worker = worker.call(make)
+                in_caller = make()
+                assert in_worker == in_caller, in_worker
+                assert list(map(type, in_worker)) == list(map(type, in_caller))
             child = worker.call(Child)
         LABEL = "second"
         assert type(child) is Child and child.label() == "SECOND"
@@ -214,7 +215,7 @@ def test_what_a_worker_defines_comes_back_without_touching_the_callers_globals(s
     """)
 
 
-def test_sentinels_caches_and_registries_last_in_a_warm_worker(script):
+def test_sentinels_caches_and_registries_persist_in_a_warm_worker(script):
     script("""
         import functools, os, coexist
 
@@ -281,7 +282,7 @@ def test_files_left_open_are_flushed_at_the_end(script, tmp_path):
     assert [(tmp_path / name).read_text() for name in ("global.txt", "held.txt")] == ["kept"] * 2
 
 
-def test_source_that_is_in_no_file_travels(script):
+def test_source_that_is_in_no_file_is_sent(script):
     script("""
         import inspect, linecache, coexist
         source = "def cell():\\n    return inspect.getsource(cell)\\n"
@@ -309,7 +310,7 @@ def test_a_task_in_an_ordinary_module_is_imported_too(user_module):
     assert user_module("tasks", source).f() == "ran"
 
 
-def test_a_package_that_imports_a_guest_travels_by_value(user_module):
+def test_a_package_that_imports_a_guest_is_sent_by_value(user_module):
     user_module("pack.__init__", "")
     user_module("pack.consts", "import toyflow\nSCALE = 3\nUNSEEN = 'found'")
     tools = user_module(
@@ -370,14 +371,14 @@ def uses_lock():
         (print, (1, {"rows": (n for n in [])}), "print's args[1]['rows'], a generator"),
     ],
 )
-def test_what_cannot_travel_is_named(worker, function, args, path):
+def test_the_error_gives_the_path_to_an_unpicklable_value(worker, function, args, path):
     with pytest.raises(coexist.TransferError, match="Create it inside the function") as caught:
         worker.call(function, *args)
     assert path in str(caught.value)
     assert worker.call(abs, -1) == 1
 
 
-def test_a_result_that_cannot_travel_is_named(worker):
+def test_the_error_gives_the_path_to_an_unpicklable_result(worker):
     with pytest.raises(coexist.TransferError, match=r"Cannot return .*result\['lock'\].*Worker.create"):
         worker.call(lambda: {"lock": threading.Lock()})
 

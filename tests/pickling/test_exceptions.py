@@ -1,3 +1,5 @@
+"""A worker's exception reaches the caller with its type, text, attributes, causes and traceback."""
+
 import dataclasses
 import errno
 import sys
@@ -21,11 +23,13 @@ class Decorates(Exception):
 
 
 @dataclasses.dataclass
-class LedgerFile(Exception):
+class BadRow(Exception):
     row: int
 
 
-def caught(worker, make):
+def raised_in(worker, make):
+    """Return what the caller catches when the worker raises `make()`. The worker must survive."""
+
     def fail():
         raise make()
 
@@ -44,13 +48,14 @@ def caught(worker, make):
         lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
         lambda: NeedsArguments(7, detail="why"),
         lambda: Decorates("once"),
-        lambda: LedgerFile(3),
+        lambda: BadRow(3),
         lambda: TimeoutError("the function's own"),
         lambda: EOFError("the function's own"),
     ],
 )
 def test_an_exception_keeps_its_type_text_and_attributes(worker, make):
-    error, expected = caught(worker, make), make()
+    error = raised_in(worker, make)
+    expected = make()
     assert (type(error), str(error), vars(error)) == (type(expected), str(expected), vars(expected))
 
 
@@ -72,16 +77,19 @@ def with_odd_notes():
 
 
 def in_a_cycle():
-    first, second = ValueError(1), KeyError(2)
-    first.__cause__, second.__cause__ = second, first
+    first = ValueError(1)
+    second = KeyError(2)
+    first.__cause__ = second
+    second.__cause__ = first
     return first
 
 
 def long_chain():
     error = None
     for n in range(5000):
-        cause, error = error, ValueError(n)
-        error.__context__ = cause
+        previous = error
+        error = ValueError(n)
+        error.__context__ = previous
     return error
 
 
@@ -99,8 +107,8 @@ def long_chain():
         (GeneratorExit, coexist.RemoteError),
     ],
 )
-def test_no_exception_is_too_odd_to_arrive(worker, make, kind):
-    assert isinstance(caught(worker, make), kind)
+def test_unusual_exceptions_arrive(worker, make, kind):
+    assert isinstance(raised_in(worker, make), kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +124,7 @@ class Falsy(Exception):
 @pytest.mark.parametrize(
     "make", [lambda: Frozen(3), Falsy, lambda: ExceptionGroup("", list(map(KeyError, range(300))))]
 )
-def test_it_keeps_its_type_by_every_route(worker, make):
+def test_an_exception_keeps_its_type_through_call_submit_launch_and_pipeline(worker, make):
     def fail():
         raise make()
 
@@ -151,10 +159,10 @@ def test_a_session_run_error_arrives_without_tensorflow(script):
     """)
 
 
-def test_parts_that_cannot_travel_are_left_out(worker):
-    error = caught(worker, lambda: NeedsArguments(1, detail=threading.Lock()))
+def test_unpicklable_parts_are_left_out(worker):
+    error = raised_in(worker, lambda: NeedsArguments(1, detail=threading.Lock()))
     assert (type(error), str(error), error.detail) == (NeedsArguments, "failed with 1", None)
-    assert "_thread.lock" in str(caught(worker, lambda: ValueError(threading.Lock())))
+    assert "_thread.lock" in str(raised_in(worker, lambda: ValueError(threading.Lock())))
 
 
 def test_causes_groups_and_notes_arrive_with_their_source(worker):

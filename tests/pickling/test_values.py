@@ -1,9 +1,10 @@
-"""Values keep their values, between every sender and every receiver."""
+"""Arrays and tensors keep their exact values, between every sender and every receiver."""
 
 import collections
 import contextlib
 import dataclasses
 import functools
+import threading
 import types
 
 import jax
@@ -45,7 +46,7 @@ def kind_of(value):
 
 
 def describe(value):
-    """Kind, dtype, shape and bytes, read by each framework's own means."""
+    """Return the kind, dtype, shape and bytes, read by each framework's own means."""
     kind = kind_of(value)
     if kind == "torch":
         copy = value.detach().resolve_conj().resolve_neg().flatten().clone(memory_format=torch.contiguous_format)
@@ -58,7 +59,7 @@ def describe(value):
 
 
 def make(kind, array, layout):
-    """A tensor of that kind and layout, built without coexist."""
+    """Return a tensor of that kind and layout, built without coexist."""
     if kind == "torch":
         flat = torch.tensor(np.frombuffer(array.tobytes() + bytes(16), np.uint8))
         typed = flat.view(getattr(torch, array.dtype.name))[: array.size].reshape(array.shape)
@@ -84,7 +85,7 @@ def cases(draw, kind, dtype):
 
 
 def expected(sent, receiver):
-    """What the receiver must hold, or None if it cannot."""
+    """Return what the receiver must hold, or None if it cannot."""
     _, dtype, shape, raw = describe(sent)
     if receiver == "jax" and dtype in NARROWED:
         wide = np.frombuffer(raw, dtype)
@@ -188,15 +189,17 @@ class Batch:
 Pair = collections.namedtuple("Pair", "left right")
 
 
-def tangle(tensor):
+def nested(tensor):
+    """Return a cyclic structure that holds the tensor in four kinds of container."""
     objects = np.empty(1, object)
     objects[0] = tensor
     value = collections.OrderedDict(a=[Batch(tensor), Pair(types.SimpleNamespace(x=tensor), objects)])
-    value["self"], value.note = value, collections.deque([tensor])
+    value["self"] = value
+    value.note = collections.deque([tensor])
     return value
 
 
-def tensors_in(value):
+def kind_of_nested(value):
     assert value["self"] is value
     found = [value["a"][0].pictures, value["a"][1].left.x, value["a"][1].right[0], value.note[0]]
     assert all(tensor is found[0] for tensor in found)
@@ -205,31 +208,31 @@ def tensors_in(value):
 
 def test_any_depth_with_identity_and_cycles():
     with coexist.Worker("tensorflow") as worker:
-        assert worker.call(tensors_in, tangle(torch.ones(2))) == "tensorflow"
-        assert tensors_in(worker.call(lambda: tangle(tf.ones(2)))) == "numpy"
+        assert worker.call(kind_of_nested, nested(torch.ones(2))) == "tensorflow"
+        assert kind_of_nested(worker.call(lambda: nested(tf.ones(2)))) == "numpy"
 
 
 def test_convert_rebuilds_only_what_holds_a_tensor():
-    import threading
-
-    model, others = torch.nn.Linear(1, 1), [threading.Lock()]
-    value = tangle(tf.ones(2))
+    model = torch.nn.Linear(1, 1)
+    others = [threading.Lock()]
+    value = nested(tf.ones(2))
     value["a"][1].right[0] = None
     value["a"][1] = value["a"][1]._replace(right=[value.note[0]])
     value.update(model=model, others=others)
     converted = coexist.convert(value, "torch")
-    assert (tensors_in(converted), tensors_in(value)) == ("torch", "tensorflow")
+    assert (kind_of_nested(converted), kind_of_nested(value)) == ("torch", "tensorflow")
     assert converted["model"] is model and converted["others"] is others
 
 
-def test_convert_shares_only_where_no_write_can_surprise():
+def test_convert_shares_only_where_no_write_can_reach_an_immutable_tensor():
     def address(value):
         return value.data_ptr() if kind_of(value) == "torch" else np.asarray(value).ctypes.data
 
     def shares(value, target):
         return address(coexist.convert(value, target)) == address(value)
 
-    mutable, frozen = torch.ones(1000), tf.ones(1000)
+    mutable = torch.ones(1000)
+    frozen = tf.ones(1000)
     assert shares(mutable, "numpy") and shares(mutable.numpy(), "torch")
     # An early JAX aligns its own arrays too little for TensorFlow.
     of_jax = jax.device_put(coexist.adapter.aligned_copy(np.ones(1000, "float32")))
@@ -239,7 +242,7 @@ def test_convert_shares_only_where_no_write_can_surprise():
 
 
 @pytest.mark.parametrize("receiver", ["torch", "tensorflow", "jax"])
-def test_a_tensor_is_read_where_it_lies_in_shared_memory(receiver):
+def test_a_tensor_is_read_in_place_in_shared_memory(receiver):
     def mapping_of(tensor):
         address = tensor.data_ptr() if kind_of(tensor) == "torch" else np.asarray(tensor).ctypes.data
         with open("/proc/self/maps") as lines:
@@ -266,7 +269,7 @@ def test_a_tensor_is_read_where_it_lies_in_shared_memory(receiver):
         (lambda: jax.random.key(0), "torch", "key_data"),
     ],
 )
-def test_what_a_receiver_cannot_hold_is_refused(make_value, receiver, message):
+def test_a_value_that_the_receiver_cannot_hold_raises(make_value, receiver, message):
     with coexist.Worker(receiver) as worker:
         pid = worker.pid
         with pytest.raises(coexist.TransferError, match=message):

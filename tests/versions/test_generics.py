@@ -5,13 +5,13 @@ import sys
 PRELUDE = """
     import dataclasses, functools, sys, typing, pytest, coexist
 
-    def same_there(function):
-        [there] = coexist.launch(function)
-        assert there == function(), (there, function())
+    def assert_same_in_worker(function):
+        [in_worker] = coexist.launch(function)
+        assert in_worker == function(), (in_worker, function())
 """
 
 
-def test_aliases(script):
+def test_type_aliases_are_sent_by_value(script):
     script(f"""{PRELUDE}
     type Vector = list[float]
     type Tree[T] = T | list[Tree[T]]
@@ -28,9 +28,9 @@ def test_aliases(script):
         leaf, branch = typing.get_args(Tree.__value__)
         return str(Tree[int]), Tree.__module__, leaf is Tree.__type_params__[0], branch.__args__[0].__origin__ is Tree
 
-    same_there(lambda: (scale([1.0]), Point([2.0]), Vector.__value__, scale.__annotations__["x"] is Vector))
-    same_there(tree)
-    same_there(lambda: (Vector, Tree[int], Tree.__type_params__))
+    assert_same_in_worker(lambda: (scale([1.0]), Point([2.0]), Vector.__value__, scale.__annotations__["x"] is Vector))
+    assert_same_in_worker(tree)
+    assert_same_in_worker(lambda: (Vector, Tree[int], Tree.__type_params__))
     with pytest.raises(NameError, match="Undefined"):
         coexist.launch(lambda: Later.__value__)
     """)
@@ -57,8 +57,8 @@ def test_generic_functions_and_classes(script):
     class Row[T](typing.TypedDict):
         cell: T
 
-    same_there(lambda: (first(1), unbounded(2), Leaf[int](3).pair(4), Row[int](cell=5)))
-    same_there(lambda: (str(typing.get_type_hints(Node.pair)), str(Leaf.Own.__value__), Node[int]))
+    assert_same_in_worker(lambda: (first(1), unbounded(2), Leaf[int](3).pair(4), Row[int](cell=5)))
+    assert_same_in_worker(lambda: (str(typing.get_type_hints(Node.pair)), str(Leaf.Own.__value__), Node[int]))
     """)
 
 
@@ -78,12 +78,12 @@ def test_an_alias_of_a_guest_does_not_import_it(script):
     """)
 
 
-def test_an_alias_of_a_module_is_the_modules_own(script, site):
+def test_an_alias_in_an_importable_module_is_sent_by_name(script, site):
     site("shapes.py", "type Shape = tuple[int, ...]")
     script(f"""{PRELUDE}
     from shapes import Shape
 
-    same_there(lambda: Shape is sys.modules["shapes"].Shape)
+    assert_same_in_worker(lambda: Shape is sys.modules["shapes"].Shape)
     """)
 
 
@@ -97,7 +97,7 @@ if sys.version_info >= (3, 13):
     class Box[T = bytes]:
         pass
 
-    same_there(lambda: [each.__default__ for each in (*Pair.__type_params__, *Box.__type_params__, Old)])
+    assert_same_in_worker(lambda: [each.__default__ for each in (*Pair.__type_params__, *Box.__type_params__, Old)])
     """)
 
 
@@ -107,7 +107,7 @@ if sys.version_info >= (3, 14):
         script(f"""{PRELUDE}
     import annotationlib, threading
 
-    LOCK = threading.Lock()  # A forward reference holds the globals, and this one cannot travel.
+    LOCK = threading.Lock()  # A forward reference holds the globals, and this one cannot be pickled.
 
     def partly(x: int, y: Undefined, z: list[Undefined]):
         return x
@@ -124,10 +124,12 @@ if sys.version_info >= (3, 14):
         found = annotationlib.get_annotations(value, format=annotationlib.Format.FORWARDREF)
         return list(found), found["x"]
 
-    same_there(lambda: (partly(1, 2, 3), wrong(4, 5), dataclasses.astuple(Point(6)), known(partly), known(Point)))
+    assert_same_in_worker(
+        lambda: (partly(1, 2, 3), wrong(4, 5), dataclasses.astuple(Point(6)), known(partly), known(Point))
+    )
     """)
 
-    def test_what_reads_lazy_annotations_finds_them(script):
+    def test_singledispatch_and_wraps_find_lazy_annotations(script):
         script(f"""{PRELUDE}
     def of_int(x: int):
         return "int"
@@ -137,5 +139,5 @@ if sys.version_info >= (3, 14):
         describe.register(of_int)
         return describe(1), functools.wraps(of_int)(lambda x: x).__annotations__
 
-    same_there(use)
+    assert_same_in_worker(use)
     """)

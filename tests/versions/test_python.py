@@ -1,6 +1,6 @@
 """What differs between the versions of Python, and can be tried on all of them."""
 
-from coexist.pickling.values import MOST_LEVELS, TOO_DEEP
+from coexist.pickling.nesting import MAX_LEVELS, TOO_DEEP
 
 
 def test_typing_objects_of_a_script_travel(script):
@@ -17,12 +17,12 @@ def test_typing_objects_of_a_script_travel(script):
 
 
 def test_the_stated_depth_of_nesting_passes(script):
-    assert f"up to {MOST_LEVELS:,} " in TOO_DEEP
+    assert f"up to {MAX_LEVELS:,} " in TOO_DEEP
     script(f"""
         import sys, types, coexist
         sys.setrecursionlimit(100_000)
         value = None
-        for _ in range({MOST_LEVELS}):
+        for _ in range({MAX_LEVELS}):
             value = types.SimpleNamespace(inner=value)
         assert coexist.task(lambda same: same)(value).inner.inner
     """)
