@@ -1,4 +1,4 @@
-"""`status`: who holds the GPUs, and who waits."""
+"""`status`: who holds the GPUs' memory, and who waits for it. The keys of its result are a released format."""
 
 import collections
 import dataclasses
@@ -6,80 +6,141 @@ import time
 from typing import Any
 
 from coexist.base import linux
+from coexist.base.tracebacks import hide_own_frames
 from coexist.broker import reservations
-from coexist.broker.capacity import Capacity, owner_of, usage
+from coexist.broker.capacity import Capacity
+from coexist.broker.claims import owner_of, usage
 from coexist.broker.devices import Gpu
+from coexist.broker.nvml import GpuProcess
 from coexist.broker.plans import NOTHING, guard_on
 from coexist.broker.snapshots import HostSnapshot
-from coexist.config import load_config
+from coexist.config import Config, load_config
 from coexist.config.units import format_size
 from coexist.ledger import entries, ledger_files
+from coexist.ledger.entries import LedgerEntry
 
 
+@hide_own_frames
 def status() -> dict[str, Any]:
-    """The visible GPUs with their holders, and the queue, as plain data. Sizes are bytes, or None if unknown."""
-    host, settings = reservations.snapshot(), load_config()
-    indices = {gpu.uuid: gpu.index for gpu in host.inventory.gpus}
-    gpus = [
-        {name: getattr(gpu, name) for name in ("index", "uuid", "name", "total", "free", "exclusive")}
-        | {"available": Capacity.now(gpu, host.claims(), settings).available, "holders": _holders(gpu, host)}
-        for gpu in host.inventory.gpus
+    """Return the visible GPUs, the processes that hold their memory, and the queue, as plain data.
+
+    It is what `coexist status --json` prints. It imports no framework, and creates no CUDA context.
+
+    Returns:
+        A dict with these keys. Sizes are in bytes, or None where NVML gives no figure.
+
+        - "gpus": for each, its "index", "uuid", "name", "total", "free", "exclusive", what is "available" to reserve,
+          and its "holders". A holder has a "user", "program", "name", "framework", "pid", "budget", "reserved" and
+          "used", and the "guard" that enforces its budget.
+        - "queue": for each waiting request in order, its "user", "program", "name" and "pid", what it "wants" as
+          "gpu" and "bytes", and the "seconds" that it has waited.
+        - "notes": sentences on what could not be found out.
+        - "ledger": the folder in which reservations are recorded.
+
+    Raises:
+        ConfigError: The config file is not valid.
+
+    Example:
+        >>> report = coexist.status()
+        >>> sorted(report)
+        ['gpus', 'ledger', 'notes', 'queue']
+        >>> available = {gpu["index"]: gpu["available"] for gpu in report["gpus"]}
+    """
+    host = reservations.snapshot()
+    config = load_config()
+    gpus = host.inventory.gpus
+    indices = {gpu.uuid: gpu.index for gpu in gpus}
+    graphics_notes = [
+        f"Graphics use {format_size(gpu.estimated_graphics)} of {gpu}." for gpu in gpus if gpu.estimated_graphics
     ]
-    queue = [
-        {
-            **{name: getattr(entry, name) for name in ("user", "program", "name")},
-            "pid": entry.program_pid,
-            "wants": [
-                {"gpu": indices[uuid], "bytes": size} for uuid, size in entry.reserved.items() if uuid in indices
-            ],
-            "seconds": max(0, int(time.time()) - entry.since),
-        }
-        for entry in host.queue()
-        if indices.keys() & entry.reserved.keys()
-    ]
-    notes = list(host.inventory.notes)
-    notes += [f"Graphics use {format_size(gpu.desktop)} of {gpu}." for gpu in host.inventory.gpus if gpu.desktop]
-    return {"gpus": gpus, "queue": queue, "notes": notes, "ledger": ledger_files.folder()}
+    return {
+        "gpus": [_gpu_row(gpu, host, config) for gpu in gpus],
+        "queue": [_queue_row(entry, indices) for entry in host.queue() if indices.keys() & entry.reserved.keys()],
+        "notes": [*host.inventory.notes, *graphics_notes],
+        "ledger": ledger_files.folder(),
+    }
 
 
-def _holders(gpu: Gpu, host: HostSnapshot) -> list[dict[str, Any]]:
-    files = {each.file for each in host.reservations}
-    here = [
-        each
-        for each in host.reservations
-        if each.reserved.get(gpu.uuid, gpu.total + 1) <= gpu.total
-        if not (each.is_slab and files.intersection(each.within[:1]))  # Its writer's row covers it.
-    ]
+def _gpu_row(gpu: Gpu, host: HostSnapshot, config: Config) -> dict[str, Any]:
+    return {
+        "index": gpu.index,
+        "uuid": gpu.uuid,
+        "name": gpu.name,
+        "total": gpu.total,
+        "free": gpu.free,
+        "exclusive": gpu.exclusive,
+        "available": Capacity.now(gpu, host.claims(), config).available,
+        "holders": _holder_rows(gpu, host),
+    }
+
+
+def _queue_row(entry: LedgerEntry, indices: dict[str, int]) -> dict[str, Any]:
+    return {
+        "user": entry.user,
+        "program": entry.program,
+        "name": entry.name,
+        "pid": entry.program_pid,
+        "wants": [{"gpu": indices[uuid], "bytes": size} for uuid, size in entry.reserved.items() if uuid in indices],
+        "seconds": max(0, int(time.time()) - entry.since),
+    }
+
+
+def _holder_rows(gpu: Gpu, host: HostSnapshot) -> list[dict[str, Any]]:
+    """Return a row for each reservation on the GPU, the oldest first, and then for each process that has none."""
+    shown = _entries_to_show(gpu, host)
     # What is inside `coexist run` has a row of its own, and the command's row has the rest.
-    lent = collections.Counter[str]()
-    for entry in here:
+    reserved_inside = collections.Counter[str]()
+    for entry in shown:
         if outer := host.outer_of(entry):
-            lent[outer.file] += entry.reserved[gpu.uuid]
-    claims = [t for t in host.claims([dataclasses.replace(each, within=()) for each in here]) if t.uuid == gpu.uuid]
-    used, pids = usage(gpu, claims), {claim.pid for claim in claims}
+            reserved_inside[outer.file] += entry.reserved[gpu.uuid]
+    unnested = [dataclasses.replace(entry, within=()) for entry in shown]
+    claims = [claim for claim in host.claims(unnested) if claim.uuid == gpu.uuid]
+    used = usage(gpu, claims)
     rows = [
         {
-            **{name: getattr(entry, name) for name in ("user", "program", "name", "framework")},
+            "user": entry.user,
+            "program": entry.program,
+            "name": entry.name,
+            "framework": entry.framework,
             "pid": entry.pid or None,
             "budget": entry.budget.get(gpu.uuid),
-            "reserved": max(0, entry.reserved[gpu.uuid] - lent[entry.file]),
-            "used": entry.reserved[gpu.uuid] if entry.is_slab else _used_by(entry, gpu, used),
+            "reserved": max(0, entry.reserved[gpu.uuid] - reserved_inside[entry.file]),
+            "used": _used_by(entry, gpu, used),
             "guard": guard_on(gpu, entry.guard),
         }
-        for entry in sorted(here, key=lambda entry: (entry.since, entry.pid))
+        for entry in sorted(shown, key=lambda entry: (entry.since, entry.pid))
     ]
-    return rows + [
-        {"user": _user_of(holder.pid), "program": holder.program, "name": "", "framework": "", "pid": holder.pid}
-        | {"budget": None, "reserved": 0, "used": holder.used, "guard": NOTHING}
-        for holder in gpu.holders or ()
-        if owner_of(holder, pids) not in pids
-    ]
+    pids = {claim.pid for claim in claims}
+    return rows + [_unreserved_row(process) for process in gpu.processes if owner_of(process, pids) not in pids]
 
 
-def _used_by(entry: entries.LedgerEntry, gpu: Gpu, used: dict[int, int]) -> int | None:
-    return used.get(entry.pid, 0) if gpu.is_attributed and entry.is_here else None
+def _entries_to_show(gpu: Gpu, host: HostSnapshot) -> list[LedgerEntry]:
+    """Return the reservations on the GPU, less those that are damaged and the slabs that a writer's row covers."""
+    live_files = {entry.file for entry in host.reservations}
+    shown = []
+    for entry in host.reservations:
+        has_live_writer = entry.is_slab and entry.within and entry.within[0] in live_files
+        if gpu.uuid in entry.reserved and entry.reserved[gpu.uuid] <= gpu.total and not has_live_writer:
+            shown.append(entry)
+    return shown
 
 
-def _user_of(pid: int) -> str:
-    uid = linux.owner_uid(pid)
-    return "" if uid is None else entries.user_name(uid)
+def _used_by(entry: LedgerEntry, gpu: Gpu, used: dict[int, int]) -> int | None:
+    if entry.is_slab:
+        return entry.reserved[gpu.uuid]
+    return used.get(entry.pid, 0) if gpu.is_attributed and entry.in_own_namespace else None
+
+
+def _unreserved_row(process: GpuProcess) -> dict[str, Any]:
+    uid = linux.owner_uid(process.pid)
+    return {
+        "user": "" if uid is None else entries.user_name(uid),
+        "program": process.program,
+        "name": "",
+        "framework": "",
+        "pid": process.pid,
+        "budget": None,
+        "reserved": 0,
+        "used": process.used,
+        "guard": NOTHING,
+    }

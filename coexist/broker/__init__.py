@@ -1,1 +1,16 @@
-"""Decides who gets how much of which GPU, and watches that. Runs in the caller, and starts no worker."""
+"""Decides who gets how much of which GPU, reserves it, and enforces it. Runs in the caller, and starts no worker.
+
+Start at `reservations`, which the engine calls. From the bottom up:
+
+    What is there      nvml, devices         the GPUs and their processes
+                       contexts, measuring   what a CUDA context costs
+                       claims, snapshots     whose the memory is, by NVML and the ledger
+    What is wanted     requests              options, filled in from the config
+    Deciding           capacity              all the arithmetic of caps and reservations
+                       placer, planner       which GPU and which mode, as pure functions
+                       plans, explanations   the result, or the words of a refusal
+                       admission             whether to go ahead, queue or refuse
+    Reserving          own_entries           this program's entries in the ledger
+                       reservations, slabs   making them without colliding with another program
+    Enforcing          watchdog              where no allocator has a cap
+"""

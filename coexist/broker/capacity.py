@@ -1,142 +1,197 @@
-"""How much of a GPU can still be handed out, and who has the rest."""
+"""All the arithmetic of caps: what a GPU can still give, and what a request takes of that.
 
-import collections
+    usable       = total - `reserve` - graphics
+    cap          = the budget's size, or its share of the GPU less a context
+    reservation  = caps + context + slabs
+
+With no budget, nothing is reserved, and the cap is an even part of what the reservations leave. Sizes are in bytes.
+"""
+
 import dataclasses
-import os
-from collections.abc import Container, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
 
+from coexist.broker import contexts
+from coexist.broker.claims import GpuClaim, reserved_unused, unreserved_used
+from coexist.broker.claims import usage as usage
 from coexist.broker.devices import Gpu
-from coexist.broker.nvml import GpuProcess
+from coexist.broker.requests import UNDECIDED, Request
 from coexist.config import Config
-from coexist.config.units import format_size
+from coexist.config.units import GRANULE, Budget, Share, Size
 
-
-class GpuClaim(NamedTuple):
-    """A process that has been given a GPU, or a request that is ahead in the queue for one."""
-
-    name: str
-    uuid: str
-    #: Zero for best effort.
-    reserved: int
-    #: Zero until it has started, or if it is in another container.
-    pid: int = 0
-    #: Whether it has no budget, and yet is expected to take memory.
-    grows: bool = False
-    is_waiting: bool = False
-    #: False if it is in another container.
-    is_here: bool = True
-    #: What `outside` gave when it was admitted.
-    outside: int = 0
-    is_process: bool = True
-    #: Whether all of it is in use, though NVML may charge that to no process.
-    is_spent: bool = False
-
-
-def owner_of(holder: GpuProcess, claims: Container[int]) -> int:
-    """The tenant that a process is, or most nearly descends from. Failing that, the process itself."""
-    return next((pid for pid in (holder.pid, *holder.ancestors) if pid in claims), holder.pid)
-
-
-def usage(gpu: Gpu, claims: Sequence[GpuClaim]) -> dict[int, int]:
-    """Bytes in use, by `owner_of`."""
-    pids, used = {claim.pid for claim in claims}, collections.Counter[int]()
-    for holder in gpu.holders or ():
-        used[owner_of(holder, pids)] += holder.used or 0
-    return used
-
-
-def reserved_unused(gpu: Gpu, claims: Sequence[GpuClaim]) -> int:
-    """What is reserved and not yet seen in use. The rest is already missing from the free memory."""
-    used = usage(gpu, claims) if gpu.is_attributed else {}
-    here = [claim for claim in claims if claim.uuid == gpu.uuid and not claim.is_spent]
-    return sum(max(0, claim.reserved - used.get(claim.pid, 0)) for claim in here)
-
-
-def outside(gpu: Gpu, claims: Sequence[GpuClaim]) -> int:
-    """What is in use and is part of no reservation."""
-    here, used = [claim for claim in claims if claim.uuid == gpu.uuid and claim.reserved], gpu.used
-    reserved = sum(claim.reserved for claim in here)
-    if gpu.is_attributed and all(claim.is_here or claim.is_waiting for claim in here):
-        return used - (reserved - reserved_unused(gpu, claims))
-    # Nothing shows whose it is. What was there before the reservations is taken to be there still.
-    return max(used - reserved, min(used, max((claim.outside for claim in here), default=0)))
-
-
-def uncharged(gpu: Gpu) -> int:
-    """What is in use and in no compute process's figure: graphics, managed memory and other containers."""
-    return gpu.used - sum(holder.used or 0 for holder in gpu.holders or ())
-
-
-def with_desktop(gpu: Gpu, claims: Sequence[GpuClaim]) -> Gpu:
-    """Count what a display takes beyond the listed graphics: a browser that also computes, or all of it under WSL."""
-    if not gpu.has_display:
-        return gpu
-    pids = {claim.pid for claim in claims}
-    if gpu.is_attributed:
-        drawing = [each for each in gpu.holders or () if each.draws and owner_of(each, pids) not in pids]
-        likely = uncharged(gpu) + sum(each.used or 0 for each in drawing)
-    else:  # What has come since a worker with no budget did may be that worker's.
-        likely = min([gpu.used, *(each.outside for each in claims if each.uuid == gpu.uuid and each.grows)])
-    likely = min(likely, outside(gpu, claims), gpu.total // 4)  # More is likelier a job, which will end.
-    return dataclasses.replace(gpu, desktop=max(gpu.graphics, likely))
+# What a GPU can give.
 
 
 def usable(gpu: Gpu, config: Config) -> int:
-    """All that can ever be reserved."""
+    """Return the most that can ever be reserved on the GPU."""
     return max(0, gpu.total - config.reserve - gpu.graphics)
 
 
 @dataclasses.dataclass(eq=False)
 class Capacity:
+    """What one GPU has left, while requests are being placed on it."""
+
     gpu: Gpu
+    #: What can still be reserved.
     available: int
-    #: Processes that are on it, or will be.
+    #: How many processes are on it, or will be.
     processes: int = 0
-    #: Of those, the ones that have no budget and may yet grow.
+    #: How many of those have no budget, and may yet grow.
     growing: int = 0
     has_reservations: bool = False
 
     @classmethod
     def when_empty(cls, gpu: Gpu, config: Config) -> "Capacity":
+        """Return what the GPU would have left with no compute process on it."""
         return cls(gpu, usable(gpu, config))
 
     @classmethod
     def now(cls, gpu: Gpu, claims: Sequence[GpuClaim], config: Config) -> "Capacity":
-        ours = [each for each in claims if each.uuid == gpu.uuid and (each.reserved or each.grows or each.is_waiting)]
-        reserved = sum(claim.reserved for claim in ours)
-        # Half the reserve absorbs the few MiB that even an idle card has in use, so that two halves fit.
-        free = min(gpu.free, gpu.total - reserved - outside(gpu, claims)) - config.reserve // 2
-        available = max(0, min(gpu.total - config.reserve - reserved, free))
-        processes = max(len(usage(gpu, claims)), sum(claim.is_process for claim in ours))
-        return cls(gpu, available, processes, sum(claim.grows for claim in ours), reserved > 0)
+        """Return what the GPU has left beside the claims and the memory in use."""
+        active = [each for each in claims if each.uuid == gpu.uuid and (each.reserved or each.grows or each.is_waiting)]
+        reserved = sum(claim.reserved for claim in active)
+        # Half of `reserve` absorbs the few MiB that even an idle GPU has in use, so that two halves fit.
+        free = min(gpu.free, gpu.total - reserved - unreserved_used(gpu, claims)) - config.reserve // 2
+        return cls(
+            gpu,
+            available=max(0, min(gpu.total - config.reserve - reserved, free)),
+            processes=max(len(usage(gpu, claims)), sum(claim.is_process for claim in active)),
+            growing=sum(claim.grows for claim in active),
+            has_reservations=reserved > 0,
+        )
 
-    def admits(self, reserved: int) -> bool:
-        return reserved <= self.available and not (self.gpu.exclusive and self.processes)
+    @property
+    def is_locked_out(self) -> bool:
+        """Whether exclusive-process mode rules out another process."""
+        return self.gpu.exclusive and self.processes > 0
 
-    def take(self, reserved: int) -> None:
+    def fits(self, reserved: int) -> bool:
+        """Return whether a process with a reservation of this size can be added."""
+        return reserved <= self.available and not self.is_locked_out
+
+    def add_process(self, reserved: int) -> None:
+        """Count a process with a reservation of this size, which is 0 if it has no budget."""
         self.available -= reserved
         self.processes += 1
-        self.growing += not reserved
-        self.has_reservations |= reserved > 0
+        if reserved:
+            self.has_reservations = True
+        else:
+            self.growing += 1
+
+    def add_slabs(self, size: int) -> None:
+        """Count the slabs of a process that has been added."""
+        self.available -= size
 
 
-def describe_holders(gpu: Gpu, claims: Sequence[GpuClaim], besides: int | None = None) -> str:
-    """A sentence on who holds the card, other than the process `besides`."""
-    ours = [claim for claim in claims if claim.uuid == gpu.uuid and (not besides or claim.pid != besides)]
-    names = {claim.pid: claim.name for claim in ours} | {os.getpid(): "this program"}
-    users = [
-        f"{names.get(holder.pid) or holder.program or 'a process'} (pid {holder.pid}) uses "
-        + ("an unknown amount" if holder.used is None else format_size(holder.used))
-        for holder in gpu.holders or ()
-        if holder.pid != besides
+# Requests with a budget.
+
+
+def context_of(frameworks: Collection[str], gpu: Gpu, config: Config) -> int:
+    """Return what to reserve for the context of a process that runs these frameworks."""
+    sizes = [
+        size
+        for key, size in gpu.contexts
+        if not key or UNDECIDED in frameworks or set(key.split("+")) <= set(frameworks)
     ]
-    users += [
-        f"{claim.name} {'is ahead in the queue for' if claim.is_waiting else 'has reserved'} "
-        + format_size(claim.reserved)
-        for claim in ours
-        if claim.reserved
-    ]
-    users += [f"graphics use {format_size(gpu.desktop)}"] if gpu.desktop else []
-    others = "; ".join(users) or ("NVML does not say who uses it" if gpu.holders is None else "nobody else uses it")
-    return f"{gpu} has {format_size(gpu.free)} free of {format_size(gpu.total)}: {others}."
+    if "context" not in config.sources:
+        sizes.append(contexts.bare(gpu.contexts) * 4 // 3)  # It grows as cuBLAS and cuDNN load their kernels.
+    return max(config.context, _round_up(max(sizes, default=0)))
+
+
+def cap_of(budgets: Sequence[Budget], frameworks: Collection[str], gpu: Gpu, config: Config) -> int:
+    """Return one allocator's cap under these budgets, which add up, in a process that runs `frameworks`.
+
+    It is 0 if there is no budget, or only shares that are no larger than the context.
+    """
+    cap = 0.0
+    for budget in budgets:
+        if isinstance(budget, Size):
+            cap += budget.amount
+        elif isinstance(budget, Share):
+            shared = gpu.total - config.reserve - gpu.estimated_graphics
+            cap += max(0, budget.amount * shared - context_of(frameworks, gpu, config))
+        else:  # TensorFlow's own option, which is a fraction of the whole GPU.
+            cap += budget.amount * gpu.total
+    return 0 if cap == 0 else _as_cap(cap)
+
+
+def unplanned_cap_of(budget: Budget, frameworks: Collection[str], gpu: Gpu, config: Config) -> int:
+    """Return the cap on a GPU where no plan has checked the budget, so that a share may be too small for it."""
+    return _as_cap(cap_of([budget], frameworks, gpu, config))
+
+
+def has_caps(request: Request, gpu: Gpu, config: Config) -> bool:
+    """Return whether each of the request's budgets leaves its allocator anything."""
+    return all(cap_of(budgets, request.budgets, gpu, config) for budgets in request.budgets.values() if budgets)
+
+
+def reservation_of(request: Request, gpu: Gpu, config: Config) -> int:
+    """Return what the request reserves on the GPU, without its slabs."""
+    if not request.has_budget:
+        return 0
+    caps = sum(cap_of(budgets, request.budgets, gpu, config) for budgets in request.budgets.values())
+    return caps + context_of(request.budgets, gpu, config)
+
+
+# Slabs.
+
+
+def slabs_within_cap(cap: int, config: Config) -> int:
+    """Return how much of a share's cap to give to slabs. A share includes everything, so that two halves fit."""
+    return _round_down(min(config.slabs, cap // 8))
+
+
+def slabs_that_fit(capacities: Sequence[Capacity], config: Config) -> int:
+    """Return how much each of these GPUs can spare for slabs, leaving a context for each process with no budget."""
+    spare = min(each.available - each.growing * context_of([UNDECIDED], each.gpu, config) for each in capacities)
+    return _round_down(max(0, min(config.slabs, spare)))
+
+
+# Requests with no budget.
+
+
+def first_best_effort_cap(capacity: Capacity, requests: Sequence[Request], config: Config) -> int:
+    """Return the cap for each framework with no budget among the requests that a plan puts on this GPU.
+
+    Together they leave the reservations whole.
+    """
+    active = [request for request in requests if not request.is_idle]
+    unreserved_contexts = sum(not request.has_budget for request in active)
+    allocators = sum(not budgets for request in active for budgets in request.budgets.values())
+    if not allocators:  # The cap is for an idle request, in case it uses the GPU after all.
+        allocators = unreserved_contexts = 1
+    spare = capacity.available - unreserved_contexts * context_of([UNDECIDED], capacity.gpu, config)
+    return _as_cap(spare / allocators)
+
+
+def current_best_effort_cap(pid: int, context: int, gpu: Gpu, claims: Sequence[GpuClaim], config: Config) -> int:
+    """Return the cap for a running process with no budget, which is the GPU's total if nothing is reserved.
+
+    Otherwise it is what its allocator has, and an even part of what is neither used nor reserved.
+    """
+    on_gpu = [claim for claim in claims if claim.uuid == gpu.uuid]
+    if not any(claim.reserved for claim in on_gpu):
+        return gpu.total
+    if gpu.is_attributed:
+        used = usage(gpu, claims)
+        free = gpu.free
+    else:  # Its own use is unknown, and the cap must not shrink as it is filled.
+        used = {}
+        free = gpu.total
+    best_effort = [claim for claim in on_gpu if not claim.reserved]
+    sharers = [each.pid for each in best_effort if each.grows or each.pid == pid or used.get(each.pid)] or [pid]
+    future_contexts = sum(max(0, context - used.get(sharer, 0)) for sharer in sharers)
+    spare = free - config.reserve - reserved_unused(gpu, claims) - future_contexts
+    allocated = max(0, used.get(pid, 0) - context)
+    return _as_cap(allocated + spare // len(sharers))
+
+
+def _as_cap(size: float) -> int:
+    return max(GRANULE, _round_down(int(size)))  # Never 0, which means no limit to CuPy.
+
+
+def _round_down(size: int) -> int:
+    return size // GRANULE * GRANULE
+
+
+def _round_up(size: int) -> int:
+    return _round_down(size + GRANULE - 1)

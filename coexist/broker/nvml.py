@@ -1,4 +1,4 @@
-"""What NVML says of the machine's GPUs. Asking it starts no CUDA context."""
+"""Reads the machine's GPUs and their processes from NVML, which starts no CUDA context."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -8,15 +8,17 @@ from coexist.base import lifecycle, linux
 from coexist.base.lifecycle import Phase
 from coexist.config.units import MiB
 
-#: CUDA 13 builds nothing for a lower compute capability, though its driver may still run such cards.
+#: CUDA 13 builds nothing for a lower compute capability, though its driver may still run such GPUs.
 LOWEST_FOR_CUDA_13 = (7, 5)
-# A card with no process on it has less than this in use.
+# A GPU with no process on it has less than this in use.
 _IDLE_BYTES = 64 * MiB
 
 _initialised = False
 
 
 class GpuProcess(NamedTuple):
+    """A compute process on one GPU."""
+
     pid: int
     #: None where NVML gives no figure, as under WSL.
     used: int | None
@@ -25,22 +27,22 @@ class GpuProcess(NamedTuple):
     #: Its parent, and so on up.
     ancestors: tuple[int, ...] = ()
     #: Whether it is a graphics process too.
-    draws: bool = False
+    is_graphics: bool = False
 
 
 class NvmlDevice(NamedTuple):
-    """One GPU. All but `error` is missing from one that NVML counts and cannot read."""
+    """One GPU. If NVML counts it but cannot read it, only `error` is set."""
 
     uuid: str = ""
     name: str = ""
-    #: As CUDA counts it, without what the driver keeps. None if NVML will not say.
+    #: As CUDA counts it, without what the driver keeps. None if NVML gives no figure.
     total: int | None = None
     free: int | None = None
     exclusive: bool = False
     mig: bool = False
-    #: Its compute processes. None if NVML will not say, or its list makes no sense.
-    holders: tuple[GpuProcess, ...] | None = None
-    #: Bytes held by processes that only draw.
+    #: Its compute processes. None if NVML gives no list, or one that is implausible.
+    processes: tuple[GpuProcess, ...] | None = None
+    #: The bytes of the processes that are only graphics processes.
     graphics: int = 0
     has_display: bool = False
     capability: tuple[int, int] | None = None
@@ -49,117 +51,127 @@ class NvmlDevice(NamedTuple):
 
 
 class Unavailable(Exception):
-    """Its text says why."""
+    """NVML cannot be used. The text says why."""
 
 
-def cards() -> list[NvmlDevice]:
-    """All of the machine's, whatever CUDA_VISIBLE_DEVICES says, in PCI order."""
+def list_devices() -> list[NvmlDevice]:
+    """Return all of the machine's GPUs in PCI order, whatever CUDA_VISIBLE_DEVICES says."""
     global _initialised
     import pynvml
 
     try:
-        if not _initialised:  # It stays so, because starting it can take a second.
+        if not _initialised:  # It is never shut down, because starting it can take a second.
             pynvml.nvmlInit()
             _initialised = True
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         raise Unavailable(str(error)) from None
-    found: list[tuple[tuple[int, ...], NvmlDevice]] = []
+    addressed: list[tuple[tuple[int, ...], NvmlDevice]] = []
     for index in range(count):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            found.append((_bus_address(handle), _card(handle)))
+            addressed.append((_pci_address(handle), _read_device(handle)))
         except pynvml.NVMLError as error:
-            found.append(((), NvmlDevice(error=f"NVML cannot read its GPU {index} ({error}).")))
-    return [card for _, card in sorted(found, key=lambda pair: pair[0])]
+            addressed.append(((), NvmlDevice(error=f"NVML cannot read its GPU {index} ({error}).")))
+    return [device for _, device in sorted(addressed, key=lambda pair: pair[0])]
 
 
-def used_by(pid: int, holders: Sequence[GpuProcess] | None) -> int:
-    """The bytes that NVML charges to this process itself, without its descendants."""
-    return sum(holder.used or 0 for holder in holders or () if holder.pid == pid)
+def used_by(pid: int, processes: Sequence[GpuProcess] | None) -> int:
+    """Return the bytes that NVML charges to this process itself, without its descendants."""
+    return total_used([process for process in processes or () if process.pid == pid])
+
+
+def total_used(processes: Sequence[GpuProcess]) -> int:
+    """Return the bytes that NVML charges to these processes."""
+    return sum(process.used or 0 for process in processes)
 
 
 def versions() -> dict[str, str]:
-    """The driver's, and the newest CUDA that it supports. Empty if NVML will not say."""
+    """Return the driver's "version" and the newest "cuda" that it supports, or nothing if NVML is unavailable."""
     import pynvml
 
     with contextlib.suppress(Unavailable, pynvml.NVMLError):
-        cards()
+        list_devices()
         cuda = pynvml.nvmlSystemGetCudaDriverVersion_v2()
         return {"version": pynvml.nvmlSystemGetDriverVersion(), "cuda": f"{cuda // 1000}.{cuda % 1000 // 10}"}
     return {}
 
 
-def _ask(question: Callable[..., Any], *arguments: Any) -> Any:
+def _query(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return an NVML function's result, or None if it fails. Few GPUs support them all."""
     import pynvml
 
     try:
-        return question(*arguments)
+        return function(*arguments)
     except pynvml.NVMLError:
         return None
 
 
-def _bus_address(handle: Any) -> tuple[int, ...]:
+def _pci_address(handle: Any) -> tuple[int, ...]:
     import pynvml
 
-    place = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
-    return (place.domain, place.bus, place.device) if place else ()
+    pci = _query(pynvml.nvmlDeviceGetPciInfo, handle)
+    return (pci.domain, pci.bus, pci.device) if pci else ()
 
 
-def _card(handle: Any) -> NvmlDevice:
+def _read_device(handle: Any) -> NvmlDevice:
     import pynvml
 
     read_memory = pynvml.nvmlDeviceGetMemoryInfo
-    memory = _ask(read_memory, handle, pynvml.nvmlMemory_v2) or _ask(read_memory, handle)
+    memory = _query(read_memory, handle, pynvml.nvmlMemory_v2) or _query(read_memory, handle)
     total = memory.total - getattr(memory, "reserved", 0) if memory else None
-    holders, graphics = _processes(handle, total - memory.free if memory else 0)
+    processes, graphics = _read_processes(handle, used=total - memory.free if memory else 0)
+    current_mig_mode, _pending = _query(pynvml.nvmlDeviceGetMigMode, handle) or (None, None)
     return NvmlDevice(
         uuid=pynvml.nvmlDeviceGetUUID(handle),
-        name=_ask(pynvml.nvmlDeviceGetName, handle) or "GPU",
+        name=_query(pynvml.nvmlDeviceGetName, handle) or "GPU",
         total=total,
         free=memory.free if memory else None,
-        exclusive=_ask(pynvml.nvmlDeviceGetComputeMode, handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
-        mig=(_ask(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE,
-        holders=holders,
+        exclusive=_query(pynvml.nvmlDeviceGetComputeMode, handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+        mig=current_mig_mode == pynvml.NVML_DEVICE_MIG_ENABLE,
+        processes=processes,
         graphics=graphics,
-        has_display=bool(_ask(pynvml.nvmlDeviceGetDisplayActive, handle)),
-        capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
-        driver=_ask(pynvml.nvmlSystemGetDriverVersion) or "",
+        has_display=bool(_query(pynvml.nvmlDeviceGetDisplayActive, handle)),
+        capability=_query(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+        driver=_query(pynvml.nvmlSystemGetDriverVersion) or "",
     )
 
 
-def _processes(handle: Any, used: int) -> tuple[tuple[GpuProcess, ...] | None, int]:
-    """The card's compute processes, if NVML's lists can be believed, and the bytes of those that only draw."""
+def _read_processes(handle: Any, used: int) -> tuple[tuple[GpuProcess, ...] | None, int]:
+    """Return a device's `processes` and `graphics`, given the bytes that are in use on it."""
     import pynvml
 
-    computing = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-    if computing is None:
+    compute = _query(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    if compute is None:
         return None, 0
-    listed = {row.pid for row in computing}
-    clients = _ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
-    computing += [row for row in clients if row.pid not in listed]
-    drawing = {row.pid: row for row in _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []}
-    if not _is_plausible([*computing, *drawing.values()], used):
+    listed = {row.pid for row in compute}
+    mps_clients = _query(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
+    compute += [row for row in mps_clients if row.pid not in listed]
+    graphics = {row.pid: row for row in _query(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []}
+    if not _is_plausible([*compute, *graphics.values()], used):
         return None, 0
-    holders = tuple(
+    processes = tuple(
         GpuProcess(
-            row.pid, row.usedGpuMemory, linux.program_name(row.pid), linux.lineage(row.pid)[1:], row.pid in drawing
+            pid=row.pid,
+            used=row.usedGpuMemory,
+            program=linux.program_name(row.pid),
+            ancestors=linux.lineage(row.pid)[1:],
+            is_graphics=row.pid in graphics,
         )
-        for row in computing
+        for row in compute
     )
-    only_drawing = drawing.keys() - {holder.pid for holder in holders}
-    return holders, sum(drawing[pid].usedGpuMemory or 0 for pid in only_drawing)
+    only_graphics = graphics.keys() - {process.pid for process in processes}
+    return processes, sum(graphics[pid].usedGpuMemory or 0 for pid in only_graphics)
 
 
-def _is_plausible(processes: list[Any], used: int) -> bool:
-    """Whether a card's process list can be believed.
-
-    The driver leaves out other pid namespaces, and under gVisor the whole sandbox is pid 1.
-    """
-    return any(process.pid != 1 for process in processes) if processes else used <= _IDLE_BYTES
+def _is_plausible(rows: list[Any], used: int) -> bool:
+    """Return whether a GPU's process list can be believed."""
+    if not rows:  # The driver leaves out other pid namespaces.
+        return used <= _IDLE_BYTES
+    return any(row.pid != 1 for row in rows)  # Under gVisor the whole sandbox is pid 1.
 
 
 @lifecycle.hook(Phase.FORGET_PARENT)
-def _after_fork() -> None:
+def _forget_initialisation() -> None:
     global _initialised
     _initialised = False

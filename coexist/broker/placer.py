@@ -1,202 +1,238 @@
-"""Fits requests into what the GPUs have left."""
+"""Chooses a GPU for each request, among those that have the capacity for it."""
 
 import collections
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from coexist.broker import contexts
-from coexist.broker.capacity import Capacity
+from coexist.broker.capacity import (
+    Capacity,
+    cap_of,
+    first_best_effort_cap,
+    has_caps,
+    reservation_of,
+    slabs_that_fit,
+    slabs_within_cap,
+)
+from coexist.broker.capacity import context_of as context_of
 from coexist.broker.devices import Gpu
+from coexist.broker.explanations import Shortfall
 from coexist.broker.plans import Placement
-from coexist.broker.requests import UNDECIDED, Request
+from coexist.broker.requests import Request
 from coexist.config import Config
-from coexist.config.units import GRANULE, Budget, Share, Size, format_size
+from coexist.config.units import Share, format_size
 from coexist.errors import ConfigError
 
 
-def context_of(frameworks: Collection[str], gpu: Gpu, config: Config) -> int:
-    """What to reserve for the context of a process that runs these frameworks."""
-    return contexts.expected(gpu.contexts, None if UNDECIDED in frameworks else frameworks, config)
+class _Slabs(NamedTuple):
+    """What one process may take for slabs, on each of its GPUs."""
 
-
-def cap_of(budgets: Sequence[Budget], gpu: Gpu, config: Config, context: int) -> int:
-    """The allocator's cap under these budgets, which add up."""
-    cap = 0.0
-    for budget in budgets:
-        if isinstance(budget, Size):
-            cap += budget.amount
-        elif isinstance(budget, Share):
-            cap += max(0, budget.amount * (gpu.total - config.reserve - gpu.desktop) - context)
-        else:
-            cap += budget.amount * gpu.total
-    return 0 if cap == 0 else _whole_granules(cap)
-
-
-def _whole_granules(size: float) -> int:
-    return max(GRANULE, int(size) // GRANULE * GRANULE)  # Never 0, which means no limit to CuPy.
-
-
-def slabs_that_fit(rooms: Sequence[Capacity], config: Config) -> int:
-    spare = min(room.available - room.growing * context_of([UNDECIDED], room.gpu, config) for room in rooms)
-    return max(0, min(config.slabs, spare)) // GRANULE * GRANULE
+    size: int = 0
+    #: The framework whose cap they come out of, if any.
+    paid_by: str = ""
 
 
 class Placer:
-    """Puts requests, known by their indices, into rooms."""
+    """Places requests on GPUs, once. It knows each request by its index, since two may be equal.
 
-    def __init__(self, requests: Sequence[Request], rooms: list[Capacity], config: Config) -> None:
-        self._requests, self._rooms, self._config = requests, rooms, config
-        self._at_first = {room.gpu: room.available for room in rooms}
-        self._homes: dict[int, list[Capacity]] = {}
-        self._pinned: list[Capacity] = []
+    Call `place_all`, and then either `placements` or `explain`.
+    """
+
+    def __init__(self, requests: Sequence[Request], capacities: list[Capacity], config: Config) -> None:
+        self._requests = requests
+        self._capacities = capacities
+        self._config = config
+        self._available_at_first = {capacity.gpu: capacity.available for capacity in capacities}
+        # The GPUs of each request that has been placed.
+        self._assigned: dict[int, list[Capacity]] = {}
+        # Those that a `device` has named. The other requests join them if they fit.
+        self._named: list[Capacity] = []
+        #: Why each request went where it did.
         self.reasons: list[str] = []
 
-    def pack(self) -> int | None:
-        """Returns the request that found no room, if any."""
-        wanting = [index for index, request in enumerate(self._requests) if request.wants_gpu]
-        for index in wanting:
-            if self._requests[index].device is not None:
-                if not all(self._admit([index], room) for room in self.rooms_for(index)):
-                    return index
-                self._settle([index], self.rooms_for(index), "as `device` asks")
-                self._pinned += self._homes[index]
-        rest = [index for index in wanting if index not in self._homes]
-        if rest and not self._choose(rest):
-            for index in sorted(rest, key=lambda index: -self._reserved(index, self._rooms[0].gpu)):
-                if not self._choose([index]):
+    def place_all(self) -> int | None:
+        """Place the requests that want a GPU. Return the index of the first that does not fit, or None if all do."""
+        undirected = []
+        for index, request in enumerate(self._requests):
+            if not request.wants_gpu:
+                continue
+            if request.device is None:
+                undirected.append(index)
+            elif not self._place_on_its_device(index):
+                return index
+        if undirected and not self._place_together(undirected):
+            first_gpu = self._capacities[0].gpu
+            largest_first = sorted(undirected, key=lambda index: -self._reservation(index, first_gpu))
+            for index in largest_first:
+                if not self._place_together([index]):
                     return index
         return None
 
-    def rooms_for(self, index: int) -> list[Capacity]:
+    def candidates(self, index: int) -> list[Capacity]:
+        """Return the GPUs that the request's `device` names, or else all."""
         device = self._requests[index].device
-        return list(dict.fromkeys(map(self._room_named, device))) if isinstance(device, tuple) else self._rooms
+        if isinstance(device, tuple):
+            return list(dict.fromkeys(map(self._find, device)))
+        return self._capacities
 
     def placements(self) -> tuple[Placement, ...]:
-        found = []
-        # Once every budget has its room, and before those with none are told what is left.
+        """Set slabs aside, and return the placement of each request."""
+        # Slabs come after every budget, and before the requests with none are given what is left.
         slabs = [self._set_slabs_aside(index) for index in range(len(self._requests))]
-        for index, request in enumerate(self._requests):
-            rooms = self._homes.get(index, [])
-            caps = {}
-            for framework, budgets in request.budgets.items():
-                if budgets and rooms:
-                    caps[framework] = tuple(self._cap(index, budgets, room.gpu) for room in rooms)
-                elif any(room.has_reservations for room in rooms):
-                    caps[framework] = tuple(map(self._unreserved, rooms))
-            size, payer = slabs[index]
-            if payer:
-                caps[payer] = tuple(cap - size for cap in caps[payer])
-            extra = size if request.has_budget and not payer else 0
-            reserved = tuple(self._reserved(index, room.gpu) + extra for room in rooms)
-            gpus = tuple(room.gpu for room in rooms)
-            found.append(Placement(request, gpus, caps, reserved, size, tuple(self._context(index, g) for g in gpus)))
-        return tuple(found)
+        return tuple(self._placement(index, own) for index, own in enumerate(slabs))
 
-    def explain(self, index: int) -> str:
-        """The sum that does not fit, on the GPU where the request came nearest."""
-        rooms = [room for room in self.rooms_for(index) if not self._admit([index], room)]
-        room = max(rooms, key=lambda room: room.available)
-        gpu, request, context = room.gpu, self._requests[index], self._context(index, room.gpu)
-        if room.gpu.exclusive and room.processes:
-            return f"{gpu} is in exclusive-process mode, and {request.name} would be a second process on it."
-        if not self._has_caps(index, gpu):
-            return (
-                f"{request.name}'s share of {gpu} is no more than the {format_size(context)} that its context takes. "
-                f"Raise `memory`{', or lower `context` in the config file' if context == self._config.context else ''}."
+    def explain(self, index: int) -> Shortfall:
+        """Say why the request does not fit, on the GPU where it came nearest."""
+        too_small = [capacity for capacity in self.candidates(index) if not self._fits([index], capacity)]
+        nearest = max(too_small, key=lambda capacity: capacity.available)
+        gpu = nearest.gpu
+        request = self._requests[index]
+        if nearest.is_locked_out:
+            return Shortfall(f"{gpu} is in exclusive-process mode, and {request.name} would be a second process on it.")
+        if not has_caps(request, gpu, self._config):
+            context = self._context(index, gpu)
+            alternative = ", or lower `context` in the config file" if context == self._config.context else ""
+            return Shortfall(
+                f"{request.name}'s share of {gpu} is no more than the {format_size(context)} that its context takes.",
+                fix=f"Raise `memory`{alternative}.",
             )
-        sharers = [other for other, home in self._homes.items() if room in home] + [index]
-        terms = {other: reserved for other in sorted(sharers) if (reserved := self._reserved(other, gpu))}
-        costs = {other: self._context(other, gpu) for other in terms}
-        parts = [f"{format_size(terms[other] - costs[other])} for {self._requests[other].name}" for other in terms]
-        parts += [f"{n} x {format_size(cost)} of context" for cost, n in collections.Counter(costs.values()).items()]
-        graphics = f", and graphics use {format_size(gpu.desktop)}" if gpu.desktop else ""
-        return (
-            f"{' + '.join(parts)} = {format_size(sum(terms.values()))}, but "
-            f"{gpu} offers {format_size(self._at_first[gpu])} of its {format_size(gpu.total)} "
-            f"(`reserve` is {format_size(self._config.reserve)}{graphics}). Lower `memory`, or choose another `device`."
+        deductions = f"`reserve` is {format_size(self._config.reserve)}"
+        if gpu.estimated_graphics:
+            deductions += f", and graphics use {format_size(gpu.estimated_graphics)}"
+        return Shortfall(
+            f"{self._format_sum(sorted([*self._placed_on(nearest), index]), gpu)}, but {gpu} offers "
+            f"{format_size(self._available_at_first[gpu])} of its {format_size(gpu.total)} ({deductions}).",
+            fix="Lower `memory`, or choose another `device`.",
         )
 
-    def _set_slabs_aside(self, index: int) -> tuple[int, str]:
-        """Their size, and the framework whose cap pays for them, if one does."""
-        request, rooms = self._requests[index], self._homes.get(index)
-        if not (request.needs_slabs and rooms and self._config.slabs) or request.is_idle:
-            return 0, ""
-        for framework, budgets in request.budgets.items():
-            if any(isinstance(budget, Share) for budget in budgets):  # It includes everything, so that halves fit.
-                eighth = min(self._cap(index, budgets, room.gpu) for room in rooms) // 8
-                return min(self._config.slabs, eighth) // GRANULE * GRANULE, framework
-        size = slabs_that_fit(rooms, self._config)
-        for room in rooms:
-            room.available -= size
-        if not size:
-            self.reasons.append(f"{request.name}: no room is left for slabs, so its GPU tensors go through the host.")
-        return size, ""
+    # Choosing GPUs.
 
-    def _choose(self, group: list[int]) -> bool:
-        rooms = [room for room in self._rooms if self._admit(group, room)]
-        if not rooms:
+    def _place_on_its_device(self, index: int) -> bool:
+        named = self.candidates(index)
+        if not all(self._fits([index], capacity) for capacity in named):
             return False
+        self._assign([index], named, "as `device` asks")
+        self._named += named
+        return True
+
+    def _place_together(self, group: list[int]) -> bool:
+        """Put the requests on the best GPU that fits them all, and return whether there is one."""
+        fitting = [capacity for capacity in self._capacities if self._fits(group, capacity)]
+        if not fitting:
+            return False
+        named = [capacity for capacity in fitting if capacity in self._named]
         active = [self._requests[index] for index in group if not self._requests[index].is_idle]
         if active and all(request.has_budget for request in active):
-            why, rank = "the tightest fit, which leaves larger gaps for others", self._left
-        else:
-            why, rank = "the emptiest", self._crowding
-        if pinned := [room for room in rooms if room in self._pinned]:
-            why, rooms = "beside the rest of the launch", pinned
-        best = min(rooms, key=lambda room: rank(group, room))
-        self._settle(group, [best], why if len(self._rooms) > 1 else "the only one")
+            best = min(named or fitting, key=lambda capacity: self._left_after(group, capacity))
+            reason = "the tightest fit, which leaves larger gaps for others"
+        else:  # What is left is shared with the processes there that may grow.
+            best = min(named or fitting, key=lambda each: -self._left_after(group, each) // (1 + each.growing))
+            reason = "the emptiest"
+        if len(self._capacities) == 1:
+            reason = "the only one"
+        elif named:
+            reason = "beside the rest of the launch"
+        self._assign(group, [best], reason)
         return True
 
-    def _left(self, group: list[int], room: Capacity) -> int:
-        return room.available - sum(self._reserved(index, room.gpu) for index in group)
-
-    def _crowding(self, group: list[int], room: Capacity) -> int:
-        return -self._left(group, room) // (1 + room.growing)
-
-    def _admit(self, group: list[int], room: Capacity) -> bool:
-        trial = dataclasses.replace(room)
+    def _fits(self, group: list[int], capacity: Capacity) -> bool:
+        trial = dataclasses.replace(capacity)
         for index in group:
+            request = self._requests[index]
+            if request.is_idle:
+                continue
+            reserved = self._reservation(index, capacity.gpu)
+            if not (has_caps(request, capacity.gpu, self._config) and trial.fits(reserved)):
+                return False
+            trial.add_process(reserved)
+        return True
+
+    def _left_after(self, group: list[int], capacity: Capacity) -> int:
+        return capacity.available - sum(self._reservation(index, capacity.gpu) for index in group)
+
+    def _assign(self, group: list[int], capacities: list[Capacity], reason: str) -> None:
+        for index in group:
+            self._assigned[index] = capacities
             if not self._requests[index].is_idle:
-                if not (self._has_caps(index, room.gpu) and trial.admits(self._reserved(index, room.gpu))):
-                    return False
-                trial.take(self._reserved(index, room.gpu))
-        return True
-
-    def _settle(self, group: list[int], rooms: list[Capacity], why: str) -> None:
-        for index in group:
-            self._homes[index] = rooms
-            for room in [] if self._requests[index].is_idle else rooms:
-                room.take(self._reserved(index, room.gpu))
+                for capacity in capacities:
+                    capacity.add_process(self._reservation(index, capacity.gpu))
         names = ", ".join(self._requests[index].name for index in group)
-        self.reasons.append(f"{names}: {', '.join(str(room.gpu) for room in rooms)}, {why}.")
+        gpus = ", ".join(str(capacity.gpu) for capacity in capacities)
+        self.reasons.append(f"{names}: {gpus}, {reason}.")
+
+    def _find(self, device: int | str) -> Capacity:
+        """Return the GPU with this index, or whose UUID starts with this text."""
+        if isinstance(device, str):
+            found = [capacity for capacity in self._capacities if capacity.gpu.uuid.startswith(device)]
+        else:
+            found = [capacity for capacity in self._capacities if capacity.gpu.index == device]
+        if len(found) != 1:
+            visible = ", ".join(f"{capacity.gpu.index} ({capacity.gpu.uuid})" for capacity in self._capacities)
+            raise ConfigError(f"`device`: {device!r} is not exactly one of the visible GPUs, which are {visible}.")
+        return found[0]
+
+    # Describing the result.
+
+    def _set_slabs_aside(self, index: int) -> _Slabs:
+        request = self._requests[index]
+        capacities = self._assigned.get(index)
+        if not (request.needs_slabs and capacities and self._config.slabs) or request.is_idle:
+            return _Slabs()
+        for framework, budgets in request.budgets.items():
+            if any(isinstance(budget, Share) for budget in budgets):
+                cap = min(cap_of(budgets, request.budgets, each.gpu, self._config) for each in capacities)
+                return _Slabs(slabs_within_cap(cap, self._config), paid_by=framework)
+        size = slabs_that_fit(capacities, self._config)
+        for capacity in capacities:
+            capacity.add_slabs(size)
+        if not size:
+            self.reasons.append(f"{request.name}: no room is left for slabs, so its GPU tensors go through the host.")
+        return _Slabs(size)
+
+    def _placement(self, index: int, slabs: _Slabs) -> Placement:
+        request = self._requests[index]
+        capacities = self._assigned.get(index, [])
+        gpus = tuple(capacity.gpu for capacity in capacities)
+        caps = {}
+        for framework, budgets in request.budgets.items():
+            if budgets and gpus:
+                paid = slabs.size if framework == slabs.paid_by else 0
+                caps[framework] = tuple(cap_of(budgets, request.budgets, gpu, self._config) - paid for gpu in gpus)
+            elif any(capacity.has_reservations for capacity in capacities):
+                caps[framework] = tuple(map(self._best_effort_cap, capacities))
+        extra = slabs.size if request.has_budget and not slabs.paid_by else 0
+        return Placement(
+            request,
+            gpus,
+            caps=caps,
+            reserved=tuple(self._reservation(index, gpu) + extra for gpu in gpus),
+            slabs=slabs.size,
+            contexts=tuple(self._context(index, gpu) for gpu in gpus),
+        )
+
+    def _format_sum(self, group: list[int], gpu: Gpu) -> str:
+        """Return what the requests reserve, as in "4,096 MiB for a + 1 x 512 MiB of context = 4,608 MiB"."""
+        terms = []
+        contexts = collections.Counter[int]()
+        total = 0
+        for index in group:
+            if reserved := self._reservation(index, gpu):
+                context = self._context(index, gpu)
+                terms.append(f"{format_size(reserved - context)} for {self._requests[index].name}")
+                contexts[context] += 1
+                total += reserved
+        terms += [f"{count} x {format_size(context)} of context" for context, count in contexts.items()]
+        return f"{' + '.join(terms)} = {format_size(total)}"
+
+    def _best_effort_cap(self, capacity: Capacity) -> int:
+        requests = [self._requests[index] for index in self._placed_on(capacity)]
+        return first_best_effort_cap(capacity, requests, self._config)
+
+    def _placed_on(self, capacity: Capacity) -> list[int]:
+        return [index for index, capacities in self._assigned.items() if capacity in capacities]
 
     def _context(self, index: int, gpu: Gpu) -> int:
         return context_of(self._requests[index].budgets, gpu, self._config)
 
-    def _cap(self, index: int, budgets: Sequence[Budget], gpu: Gpu) -> int:
-        return cap_of(budgets, gpu, self._config, self._context(index, gpu))
-
-    def _has_caps(self, index: int, gpu: Gpu) -> bool:
-        return all(self._cap(index, own, gpu) for own in self._requests[index].budgets.values() if own)
-
-    def _reserved(self, index: int, gpu: Gpu) -> int:
-        request = self._requests[index]
-        caps = sum(self._cap(index, budgets, gpu) for budgets in request.budgets.values())
-        return caps + self._context(index, gpu) if request.has_budget else 0
-
-    def _unreserved(self, room: Capacity) -> int:
-        """What each framework with no budget may take, so that together they leave the reservations whole."""
-        here = [self._requests[i] for i, home in self._homes.items() if room in home and not self._requests[i].is_idle]
-        processes = sum(not request.has_budget for request in here)
-        growers = sum(not budgets for request in here for budgets in request.budgets.values())
-        context = context_of([UNDECIDED], room.gpu, self._config)
-        return _whole_granules((room.available - max(processes, not growers) * context) / max(growers, 1))
-
-    def _room_named(self, name: int | str) -> Capacity:
-        rooms = [
-            r for r in self._rooms if name == r.gpu.index or (isinstance(name, str) and r.gpu.uuid.startswith(name))
-        ]
-        if len(rooms) != 1:
-            visible = ", ".join(f"{room.gpu.index} ({room.gpu.uuid})" for room in self._rooms)
-            raise ConfigError(f"`device`: {name!r} is not exactly one of the visible GPUs, which are {visible}.")
-        return rooms[0]
+    def _reservation(self, index: int, gpu: Gpu) -> int:
+        return reservation_of(self._requests[index], gpu, self._config)

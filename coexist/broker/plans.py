@@ -9,16 +9,22 @@ from coexist.broker.devices import Gpu
 from coexist.broker.requests import UNDECIDED, Request
 from coexist.config.units import format_size
 
-CAP, WATCHDOG, NOTHING = "allocator cap", "watchdog", "nothing"
+# A guard is what enforces a budget: one or both of the first two, joined by ", ". These texts are in the ledger.
+CAP = "allocator cap"
+WATCHDOG = "watchdog"
+NOTHING = "nothing"
+
+_COLUMNS = ("process", "framework", "device", "cap", "slabs", "reserved", "held by")
 
 
 def guard_on(gpu: Gpu, guard: str) -> str:
-    """What is left of a guard on this GPU: the watchdog needs NVML's figures, and must be able to kill."""
+    """Return the parts of a guard that work on this GPU. The watchdog needs NVML's figures, and to be free to kill."""
     can_watch = gpu.is_attributed and not gpu.under_mps
     return ", ".join(part for part in guard.split(", ") if part != WATCHDOG or can_watch) or NOTHING
 
 
 def describe_unguarded(name: str, gpu: Gpu) -> str:
+    """Return the warning for a budget that nothing enforces on this GPU."""
     why = "a kill could harm other clients of MPS" if gpu.under_mps else "NVML does not say who uses what"
     return (
         f"The budget of {name} is reserved, but may not be enforced: its library has no allocator cap, "
@@ -28,71 +34,103 @@ def describe_unguarded(name: str, gpu: Gpu) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """One process. Each tuple has an entry for each of its GPUs."""
+    """The GPUs and memory of one process. Sizes are in bytes, and each tuple of them has an entry for each GPU."""
 
     request: Request
     gpus: tuple[Gpu, ...] = ()
     #: Each framework's cap. Without a budget it is what nobody has reserved, or absent if nobody has.
     caps: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-    #: The budgets, the context and the slabs. Zero without a budget.
+    #: The caps, the context and the slabs. Zero without a budget.
     reserved: tuple[int, ...] = ()
-    #: For handing tensors to other processes, on each GPU.
+    #: What it may take on each GPU, for handing tensors to other processes.
     slabs: int = 0
-    #: What its context is expected to cost.
+    #: What its context is expected to take.
     contexts: tuple[int, ...] = ()
-    #: For `Entry.within`: the ledger file of the `coexist run` that it comes out of, or nothing.
+    #: For `LedgerEntry.within`: the ledger file of the `coexist run` that it comes out of, or nothing.
     within: tuple[str, ...] = ()
 
     @property
     def guard(self) -> str:
-        """What holds the process to its budget or, with none, keeps it out of others' reservations."""
-        request, parts = self.request, set()
+        """What enforces the process's budget or, with none, keeps it out of others' reservations."""
+        request = self.request
+        parts = set()
         for framework, budgets in request.budgets.items():
+            is_cappable = registry.is_cappable(framework)
+            # A cap that is fixed at the start cannot follow later reservations.
             is_fixed = registry.adapter_for(framework).preallocates or request.is_command
-            can_cap = framework == UNDECIDED or registry.is_cappable(framework)
-            if can_cap and (budgets or framework in self.caps or not is_fixed):
+            gets_cap = bool(budgets) or framework in self.caps or not is_fixed
+            if gets_cap and (is_cappable or framework == UNDECIDED):
                 parts.add(CAP)
-            if not registry.is_cappable(framework) or request.is_command or (is_fixed and not request.has_budget):
+            if not is_cappable or request.is_command or (is_fixed and not request.has_budget):
                 parts.add(WATCHDOG)
         return ", ".join(sorted(parts))
 
     def describe_cap(self, framework: str) -> str:
+        """Return the framework's cap, as a plan shows it."""
         caps = " / ".join(map(format_size, self.caps.get(framework, ())))
         if self.request.budgets.get(framework):
             return caps or "ignored"
-        return f"best effort, up to {caps}" if caps else "best effort" if self.gpus else "-"
+        if caps:
+            return f"best effort, up to {caps}"
+        return "best effort" if self.gpus else "-"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """What `launch` would do, and why. It prints as a table."""
+    """What `launch` would do, and why. `coexist.plan` returns one, and it prints as a table.
+
+    Attributes:
+        mode: "isolate" if each function gets a process, or "partition" if they share one.
+        placements: One for each process. Each has its `request` (with `name` and `budgets`), its `gpus`, the `caps`
+            by framework, what is `reserved` and set aside for `slabs`, and the `guard` that enforces its budget.
+            Sizes are in bytes, and caps and reservations have an entry for each GPU.
+        reasons: A sentence for each decision.
+        warnings: Those of the reasons that `launch` gives as warnings.
+
+    Example:
+        >>> plan = coexist.plan(coexist.task(np.ones, name="ones"))
+        >>> plan.mode
+        'isolate'
+        >>> [placement.request.name for placement in plan.placements]
+        ['ones']
+    """
+
+    __module__ = "coexist"  # Its public name.
 
     mode: str
     placements: tuple[Placement, ...]
     reasons: tuple[str, ...]
-    #: Those of the reasons that `launch` gives as warnings.
     warnings: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        rows = [("process", "framework", "device", "cap", "slabs", "reserved", "held by")]
-        for placement in self.placements:
-            name, reserved = placement.request.name, " / ".join(format_size(n) for n in placement.reserved if n)
-            device = ", ".join(f"GPU {gpu.index}" for gpu in placement.gpus) or "CPU"
-            slabs = format_size(placement.slabs) if placement.slabs else ""
-            guard = guard_on(placement.gpus[0], placement.guard) if placement.gpus else ""
-            for framework in placement.request.budgets or ["numpy"]:
-                rows.append((name, framework, device, placement.describe_cap(framework), slabs, reserved, guard))
-                name = slabs = reserved = guard = ""
         has_slabs = any(placement.slabs for placement in self.placements)
-        table = format_table([row if has_slabs else (*row[:4], *row[5:]) for row in rows])
+        columns = [column for column in _COLUMNS if column != "slabs" or has_slabs]
+        rows = [row for placement in self.placements for row in _table_rows(placement)]
+        table = format_table([columns, *([row.get(column, "") for column in columns] for row in rows)])
         return "\n".join([f"mode: {self.mode}", table, *(f"- {reason}" for reason in self.reasons)])
 
 
 def combine(plans: Sequence[Plan]) -> Plan:
-    """Those of several machines, as one."""
+    """Join the plans of several machines into one."""
     return Plan(
-        "partition" if all(plan.mode == "partition" for plan in plans) else "isolate",
-        tuple(placement for plan in plans for placement in plan.placements),
-        tuple(dict.fromkeys(reason for plan in plans for reason in plan.reasons)),
-        tuple(warning for plan in plans for warning in plan.warnings),
+        mode="partition" if all(plan.mode == "partition" for plan in plans) else "isolate",
+        placements=tuple(placement for plan in plans for placement in plan.placements),
+        reasons=tuple(dict.fromkeys(reason for plan in plans for reason in plan.reasons)),
+        warnings=tuple(warning for plan in plans for warning in plan.warnings),
     )
+
+
+def _table_rows(placement: Placement) -> list[dict[str, str]]:
+    """Return a row for each framework, by column. Only the first has the columns of the whole process."""
+    device = ", ".join(f"GPU {gpu.index}" for gpu in placement.gpus) or "CPU"
+    rows = [
+        {"framework": framework, "device": device, "cap": placement.describe_cap(framework)}
+        for framework in placement.request.budgets or ["numpy"]
+    ]
+    rows[0] |= {
+        "process": placement.request.name,
+        "slabs": format_size(placement.slabs) if placement.slabs else "",
+        "reserved": " / ".join(format_size(size) for size in placement.reserved if size),
+        "held by": guard_on(placement.gpus[0], placement.guard) if placement.gpus else "",
+    }
+    return rows

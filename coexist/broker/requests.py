@@ -17,32 +17,40 @@ UNDECIDED = "undecided"
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """What one process asks for."""
+
     name: str
     #: Each framework that may use the GPU, with its budgets, which add up. With none it is best effort.
     budgets: Mapping[str, tuple[Budget, ...]]
+    #: `allow_growth`, for the frameworks that have it set.
     growth: Mapping[str, bool] = dataclasses.field(default_factory=dict)
     device: Device | None = None
+    #: None is the caller's own interpreter.
     python: str | None = None
     env: Mapping[str, str] = dataclasses.field(default_factory=dict)
     timeout: float | None = None
-    #: A framework of its that must have a process to itself.
-    loner: str = ""
+    #: One of its frameworks that may create its own CUDA context, and so cannot share a process with another.
+    own_context_framework: str = ""
     #: Whether it may write GPU tensors to a channel, and so needs slabs. None until its calls show that.
     needs_slabs: bool | None = None
     #: Whether it is for `coexist run`, whose command may be any program.
     is_command: bool = False
+    #: Whether it is for the calling process itself, as with `partition`.
+    is_caller: bool = False
 
     @property
     def wants_gpu(self) -> bool:
+        """Whether it is to be given a GPU."""
         return bool(self.budgets) and self.device != "cpu"
 
     @property
     def grows(self) -> bool:
-        """Whether it has no budget, and is expected to take memory."""
+        """Whether it has no budget, and is expected to allocate memory."""
         return not (self.has_budget or self.is_idle)
 
     @property
     def has_budget(self) -> bool:
+        """Whether any of its frameworks has a budget."""
         return any(self.budgets.values())
 
     @property
@@ -52,81 +60,135 @@ class Request:
 
 
 def make(name: str, frameworks: tuple[str, ...], options: Options, config: Config) -> Request:
-    users = [framework for framework in frameworks if framework != registry.NUMPY] if frameworks else [UNDECIDED]
-    adapters = [registry.adapter_for(framework) for framework in users]
+    """Build the request for a process that runs these frameworks, or unknown ones if there are none."""
+    gpu_frameworks = [each for each in frameworks if each != registry.NUMPY] if frameworks else [UNDECIDED]
     tables = {framework: config.tables.get(framework, Options()) for framework in frameworks}
-    owner = next((adapter.name for adapter in adapters if adapter.own_context), "")
-    if owner and len(users) > 1:
-        raise ConfigError(
-            f"{name} would put {' and '.join(users)} in one process, but {owner} makes a CUDA context of its own, "
-            "which the others would replace under it. Give each a function of its own."
-        )
-    if options.allow_growth is not None and frameworks and not any(adapter.preallocates for adapter in adapters):
-        raise ConfigError(f"`allow_growth` means nothing to {' and '.join(frameworks)}. Remove it.")
-    if not users and (options.memory is not None or options.device not in (None, "cpu")):
-        raise ConfigError(f"{name} is for numpy, which gets no GPU. Name a framework, or drop `memory` and `device`.")
+    _check_options(name, frameworks, gpu_frameworks, options)
 
-    def agreed(option: str) -> Any:
-        if getattr(options, option) is not None:
-            return getattr(options, option)
-        values = {getattr(table, option) for table in tables.values()} - {None}
-        if len(values) > 1:
-            raise ConfigError(
-                f"{name} runs {' and '.join(frameworks)} in one process, but the config file gives them different "
-                f"values of `{option}`. Pass one as an argument, or give each a function of its own."
-            )
-        return next(iter(values), None)
-
-    if python := agreed("python"):
-        from_file = (config.sources[f"{key}.python"] for key, table in tables.items() if table.python)
-        python = find_interpreter(python, "`python`" if options.python else next(from_file))
-    env = {key: text for source in (*tables.values(), options) for key, text in (source.env or {}).items()}
-    merged = {framework: options.over(tables.get(framework, Options())) for framework in users}
+    python = _resolve_option("python", name, options, tables)
+    if python:
+        table_sources = (config.sources[f"{framework}.python"] for framework, table in tables.items() if table.python)
+        python = find_interpreter(python, "`python`" if options.python else next(table_sources))
+    env: dict[str, str] = {}
+    for source in (*tables.values(), options):
+        env |= source.env or {}
+    growth = {}
+    for framework in gpu_frameworks:
+        allow_growth = options.over(tables.get(framework, Options())).allow_growth
+        if allow_growth is not None:
+            growth[framework] = allow_growth
+    without_adapter = (each for each in gpu_frameworks if each not in (*registry.adapters(), UNDECIDED))
     return Request(
-        name,
-        _budgets(users, options.memory, tables),
-        {framework: each.allow_growth for framework, each in merged.items() if each.allow_growth is not None},
-        agreed("device"),
-        None if python == sys.executable else python,
-        env,
-        agreed("timeout"),
-        owner or next((each for each in users if each not in (*registry.adapters(), UNDECIDED)), ""),
+        name=name,
+        budgets=_resolve_budgets(gpu_frameworks, options.memory, tables),
+        growth=growth,
+        device=_resolve_option("device", name, options, tables),
+        python=None if python == sys.executable else python,
+        env=env,
+        timeout=_resolve_option("timeout", name, options, tables),
+        own_context_framework=_first_with_own_context(gpu_frameworks) or next(without_adapter, ""),
     )
 
 
-def _budgets(users: list[str], given: Any, tables: Mapping[str, Options]) -> dict[str, tuple[Budget, ...]]:
-    if given is not None and not isinstance(given, Mapping):  # One budget for several is split evenly.
-        given = dict.fromkeys(users, dataclasses.replace(given, amount=given.amount / len(users)))
-    for stranger in (given or {}).keys() - set(users):
-        raise ConfigError(f"`memory` names {stranger}, which is not among the frameworks. Add it to `framework`.")
-    found: dict[str, Any] = {framework: table.memory for framework, table in tables.items()} | (given or {})
-    return {framework: (found[framework],) if found.get(framework) else () for framework in users}
-
-
 def merge(requests: Sequence[Request]) -> Request:
-    """One request for a process that runs them all."""
-    users = [request for request in requests if request.budgets and not request.is_idle]
-    for request in users:
-        if request.loner and any(other.budgets.keys() != request.budgets.keys() for other in users):
-            raise ConfigError(
-                f"{request.name} uses {request.loner}, which may make a CUDA context of its own, and so cannot share "
-                "a process. Use mode='isolate'."
-            )
-        if UNDECIDED in request.budgets and len(users) > 1:
-            raise ConfigError(f"To share a process, {request.name} must name its framework. Pass `framework=`.")
-    for option, among in (("python", requests), ("env", requests), ("device", users)):
-        for request in among[1:]:
-            if getattr(request, option) != getattr(among[0], option):
-                raise ConfigError(
-                    f"{among[0].name} and {request.name} differ in `{option}`, so they cannot share a process. "
-                    "Make it the same, or use mode='isolate'."
-                )
+    """Build the request for one process that runs them all, or raise `ConfigError` if they cannot share one."""
+    on_gpu = [request for request in requests if request.budgets and not request.is_idle]
+    _check_frameworks_can_share(on_gpu)
+    _check_same("python", requests)
+    _check_same("env", requests)
+    _check_same("device", on_gpu)
+
+    merged = on_gpu or requests
     budgets: dict[str, tuple[Budget, ...]] = {}
     growth: dict[str, bool] = {}
-    for request in users or requests:
+    for request in merged:
         growth |= request.growth
         for framework, own in request.budgets.items():
             budgets[framework] = budgets.get(framework, ()) + own
-    first = (users or requests)[0]
-    name, needs_slabs = " + ".join(each.name for each in requests), any(each.needs_slabs for each in users)
-    return Request(name, budgets, growth, first.device, first.python, first.env, needs_slabs=needs_slabs)
+    return Request(
+        name=joined_name(requests),
+        budgets=budgets,
+        growth=growth,
+        device=merged[0].device,
+        python=merged[0].python,
+        env=merged[0].env,
+        needs_slabs=any(request.needs_slabs for request in on_gpu),
+    )
+
+
+def joined_name(requests: Sequence[Request]) -> str:
+    """Return one name for all the requests."""
+    return " + ".join(request.name for request in requests)
+
+
+def _check_options(name: str, frameworks: tuple[str, ...], gpu_frameworks: list[str], options: Options) -> None:
+    """Raise `ConfigError` if the frameworks contradict each other or the options."""
+    with_own_context = _first_with_own_context(gpu_frameworks)
+    if with_own_context and len(gpu_frameworks) > 1:
+        raise ConfigError(
+            f"{name} would put {' and '.join(gpu_frameworks)} in one process, but {with_own_context} makes a CUDA "
+            "context of its own, which the others would replace under it. Give each a function of its own."
+        )
+    any_preallocates = any(registry.adapter_for(framework).preallocates for framework in gpu_frameworks)
+    if options.allow_growth is not None and frameworks and not any_preallocates:
+        raise ConfigError(f"`allow_growth` means nothing to {' and '.join(frameworks)}. Remove it.")
+    if not gpu_frameworks and (options.memory is not None or options.device not in (None, "cpu")):
+        raise ConfigError(f"{name} is for numpy, which gets no GPU. Name a framework, or drop `memory` and `device`.")
+
+
+def _first_with_own_context(frameworks: list[str]) -> str:
+    adapters = map(registry.adapter_for, frameworks)
+    return next((adapter.name for adapter in adapters if adapter.own_context), "")
+
+
+def _resolve_option(option: str, name: str, options: Options, tables: Mapping[str, Options]) -> Any:
+    """Return an option of the whole process: as given, or else as the config file has it for all its frameworks."""
+    given = getattr(options, option)
+    if given is not None:
+        return given
+    values = {getattr(table, option) for table in tables.values()} - {None}
+    if len(values) > 1:
+        raise ConfigError(
+            f"{name} runs {' and '.join(tables)} in one process, but the config file gives them different "
+            f"values of `{option}`. Pass one as an argument, or give each a function of its own."
+        )
+    return next(iter(values), None)
+
+
+def _resolve_budgets(
+    frameworks: list[str], memory: Budget | Mapping[str, Budget] | None, tables: Mapping[str, Options]
+) -> dict[str, tuple[Budget, ...]]:
+    """Return each framework's budget: from `memory`, or else from its table of the config file."""
+    if memory is None:
+        given: Mapping[str, Budget] = {}
+    elif isinstance(memory, Mapping):
+        given = memory
+    else:  # One budget for several is split evenly.
+        given = dict.fromkeys(frameworks, dataclasses.replace(memory, amount=memory.amount / len(frameworks)))
+    for framework in given:
+        if framework not in frameworks:
+            raise ConfigError(f"`memory` names {framework}, which is not among the frameworks. Add it to `framework`.")
+    found: dict[str, Any] = {framework: table.memory for framework, table in tables.items()}
+    found.update(given)
+    return {framework: (found[framework],) if found.get(framework) else () for framework in frameworks}
+
+
+def _check_frameworks_can_share(requests: Sequence[Request]) -> None:
+    for request in requests:
+        has_other_frameworks = any(other.budgets.keys() != request.budgets.keys() for other in requests)
+        if request.own_context_framework and has_other_frameworks:
+            raise ConfigError(
+                f"{request.name} uses {request.own_context_framework}, which may make a CUDA context of its own, and "
+                "so cannot share a process. Use mode='isolate'."
+            )
+        if UNDECIDED in request.budgets and len(requests) > 1:
+            raise ConfigError(f"To share a process, {request.name} must name its framework. Pass `framework=`.")
+
+
+def _check_same(option: str, requests: Sequence[Request]) -> None:
+    for request in requests[1:]:
+        if getattr(request, option) != getattr(requests[0], option):
+            raise ConfigError(
+                f"{requests[0].name} and {request.name} differ in `{option}`, so they cannot share a process. "
+                "Make it the same, or use mode='isolate'."
+            )

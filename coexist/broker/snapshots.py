@@ -1,4 +1,4 @@
-"""The host at one moment: its GPUs, and every program's entries."""
+"""The host at one moment: its GPUs, and every program's ledger entries."""
 
 import dataclasses
 import os
@@ -6,7 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from coexist.base import linux
-from coexist.broker.capacity import GpuClaim, owner_of
+from coexist.broker import nvml
+from coexist.broker.claims import GpuClaim, owner_of
 from coexist.broker.devices import Gpu, Inventory
 from coexist.config import Config
 from coexist.ledger.entries import COMMAND, LedgerEntry
@@ -14,116 +15,139 @@ from coexist.ledger.entries import COMMAND, LedgerEntry
 
 @dataclasses.dataclass(frozen=True)
 class HostSnapshot:
+    """The GPUs and the ledger, read together.
+
+    Entries nest: a worker under `coexist run` is part of the command's entry, and a slab is part of its writer's. To a
+    process in such a worker, the host is only the enclosing reservation, and `inside` gives that view.
+    """
+
     inventory: Inventory
-    #: This program's.
+    #: This program's entries.
     own: Sequence[LedgerEntry]
     others: Sequence[LedgerEntry]
-    #: In the view from inside a reservation, how much of each GPU is outside it.
+    #: In the view from inside a reservation, the bytes of each GPU that are outside it, by UUID.
     withheld: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def reservations(self) -> list[LedgerEntry]:
         """Every entry that is not waiting."""
-        return [entry for entry in (*self.own, *self.others) if not entry.ticket]
+        return [entry for entry in (*self.own, *self.others) if not entry.is_waiting]
 
-    def outer_of(self, entry: LedgerEntry) -> LedgerEntry | None:
-        """The reservation that already counts this entry's memory."""
-        return next((each for file in entry.within for each in self.reservations if each.file == file), None)
+    def queue(self) -> list[LedgerEntry]:
+        """Return the entries that are waiting, in order."""
+        return sorted((entry for entry in self.others if entry.is_waiting), key=lambda entry: entry.queue_order)
 
     def claims(self, entries: Sequence[LedgerEntry] | None = None) -> list[GpuClaim]:
-        """The tenants of these entries, or by default of all reservations, less those that are part of another."""
-        entries = self.reservations if entries is None else entries
+        """Return the claims of these entries, or by default of all reservations, less those inside another."""
         totals = {gpu.uuid: gpu.total for gpu in self.inventory.gpus}
-        found = [
-            GpuClaim(
-                self._name(entry),
-                uuid,
-                reserved,
-                pid=entry.pid if entry.is_here else 0,
-                grows=entry.grows,
-                is_waiting=bool(entry.ticket),
-                is_here=entry.is_here,
-                outside=entry.outside.get(uuid, 0),
-                is_process=not entry.is_slab,
-                is_spent=entry.is_slab,
-            )
-            for entry in entries
-            if not self.outer_of(entry)
-            for uuid, reserved in entry.reserved.items()
-            if reserved <= totals.get(uuid, -1)  # More than the card has can only be damage.
-        ]
-        rest = "the host beyond `coexist run`"
-        return found + [GpuClaim(rest, uuid, size, is_process=False) for uuid, size in self.withheld.items()]
+        claims = []
+        for entry in self.reservations if entries is None else entries:
+            if self.outer_of(entry):
+                continue
+            for uuid, reserved in entry.reserved.items():
+                if uuid in totals and reserved <= totals[uuid]:  # More than the GPU has can only be damage.
+                    claims.append(self._claim(entry, uuid))
+        for uuid, size in self.withheld.items():
+            claims.append(GpuClaim("the host beyond `coexist run`", uuid, size, is_process=False))
+        return claims
+
+    def estimate_use(self, entry: LedgerEntry, gpu: Gpu) -> int:
+        """Estimate what an entry's process uses, where NVML does not say.
+
+        That is what has come into use since the entry was made, and fits in no other reservation.
+        """
+        beside = [each for each in self.reservations if each.file != entry.file and each.file not in entry.within]
+        reserved = sum(claim.reserved for claim in self.claims(beside) if claim.uuid == gpu.uuid)
+        growth = gpu.used - entry.unreserved_used.get(gpu.uuid, 0) - reserved
+        return max(0, min(growth, entry.reserved.get(gpu.uuid, 0)))
+
+    # Nested entries.
+
+    def outer_of(self, entry: LedgerEntry) -> LedgerEntry | None:
+        """Return the nearest live reservation that encloses this entry, and so already counts its memory."""
+        return next((each for file in entry.within for each in self.reservations if each.file == file), None)
+
+    def enclosing_command(self) -> LedgerEntry | None:
+        """Return the nearest `coexist run` with a budget that this process's memory is charged to."""
+        running = [entry for entry in self.reservations if entry.in_own_namespace and entry.pid]
+        commands = [entry for entry in running if entry.program == COMMAND and any(entry.reserved.values())]
+        if not (commands and self.inventory.gpus):
+            return None
+        nearest_first = (entry for pid in linux.lineage(os.getpid()) for entry in running if entry.pid == pid)
+        for entry in nearest_first:
+            if entry in commands:
+                return entry
+            if not self.outer_of(entry):  # It was reserved beside the command, and its descendants are its own.
+                return None
+        return None
 
     def seen_by(self, entry: LedgerEntry, config: Config) -> "HostSnapshot":
-        """The host as it is to that entry's process: only the reservation around it, if there is one."""
+        """Return the host as it is to that entry's process: only the reservation around it, if there is one."""
         outer = self.outer_of(entry)
         return self.inside(outer, config) if outer else self
 
-    def queue(self) -> list[LedgerEntry]:
-        return sorted((entry for entry in self.others if entry.ticket), key=lambda entry: (entry.ticket, entry.file))
-
-    def enclosing_command(self) -> LedgerEntry | None:
-        """The nearest `coexist run` with a budget that this process's memory is charged to."""
-        here = [entry for entry in self.reservations if entry.is_here and entry.pid]
-        commands = [entry for entry in here if entry.program == COMMAND and any(entry.reserved.values())]
-        for pid in linux.lineage(os.getpid()) if commands and self.inventory.gpus else ():
-            for entry in (entry for entry in here if entry.pid == pid):
-                if entry in commands:
-                    return entry
-                if not self.outer_of(entry):  # It was reserved beside the command, and its descendants are its own.
-                    return None
-        return None
-
     def inside(self, outer: LedgerEntry, config: Config) -> "HostSnapshot":
-        """A host with only the processes and entries that are part of `outer`, and only its room for them."""
+        """Return a host with only the processes, the entries and the memory that are part of `outer`."""
         own = [entry for entry in self.own if self.outer_of(entry) is outer]
         others = [entry for entry in self.others if self.outer_of(entry) is outer]
-        pids = {each.pid for each in self.reservations if each.is_here and each.within in ((), outer.within)}
-        gpus, withheld = [], {}
+        inner = [*own, *others]
+        pids = {each.pid for each in self.reservations if each.in_own_namespace and each.within in ((), outer.within)}
+        gpus = []
+        withheld = {}
         for gpu in self.inventory.gpus:
-            room, holders = outer.reserved.get(gpu.uuid, 0), None
+            size = outer.reserved.get(gpu.uuid, 0)
+            processes = None
             if gpu.is_attributed:
-                holders = tuple(each for each in gpu.holders or () if owner_of(each, pids) == outer.pid)
-            elif not any(entry.grows for entry in (*own, *others)):
-                lent = sum(entry.reserved.get(gpu.uuid, 0) for entry in (*own, *others))
-                room -= max(0, self.likely_use(outer, gpu) - lent)  # What the command's own process uses.
-            free = gpu.total - sum(each.used or 0 for each in holders or ())
-            gpus.append(dataclasses.replace(gpu, free=free, holders=holders))
-            withheld[gpu.uuid] = max(0, gpu.total - config.reserve - room)
+                processes = tuple(each for each in gpu.processes if owner_of(each, pids) == outer.pid)
+            elif not any(entry.grows for entry in inner):
+                reserved_inside = sum(entry.reserved.get(gpu.uuid, 0) for entry in inner)
+                size -= max(0, self.estimate_use(outer, gpu) - reserved_inside)  # What the command's own process uses.
+            gpus.append(dataclasses.replace(gpu, free=gpu.total - nvml.total_used(processes or ()), holders=processes))
+            withheld[gpu.uuid] = max(0, gpu.total - config.reserve - size)
         return HostSnapshot(Inventory(tuple(gpus), self.inventory.notes), own, others, withheld)
 
-    def likely_use(self, entry: LedgerEntry, gpu: Gpu) -> int:
-        """Where NVML does not say: what has come into use since the entry was made, and fits no other reservation."""
-        beside = [each for each in self.reservations if each.file != entry.file and each.file not in entry.within]
-        reserved = sum(claim.reserved for claim in self.claims(beside) if claim.uuid == gpu.uuid)
-        since = gpu.used - entry.outside.get(gpu.uuid, 0) - reserved
-        return max(0, min(since, entry.reserved.get(gpu.uuid, 0)))
+    # What a program holds, and so must not wait for.
 
-    def held_here(self) -> list[LedgerEntry]:
-        """By this program, which for a `multiprocessing` child includes its parent, or by what it runs in."""
-        parent = "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()
+    def held_by_this_program(self) -> list[LedgerEntry]:
+        """Return this program's reservations, with those of its `multiprocessing` parent and of what it runs in."""
+        multiprocessing = sys.modules.get("multiprocessing")
+        parent = multiprocessing.parent_process() if multiprocessing else None
         held = [*self.own, *self.held_by(linux.pid_namespace(), parent.pid if parent else os.getpid())]
         return [entry for entry in held if not self.outer_of(entry)]
 
-    def held_by(self, namespace: int, program: int) -> list[LedgerEntry]:
-        """By that program, or by the worker or `coexist run` that it runs in."""
-        lineage = linux.lineage(program) if namespace == linux.pid_namespace() else ()
-        holding = [
-            each for each in self.others if not (each.ticket or self.outer_of(each)) and each.namespace == namespace
+    def held_by(self, namespace: int, program_pid: int) -> list[LedgerEntry]:
+        """Return another program's reservations, with that of the worker or `coexist run` that it runs in."""
+        lineage = linux.lineage(program_pid) if namespace == linux.pid_namespace() else ()
+        return [
+            entry
+            for entry in self.others
+            if not entry.is_waiting and not self.outer_of(entry) and entry.namespace == namespace
+            if entry.program_pid == program_pid or entry.pid in lineage
         ]
-        return [each for each in holding if each.program_pid == program or each.pid in lineage]
 
-    def with_only(self, held: Sequence[LedgerEntry]) -> Inventory:
-        """The GPUs as they would be once all else had left."""
-        everyone, staying = {claim.pid for claim in self.claims()}, {claim.pid for claim in self.claims(held)}
+    def inventory_with_only(self, held: Sequence[LedgerEntry]) -> Inventory:
+        """Return the GPUs as they would be once all but this process and those of `held` had ended."""
+        all_pids = {claim.pid for claim in self.claims()}
+        staying = {claim.pid for claim in self.claims(held)} | {os.getpid()}
+        gpus = []
+        for gpu in self.inventory.gpus:
+            processes = tuple(each for each in gpu.processes if owner_of(each, all_pids) in staying)
+            graphics = 0 if self.withheld else gpu.graphics  # They are outside a reservation.
+            free = gpu.total - nvml.total_used(processes) - graphics
+            gpus.append(dataclasses.replace(gpu, holders=processes, free=free))
+        return Inventory(tuple(gpus))
 
-        def emptied(gpu: Gpu) -> Gpu:
-            holders = tuple(each for each in gpu.holders or () if owner_of(each, everyone) in {*staying, os.getpid()})
-            used = sum(each.used or 0 for each in holders) + (0 if self.withheld else gpu.graphics)
-            return dataclasses.replace(gpu, holders=holders, free=gpu.total - used)
-
-        return Inventory(tuple(map(emptied, self.inventory.gpus)))
-
-    def _name(self, entry: LedgerEntry) -> str:
-        return entry.name if entry in self.own else str(entry)
+    def _claim(self, entry: LedgerEntry, uuid: str) -> GpuClaim:
+        in_own_namespace = entry.in_own_namespace
+        return GpuClaim(
+            name=entry.name if entry in self.own else str(entry),
+            uuid=uuid,
+            reserved=entry.reserved[uuid],
+            pid=entry.pid if in_own_namespace else 0,
+            grows=entry.grows,
+            is_waiting=entry.is_waiting,
+            in_own_namespace=in_own_namespace,
+            unreserved_used=entry.unreserved_used.get(uuid, 0),
+            is_process=not entry.is_slab,
+            is_fully_used=entry.is_slab,
+        )

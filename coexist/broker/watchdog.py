@@ -1,4 +1,7 @@
-"""Holds this program's own processes to their room, by NVML's figures, where no allocator does.
+"""A thread that enforces the limits of this program's own processes, by NVML's figures, where no allocator does.
+
+    watchdog thread -- `Callbacks.stop`, `Callbacks.update_caps` --> a worker or command, with its descendants
+                    <-- "a framework is capped", through its `Inbox` --
 
 It acts only through the callbacks that it is given, and never on a pid that it has read.
 """
@@ -6,7 +9,6 @@ It acts only through the callbacks that it is given, and never on a pid that it 
 import contextlib
 import dataclasses
 import itertools
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,98 +16,126 @@ from typing import NamedTuple
 
 from coexist.base import lifecycle, locks
 from coexist.base.lifecycle import Phase
-from coexist.broker import devices, reservations
-from coexist.broker.capacity import GpuClaim, owner_of, reserved_unused, uncharged, usage
+from coexist.base.log import logger
+from coexist.broker import devices, own_entries
+from coexist.broker.capacity import current_best_effort_cap
+from coexist.broker.claims import GpuClaim, owner_of, reserved_unused, uncharged, usage
 from coexist.broker.devices import Gpu, Inventory
+from coexist.broker.own_entries import Reservation
 from coexist.broker.plans import WATCHDOG, describe_unguarded
-from coexist.broker.reservations import Reservation
 from coexist.broker.snapshots import HostSnapshot
 from coexist.config import Config
-from coexist.config.units import GRANULE, MiB, format_size
+from coexist.config.units import MiB, format_size
 from coexist.limits.cap_reports import Inbox
 
 PERIOD_SECONDS = 0.1
-# With no reservation on the host, NVML is asked only this often: to lift caps, and to know who has grown since.
-_QUIET_TICKS = 10
-# Smaller changes of a cap are noise from the neighbours.
-_WORTH_TELLING = 16 * MiB
-# NVML's figures for the card and for its processes are read at different moments, so they differ now and then.
-_STEADY_TICKS = 5
+# With no reservation on the host, NVML is asked only once in this many periods: to lift caps, and to see who has grown.
+_QUIET_PERIODS = 10
+# Smaller changes of a cap are noise from other processes.
+_SMALLEST_CAP_CHANGE = 16 * MiB
+# NVML's figures for a GPU and for its processes are read at different moments, so they differ now and then.
+_CHECKS_BEFORE_WARNING = 5
 
 
 class Callbacks(NamedTuple):
+    """How the watchdog acts on one process."""
+
     #: Given the reason, ends the process.
     stop: Callable[[str], None]
-    #: Gives a process with no budget its new cap on each GPU, and says whether that got through.
+    #: Gives a process with no budget its new cap on each GPU, and returns whether that was delivered.
     update_caps: Callable[[tuple[int, ...]], bool] = lambda caps: False
 
 
 class WatchedProcess:
-    """A process under watch, with its descendants."""
+    """A process that the watchdog checks, with its descendants."""
 
-    def __init__(self, reservation: Reservation, config: Config, orders: Callbacks) -> None:
-        self.reservation, self.config, self.orders = reservation, config, orders
+    def __init__(self, reservation: Reservation, config: Config, callbacks: Callbacks) -> None:
+        self.reservation = reservation
+        self.config = config
+        self.callbacks = callbacks
         placement = reservation.placement
-        #: The last that it was given.
+        #: For a process with no budget, the last caps that it was given.
         self.caps = None if placement.request.has_budget else next(iter(placement.caps.values()), None)
-        #: By UUID, what it used when every reservation was last whole.
-        self.harmless: dict[str, int] = {}
         self.inbox = Inbox()
+        # These three are bytes by UUID.
         self._contexts = {gpu.uuid: size for gpu, size in zip(placement.gpus, placement.contexts, strict=True)}
+        self._last_safe_use: dict[str, int] = {}  # What it used when every reservation could last be met.
         self._least_uncharged: dict[str, int] = {}
+        # How many checks in a row have found each kind of problem, on each GPU.
         self._streaks: dict[tuple[str, str], int] = {}
-        self._logged: set[str] = set()
+        self._warned: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"<WatchedProcess {self.name}, pid {self.reservation.entry.pid}>"
+
+    @property
+    def name(self) -> str:
+        """The name of its request."""
+        return self.reservation.entry.name
 
     @property
     def is_capped(self) -> bool:
+        """Whether it has no budget, and its caps are now less than its whole GPUs."""
         return self.caps not in (None, tuple(gpu.total for gpu in self.reservation.placement.gpus))
 
     def check(self, whole_host: HostSnapshot) -> None:
-        self.inbox.read()
+        """Stop the process if it uses too much. Otherwise give any warnings, or update its caps."""
+        self.inbox.read()  # It holds only a few reports.
         host = whole_host.seen_by(self.reservation.entry, self.config)
-        request, everyone = self.reservation.placement.request, host.claims()
-        now = {gpu.uuid: gpu for gpu in host.inventory.gpus}
-        # Each under the index that the user knows it by.
-        gpus = [dataclasses.replace(now.pop(gpu.uuid, gpu), index=gpu.index) for gpu in self.reservation.placement.gpus]
-        for gpu in [*gpus, *(now.values() if request.is_command else ())]:  # A command can change its own environment.
-            judge = self._over_budget if request.has_budget else self._in_the_way
-            if not (gpu.is_attributed and (reason := judge(gpu, everyone))):
-                continue
-            if gpu.under_mps:
-                self.log_once("mps", f"Under MPS, the watchdog does not stop {request.name}, although {reason}")
-            else:
+        claims = host.claims()
+        placement = self.reservation.placement
+        by_uuid = {gpu.uuid: gpu for gpu in host.inventory.gpus}
+        # Each keeps the index that the user knows it by.
+        own_gpus = [dataclasses.replace(by_uuid.pop(gpu.uuid, gpu), index=gpu.index) for gpu in placement.gpus]
+        # A command can change its own environment, and so reach any GPU.
+        other_gpus = list(by_uuid.values()) if placement.request.is_command else []
+
+        for gpu in own_gpus + other_gpus:
+            reason = self._reason_to_stop(gpu, claims)
+            if reason and gpu.under_mps:
+                self.warn_once("mps", f"Under MPS, the watchdog does not stop {self.name}, although {reason}")
+            elif reason:
+                logger.debug("The watchdog stops %s, because %s", self.name, reason)
                 unwatch(self)
-                self.orders.stop(reason)
+                self.callbacks.stop(reason)
                 return
-        if request.has_budget:
-            for gpu, planned in zip(gpus, self.reservation.placement.gpus, strict=True):
+        if placement.request.has_budget:
+            for gpu, planned in zip(own_gpus, placement.gpus, strict=True):
                 self._warn_if_unattributed(gpu, planned)
                 if gpu.is_attributed:
-                    self._look_for_managed_memory(gpu, everyone)
+                    self._warn_of_managed_memory(gpu, claims)
         else:
-            caps = tuple(self._room(gpu, everyone) for gpu in gpus)
-            before = self.caps or tuple(gpu.total for gpu in gpus)
-            changes = (abs(new - old) for new, old in zip(caps, before, strict=False))
-            if max(changes, default=0) >= _WORTH_TELLING and self.orders.update_caps(caps):
-                self.caps = caps
+            self._update_caps(own_gpus, claims)
 
-    def log_once(self, kind: str, message: str, error: Exception | None = None) -> None:
-        if kind not in self._logged:
-            self._logged.add(kind)
-            logging.getLogger("coexist").warning("%s", message, exc_info=error)
+    def warn_once(self, kind: str, message: str, error: Exception | None = None) -> None:
+        """Log a warning, unless one of this kind has been logged for this process."""
+        if kind not in self._warned:
+            self._warned.add(kind)
+            logger.warning("%s", message, exc_info=error)
 
-    def _over_budget(self, gpu: Gpu, claims: list[GpuClaim]) -> str:
-        entry = self.reservation.entry
-        used, limit = usage(gpu, claims).get(entry.pid, 0), entry.reserved.get(gpu.uuid, 0)
-        if used and not limit:
-            return f"it used {gpu.uuid}, on which it has no reservation. Choose its GPUs with --device."
-        if used <= limit:
+    def _reason_to_stop(self, gpu: Gpu, claims: list[GpuClaim]) -> str:
+        """Return text that follows "because", or "" if the process may go on."""
+        if not gpu.is_attributed:
             return ""
-        pids, context = {claim.pid for claim in claims}, self._contexts[gpu.uuid]
-        own = [holder for holder in gpu.holders or () if owner_of(holder, pids) == entry.pid]
+        if self.reservation.placement.request.has_budget:
+            return self._check_budget(gpu, claims)
+        return self._check_growth(gpu, claims)
+
+    def _check_budget(self, gpu: Gpu, claims: list[GpuClaim]) -> str:
+        """Return the reason to stop a process that uses more than it has reserved, or ""."""
+        entry = self.reservation.entry
+        used = usage(gpu, claims).get(entry.pid, 0)
+        reserved = entry.reserved.get(gpu.uuid, 0)
+        if used <= reserved:
+            return ""
+        if not reserved:
+            return f"it used {gpu.uuid}, on which it has no reservation. Choose its GPUs with --device."
+        context = self._contexts[gpu.uuid]
+        pids = {claim.pid for claim in claims}
+        own = [process for process in gpu.processes if owner_of(process, pids) == entry.pid]
         # A capped framework may fill its budget, and then only its context is more than was expected.
         capped = self.inbox.read()
-        if used <= limit + context and any(capped & {holder.pid, *holder.ancestors} for holder in own):
+        if used <= reserved + context and any(capped & {process.pid, *process.ancestors} for process in own):
             return ""
         several = f"It had {len(own)} processes there, each with a context of its own. " if len(own) > 1 else ""
         return (
@@ -113,55 +143,64 @@ class WatchedProcess:
             f"{format_size(context)} of context. {several}Raise `memory`, or use smaller batches."
         )
 
-    def _is_steady(self, kind: str, gpu: Gpu, condition: bool) -> bool:
-        """Whether the condition has now held at several looks in a row."""
-        self._streaks[kind, gpu.uuid] = self._streaks.get((kind, gpu.uuid), 0) + 1 if condition else 0
-        return self._streaks[kind, gpu.uuid] >= _STEADY_TICKS
+    def _check_growth(self, gpu: Gpu, claims: list[GpuClaim]) -> str:
+        """Return the reason to stop a process with no budget that has grown into reserved memory, or "".
 
-    def _warn_if_unattributed(self, gpu: Gpu, planned: Gpu) -> None:
-        """Warn if NVML's process list has proved useless. The plan could not, since an idle card does not show it."""
-        is_only_guard = self.reservation.placement.guard == WATCHDOG
-        if self._is_steady("unattributed", gpu, is_only_guard and planned.is_attributed and not gpu.is_attributed):
-            self.log_once("unattributed", describe_unguarded(self.reservation.placement.request.name, gpu))
-
-    def _look_for_managed_memory(self, gpu: Gpu, claims: list[GpuClaim]) -> None:
-        """Warn if memory that NVML charges to nobody would put it over budget. Nobody is stopped on that guess."""
-        entry, now = self.reservation.entry, uncharged(gpu) - gpu.graphics
-        least = self._least_uncharged[gpu.uuid] = min(now, self._least_uncharged.get(gpu.uuid, now))
-        used, grown = usage(gpu, claims).get(entry.pid, 0), now - max(0, least)
-        is_suspicious = used > 0 and grown > self.config.slabs and used + grown > entry.reserved[gpu.uuid]
-        if self._is_steady("managed", gpu, is_suspicious):
-            self.log_once(
-                "managed",
-                f"Since {entry.name} started, {format_size(grown)} of {gpu} has been taken that NVML charges to no "
-                "process. If that is its managed memory, no budget holds it. Use plain device memory instead.",
-            )
-
-    def _in_the_way(self, gpu: Gpu, claims: list[GpuClaim]) -> str:
-        """Only if it has grown: it must not pay for a program outside coexist that did."""
-        own = usage(gpu, claims).get(self.reservation.entry.pid, 0)
-        # What one in another container has spent is unknown, and nobody is stopped on a guess.
-        if gpu.free >= reserved_unused(gpu, [claim for claim in claims if claim.is_here]):
-            self.harmless[gpu.uuid] = own
-        if own <= self.harmless.get(gpu.uuid, 0):
+        It is not stopped when the one that grew is a program outside coexist.
+        """
+        used = usage(gpu, claims).get(self.reservation.entry.pid, 0)
+        # What a process in another container uses is unknown, and nobody is stopped on a guess.
+        if gpu.free >= reserved_unused(gpu, [claim for claim in claims if claim.in_own_namespace]):
+            self._last_safe_use[gpu.uuid] = used
+        if used <= self._last_safe_use.get(gpu.uuid, 0):
             return ""
         return (
-            f"it has no budget, and grew to {format_size(own)} of {gpu}, into memory that is reserved. "
+            f"it has no budget, and grew to {format_size(used)} of {gpu}, into memory that is reserved. "
             "Reserve enough with `memory`, choose another `device`, or use smaller batches."
         )
 
-    def _room(self, gpu: Gpu, claims: list[GpuClaim]) -> int:
-        """What its allocator has, and an even part of what is neither used nor reserved."""
-        here = [claim for claim in claims if claim.uuid == gpu.uuid]
-        context, pid = self._contexts[gpu.uuid], self.reservation.entry.pid
-        if not any(claim.reserved for claim in here):
-            return gpu.total
-        used = usage(gpu, claims) if gpu.is_attributed else {}
-        growers = [t.pid for t in here if not t.reserved and (t.grows or t.pid == pid or used.get(t.pid))] or [pid]
-        # Where its own use is unknown, the cap must not shrink as it is filled.
-        spare = (gpu.free if gpu.is_attributed else gpu.total) - self.config.reserve
-        spare -= reserved_unused(gpu, claims) + sum(max(0, context - used.get(grower, 0)) for grower in growers)
-        return max(GRANULE, (max(0, used.get(pid, 0) - context) + spare // len(growers)) // GRANULE * GRANULE)
+    def _update_caps(self, gpus: list[Gpu], claims: list[GpuClaim]) -> None:
+        pid = self.reservation.entry.pid
+        caps = tuple(current_best_effort_cap(pid, self._contexts[gpu.uuid], gpu, claims, self.config) for gpu in gpus)
+        before = self.caps or tuple(gpu.total for gpu in gpus)
+        has_changed = any(abs(new - old) >= _SMALLEST_CAP_CHANGE for new, old in zip(caps, before, strict=False))
+        if has_changed and self.callbacks.update_caps(caps):
+            self.caps = caps
+            logger.debug(
+                "The watchdog changed the cap of %s from %s to %s, since it has no budget and gets what others leave",
+                self.name,
+                " / ".join(map(format_size, before)),
+                " / ".join(map(format_size, caps)),
+            )
+
+    def _warn_if_unattributed(self, gpu: Gpu, planned: Gpu) -> None:
+        """Warn if NVML's process list has proved useless. The plan could not, since an idle GPU does not show it."""
+        is_only_guard = self.reservation.placement.guard == WATCHDOG
+        if self._persists("unattributed", gpu, is_only_guard and planned.is_attributed and not gpu.is_attributed):
+            self.warn_once("unattributed", describe_unguarded(self.name, gpu))
+
+    def _warn_of_managed_memory(self, gpu: Gpu, claims: list[GpuClaim]) -> None:
+        """Warn if memory that NVML charges to nobody would put it over budget. Nobody is stopped on that guess."""
+        entry = self.reservation.entry
+        now = uncharged(gpu) - gpu.graphics
+        least = min(now, self._least_uncharged.get(gpu.uuid, now))
+        self._least_uncharged[gpu.uuid] = least
+        growth = now - max(0, least)
+        used = usage(gpu, claims).get(entry.pid, 0)
+        # NVML may charge slabs to nobody too.
+        is_suspicious = used > 0 and growth > self.config.slabs and used + growth > entry.reserved[gpu.uuid]
+        if self._persists("managed", gpu, is_suspicious):
+            self.warn_once(
+                "managed",
+                f"Since {self.name} started, {format_size(growth)} of {gpu} has been taken that NVML charges to no "
+                "process. If that is its managed memory, no budget holds it. Use plain device memory instead.",
+            )
+
+    def _persists(self, kind: str, gpu: Gpu, is_present: bool) -> bool:
+        """Count a check for this kind of problem, and return whether several in a row have found it."""
+        key = (kind, gpu.uuid)
+        self._streaks[key] = self._streaks.get(key, 0) + 1 if is_present else 0
+        return self._streaks[key] >= _CHECKS_BEFORE_WARNING
 
 
 _lock = locks.lock()
@@ -169,13 +208,13 @@ _watched: set[WatchedProcess] = set()
 _is_running = False
 
 
-def watch(reservation: Reservation, config: Config, orders: Callbacks) -> WatchedProcess | None:
-    """From now until `unwatch`. None if there is nothing to watch."""
+def watch(reservation: Reservation, config: Config, callbacks: Callbacks) -> WatchedProcess | None:
+    """Watch a reservation's process until `unwatch`. Return None if it needs no watchdog."""
     global _is_running
     placement = reservation.placement
     if not placement.gpus or (placement.request.has_budget and WATCHDOG not in placement.guard):
         return None
-    watched = WatchedProcess(reservation, config, orders)
+    watched = WatchedProcess(reservation, config, callbacks)
     with _lock:
         _watched.add(watched)
         if not _is_running:
@@ -185,6 +224,7 @@ def watch(reservation: Reservation, config: Config, orders: Callbacks) -> Watche
 
 
 def unwatch(watched: WatchedProcess | None) -> None:
+    """Stop watching a process."""
     if watched is not None:
         with _lock:
             _watched.discard(watched)
@@ -192,16 +232,17 @@ def unwatch(watched: WatchedProcess | None) -> None:
 
 
 def _run() -> None:
+    """Check every watched process in each period, until there is none."""
     global _is_running
-    for tick in itertools.count():
+    for period in itertools.count():
         with _lock:
             all_watched = list(_watched)
             _is_running = bool(all_watched)
             if not _is_running:
                 return
         with _logging_errors(all_watched):
-            if tick % _QUIET_TICKS == 0 or reservations.any_reserved():
-                host = reservations.snapshot(_inventory_for(all_watched))
+            if period % _QUIET_PERIODS == 0 or own_entries.any_reserved():
+                host = own_entries.snapshot(_inventory_for(all_watched))
                 for watched in all_watched:
                     with _logging_errors([watched]):
                         watched.check(host)
@@ -209,34 +250,35 @@ def _run() -> None:
 
 
 @contextlib.contextmanager
-def _logging_errors(all_watched: list[WatchedProcess]) -> Iterator[None]:
-    """Log each kind of error once, and go on: a driver's passing fault must not end the watch."""
+def _logging_errors(affected: list[WatchedProcess]) -> Iterator[None]:
+    """Log each kind of error once, and go on: a passing fault in the driver must not end the thread."""
     try:
         yield
     except Exception as error:
-        for watched in all_watched:
-            message = f"The watchdog could not check {watched.reservation.entry.name}, and keeps trying: {error!r}"
-            watched.log_once(type(error).__name__, message, error)
+        for watched in affected:
+            message = f"The watchdog could not check {watched.name}, and keeps trying: {error!r}"
+            watched.warn_once(type(error).__name__, message, error)
 
 
 def _inventory_for(all_watched: list[WatchedProcess]) -> Inventory:
-    """Whatever CUDA_VISIBLE_DEVICES has become. A GPU of which NVML says nothing is there, with no holders known."""
+    """Return the machine's GPUs, whatever CUDA_VISIBLE_DEVICES has become.
+
+    A watched GPU that NVML does not list is included, with no processes known.
+    """
     machine = devices.whole_machine()
-    gpus = {gpu.uuid: gpu for gpu in machine.gpus}
+    listed = {gpu.uuid: gpu for gpu in machine.gpus}
     unlisted = {}
     for watched in all_watched:
         for gpu in watched.reservation.placement.gpus:
-            if gpu.uuid not in gpus:
+            if gpu.uuid not in listed:
                 unlisted[gpu.uuid] = dataclasses.replace(gpu, holders=None)
                 if gpu.is_attributed and machine.notes:
-                    watched.log_once(
-                        "nvml", f"The watchdog cannot see {watched.reservation.entry.name} now. {machine.notes[0]}"
-                    )
-    return Inventory(tuple((gpus | unlisted).values()))
+                    watched.warn_once("nvml", f"The watchdog cannot see {watched.name} now. {machine.notes[0]}")
+    return Inventory((*listed.values(), *unlisted.values()))
 
 
 @lifecycle.hook(Phase.FORGET_PARENT)
-def _after_fork() -> None:
+def _forget_watched() -> None:
     global _is_running
     _is_running = False
     _watched.clear()

@@ -1,61 +1,88 @@
-"""Turns a booking into what its worker is told, and a worker's lack of memory into words."""
+"""Turns a reservation into the GPUs and caps that its worker is given, and explains when it runs out of memory."""
 
 from collections.abc import Collection, Sequence
 
 from coexist import registry
 from coexist.adapter import Grant
+from coexist.broker.capacity import unplanned_cap_of
 from coexist.broker.devices import Gpu
-from coexist.broker.placer import cap_of, context_of
+from coexist.broker.plans import Placement
 from coexist.broker.requests import UNDECIDED
 from coexist.broker.reservations import Reservation
 from coexist.config import Config
 from coexist.config.options import Options
-from coexist.config.units import GRANULE, Budget, format_size
+from coexist.config.units import Budget, format_size
 from coexist.protocol.messages import GpuAssignment
 
 
-def grant_of(framework: str, budget: Budget, gpus: Sequence[Gpu], config: Config, among: Collection[str]) -> Grant:
-    """The grant for one of the frameworks of a process, which are `among`."""
-    caps = tuple(max(cap_of([budget], gpu, config, context_of(among, gpu, config)), GRANULE) for gpu in gpus)
-    return Grant(tuple(gpu.total for gpu in gpus), caps, config.tables.get(framework, Options()).allow_growth)
-
-
 def assignment_of(reservation: Reservation, config: Config) -> GpuAssignment | None:
+    """Return what the reservation's process is told, or None on a machine that has no GPU."""
     if reservation.variables is None:
         return None
-    placement, request = reservation.placement, reservation.placement.request
-    totals = tuple(gpu.total for gpu in placement.gpus)
-    grants = {
-        framework: Grant(
-            totals, placement.caps.get(framework), request.growth.get(framework) if budgets else True, bool(budgets)
-        )
-        for framework, budgets in request.budgets.items()
-        if totals
-    }
-    if whichever := grants.pop(UNDECIDED, None):
-        # Each framework gets it, so that one which a library merely probes for takes nothing from the real one.
-        grants = dict.fromkeys(registry.adapters(), whichever)
-        for framework, table in {} if request.has_budget else config.tables.items():
-            if isinstance(table.memory, Budget):
-                grants[framework] = grant_of(framework, table.memory, placement.gpus, config, request.budgets)
-    required = frozenset(name for name, budgets in request.budgets.items() if budgets or request.device is not None)
-    adjustable = frozenset(
-        name
-        for name in grants
-        if not request.has_budget and not config.tables.get(name, Options()).memory
-        if registry.is_cappable(name) and not registry.adapter_for(name).preallocates
+    placement = reservation.placement
+    request = placement.request
+    grants = _grants(placement, config) if placement.gpus else {}
+    required = [name for name, budgets in request.budgets.items() if budgets or request.device is not None]
+    adjustable = [name for name in grants if not request.has_budget and _is_adjustable(name, config)]
+    return GpuAssignment(
+        variables=reservation.variables,
+        uuids=tuple(gpu.uuid for gpu in placement.gpus),
+        grants=grants,
+        required=frozenset(required),
+        adjustable=frozenset(adjustable),
     )
-    return GpuAssignment(reservation.variables, tuple(gpu.uuid for gpu in placement.gpus), grants, required, adjustable)
+
+
+def grant_of(framework: str, budget: Budget, gpus: Sequence[Gpu], config: Config, among: Collection[str]) -> Grant:
+    """Return the grant for a budget that is in no plan. `among` is all the frameworks of the process."""
+    return Grant(
+        totals=tuple(gpu.total for gpu in gpus),
+        caps=tuple(unplanned_cap_of(budget, among, gpu, config) for gpu in gpus),
+        growth=_table(framework, config).allow_growth,
+    )
 
 
 def oom_message(label: str, framework: str, reservation: Reservation, grant: Grant, config: Config) -> str:
-    request = reservation.placement.request
+    """Return the text of an `OutOfMemory`: the framework's limit, who else holds the GPU, and the fix."""
+    budgets = reservation.placement.request.budgets
     caps = " / ".join(map(format_size, grant.caps or ()))
-    from_file = framework in config.tables and config.tables[framework].memory
-    if request.budgets.get(framework) or request.budgets.get(UNDECIDED) or from_file:
+    if budgets.get(framework) or budgets.get(UNDECIDED) or _table(framework, config).memory:
         limit = f"Its budget is {caps}."
-        advice = f"Raise `memory`, as an argument or under [{framework}] in the config file, or use smaller batches."
+        fix = f"Raise `memory`, as an argument or under [{framework}] in the config file, or use smaller batches."
     else:
         limit = f"It has no budget, and may use the {caps} that nobody has reserved." if caps else "It has no budget."
-        advice = "Reserve enough with `memory`, choose another `device`, or use smaller batches."
-    return f"{framework} ran out of GPU memory in {label}. {limit} {reservation.describe_others()} {advice}"
+        fix = "Reserve enough with `memory`, choose another `device`, or use smaller batches."
+    return f"{framework} ran out of GPU memory in {label}. {limit} {reservation.describe_others()} {fix}"
+
+
+def _grants(placement: Placement, config: Config) -> dict[str, Grant]:
+    request = placement.request
+    grants = {
+        framework: Grant(
+            totals=tuple(gpu.total for gpu in placement.gpus),
+            caps=placement.caps.get(framework),
+            growth=request.growth.get(framework) if budgets else True,
+            is_budget=bool(budgets),
+        )
+        for framework, budgets in request.budgets.items()
+    }
+    if UNDECIDED not in grants:
+        return grants
+    # Each framework gets it, so that one which a library merely probes for takes nothing from the real one.
+    grants = dict.fromkeys(registry.adapters(), grants[UNDECIDED])
+    if not request.has_budget:
+        for framework, table in config.tables.items():
+            if isinstance(table.memory, Budget):
+                grants[framework] = grant_of(framework, table.memory, placement.gpus, config, among=request.budgets)
+    return grants
+
+
+def _is_adjustable(framework: str, config: Config) -> bool:
+    """Return whether the watchdog may change the framework's cap, in a worker with no budget."""
+    if _table(framework, config).memory:
+        return False
+    return registry.is_cappable(framework) and not registry.adapter_for(framework).preallocates
+
+
+def _table(framework: str, config: Config) -> Options:
+    return config.tables.get(framework, Options())

@@ -1,1 +1,4 @@
-"""The host's record of reservations, which all programs share. Runs in any process."""
+"""The host's record of reservations, which all programs share. Runs in any process.
+
+`ledger_files` keeps the locked files, and `entries` writes and reads what they contain.
+"""

@@ -1,4 +1,8 @@
-"""What the ledger's files say: one JSON object each. Another user may have written it, so every field is checked."""
+"""The contents of the ledger's files: one JSON object each.
+
+The keys are a released format, which programs of other versions read. Another user may have written a file, so every
+value is checked.
+"""
 
 import contextlib
 import dataclasses
@@ -12,117 +16,146 @@ from coexist.base import linux
 from coexist.base.text import printable
 from coexist.ledger import ledger_files
 
-#: A later version may add fields, but these keep their meaning: older programs on the host still read them.
+#: A later version may add keys, but these keep their meaning: older programs on the host still read them.
 VERSION = 1
-#: Adds the field `inner`. Only an entry that is part of another is written in it.
+#: Adds the key "inner". Only an entry that is part of another is written in it.
 INNER_VERSION = 2
-#: The `program` of a command's entry.
+#: The `program` of the entry that `coexist run` makes.
 COMMAND = "coexist run"
+#: The last position in the queue. It leaves a margin below the largest number that is read.
+LAST_QUEUE_POSITION = 1 << 61
 
-# A waiting program touches its entry all the time. One that has stopped doing so must not hold up the queue.
-_STALE_SECONDS = 10.0
+_NUMBER_LIMIT = 1 << 62
 _LONGEST_TEXT = 60
-
-# The stored fields, by kind.
-_TEXTS = ("name", "program", "framework", "guard")
-_SIZES = ("reserved", "budget", "outside")
-_NUMBERS = ("ticket", "since", "program_pid", "pid", "namespace")
-_INNER = ("within", "is_slab", "reserved", "pid", "grows")
+# A waiting program rewrites its entry all the time. One that has stopped doing so must not block the queue.
+_STALE_SECONDS = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
 class LedgerEntry:
-    """A process's part of the GPUs or, with a `ticket`, what a program is waiting for."""
+    """A reservation or, with a `queue_position`, what a program is waiting for."""
 
     name: str
     program: str
     #: Bytes for each GPU, by UUID. Zero is best effort.
     reserved: Mapping[str, int]
     budget: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    #: What was in use outside every reservation when this one was made.
-    outside: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    #: The bytes that were in use outside every reservation when this one was made.
+    unreserved_used: Mapping[str, int] = dataclasses.field(default_factory=dict)
     framework: str = ""
+    #: What enforces the budget.
     guard: str = ""
-    #: Whether it has no budget, and yet is expected to take memory.
+    #: Whether it has no budget, and yet is expected to allocate memory.
     grows: bool = False
-    #: Its place in the queue, from 1.
-    ticket: int = 0
+    #: From 1, or 0 if it is not waiting.
+    queue_position: int = 0
+    #: When it was made, in seconds since the epoch.
     since: int = 0
-    #: Of the program and of the process. They are for matching and showing, never for signals.
+    #: The pids are for matching and showing, never for signals.
     program_pid: int = 0
     pid: int = 0
-    #: Which pid namespace those are in.
+    #: The pid namespace that they are in.
     namespace: int = 0
-    #: The files of the entries that this one is part of, the nearest first. It counts by itself once all have ended.
+    #: The files of the entries that enclose this one, the nearest first. It counts by itself once all have ended.
     within: tuple[str, ...] = ()
     #: Whether it is for a slab, which is in use from the start and belongs to no process.
     is_slab: bool = False
 
-    # Not stored.
+    # These are the file's name and owner, and are not stored in it.
     file: str = ""
     user: str = ""
 
     @property
-    def is_here(self) -> bool:
-        """Whether its pids mean the same to this process."""
+    def is_waiting(self) -> bool:
+        """Whether it is in the queue, and so is not yet a reservation."""
+        return self.queue_position > 0
+
+    @property
+    def queue_order(self) -> tuple[int, str]:
+        """The key that sorts the queue. Two programs that join at once get the same position."""
+        return self.queue_position, self.file
+
+    @property
+    def in_own_namespace(self) -> bool:
+        """Whether its pids mean the same to this process. They do not if it is from another container."""
         return self.namespace == linux.pid_namespace()
 
     def __str__(self) -> str:
         return f"{self.name} in {self.user}'s {self.program}"
 
     def dump(self) -> bytes:
-        fields: dict[str, Any] = {"version": VERSION}
-        fields |= {name: getattr(self, name) for name in (*_TEXTS, *_SIZES, *_NUMBERS, "grows")}
-        fields |= {name: printable(getattr(self, name), _LONGEST_TEXT) for name in _TEXTS}
+        """Return the contents of the entry's file."""
+        stored: dict[str, Any] = {
+            "version": VERSION,
+            "name": _text(self.name),
+            "program": _text(self.program),
+            "framework": _text(self.framework),
+            "guard": _text(self.guard),
+            "reserved": self.reserved,
+            "budget": self.budget,
+            "outside": self.unreserved_used,
+            "ticket": self.queue_position,
+            "since": self.since,
+            "program_pid": self.program_pid,
+            "pid": self.pid,
+            "namespace": self.namespace,
+            "grows": self.grows,
+        }
         if self.within:
+            stored["inner"] = {
+                "within": self.within,
+                "is_slab": self.is_slab,
+                "reserved": self.reserved,
+                "pid": self.pid,
+                "grows": self.grows,
+            }
             # To a program that knows only version 1 it must reserve nothing, and its process belong to the outer one.
-            fields["inner"] = {name: getattr(self, name) for name in _INNER}
-            fields |= {"version": INNER_VERSION, "reserved": dict.fromkeys(self.reserved, 0), "pid": 0, "grows": False}
-        return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+            stored |= {"version": INNER_VERSION, "reserved": dict.fromkeys(self.reserved, 0), "pid": 0, "grows": False}
+        return json.dumps(stored, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 def own_program() -> str:
-    program = os.path.basename(next(iter(getattr(sys, "argv", ())), ""))
+    """Return the name of this program's script, or "python" if it has none."""
+    arguments = getattr(sys, "argv", None) or [""]
+    program = os.path.basename(arguments[0])
     return program if program and not program.startswith("-") else "python"
 
 
-def new(name: str, reserved: Mapping[str, int], **more: Any) -> LedgerEntry:
-    own: dict[str, Any] = {
-        "program": own_program(),
-        "program_pid": os.getpid(),
-        "namespace": linux.pid_namespace(),
-        "user": user_name(os.geteuid()),
-    }
-    return LedgerEntry(name, reserved=reserved, **(own | more))
+def new(name: str, reserved: Mapping[str, int], program: str | None = None) -> LedgerEntry:
+    """Make an entry that belongs to this process, which is shown as `program` or else by its script's name."""
+    return LedgerEntry(
+        name=name,
+        program=own_program() if program is None else program,
+        reserved=reserved,
+        program_pid=os.getpid(),
+        namespace=linux.pid_namespace(),
+        user=user_name(os.geteuid()),
+    )
 
 
 def read() -> list[LedgerEntry]:
-    entries = ((parse(found), found.age) for found in ledger_files.scan())
-    return [entry for entry, age in entries if entry and (not entry.ticket or abs(age) < _STALE_SECONDS)]
+    """Return every program's live entries, without those that are damaged or stale."""
+    found = []
+    for file in ledger_files.scan():
+        entry = parse(file)
+        if entry and (not entry.is_waiting or abs(file.age) < _STALE_SECONDS):
+            found.append(entry)
+    return found
 
 
-def parse(found: ledger_files.Found) -> LedgerEntry | None:
-    """None if it is damaged."""
+def parse(file: ledger_files.ScannedFile) -> LedgerEntry | None:
+    """Return the file's entry, or None if it is damaged."""
     try:
-        given = json.loads(found.data)
-        _number(given["version"])
-        fields: dict[str, Any] = {}
-        if "inner" in given:
-            given |= {name: given["inner"][name] for name in _INNER}
-            fields |= {"within": tuple(map(_text, given["within"])), "is_slab": given["is_slab"] is True}
-        fields |= {name: _text(given[name]) for name in _TEXTS}
-        fields |= {name: _sizes(given[name]) for name in _SIZES}
-        fields |= {name: _number(given[name]) for name in _NUMBERS}
-        if fields["namespace"] == linux.pid_namespace() and not _is_process_of(
-            fields["pid"], found.uid, fields["program_pid"]
-        ):
-            fields["pid"] = 0  # Or it could claim another user's processes.
-        return LedgerEntry(**fields, grows=given["grows"] is True, file=found.name, user=user_name(found.uid))
+        entry = _from_json(json.loads(file.data), file)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
+    if entry.in_own_namespace and not _may_claim_pid(entry, file.uid):
+        return dataclasses.replace(entry, pid=0)
+    return entry
 
 
 def user_name(uid: int) -> str:
+    """Return the user's login name, safe to print, or a phrase with the number."""
     import pwd
 
     with contextlib.suppress(KeyError):
@@ -130,16 +163,44 @@ def user_name(uid: int) -> str:
     return f"user {uid}"
 
 
-def _is_process_of(pid: int, uid: int, program_pid: int) -> bool:
-    return linux.owner_uid(pid) == uid and (pid != 1 or program_pid == 1)
+def _from_json(stored: Any, file: ledger_files.ScannedFile) -> LedgerEntry:
+    _number(stored["version"])  # Every version can be read.
+    is_inner = "inner" in stored
+    actual = stored["inner"] if is_inner else stored
+    return LedgerEntry(
+        name=_text(stored["name"]),
+        program=_text(stored["program"]),
+        reserved=_sizes(actual["reserved"]),
+        budget=_sizes(stored["budget"]),
+        unreserved_used=_sizes(stored["outside"]),
+        framework=_text(stored["framework"]),
+        guard=_text(stored["guard"]),
+        grows=actual["grows"] is True,
+        queue_position=_number(stored["ticket"]),
+        since=_number(stored["since"]),
+        program_pid=_number(stored["program_pid"]),
+        pid=_number(actual["pid"]),
+        namespace=_number(stored["namespace"]),
+        within=tuple(map(_text, actual["within"])) if is_inner else (),
+        is_slab=is_inner and actual["is_slab"] is True,
+        file=file.name,
+        user=user_name(file.uid),
+    )
+
+
+def _may_claim_pid(entry: LedgerEntry, uid: int) -> bool:
+    """Return whether the entry's process is its owner's. Every process descends from pid 1, so only it may name it."""
+    return linux.owner_uid(entry.pid) == uid and (entry.pid != 1 or entry.program_pid == 1)
 
 
 def _text(value: Any) -> str:
-    return printable(str.__str__(value), _LONGEST_TEXT)
+    if not isinstance(value, str):
+        raise TypeError
+    return printable(value, _LONGEST_TEXT)
 
 
 def _number(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 1 << 62:
+    if type(value) is not int or not 0 <= value < _NUMBER_LIMIT:
         raise ValueError
     return value
 

@@ -1,4 +1,7 @@
-"""The host's ledger: a folder with a locked file for each reservation. The lock dies with its holders.
+"""The ledger's folder, with a locked file for each entry. The lock ends with the last process that has the file open.
+
+    program -- creates, locks and writes --> <random>.entry <-- reads, or removes if unlocked -- any other program
+    fork server -- shares the lock until it has reaped the worker
 
 Any user can write here. So no link is followed, nothing is waited for without a limit, and what is read is only bytes.
 """
@@ -12,140 +15,185 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from coexist.base import lifecycle
+from coexist.base import lifecycle, log
 
 DEFAULT_FOLDER = "/tmp/coexist"  # Not TMPDIR, which differs between users.
 #: Every file is padded to this, so that an update replaces all of it in one write.
-RECORD_BYTES = 4096
+FILE_BYTES = 4096
 
-_SUFFIX, _DRAFT = ".entry", ".draft"
+_ENTRY_SUFFIX = ".entry"
+_DRAFT_SUFFIX = ".draft"
+# An unlocked draft that is younger than this is about to be locked.
+_DRAFT_SECONDS = 60
+_LOCK_POLL_SECONDS = 0.002
+# C's `struct flock`: type, whence, start, length and pid.
 _FLOCK = struct.Struct("hhqqi4x")
 
 
 class Unusable(Exception):
-    """Its arguments are what is wrong, and the fix."""
+    """The ledger's folder cannot be used. The arguments are the problem and the fix."""
 
     def __str__(self) -> str:
         return " ".join(self.args)
 
 
-class Found(NamedTuple):
+class ScannedFile(NamedTuple):
+    """A live file of any program, as it was read."""
+
     name: str
     data: bytes
     uid: int
-    #: Seconds since it was last touched.
+    inode: int
+    #: Seconds since it was last written.
     age: float
 
 
 def folder() -> str:
+    """Return the path of the ledger's folder."""
     return os.path.abspath(os.path.expanduser(os.environ.get("COEXIST_STATE_DIR") or DEFAULT_FOLDER))
 
 
 class LedgerFile:
-    """One of this program's files."""
+    """A file of this program's, which is locked for as long as any process has it open."""
 
     def __init__(self, data: bytes) -> None:
+        """Create the file with these contents, or raise `Unusable`."""
         import fcntl
 
-        self.name = os.urandom(12).hex() + _SUFFIX
+        self.name = os.urandom(12).hex() + _ENTRY_SUFFIX
         self.path = os.path.join(folder(), self.name)
-        draft = self.name + _DRAFT  # Under its real name it is always locked and whole.
-        with _opened(create=True) as place, _failing_as_unusable(), contextlib.ExitStack() as on_failure:
-            fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o644, dir_fd=place)
-            self.file = on_failure.enter_context(open(fd, "r+b", 0))
-            on_failure.callback(os.unlink, draft, dir_fd=place)
+        # Under its real name it is always locked and whole. `tempfile` would go by path, and so follow a link.
+        draft = self.name + _DRAFT_SUFFIX
+        with _opened_folder(create=True) as folder_fd, _failing_as_unusable(), contextlib.ExitStack() as on_failure:
+            fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o644, dir_fd=folder_fd)
+            self.file = on_failure.enter_context(open(fd, "r+b", buffering=0))
+            on_failure.callback(os.unlink, draft, dir_fd=folder_fd)
             os.fchmod(fd, 0o644)  # Whatever the umask. A write lock needs write access, so only its owner can hold one.
-            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _whole_file(fcntl.F_WRLCK))
             self.write(data)
-            os.rename(draft, self.name, src_dir_fd=place, dst_dir_fd=place)
+            os.replace(draft, self.name, src_dir_fd=folder_fd, dst_dir_fd=folder_fd)
             on_failure.pop_all()
         lifecycle.close_in_children(self.file)
 
+    def __repr__(self) -> str:
+        return f"<LedgerFile {self.path}{', closed' if self.file.closed else ''}>"
+
     def write(self, data: bytes) -> None:
-        os.pwrite(self.file.fileno(), data.ljust(RECORD_BYTES), 0)
+        """Replace the file's contents."""
+        os.pwrite(self.file.fileno(), data.ljust(FILE_BYTES), 0)
 
     def remove(self) -> None:
-        if not self.file.closed:  # As it is in a forked child, whose parent still holds it.
+        """End the entry now. A finaliser may call this."""
+        if not self.file.closed:  # It is closed in a forked child, whose parent still holds it.
             with contextlib.suppress(OSError):
                 os.unlink(self.path)
             self.file.close()
 
+    def close(self) -> None:
+        """Give up this process's lock. The entry ends unless another process still has the file open."""
+        if not self.file.closed:
+            self.file.close()
+            remove_if_ended(self.path)
 
-def scan() -> list[Found]:
-    """The live files. Those whose holders have died are removed, if this user may."""
-    found: dict[int, Found] = {}
-    with contextlib.suppress(Unusable), _opened(create=False) as place:
-        for name in os.listdir(place):
-            if name.endswith((_SUFFIX, _DRAFT)):
-                with contextlib.suppress(OSError):
-                    found.update(_read(name, place))
-    return list(found.values())
+
+def scan() -> list[ScannedFile]:
+    """Return the live files. Those whose processes have died are removed, if this user may."""
+    by_inode: dict[int, ScannedFile] = {}  # So that a hard link does not count twice.
+    with contextlib.suppress(Unusable), _opened_folder(create=False) as folder_fd:
+        for name in os.listdir(folder_fd):
+            if name.endswith((_ENTRY_SUFFIX, _DRAFT_SUFFIX)):
+                with contextlib.suppress(OSError):  # It has gone, is a link, or is another user's to remove.
+                    if file := _read_or_remove(name, folder_fd):
+                        by_inode[file.inode] = file
+    return list(by_inode.values())
 
 
 def remove_if_ended(path: str) -> None:
+    """Remove the file if no process has it locked."""
     with contextlib.suppress(OSError):
-        _read(path, None)
+        _read_or_remove(path, folder_fd=None)
 
 
 def check() -> None:
+    """Raise `Unusable` unless this process can add a file."""
     LedgerFile(b"").remove()
 
 
 @contextlib.contextmanager
-def turn(seconds: float = 1.0) -> Iterator[None]:
-    """Spares programs from colliding. It is no more than that, since its holder may have been stopped."""
+def folder_lock(timeout: float = 1.0) -> Iterator[None]:
+    """Lock the folder if that is possible within `timeout`, and go on either way.
+
+    This only makes collisions rare. Nothing may depend on it, since the program that has it may have been suspended.
+    """
     import fcntl
 
     with contextlib.ExitStack() as cleanup:
-        with contextlib.suppress(Unusable, OSError):
-            place, deadline = cleanup.enter_context(_opened(create=True)), time.monotonic() + seconds
-            cleanup.callback(fcntl.flock, place, fcntl.LOCK_UN)  # A forked child would keep it past the close.
+        with log.ignoring("locking the ledger's folder", Unusable, OSError):
+            folder_fd = cleanup.enter_context(_opened_folder(create=True))
+            cleanup.callback(fcntl.flock, folder_fd, fcntl.LOCK_UN)  # A forked child would keep it past the close.
+            deadline = time.monotonic() + timeout
             while time.monotonic() < deadline:
                 with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(place, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    fcntl.flock(folder_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
-                time.sleep(0.002)
+                time.sleep(_LOCK_POLL_SECONDS)
         yield
 
 
-def _read(name: str, place: int | None) -> dict[int, Found]:
-    """By inode, so that a hard link does not count twice."""
+def _read_or_remove(name: str, folder_fd: int | None) -> ScannedFile | None:
+    """Return the file if it is a live entry, and remove it if it has ended."""
+    fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC, dir_fd=folder_fd)
+    try:
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        age = time.time() - status.st_mtime
+        is_draft = name.endswith(_DRAFT_SUFFIX)
+        if not _is_locked(fd):
+            if not is_draft or age > _DRAFT_SECONDS:
+                os.unlink(name, dir_fd=folder_fd)
+            return None
+        if is_draft:
+            return None
+        data = os.pread(fd, FILE_BYTES, 0)
+        if data != os.pread(fd, FILE_BYTES, 0):  # It was being updated.
+            data = os.pread(fd, FILE_BYTES, 0)
+        return ScannedFile(name, data, uid=status.st_uid, inode=status.st_ino, age=age)
+    finally:
+        os.close(fd)
+
+
+def _is_locked(fd: int) -> bool:
     import fcntl
 
-    with contextlib.ExitStack() as cleanup:
-        fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC, dir_fd=place)
-        cleanup.callback(os.close, fd)
-        facts = os.fstat(fd)
-        if not stat.S_ISREG(facts.st_mode):
-            return {}
-        age, is_draft = time.time() - facts.st_mtime, name.endswith(_DRAFT)
-        answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
-        if _FLOCK.unpack(answer)[0] == fcntl.F_UNLCK:
-            if not is_draft or age > 60:  # A new draft is about to be locked.
-                os.unlink(name, dir_fd=place)
-            return {}
-        reads = [os.pread(fd, RECORD_BYTES, 0) for _ in range(2)]
-        data = reads[0] if reads[0] == reads[1] else os.pread(fd, RECORD_BYTES, 0)  # It was being updated.
-        return {} if is_draft else {facts.st_ino: Found(name, data, facts.st_uid, age)}
+    conflicting_type: int = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _whole_file(fcntl.F_RDLCK)))[0]
+    return conflicting_type != fcntl.F_UNLCK
+
+
+def _whole_file(lock_type: int) -> bytes:
+    """Return the `struct flock` for a lock of this type on a whole file."""
+    return _FLOCK.pack(lock_type, 0, 0, 0, 0)
 
 
 @contextlib.contextmanager
-def _opened(create: bool) -> Iterator[int]:
+def _opened_folder(*, create: bool) -> Iterator[int]:
+    """Give a descriptor of the ledger's folder, or raise `Unusable`."""
     path = folder()
     with _failing_as_unusable():
-        is_new = create and _make(path)
-        place = _open_folder(path)
+        is_new = create and _make_folder(path)
+        folder_fd = _open_folder(path)
     try:
         # Sticky, as /tmp is: everyone may add a file, and nobody may remove another's.
-        if is_new or (path == DEFAULT_FOLDER and os.fstat(place).st_uid == os.geteuid()):
-            with contextlib.suppress(OSError):
-                os.fchmod(place, 0o1777)
-        yield place
+        if is_new or (path == DEFAULT_FOLDER and os.fstat(folder_fd).st_uid == os.geteuid()):
+            with log.ignoring("opening the ledger's folder to all users", OSError):
+                os.fchmod(folder_fd, 0o1777)
+        yield folder_fd
     finally:
-        os.close(place)
+        os.close(folder_fd)
 
 
-def _make(path: str) -> bool:
+def _make_folder(path: str) -> bool:
+    """Create the folder, and return whether it is new."""
     with contextlib.suppress(FileExistsError):
         os.makedirs(path, 0o700)
         return True
@@ -154,7 +202,7 @@ def _make(path: str) -> bool:
 
 def _open_folder(path: str) -> int:
     if not os.access(path, os.R_OK) and time.time() - os.lstat(path).st_ctime < 1:
-        time.sleep(0.2)  # Another user has just made it, and is about to open it up.
+        time.sleep(0.2)  # Another user has just made it, and is about to change its mode.
     return os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC)
 
 

@@ -51,7 +51,7 @@ def test_budgets_take_the_tightest_fit_and_the_rest_the_emptiest(simgpu):
         assert seen() == [B]
 
 
-def test_a_share_is_of_each_card(simgpu, framework_caps=("tensorflow", "torch")):
+def test_a_share_is_of_each_gpu(simgpu, framework_caps=("tensorflow", "torch")):
     simgpu(8192, 4096)
 
     def limits(name):
@@ -67,9 +67,10 @@ def test_a_share_is_of_each_card(simgpu, framework_caps=("tensorflow", "torch"))
 
 def test_live_workers_count_once_whether_or_not_they_have_allocated(simgpu):
     simgpu(4096)
+    refusal = r"(?s)does not fit now.*offers 1,280 MiB.*reserved 2,560 MiB"
     with coexist.Worker("cupy", memory="2GiB") as first:
         for _ in range(2):
-            with pytest.raises(coexist.BudgetError, match=r"does not fit now.*offers 1,280 MiB.*reserved 2,560 MiB"):
+            with pytest.raises(coexist.BudgetError, match=refusal):
                 coexist.Worker("cupy", memory="1GiB")
             assert seen(memory="768MiB") == [A]
             first.call(hold, "cupy", 1000)

@@ -30,7 +30,7 @@ def under_run(memory, source):
 
 
 @pytest.mark.parametrize("nvml", ["", "pid-1"])
-def test_they_come_out_of_its_reservation(simgpu, program, nvml):
+def test_workers_come_out_of_its_reservation(simgpu, program, nvml):
     simgpu(nvml=nvml)
     source = """
         with coexist.Worker("toyflow", memory="2GiB") as first, coexist.Worker("toyflow", memory="3GiB") as second:
@@ -55,7 +55,7 @@ def test_they_come_out_of_its_reservation(simgpu, program, nvml):
     assert running.returncode == 0
 
 
-def test_they_do_not_queue_behind_a_program_that_waits_for_the_command(simgpu, program):
+def test_workers_do_not_queue_behind_a_program_that_waits_for_the_command(simgpu, program):
     simgpu()
     running = program(None, "-mcoexist", *under_run("6GiB", "print(flush=True); input(); print(job('4GiB')())"))
     running.stdout.readline()
@@ -64,7 +64,7 @@ def test_they_do_not_queue_behind_a_program_that_waits_for_the_command(simgpu, p
     assert running.communicate("\n")[0] == "4096\n" and waiting.wait() == 0
 
 
-def test_one_with_no_budget_gets_what_is_left_of_it(simgpu):
+def test_a_worker_with_no_budget_gets_what_is_left_of_it(simgpu):
     simgpu()
     source = """
         from testkit import gpu_work
@@ -74,7 +74,7 @@ def test_one_with_no_budget_gets_what_is_left_of_it(simgpu):
     assert command(*under_run("2GiB", source)).stdout == "1024\n"
 
 
-def test_one_with_no_cap_counts_against_the_command(simgpu, toycaffe):
+def test_a_worker_with_no_cap_counts_against_the_command(simgpu, toycaffe):
     simgpu()
     source = f"""
         sys.path.append("{toycaffe}")
@@ -130,7 +130,7 @@ def test_on_an_exclusive_gpu_the_command_itself_is_no_process(simgpu):
 
 
 @pytest.mark.parametrize("nvml", ["", "pid-1"])
-def test_what_the_script_itself_uses_is_not_lent(simgpu, nvml):
+def test_what_the_script_itself_uses_is_not_given_to_workers(simgpu, nvml):
     simgpu(nvml=nvml)
     source = """
         import pytest

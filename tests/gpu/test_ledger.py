@@ -20,6 +20,7 @@ import pytest
 
 import coexist
 import toyflow
+from coexist.base import linux
 from coexist.broker import reservations
 from coexist.ledger import entries, ledger_files
 from testkit import gpu_work, support
@@ -71,18 +72,16 @@ def holder(program):
 @pytest.fixture
 def written():
     """Writes an entry as another program would."""
-    records = []
+    files = []
 
     def write(data):
         uuid = coexist.status()["gpus"][0]["uuid"]
-        records.append(
-            ledger_files.LedgerFile(data if isinstance(data, bytes) else data.replace("UUID", uuid).encode())
-        )
-        return records[-1]
+        files.append(ledger_files.LedgerFile(data if isinstance(data, bytes) else data.replace("UUID", uuid).encode()))
+        return files[-1]
 
     yield write
-    for record in records:
-        record.remove()
+    for file in files:
+        file.remove()
 
 
 def test_a_request_waits_says_once_for_whom_and_then_runs(simgpu, holder, caplog, monkeypatch):
@@ -91,15 +90,17 @@ def test_a_request_waits_says_once_for_whom_and_then_runs(simgpu, holder, caplog
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(job("2GiB"))
         assert support.eventually(queue_length)
-        attempts, turn = [], ledger_files.turn
-        monkeypatch.setattr(ledger_files, "turn", lambda: (attempts.append(None), turn())[1])
+        attempts = []
+        folder_lock = ledger_files.folder_lock
+        monkeypatch.setattr(ledger_files, "folder_lock", lambda: (attempts.append(None), folder_lock())[1])
         support.wait_for(lambda: len(attempts) > 5)
         assert not waiting.done() and coexist.status()["queue"][0]["wants"] == [{"gpu": 0, "bytes": 2560 * MiB}]
         other.stdin.close()
         assert waiting.result() == 0
-    [said] = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    [message] = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
     assert (
-        "int waits for GPU memory" in said and f"{entries.user_name(os.geteuid())}'s python has reserved 6,656" in said
+        "int waits for GPU memory" in message
+        and f"{entries.user_name(os.geteuid())}'s python has reserved 6,656" in message
     )
 
 
@@ -122,7 +123,7 @@ def test_the_queue_keeps_its_order_though_a_later_request_would_fit(simgpu, hold
     first = holder("4GiB")
     large, small = holder("7GiB", waits=True), holder("1GiB", waits=True)
     assert [each["pid"] for each in coexist.status()["queue"]] == [large.pid, small.pid]
-    assert job(None)() == 0  # With no budget it needs no turn.
+    assert job(None)() == 0  # With no budget it does not queue.
     first.stdin.close()
     large.stdout.readline()
     assert [each["pid"] for each in coexist.status()["queue"]] == [small.pid]
@@ -169,23 +170,23 @@ def test_ctrl_c_leaves_the_queue(simgpu, holder):
 def test_a_reservation_lasts_until_its_worker_is_gone_and_leaves_no_file(simgpu, holder, state_dir):
     gpu = simgpu()
     other = holder("6GiB", 1000)
-    template = psutil.Process(other.worker).parent()
-    template.suspend()  # So it cannot yet kill the worker.
+    fork_server = psutil.Process(other.worker).parent()
+    fork_server.suspend()  # So it cannot yet kill the worker.
     other.kill()
     other.wait()
     assert [(each["pid"], each["reserved"]) for each in holders()] == [(other.worker, 6656 * MiB)]
-    template.resume()
+    fork_server.resume()
     assert support.eventually(lambda: not os.listdir(state_dir)) and gpu.used() == [0]
 
 
-def test_memory_outside_counts_and_reserved_memory_counts_once(simgpu, holder, program):
+def test_unreserved_memory_counts_and_reserved_memory_counts_once(simgpu, holder, program):
     simgpu()
 
     def available():
         return coexist.status()["gpus"][0]["available"] // MiB
 
-    outsider = program("import sys, toyflow; toyflow.allocate(1000 << 20); print(flush=True); sys.stdin.read()")
-    outsider.stdout.readline()
+    unreserved = program("import sys, toyflow; toyflow.allocate(1000 << 20); print(flush=True); sys.stdin.read()")
+    unreserved.stdout.readline()
     assert available() == 8192 - 128 - 1300
     holder("2GiB", 2)
     assert available() == 8192 - 128 - 1300 - 2560
@@ -240,7 +241,7 @@ def test_nothing_in_the_folder_can_block_the_host(simgpu, written, state_dir, tm
     os.mkfifo(state_dir / "pipe.entry")
     (state_dir / "unlocked.entry").write_text(VERSION_1.replace("UUID", coexist.status()["gpus"][0]["uuid"]))
 
-    with ledger_files.turn():  # As a program that was stopped in mid-turn would hold it.
+    with ledger_files.folder_lock():  # As a program that was suspended would hold it.
         assert job("100%")() == 0
     assert precious.read_text() == VERSION_1 and not (state_dir / "unlocked.entry").exists()
 
@@ -255,19 +256,30 @@ def test_a_folder_that_is_a_link_is_not_followed(simgpu, state_dir, tmp_path):
         assert not os.listdir(tmp_path / "target") and stat.S_IMODE((tmp_path / "target").stat().st_mode) == 0o700
 
 
-def test_two_that_collide_with_no_turn_never_both_get_it(simgpu, written, monkeypatch, config_file):
+def test_two_that_collide_despite_the_folder_lock_never_both_get_it(simgpu, written, monkeypatch, config_file, caplog):
+    caplog.set_level(logging.DEBUG, "coexist")
     simgpu()
     config_file("wait = 0")
     admit, rivals = reservations._admit, []
 
-    def admit_and_be_overtaken(*arguments):
-        made = admit(*arguments)
+    def admit_and_be_overtaken(*args, **kwargs):
+        plan = admit(*args, **kwargs)
         rivals.append(rivals or written(VERSION_1))
-        return made
+        return plan
 
     monkeypatch.setattr(reservations, "_admit", admit_and_be_overtaken)
     with pytest.raises(coexist.BudgetError, match="does not fit now"):
         job("6GiB")()
+    assert any("int again, since another program has just reserved" in message for message in caplog.messages)
+
+
+def test_the_debug_log_says_what_was_reserved_and_why(simgpu, caplog):
+    simgpu()
+    caplog.set_level(logging.DEBUG, "coexist")
+    job("2GiB")()
+    assert "Measured a context of 300 MiB with no framework on Simulated 8192 MiB" in caplog.text
+    assert "Reserved for int: 2,560 MiB on GPU 0 (Simulated 8192 MiB). Caps: toyflow 2,048 MiB" in caplog.messages
+    assert "int: GPU 0 (Simulated 8192 MiB), the only one." in caplog.text
 
 
 def test_two_users_with_umask_077_see_each_other(simgpu, program, monkeypatch, tmp_path):
@@ -280,8 +292,7 @@ def test_two_users_with_umask_077_see_each_other(simgpu, program, monkeypatch, t
     (shared / "gpu").chmod(0o666)
     source = """
         import fcntl, os, pwd, sys, coexist
-        from coexist.broker import reservations
-        from coexist.broker import requests
+        from coexist.broker import requests, reservations
         from coexist.config.options import Options
         config = coexist.config.Config(wait=0)
         request = requests.make("job", ("toyflow",), Options.parse({"memory": "5GiB"}), config)
@@ -291,7 +302,7 @@ def test_two_users_with_umask_077_see_each_other(simgpu, program, monkeypatch, t
             try:
                 print("got", reservations.reserve([request], config, "isolate")[0].warnings, flush=True)
             except coexist.BudgetError as error:
-                print(error, flush=True)
+                print(*str(error).splitlines(), flush=True)
     """
 
     def ask(user):
@@ -311,7 +322,7 @@ def test_two_users_with_umask_077_see_each_other(simgpu, program, monkeypatch, t
 
 
 @pytest.mark.parametrize("fault", ["no-usage", "foreign-pids"])
-def test_an_outsider_still_counts_where_nvml_does_not_say_who_holds_what(simgpu, program, fault):
+def test_an_unreserved_process_still_counts_where_nvml_does_not_say_who_holds_what(simgpu, program, fault):
     simgpu(nvml=fault)
     program("import sys, toyflow; toyflow.allocate(4000 << 20); print(flush=True); sys.stdin.read()").stdout.readline()
     with coexist.Worker("toyflow", memory="2500MiB") as worker:
@@ -332,9 +343,7 @@ def test_another_containers_reservation_counts_once_and_gets_nobody_stopped(simg
 
 def test_an_entry_cannot_claim_everyones_processes(simgpu, program, written):
     simgpu()
-    written(
-        json.dumps(json.loads(VERSION_1) | {"pid": 1, "namespace": entries.own_namespace(), "reserved": {"UUID": 0}})
-    )
+    written(json.dumps(json.loads(VERSION_1) | {"pid": 1, "namespace": linux.pid_namespace(), "reserved": {"UUID": 0}}))
     program("import sys, toyflow; toyflow.allocate(4000 << 20); print(flush=True); sys.stdin.read()").stdout.readline()
     with pytest.raises(coexist.BudgetError, match="would wait"):
         coexist.plan(job("6GiB"))
@@ -399,7 +408,7 @@ RACER = """
 """
 
 
-def test_20_racing_programs_with_random_kills_never_overbook_and_none_starves(simgpu, program, monkeypatch):
+def test_20_racing_programs_with_random_kills_never_reserve_too_much_and_none_starves(simgpu, program, monkeypatch):
     monkeypatch.setenv("SIMGPU_CONTEXT_MIB", "512")  # Each then uses all that it has reserved.
     simgpu()
     racers = [program(RACER, seed) for seed in range(20)]
@@ -408,7 +417,7 @@ def test_20_racing_programs_with_random_kills_never_overbook_and_none_starves(si
         each.stdin.close()
     chance, killed, totals, longest_queue = random.Random(0), set(), set(), 0
     while running := [each for each in racers if each.poll() is None]:
-        with ledger_files.turn():  # Between two attempts, so that none that is about to withdraw is seen.
+        with ledger_files.folder_lock():  # Between two attempts, so that none that is about to withdraw is seen.
             now = coexist.status()
         holding = now["gpus"][0]["holders"]
         totals.add(sum(each["reserved"] for each in holding))
@@ -423,6 +432,6 @@ def test_20_racing_programs_with_random_kills_never_overbook_and_none_starves(si
                 with contextlib.suppress(psutil.NoSuchProcess):
                     workers[0].kill()
         time.sleep(0.05)
-    for each in set(racers) - killed:  # An overbooked card would have failed somebody's allocation.
+    for each in set(racers) - killed:  # An over-reserved GPU would have failed somebody's allocation.
         assert each.stdout.read() == "done\n", each.stderr.read()
     assert 7000 * MiB < max(totals) <= 7936 * MiB and killed and longest_queue > 5

@@ -1,17 +1,17 @@
-"""Cards, drivers and hosts on which NVML's word cannot simply be taken."""
+"""GPUs, drivers and hosts on which NVML's figures are incomplete or misleading."""
 
 import pytest
 
 import coexist
 import toyflow
 from coexist.broker import devices
-from coexist.broker.capacity import GpuClaim, with_desktop
+from coexist.broker.claims import GpuClaim, with_estimated_graphics
 from coexist.broker.devices import Gpu
 from coexist.broker.nvml import GpuProcess
 from testkit import gpu_work, support
 from testkit.support import MiB
 
-OUTSIDER = "import sys, toyflow; toyflow.allocate(int(sys.argv[1]) << 20); print(flush=True); sys.stdin.read()"
+UNRESERVED = "import sys, toyflow; toyflow.allocate(int(sys.argv[1]) << 20); print(flush=True); sys.stdin.read()"
 
 
 def job(memory, function=int, **options):
@@ -28,14 +28,14 @@ def fill_the_cap():
 
 
 @pytest.mark.parametrize("fault", ["hidden", "pid-1"])
-def test_a_senseless_process_list_counts_nothing_twice(simgpu, program, fault):
+def test_an_implausible_process_list_counts_nothing_twice(simgpu, program, fault):
     simgpu(nvml=fault)
     with coexist.Worker("toyflow", memory="50%") as first:
         assert first.call(fill_the_cap) == 3456 and available() == 3968
         [row] = coexist.status()["gpus"][0]["holders"]
         assert (row["pid"], row["used"]) == (first.pid, None)
         assert job("50%", fill_the_cap)() == 3456
-    program(OUTSIDER, 1000).stdout.readline()
+    program(UNRESERVED, 1000).stdout.readline()
     with coexist.Worker("toyflow", memory="2GiB") as worker:
         worker.call(fill_the_cap)
         assert available() == 8192 - 128 - 1300 - 2560
@@ -48,7 +48,7 @@ def test_run_does_not_claim_to_know_the_peak_there(simgpu, toycaffe, fault):
 
 
 @pytest.mark.parametrize("nvml, headless", [("", False), ("", True), ("hidden", False), ("no-usage", False)])
-def test_two_halves_fit_beside_a_desktop(simgpu, monkeypatch, config_file, nvml, headless):
+def test_two_halves_fit_beside_a_display(simgpu, monkeypatch, config_file, nvml, headless):
     monkeypatch.setenv("SIMGPU_GRAPHICS_MIB", "900")
     if headless:
         monkeypatch.setenv("SIMGPU_HEADLESS", "1")
@@ -63,7 +63,7 @@ def test_two_halves_fit_beside_a_desktop(simgpu, monkeypatch, config_file, nvml,
     assert "Graphics use 1,000 MiB of GPU 0" in str(coexist.plan(job("50%"))) + coexist.status()["notes"][-1]
 
 
-def test_nothing_waits_for_the_desktop_to_leave(simgpu, monkeypatch):
+def test_nothing_waits_for_graphics_memory(simgpu, monkeypatch):
     monkeypatch.setenv("SIMGPU_GRAPHICS_MIB", "900")
     simgpu()
     with pytest.raises(coexist.BudgetError, match=r"never fit.*graphics use 900 MiB"):
@@ -72,30 +72,34 @@ def test_nothing_waits_for_the_desktop_to_leave(simgpu, monkeypatch):
         job("2500MiB")()
 
 
-def test_a_job_beside_a_desktop_is_waited_for_and_shrinks_no_share(simgpu, monkeypatch, program):
+def test_a_job_beside_a_display_is_waited_for_and_shrinks_no_share(simgpu, monkeypatch, program):
     monkeypatch.setenv("SIMGPU_GRAPHICS_MIB", "900")
     simgpu()
-    program(OUTSIDER, 1000).stdout.readline()
+    program(UNRESERVED, 1000).stdout.readline()
     assert job("50%", fill_the_cap)() == (8192 - 256 - 900) // 2 - 512
     with pytest.raises(coexist.BudgetError, match="would wait"):
         coexist.plan(job("100%"))
 
 
-def test_where_the_desktop_is_a_guess_a_worker_is_not_taken_for_it_and_a_size_waits(simgpu, monkeypatch, program):
+def test_where_graphics_memory_is_estimated_a_worker_is_not_taken_for_it_and_a_size_waits(simgpu, monkeypatch, program):
     monkeypatch.setenv("SIMGPU_GRAPHICS_MIB", "300")
     simgpu(nvml="hidden")
     with coexist.Worker("toyflow") as worker:
         worker.call(toyflow.allocate, 1500 * MiB)
         assert coexist.status()["notes"][-1].startswith("Graphics use 300 MiB")
-    program(OUTSIDER, 1500).stdout.readline()
+    program(UNRESERVED, 1500).stdout.readline()
     with pytest.raises(coexist.BudgetError, match="would wait"):
         coexist.plan(job("6GiB"))
 
 
-def test_a_browser_that_also_computes_is_part_of_the_desktop_and_a_worker_that_draws_is_not():
-    holders = (GpuProcess(10, 400 * MiB, "browser", draws=True), GpuProcess(20, 1000 * MiB, "python", draws=True))
-    gpu = Gpu(0, "GPU-0", "Card", 8192 * MiB, 6492 * MiB, holders=holders, graphics=300 * MiB, has_display=True)
-    assert with_desktop(gpu, [GpuClaim("a Worker", "GPU-0", 0, pid=20, grows=True)]).desktop == 700 * MiB
+def test_a_browser_that_also_computes_counts_as_graphics_and_a_worker_that_draws_does_not():
+    processes = (
+        GpuProcess(10, 400 * MiB, "browser", is_graphics=True),
+        GpuProcess(20, 1000 * MiB, "python", is_graphics=True),
+    )
+    gpu = Gpu(0, "GPU-0", "Card", 8192 * MiB, 6492 * MiB, holders=processes, graphics=300 * MiB, has_display=True)
+    claims = [GpuClaim("a Worker", "GPU-0", 0, pid=20, grows=True)]
+    assert with_estimated_graphics(gpu, claims).estimated_graphics == 700 * MiB
 
 
 @pytest.mark.parametrize("fault", ["", "hidden", "pid-1"])
@@ -110,10 +114,10 @@ def test_a_second_partition_does_not_count_the_first_ones_memory_twice(simgpu, s
     """)
 
 
-def test_an_unreadable_card_hides_no_other(simgpu, monkeypatch, program):
+def test_an_unreadable_gpu_hides_no_other(simgpu, monkeypatch, program):
     monkeypatch.setenv("SIMGPU_REFUSED", "1")
     simgpu(4096, 4096, 4096)
-    program(OUTSIDER, 1000).stdout.readline()
+    program(UNRESERVED, 1000).stdout.readline()
     report = coexist.status()
     assert [(gpu["uuid"][:6], gpu["free"] // MiB) for gpu in report["gpus"]] == [("GPU-aa", 2796), ("GPU-cc", 4096)]
     assert report["notes"] == ["NVML cannot read its GPU 1 (Insufficient Permissions)."]

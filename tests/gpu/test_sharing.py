@@ -232,14 +232,14 @@ def test_the_caller_never_starts_the_driver_and_is_told_when_its_tensorflow_has(
 
         gpu_work.hold("tensorflow", 1)
         hint = r'partition\\(tensorflow="cpu"\\)'
-        with pytest.raises(coexist.BudgetError, match="does not fit now.*this program.*6,656 MiB.*" + hint):
+        with pytest.raises(coexist.BudgetError, match="(?s)does not fit now.*this program.*6,656 MiB.*" + hint):
             coexist.task(int, framework="torch", memory="2GiB")()
         with pytest.warns(UserWarning, match=hint), pytest.raises(coexist.OutOfMemory, match=hint):
             coexist.task(gpu_work.hold, framework="torch")("torch", 2048)
     """)
 
 
-def test_a_template_whose_import_starts_the_driver_still_gives_working_workers(simgpu, tmp_path, monkeypatch):
+def test_a_fork_server_whose_import_starts_the_driver_still_gives_working_workers(simgpu, tmp_path, monkeypatch):
     simgpu(4096, 4096)
     (tmp_path / "eager_library.py").write_text("from testkit import gpu_work\ngpu_work.cuda()")
     monkeypatch.syspath_prepend(tmp_path)

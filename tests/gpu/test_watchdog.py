@@ -41,7 +41,7 @@ def test_a_c_library_runs_beside_tensorflow_and_torch(simgpu, library):
 
 @pytest.mark.parametrize("framework", ["toycaffe", None])
 @pytest.mark.usefixtures("counted_watchdog")
-def test_it_is_stopped_past_its_budget_and_context(simgpu, library, framework, monkeypatch):
+def test_a_library_is_stopped_past_its_budget_and_context(simgpu, library, framework, monkeypatch):
     simgpu()
     with coexist.Worker(framework, memory="256MiB") as worker:
         assert worker.call(grow, 448) == 0
@@ -73,11 +73,11 @@ def test_a_capped_framework_is_not_stopped_for_a_large_context(simgpu, monkeypat
         assert (row_of(worker)["used"], row_of(worker)["guard"]) == (950 * MiB, "allocator cap, watchdog")
 
 
-def test_where_nvml_gives_no_figure_nothing_holds_it_and_that_is_said(simgpu, library, caplog):
+def test_where_nvml_gives_no_figure_a_warning_says_that_nothing_enforces_it(simgpu, library, caplog):
     simgpu(nvml="no-usage")
     with coexist.Worker("toycaffe", memory="256MiB") as worker:
         assert worker.call(grow, 1024) == 0
-        # The first learns it once the card is busy, and the next beforehand.
+        # The first learns it once the GPU is busy, and the next beforehand.
         assert support.eventually(
             lambda: warnings_in(caplog, "budget of a Worker is reserved, but may not be enforced")
         )
@@ -167,7 +167,7 @@ def test_one_whose_cap_cannot_change_is_stopped_when_it_grows_into_a_reservation
 
 
 @pytest.mark.usefixtures("counted_watchdog")
-def test_it_does_not_pay_for_an_outsider_that_grew(simgpu, program, library):
+def test_it_is_not_stopped_when_another_program_grows(simgpu, program, library):
     simgpu()
     with coexist.Worker("toycaffe") as worker:
         worker.call(grow, 128)
@@ -183,7 +183,7 @@ def warnings_in(caplog, text):
     return [each for each in caplog.records if each.levelno == logging.WARNING and text in each.getMessage()]
 
 
-def test_its_own_errors_are_logged_once_and_it_goes_on_for_the_others(simgpu, library, caplog, monkeypatch):
+def test_the_watchdogs_own_errors_are_logged_once_and_it_goes_on_for_the_others(simgpu, library, caplog, monkeypatch):
     simgpu()
     with coexist.Worker("toycaffe", memory="256MiB") as broken, coexist.Worker("toycaffe", memory="256MiB") as worker:
         broken.call(int)
@@ -196,7 +196,7 @@ def test_its_own_errors_are_logged_once_and_it_goes_on_for_the_others(simgpu, li
     assert record.exc_info[0] is ZeroDivisionError
 
 
-def test_it_says_when_nvml_stops_answering(simgpu, library, caplog, monkeypatch):
+def test_the_watchdog_says_when_nvml_stops_answering(simgpu, library, caplog, monkeypatch):
     simgpu()
     with coexist.Worker("toycaffe", memory="256MiB") as worker:
         worker.call(int)
@@ -245,8 +245,8 @@ def test_a_command_that_is_already_exiting_keeps_its_exit_code(simgpu):
         def start_and_outlive(*arguments):
             child = start(*arguments)
             child.wait()
-            [ward] = watchdog._watched
-            ward.orders.stop("it used too much.")
+            [watched] = watchdog._watched
+            watched.callbacks.stop("it used too much.")
             return child
 
         run._start = start_and_outlive

@@ -121,7 +121,7 @@ def used_here():
     """In MiB, over all GPUs. None where NVML does not know this process by its pid."""
     from coexist.broker import nvml
 
-    lists = [card.holders for card in nvml.cards()]
+    lists = [device.processes for device in nvml.list_devices()]
     holders = [holder for each in lists for holder in each or ()]
     if None in lists or not all(holder.program and holder.used is not None for holder in holders):
         return None

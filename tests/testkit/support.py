@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from coexist.base import signals
-from coexist.broker import reservations, watchdog
+from coexist.broker import own_entries, watchdog
 from coexist.ipc import shared
 from coexist.process import fork_servers
 
@@ -155,7 +155,7 @@ def holdings():
     children = psutil.Process().children(recursive=True)
     return {
         *(f"process {child.pid}" for child in children if child.pid not in kept_pids),
-        *(f"reservation {id(reservation)}" for reservation in reservations._live),
+        *(f"reservation {id(reservation)}" for reservation in own_entries._live),
         *(f"mapping {inode}" for inode in arena_mappings() if inode not in kept_inodes),
         *(
             f"descriptor {fd} {target}"

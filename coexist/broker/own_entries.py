@@ -1,0 +1,174 @@
+"""This program's entries in the host's ledger, and snapshots of the host that include them."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Mapping
+
+from coexist import registry
+from coexist.base import cuda, lifecycle, locks, log
+from coexist.base.lifecycle import Phase
+from coexist.base.log import logger
+from coexist.broker import devices
+from coexist.broker.claims import unreserved_used, with_estimated_graphics
+from coexist.broker.devices import Inventory
+from coexist.broker.explanations import describe_other_holders
+from coexist.broker.plans import Placement
+from coexist.broker.snapshots import HostSnapshot
+from coexist.config.units import format_size
+from coexist.ledger import entries, ledger_files
+from coexist.ledger.entries import LedgerEntry
+
+#: Keeps this program's threads from reserving at once, or from seeing a reservation that is about to be withdrawn.
+lock = locks.rlock()
+_live: set["Reservation"] = set()
+
+
+class OwnEntry:
+    """An entry of this program's, with its file if the ledger can be used."""
+
+    def __init__(self, entry: LedgerEntry) -> None:
+        self.ledger_file: ledger_files.LedgerFile | None = None
+        #: Why the ledger cannot be used, or "".
+        self.warning = ""
+        if entry.reserved:  # Otherwise it has no GPU.
+            try:
+                self.ledger_file = ledger_files.LedgerFile(entry.dump())
+            except ledger_files.Unusable as error:
+                self.warning = str(error)
+        self.entry = dataclasses.replace(entry, file=self.ledger_file.name if self.ledger_file else "")
+
+    def amend(self, *, pid: int | None = None, reserved: Mapping[str, int] | None = None) -> None:
+        """Change the given fields of the entry, and rewrite its file."""
+        if pid is not None:
+            self.entry = dataclasses.replace(self.entry, pid=pid)
+        if reserved is not None:
+            self.entry = dataclasses.replace(self.entry, reserved=reserved)
+        if self.ledger_file is not None:
+            with log.ignoring("updating a ledger entry", OSError, ValueError):  # It may have been released meanwhile.
+                self.ledger_file.write(self.entry.dump())
+
+    def release(self) -> None:
+        """Remove the entry from the ledger."""
+        if self.ledger_file is not None:
+            self.ledger_file.remove()
+
+
+class Reservation(OwnEntry):
+    """A placement that every program's plans respect until it is released."""
+
+    def __init__(self, placement: Placement, host: HostSnapshot, *, pid: int, program: str | None) -> None:
+        self.placement = placement
+        visible = host.inventory.gpus
+        #: The environment variables that hide the other GPUs from the process. None on a machine that has no GPU.
+        self.variables = devices.variables_to_select(placement.gpus, among=visible) if visible else None
+        super().__init__(_entry_for(placement, host, pid=pid, program=program))
+        _live.add(self)
+
+    def __repr__(self) -> str:
+        return f"<Reservation for {self}{'' if self in _live else ', released'}>"
+
+    def __str__(self) -> str:
+        sizes = [f"{format_size(self.entry.reserved[gpu.uuid])} on {gpu}" for gpu in self.placement.gpus]
+        return f"{self.entry.name}: {', '.join(sizes) or 'no GPU'}"
+
+    def release(self) -> None:
+        """End the reservation, once its process has been reaped. It takes no lock, so a finaliser may call it."""
+        _live.discard(self)
+        super().release()
+
+    def release_and_log(self, reason: str) -> None:
+        """Release it, and log a clause that says why. Logging takes locks, so a finaliser must call `release`."""
+        was_live = self in _live
+        self.release()
+        if was_live:
+            logger.debug("Released the reservation for %s, because %s", str(self), reason)
+
+    def set_slabs(self, size: int) -> None:
+        """Record what its process may take for slabs, where the plan left that open."""
+        request = dataclasses.replace(self.placement.request, needs_slabs=True)
+        self.placement = dataclasses.replace(self.placement, request=request, slabs=size)
+
+    def describe_others(self) -> str:
+        """Say who else holds memory on its GPUs now."""
+        host = snapshot()
+        gpus = [gpu for gpu in host.inventory.gpus if gpu.uuid in self.entry.reserved]
+        holders = [describe_other_holders(gpu, host.claims(), self.entry.pid) for gpu in gpus]
+        return " ".join([*holders, *describe_uncapped_frameworks()])
+
+
+def snapshot(inventory: Inventory | None = None, besides: OwnEntry | None = None) -> HostSnapshot:
+    """Read the ledger, leaving out the entry `besides`. The GPUs are the visible ones, unless `inventory` is given."""
+    inventory = inventory or devices.inventory()
+    with lock:
+        own = [reservation.entry for reservation in list(_live)]
+        stored = entries.read() if inventory.gpus else []
+    own_files = {entry.file for entry in own}
+    if besides is not None:
+        own_files.add(besides.entry.file)
+        own = [entry for entry in own if entry is not besides.entry]
+    host = HostSnapshot(inventory, own, others=[entry for entry in stored if entry.file not in own_files])
+    claims = host.claims()
+    gpus = tuple(with_estimated_graphics(gpu, claims) for gpu in inventory.gpus)
+    return dataclasses.replace(host, inventory=dataclasses.replace(inventory, gpus=gpus))
+
+
+def has_collided(host: HostSnapshot) -> bool:
+    """Read the ledger again, and return whether another program has reserved anything since that snapshot."""
+    before = {entry.file: entry.reserved for entry in host.others}
+    now = [entry for entry in snapshot(host.inventory).others if not (entry.is_waiting or entry.is_slab)]
+    return any(before.get(entry.file) != entry.reserved for entry in now)
+
+
+def any_reserved() -> bool:
+    """Return whether any memory is reserved on the host. This does not ask NVML."""
+    own = [reservation.entry for reservation in list(_live)]
+    return any(any(entry.reserved.values()) for entry in (*own, *entries.read()) if not entry.is_waiting)
+
+
+def describe_uncapped_frameworks() -> list[str]:
+    """Return a warning for each framework that preallocates, and has started in this process with no cap."""
+    for_this_process = [reservation for reservation in list(_live) if reservation.entry.pid == os.getpid()]
+    capped = {framework for reservation in for_this_process for framework in reservation.placement.caps}
+    return [
+        f"This program's own {adapter.name} has started on the GPU, where it keeps memory until exit. "
+        f'To keep it off, call coexist.partition({adapter.name}="cpu") before using it.'
+        for adapter in registry.adapters().values()
+        if adapter.preallocates and adapter.name not in capped and adapter.imported()
+        if adapter.holds_gpu() and cuda.has_primary_context(0)
+    ]
+
+
+def _entry_for(placement: Placement, host: HostSnapshot, *, pid: int, program: str | None) -> LedgerEntry:
+    request = placement.request
+    reserved = {gpu.uuid: size for gpu, size in zip(placement.gpus, placement.reserved, strict=True)}
+    budget = {}
+    if request.has_budget:
+        budgeted = [framework for framework, budgets in request.budgets.items() if budgets]
+        for index, gpu in enumerate(placement.gpus):
+            budget[gpu.uuid] = sum(placement.caps[framework][index] for framework in budgeted)
+    gpus = [gpu for gpu in host.inventory.gpus if gpu.uuid in reserved]
+    return dataclasses.replace(
+        entries.new(request.name, reserved, program),
+        budget=budget,
+        unreserved_used={gpu.uuid: max(0, unreserved_used(gpu, host.claims())) for gpu in gpus},
+        framework=", ".join(request.budgets),
+        guard=placement.guard,
+        grows=request.grows,
+        since=int(time.time()),
+        pid=pid,
+        within=placement.within,
+    )
+
+
+@lifecycle.hook(Phase.RELEASE_RESERVATIONS)
+def _close_ledger_files() -> None:
+    """Close the files. One that a fork server still has open stays, since its worker may still be on the GPU."""
+    for reservation in list(_live):
+        if reservation.ledger_file is not None:
+            reservation.ledger_file.close()
+
+
+@lifecycle.hook(Phase.FORGET_PARENT)
+def _forget_reservations() -> None:
+    _live.clear()  # To the child they are another program's.
