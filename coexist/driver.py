@@ -1,4 +1,4 @@
-"""Questions that an adapter may ask the CUDA driver. None of them makes a context."""
+"""The queries of the CUDA driver that adapters may use. None of them makes a context."""
 
 from coexist.base.cuda import CudaDevice as Device
 from coexist.base.cuda import (

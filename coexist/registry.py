@@ -8,10 +8,11 @@ import weakref
 
 from coexist.adapter import NEWEST_CUDA, Adapter, fallbacks
 from coexist.base import bootstrap
+from coexist.base.log import logger
 from coexist.errors import ConfigError
 
 NUMPY = "numpy"
-_GROUP = "coexist.adapters"
+_ENTRY_POINT_GROUP = "coexist.adapters"
 
 _owners: weakref.WeakKeyDictionary[type, Adapter | None] = weakref.WeakKeyDictionary()
 
@@ -26,96 +27,113 @@ class _PlainLibrary(Adapter):
 
 @functools.cache
 def adapters() -> dict[str, Adapter]:
+    """Return every adapter by name: those installed here, and those of the process that started this interpreter."""
     from importlib.metadata import EntryPoint, entry_points
 
+    inherited = [EntryPoint(name="", value=value, group=_ENTRY_POINT_GROUP) for value in bootstrap.inherited_adapters()]
     found: dict[str, Adapter] = {}
-    brought = [EntryPoint("", value, _GROUP) for value in bootstrap.brought("adapters")]
-    for entry in (*brought, *entry_points(group=_GROUP)):
+    for entry in (*inherited, *entry_points(group=_ENTRY_POINT_GROUP)):
         try:
-            adapter = entry.load()()
+            adapter_class = entry.load()
+            adapter = adapter_class()
             fallbacks.protect(adapter)
             found[adapter.name] = adapter
         except Exception as error:
             warnings.warn(f"coexist skips the adapter {entry.value}, which is broken: {error!r}", stacklevel=1)
+    logger.debug("Loaded the adapters for %s", ", ".join(map(str, found)))
     return found
 
 
 @functools.cache
-def bootstrap_statement(*spares: str) -> str:
-    """A statement that lets any interpreter import coexist. An adapter inside its framework stays with that."""
+def bootstrap_statement(*fallback_packages: str) -> str:
+    """Return a statement that lets any interpreter import coexist, its adapters, and any of these that it lacks.
+
+    An adapter that is part of its framework's own package is left out, since it must match that framework.
+    """
     classes = [type(adapter) for adapter in adapters().values()]
-    return bootstrap.pack((cls for cls in classes if cls.__module__.partition(".")[0] not in package_owners()), spares)
+    separate = [cls for cls in classes if cls.__module__.partition(".")[0] not in package_owners()]
+    return bootstrap.build_statement(separate, fallback_packages)
 
 
 def adapter_for(framework: str) -> Adapter:
+    """Return the framework's adapter. A library that has none gets one with all the defaults."""
     return adapters().get(framework) or _PlainLibrary(framework)
 
 
 @functools.cache
 def package_owners() -> dict[str, Adapter]:
+    """Return the adapter that each framework's top-level packages belong to, by package."""
     return {module: adapter for adapter in adapters().values() for module in adapter.modules}
 
 
 def owner_of(cls: type) -> Adapter | None:
-    """The adapter of the framework that defines `cls` or the nearest of its bases."""
+    """Return the adapter of the framework that defines `cls` or the nearest of its bases, if one does."""
     try:
         return _owners[cls]
     except KeyError:
         packages = (str(base.__module__).partition(".")[0] for base in cls.__mro__)
-        owner = _owners[cls] = next(filter(None, map(package_owners().get, packages)), None)
+        owner = next(filter(None, map(package_owners().get, packages)), None)
+        _owners[cls] = owner
         return owner
 
 
 def is_installed(module: str) -> bool:
+    """Return whether this interpreter can find the module's top-level package. Nothing is imported."""
     package = module.partition(".")[0]
     return sys.modules.get(package) is not None or importlib.util.find_spec(package) is not None
 
 
 def require_installed(framework: str) -> None:
-    if is_installed(adapter_for(framework).modules[0]):
+    """Raise `ConfigError` unless this interpreter has the framework."""
+    adapter = adapter_for(framework)
+    if is_installed(adapter.modules[0]):
         return
-    if framework in adapters():
-        other_way = (
-            f", or run `coexist env add {framework}`" if adapter_for(framework).requirements(NEWEST_CUDA) else ""
-        )
-        raise ConfigError(f"{framework} is not installed for {sys.executable}. Install it there{other_way}.")
-    raise _unknown(framework)
+    if framework not in adapters():
+        raise _unknown_framework(framework)
+    alternative = f", or run `coexist env add {framework}`" if adapter.requirements(NEWEST_CUDA) else ""
+    raise ConfigError(f"{framework} is not installed for {sys.executable}. Install it there{alternative}.")
 
 
 def is_cappable(framework: str) -> bool:
+    """Return whether the framework's adapter can cap its allocator, which it promises by overriding `limit`."""
     return type(adapter_for(framework)).limit is not Adapter.limit
 
 
 def names() -> dict[str, Adapter]:
-    """Every name by which a user may mean a known framework."""
+    """Return the adapters by every name that a user may give: their own, their aliases, and "numpy"."""
     known = {alias: adapter for adapter in adapters().values() for alias in (adapter.name, *adapter.aliases)}
     return known | {NUMPY: adapter_for(NUMPY)}
 
 
 def resolve(name: object) -> str:
-    """The framework that a user means by `name`. Another interpreter may have one that this one lacks."""
+    """Return the framework that a user means by `name`, or raise `ConfigError`.
+
+    An unknown name passes unless it looks like a misspelling, since another interpreter may have that module.
+    """
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.strip().split(".")):
         raise ConfigError(f"A framework is given by name, such as 'torch'; got {name!r}.")
     name = name.strip()
     if adapter := names().get(name.lower()):
         return adapter.backend()
     if not is_installed(name) and nearest(name, list(names())):
-        raise _unknown(name)
+        raise _unknown_framework(name)
     return name
 
 
-def _unknown(name: str) -> ConfigError:
-    hint = suggestion(name, list(names()))
-    return ConfigError(f"{name!r} is neither a known framework nor an importable module.{hint}")
-
-
 def nearest(word: str, choices: list[str]) -> str | None:
+    """Return the choice that the word may be a misspelling of, if there is one."""
     import difflib
 
-    return next(iter(difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7)), None)
+    matches = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7)
+    return matches[0] if matches else None
 
 
 def suggestion(word: str, choices: list[str]) -> str:
-    """A sentence, with a space before it, that leads from a wrong word to the right ones."""
+    """Return a sentence, with a space before it, that suggests the nearest choice or else lists them all."""
     found = nearest(word, choices)
     return f" Did you mean {found!r}?" if found else f" Choose from: {', '.join(sorted(choices))}."
+
+
+def _unknown_framework(name: str) -> ConfigError:
+    hint = suggestion(name, list(names()))
+    return ConfigError(f"{name!r} is neither a known framework nor an importable module.{hint}")

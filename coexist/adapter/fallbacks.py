@@ -1,7 +1,8 @@
-"""Keeps a name that a framework no longer has from breaking more than the feature that needs it.
+"""Limits the damage when a release of a framework removes a name that its adapter uses.
 
-The registry wraps each adapter method in `_FEATURES`, so that it warns once and returns a safe answer. Within a
-method, `SkipIfMissing` does the same for a few lines. A budget is never optional: under `capping` the loss is an error.
+- For a whole method, `protect` wraps it, so that it warns once and returns a safe result.
+- For a few lines, `SkipIfMissing` warns once and skips them.
+- For the lines that set a cap, `capping` raises `BudgetError`, since a budget is never optional.
 """
 
 import contextlib
@@ -9,32 +10,31 @@ import contextvars
 import functools
 import traceback
 from collections.abc import Callable, Iterator
-from types import TracebackType
 from typing import Any
 
 from coexist.adapter import versions
 from coexist.adapter.versions import Versioned
 from coexist.errors import BudgetError
 
-#: By method: what the user loses, and what the method answers instead.
-_FEATURES: dict[str, tuple[str, Callable[[], Any]]] = {
-    "started": ("tell whether it has started", bool),
+#: By method: the feature that is lost, which completes "coexist cannot ...", and a function that gives a safe result.
+_FALLBACKS: dict[str, tuple[str, Callable[[], Any]]] = {
+    "started": ("tell whether it has started", lambda: False),
     "would_take_gpu": ("tell whether a returned model would take the GPU", lambda: True),
     "environment": ("pass on the variables that it was imported with", dict),
     "hide_gpu": ("hide the GPU from it", lambda: None),
     "read_limits": ("read its caps back", lambda: None),
     "pool_bytes": ("measure its pool", lambda: None),
-    "escaped_cap": ("tell whether its allocator was replaced", str),
+    "escaped_cap": ("tell whether its allocator was replaced", lambda: ""),
     "reaches_gpu": ("tell whether it reaches the GPU", lambda: None),
-    "holds_gpu": ("tell whether it holds the GPU", bool),
-    "is_out_of_memory": ("recognise its out-of-memory errors", bool),
-    "takes_from_gpu": ("give it tensors without a copy through the host", bool),
-    "dtype_name": ("take its tensors without a copy through the host", str),
-    "is_tensor": ("recognise its tensors", bool),
+    "holds_gpu": ("tell whether it holds the GPU", lambda: False),
+    "is_out_of_memory": ("recognise its out-of-memory errors", lambda: False),
+    "takes_from_gpu": ("give it tensors without a copy through the host", lambda: False),
+    "dtype_name": ("take its tensors without a copy through the host", lambda: ""),
+    "is_tensor": ("recognise its tensors", lambda: False),
     "plain": ("convert its shapes and dtypes", lambda: NotImplemented),
     "reduce": ("send some of its objects except by their own pickles", lambda: NotImplemented),
     "registration": ("register the script's classes with it in a worker", lambda: None),
-    "is_model": ("recognise its models", bool),
+    "is_model": ("recognise its models", lambda: False),
     "fingerprint": ("notice that a worker trained only a copy of a model", lambda: None),
     "read_settings": ("carry its settings to a worker", dict),
     "apply_settings": ("carry its settings to a worker", lambda: None),
@@ -42,12 +42,15 @@ _FEATURES: dict[str, tuple[str, Callable[[], Any]]] = {
     "seed": ("seed it in a worker", lambda: None),
 }
 
-# While a budget is being applied, no method may answer with a guess.
+# The adapter whose budget is being applied. Meanwhile none of its methods may fall back to a guess.
 _under_budget: contextvars.ContextVar[Versioned | None] = contextvars.ContextVar("under_budget", default=None)
 
 
 def is_missing_name(adapter: Versioned, error: BaseException) -> bool:
-    """Whether the error comes of a name or signature that has changed, and not of the user's code or values."""
+    """Return whether the error comes from a changed name or signature, and not from the user's code or values.
+
+    This goes by the package of the frame that raised it, so an adapter may use any module of its own package.
+    """
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     in_adapter = package == type(adapter).__module__.partition(".")[0]
@@ -57,21 +60,23 @@ def is_missing_name(adapter: Versioned, error: BaseException) -> bool:
 
 
 def warn_of_loss(adapter: Versioned, feature: str, error: BaseException) -> None:
-    """Warn once. A version that is too old has one warning for everything, and only where it is used."""
+    """Warn once that a feature is lost. A framework that is too old gets one warning instead, where it is used."""
     if not versions.is_too_old(adapter):
-        versions.warn_once(f"{_describe(adapter, feature, error)} Upgrade coexist, or use an earlier {adapter.name}.")
+        loss = _describe_loss(adapter, feature, error)
+        versions.warn_once(f"{loss} Upgrade coexist, or use an earlier {adapter.name}.")
 
 
 class SkipIfMissing:
     """A context manager that skips the rest of its block, with a warning, if a name is missing."""
 
     def __init__(self, adapter: Versioned, feature: str) -> None:
-        self._adapter, self._feature = adapter, feature
+        self._adapter = adapter
+        self._feature = feature
 
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: object, error: BaseException | None, frames: TracebackType | None) -> bool:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
         if error is None or not is_missing_name(self._adapter, error):
             return False
         warn_of_loss(self._adapter, self._feature, error)
@@ -80,7 +85,10 @@ class SkipIfMissing:
 
 @contextlib.contextmanager
 def capping(adapter: Versioned, is_budget: bool) -> Iterator[None]:
-    """Around all that puts a cap in force. Without a budget the watchdog is enough, so a warning is too."""
+    """Turn a missing name, in a block that sets a cap, into a `BudgetError`.
+
+    Without a budget it is only a warning, since the watchdog is then enough.
+    """
     token = _under_budget.set(adapter if is_budget else None)
     try:
         yield
@@ -92,27 +100,28 @@ def capping(adapter: Versioned, is_budget: bool) -> Iterator[None]:
         elif versions.is_too_old(adapter):
             raise too_old_for_a_budget(adapter) from None
         else:
-            advice = f"Upgrade coexist, use an earlier {adapter.name}, or drop its budget."
-            raise BudgetError(f"{_describe(adapter, 'hold it to a budget', error)} {advice}") from error
+            loss = _describe_loss(adapter, "hold it to a budget", error)
+            raise BudgetError(f"{loss} Upgrade coexist, use an earlier {adapter.name}, or drop its budget.") from error
     finally:
         _under_budget.reset(token)
 
 
 def too_old_for_a_budget(adapter: Versioned) -> BudgetError:
+    """Make the error for a budget on a framework that is below its `oldest_version`."""
     return BudgetError(f"{versions.complaint(adapter)} Upgrade {adapter.name} there, or drop its budget.")
 
 
 def protect(adapter: Any) -> None:
-    """Wrap the methods of this instance."""
-    for name, (feature, fallback) in _FEATURES.items():
+    """Wrap the methods of this instance, so that a missing name costs only the feature that needs it."""
+    for name, (feature, fallback) in _FALLBACKS.items():
         vars(adapter)[name] = _with_fallback(adapter, getattr(adapter, name), feature, fallback)
     too_late = adapter.too_late
 
-    def too_late_or_refuse(grant: Any) -> Any:
-        with capping(adapter, is_budget=True):  # If this cannot be told, neither can whether a cap would hold.
+    def too_late_or_raise(grant: Any) -> Any:
+        with capping(adapter, is_budget=True):  # Without this answer, there is no knowing whether a cap would hold.
             return too_late(grant)
 
-    vars(adapter)["too_late"] = too_late_or_refuse
+    vars(adapter)["too_late"] = too_late_or_raise
 
 
 def _with_fallback(adapter: Versioned, method: Any, feature: str, fallback: Callable[[], Any]) -> Any:
@@ -129,6 +138,6 @@ def _with_fallback(adapter: Versioned, method: Any, feature: str, fallback: Call
     return call
 
 
-def _describe(adapter: Versioned, feature: str, error: BaseException) -> str:
+def _describe_loss(adapter: Versioned, feature: str, error: BaseException) -> str:
     release = f"{adapter.name} {adapter.version()}".strip()
     return f"{release} lacks a name that coexist uses ({type(error).__name__}: {error}), so coexist cannot {feature}."

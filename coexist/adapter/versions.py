@@ -1,4 +1,4 @@
-"""Compares a framework's version with the oldest that its adapter supports, and says what follows."""
+"""Compares a framework's version with the oldest that its adapter supports, and gives each warning about it once."""
 
 import re
 import sys
@@ -8,11 +8,13 @@ from typing import Protocol
 from coexist.base import log
 
 #: The warnings that this process, or the caller of this worker, has given.
-said: set[str] = set()
+warnings_given: set[str] = set()
+
+_report: Callable[[str], object] = log.warn
 
 
 class Versioned(Protocol):
-    """The part of an adapter that is needed here."""
+    """The part of an adapter that gives its framework's name and version."""
 
     name: str
     oldest_version: str
@@ -24,22 +26,30 @@ class Versioned(Protocol):
 
 
 def numbers(version: str) -> tuple[int, ...]:
-    """The first three, padded with zeros. A pre-release or local build, as in "2.6.0a0+git", counts as its release."""
+    """Return the version's first three numbers, padded with zeros, or () if it has none.
+
+    A pre-release or local build, as in "2.6.0a0+git", counts as its release.
+    """
     match = re.match(r"[0-9]+(\.[0-9]+)*", version)
-    return (*map(int, match[0].split(".")), 0, 0)[:3] if match else ()
+    if match is None:
+        return ()
+    return (*map(int, match[0].split(".")), 0, 0)[:3]
 
 
 def is_too_old(adapter: Versioned) -> bool:
-    """False if the framework is not imported, or does not give its version."""
-    return () < numbers(adapter.version()) < numbers(adapter.oldest_version)
+    """Return whether the framework is below `oldest_version`. One that is not imported, or has no version, is not."""
+    found = numbers(adapter.version())
+    return bool(found) and found < numbers(adapter.oldest_version)
 
 
 def complaint(adapter: Versioned) -> str:
+    """Return a sentence that gives the version found and the version needed."""
     found = f"{sys.executable} has {adapter.name} {adapter.version()}"
     return f"{found}, and coexist needs {adapter.oldest_version} or later."
 
 
 def warning(adapter: Versioned) -> str:
+    """Return the warning for a framework that is too old, and that is used without a budget."""
     return (
         f"{complaint(adapter)} It runs, but cannot have a budget, and its settings, seeds and models may not "
         f"reach a worker. Upgrade {adapter.name} there."
@@ -47,8 +57,9 @@ def warning(adapter: Versioned) -> str:
 
 
 def warn_once(message: str) -> None:
-    if message not in said:
-        said.add(message)
+    """Give the warning, unless this process or its caller already has."""
+    if message not in warnings_given:
+        warnings_given.add(message)
         _report(message)
 
 
@@ -56,6 +67,3 @@ def report_to(report: Callable[[str], object]) -> None:
     """Give warnings to this function from now on, as a worker does in order to pass them to its caller."""
     global _report
     _report = report
-
-
-_report: Callable[[str], object] = log.warn

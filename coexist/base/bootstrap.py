@@ -1,6 +1,9 @@
-"""What coexist takes into another interpreter: a few modules, each by its own path, so that no others come along.
+"""Makes coexist importable in another interpreter: a few packages, each by its own path, so that no others come along.
 
-This file is run by its path before coexist can be imported, so it uses only the standard library.
+    this process                       the new interpreter
+    build_statement() ── a string ──>  runs this file by its path, and calls install_finders()
+
+That happens before coexist can be imported there, so this file uses only the standard library.
 """
 
 import importlib.util
@@ -11,40 +14,58 @@ from collections.abc import Iterable, Mapping
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-# These must be the caller's own, since both sides have to agree.
-_CODE = ("coexist", "coexist_adapters", "cloudpickle", "platformdirs", "pynvml", "threadpoolctl")
+# These must be the caller's own copies, since both sides have to agree.
+_REQUIRED_PACKAGES = ("coexist", "coexist_adapters", "cloudpickle", "platformdirs", "pynvml", "threadpoolctl")
 
 
 class _Finder:
+    """An import hook that finds top-level packages by their files."""
+
     def __init__(self, files: Mapping[str, str], manifest: Mapping[str, list[str]]) -> None:
-        self._files, self.coexist_manifest = files, manifest
+        self._files = files
+        # `_inherited` goes by this attribute, since the copy of this file that is run by path has its own class.
+        self.coexist_manifest = manifest
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return importlib.util.spec_from_file_location(name, self._files[name]) if name in self._files else None
+        if name not in self._files:
+            return None
+        return importlib.util.spec_from_file_location(name, self._files[name])
 
 
-def pack(adapters: Iterable[type], spares: Iterable[str]) -> str:
-    """A Python statement that makes coexist and these adapters importable, and the spares where they are missing."""
-    entries = [f"{cls.__module__}:{cls.__qualname__}" for cls in adapters]
-    packages = [entry.partition(":")[0].partition(".")[0] for entry in entries]
-    contents = json.dumps([_files(_CODE), _files([*spares, *packages, *brought("spares")]), entries])
-    return f"__import__('runpy').run_path({__file__!a})['unpack']({contents!a})"
+def build_statement(adapters: Iterable[type], fallback_packages: Iterable[str]) -> str:
+    """Return a Python statement that makes coexist importable in the interpreter that runs it.
+
+    The adapters' packages and `fallback_packages` become importable too, but that interpreter's own copies come first.
+    """
+    entry_points = [f"{cls.__module__}:{cls.__qualname__}" for cls in adapters]
+    adapter_packages = [entry.partition(":")[0].partition(".")[0] for entry in entry_points]
+    required = _locate(_REQUIRED_PACKAGES)
+    fallback = _locate([*fallback_packages, *adapter_packages, *_inherited("fallback_packages")])
+    contents = json.dumps([required, fallback, entry_points])
+    return f"__import__('runpy').run_path({__file__!a})['install_finders']({contents!a})"
 
 
-def unpack(contents: str) -> None:
-    code, spares, adapters = json.loads(contents)
+def install_finders(contents: str) -> None:
+    """Install the import hooks that `build_statement` described. This runs in the new interpreter."""
+    required, fallback, entry_points = json.loads(contents)
     sys.meta_path[:] = [
-        _Finder(code, {"adapters": adapters}),
+        _Finder(required, manifest={"adapters": entry_points}),
         *sys.meta_path,
-        _Finder(spares, {"spares": list(spares)}),
+        _Finder(fallback, manifest={"fallback_packages": list(fallback)}),
     ]
 
 
-def brought(kind: str) -> list[str]:
-    """Into this interpreter: the "adapters", as entry points name them, or the "spares"."""
-    return [name for finder in sys.meta_path for name in getattr(finder, "coexist_manifest", {}).get(kind, ())]
+def inherited_adapters() -> list[str]:
+    """Return the adapters that a bootstrap statement gave this interpreter, each as "module:Class"."""
+    return _inherited("adapters")
 
 
-def _files(modules: Iterable[str]) -> dict[str, str]:
-    specs = filter(None, map(importlib.util.find_spec, modules))
+def _inherited(kind: str) -> list[str]:
+    manifests = [getattr(finder, "coexist_manifest", {}) for finder in sys.meta_path]
+    return [name for manifest in manifests for name in manifest.get(kind, ())]
+
+
+def _locate(packages: Iterable[str]) -> dict[str, str]:
+    """Return each package's file by its name, leaving out those that have none."""
+    specs = filter(None, map(importlib.util.find_spec, packages))
     return {spec.name: os.path.abspath(spec.origin) for spec in specs if spec.origin and os.path.isfile(spec.origin)}

@@ -1,1 +1,1 @@
-"""The script's settings, sources and interpreter, as a worker takes them over. Runs in both."""
+"""What a worker inherits from the script: settings, sources and an interpreter. Runs in the caller and in workers."""

@@ -1,181 +1,176 @@
-"""Where a worker's interpreter finds its modules, be it this one or the one that `python=` names."""
+"""A worker's interpreter, be it this one or the one that `python=` names: what it can import, and from where."""
 
 import dataclasses
-import functools
-import glob
 import itertools
-import json
 import os
 import re
-import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import PathFinder
-from typing import NamedTuple
 
 import numpy as np
 
 from coexist import registry
 from coexist.adapter import versions
-from coexist.analysis import origins
 from coexist.errors import ConfigError
 from coexist.pickling import numpy_versions
+from coexist.state import folders, interpreter_probe
+from coexist.state.interpreter_probe import InterpreterInfo
 
 OLDEST_PYTHON = (3, 11)
 
 # Matplotlib, which TensorFlow imports, raises for a backend that is not installed.
 _NOTEBOOK_BACKENDS = ("module://", "inline", "widget", "ipympl")
 
-# It must get as far as its version in any Python.
-_PROBE = """
-import json, sys
-missing, numpy, path = [], "", [entry for entry in sys.path if entry]
-sys.path += json.loads(sys.argv[1])
-if sys.version_info >= (3, 8):
-    import importlib.util
-    missing = [name for name in sys.argv[2:] if importlib.util.find_spec(name) is None]
-    if "numpy" not in missing:
-        numpy = importlib.import_module("numpy").__version__
-print("\\n" + json.dumps([list(sys.version_info[:2]), missing, numpy, path]))
-"""
-
-
-class _Facts(NamedTuple):
-    version: list[int]
-    missing: list[str]
-    numpy: str
-    path: list[str]
-
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
     """A worker's Python, with the variables from `env=`, which may decide whether it starts and what it finds."""
 
-    #: None is this program's own.
+    #: The path of another interpreter, or None for this program's own.
     python: str | None = None
     env: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def executable(self) -> str:
+        """The program to run."""
         return self.python or sys.executable
 
     def check(self, frameworks: tuple[str, ...]) -> None:
-        """Raise unless a worker for these frameworks can run there."""
+        """Raise `ConfigError` unless a worker for these frameworks can run in this interpreter."""
         if self.python is None:
             for framework in frameworks:
                 if not self.has(framework):
                     registry.require_installed(framework)
             return
         self.check_version()
-        if complaint := self._complaint(frameworks):
-            forget()  # The user may mend it, and try again in the same notebook.
-            raise ConfigError(complaint)
+        if problem := self._package_problem(frameworks):
+            forget()  # The user may fix it, and try again in the same notebook.
+            raise ConfigError(problem)
 
     def check_version(self) -> None:
-        version = self._ask().version
+        """Raise `ConfigError` unless the other interpreter has this one's minor version, as a worker must."""
+        version = self._inspect().version
         if tuple(version) != sys.version_info[:2]:
             forget()
             raise ConfigError(
-                f"{self.python} is Python {version[0]}.{version[1]}, and this is "
-                f"{sys.version_info[0]}.{sys.version_info[1]}. "
-                "Functions travel as bytecode, so use the same minor version."
+                f"{self.python} is Python {_dotted(version)}, and this is {_dotted(sys.version_info[:2])}. "
+                "Functions are sent as bytecode, so use the same minor version."
             )
 
     def check_can_run_coexist(self) -> None:
-        """Raise unless it could be a caller, which need not be of this Python's minor version."""
-        version = self._ask().version
-        if tuple(version) < OLDEST_PYTHON:
-            needed = ".".join(map(str, OLDEST_PYTHON))
+        """Raise `ConfigError` unless the other interpreter could be a caller. Its minor version may differ."""
+        info = self._inspect()
+        if tuple(info.version) < OLDEST_PYTHON:
             raise ConfigError(
-                f"{self.python} is Python {version[0]}.{version[1]}, and coexist needs {needed} or later."
+                f"{self.python} is Python {_dotted(info.version)}, and coexist needs {_dotted(OLDEST_PYTHON)} or later."
             )
-        if self._ask().missing:
+        if info.missing:
             raise ConfigError(f"{self.python} cannot import numpy. Install that there.")
 
     def has(self, framework: str) -> bool:
-        package = _package(framework)
+        """Return whether the interpreter can find the framework."""
+        package = _top_level_package(framework)
         if self.python is not None:
-            return package not in self._ask(package).missing
+            return package not in self._inspect(package).missing
         return registry.is_installed(package) or PathFinder.find_spec(package, self._python_path()) is not None
 
     def module_path(self) -> list[str]:
-        """Its `sys.path`. Another interpreter gets the script's own folders, but not its libraries."""
+        """Return the worker's `sys.path`. Another interpreter gets the script's own folders, but not its libraries."""
         path = [os.fspath(entry) for entry in sys.path]
         if self.python is None:
             return [*self._python_path(), *path]
-        ahead = itertools.takewhile(lambda entry: not _holds_libraries(entry), path)
-        return list(dict.fromkeys([*self._python_path(), *ahead, *self._ask().path, *own_folders()]))
+        before_libraries = itertools.takewhile(lambda entry: not folders.holds_libraries(entry), path)
+        return list(dict.fromkeys([*self._python_path(), *before_libraries, *self._inspect().path, *own_folders()]))
 
     def spares(self) -> list[str]:
-        """Packages of this environment for that one to use if it has none of the name."""
+        """Return the packages of this environment that the other interpreter may use if it lacks them."""
         if self.python is None:
             return []
-        # It is compiled against one major version of NumPy.
-        theirs, ours = (versions.numbers(each)[:1] for each in (self._ask().numpy, np.__version__))
-        dtypes = ["ml_dtypes"] if theirs == ours else []
-        return [*dtypes, *(name for name in _editable_packages() if name not in registry.package_owners())]
+        packages = []
+        # ml_dtypes is compiled against one major version of NumPy.
+        if versions.numbers(self._inspect().numpy_version)[:1] == versions.numbers(np.__version__)[:1]:
+            packages.append("ml_dtypes")
+        packages += [name for name in _editable_packages() if name not in registry.package_owners()]
+        return packages
 
     def with_cuda_wheels(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """Let a library find the CUDA libraries from PyPI. In one process it got them because torch had loaded them."""
-        folders = [folder for entry in self.module_path() for folder in _cuda_folders(os.path.abspath(entry))]
-        paths = dict.fromkeys([*filter(None, environment.get("LD_LIBRARY_PATH", "").split(os.pathsep)), *folders])
-        return {**environment, "LD_LIBRARY_PATH": os.pathsep.join(paths)} if folders else dict(environment)
+        """Return the environment with the CUDA libraries from PyPI added to LD_LIBRARY_PATH.
+
+        A library may have found them in the user's one process only because torch had loaded them.
+        """
+        entries = map(os.path.abspath, self.module_path())
+        cuda_folders = [folder for entry in entries for folder in folders.cuda_libraries_under(entry)]
+        if not cuda_folders:
+            return dict(environment)
+        library_path = dict.fromkeys([*folders.split(environment.get("LD_LIBRARY_PATH", "")), *cuda_folders])
+        return {**environment, "LD_LIBRARY_PATH": os.pathsep.join(library_path)}
 
     def _python_path(self) -> list[str]:
+        """Return the folders of the PYTHONPATH in `env`, as absolute paths."""
         return [os.path.abspath(entry) for entry in self.env.get("PYTHONPATH", "").split(os.pathsep) if entry]
 
-    def _complaint(self, frameworks: tuple[str, ...]) -> str:
-        _, missing, numpy, _ = self._ask(*map(_package, frameworks))
-        if missing:
-            other_way = ", or name only what is needed as `framework`" if len(frameworks) > 1 else ""
-            return f"{self.python} cannot import {' or '.join(dict.fromkeys(missing))}. Install that there{other_way}."
-        return numpy_versions.conflict(self.executable, numpy)
+    def _package_problem(self, frameworks: tuple[str, ...]) -> str:
+        """Return why the other interpreter's packages will not do for these frameworks, or ""."""
+        info = self._inspect(*map(_top_level_package, frameworks))
+        if info.missing:
+            missing = " or ".join(dict.fromkeys(info.missing))
+            alternative = ", or name only what is needed as `framework`" if len(frameworks) > 1 else ""
+            return f"{self.python} cannot import {missing}. Install that there{alternative}."
+        return numpy_versions.conflict(self.executable, info.numpy_version)
 
-    def _ask(self, *packages: str) -> _Facts:
+    def _inspect(self, *packages: str) -> InterpreterInfo:
+        """Ask the other interpreter about itself and these packages. The answer is cached."""
         assert self.python is not None
         changes = {**variables(self.python), **self.env}
         if "PYTHONPATH" in self.env:  # The probe runs in another folder.
             changes["PYTHONPATH"] = os.pathsep.join(self._python_path())
-        folders = json.dumps(list(map(os.path.abspath, own_folders() if packages else ())))
-        return _probe(self.python, tuple(changes.items()), folders, "numpy", *packages)
+        extra_path = tuple(map(os.path.abspath, own_folders())) if packages else ()
+        return interpreter_probe.run(
+            self.python, env_changes=tuple(changes.items()), extra_path=extra_path, packages=packages
+        )
 
 
 def forget() -> None:
-    """All that has been found out about other interpreters."""
-    _probe.cache_clear()
+    """Clear the cache of what other interpreters have reported."""
+    interpreter_probe.run.cache_clear()
 
 
 def own_folders() -> list[str]:
-    """The part of `sys.path` that is the user's code, and no library."""
-    return [entry for entry in map(os.fspath, sys.path) if not _holds_libraries(entry)]
+    """Return the entries of `sys.path` that hold the user's own code, and no libraries."""
+    return [entry for entry in map(os.fspath, sys.path) if not folders.holds_libraries(entry)]
 
 
 def variables(python: str | None) -> dict[str, str | None]:
-    """The changes that leave this environment for that one. None unsets a variable."""
+    """Return the variables that deactivate this environment and activate that interpreter's. None unsets one."""
     if python is None:
         return {}
     is_venv = os.path.exists(os.path.join(os.path.dirname(os.path.dirname(python)), "pyvenv.cfg"))
-    programs = os.path.dirname(python if is_venv else os.path.realpath(python))
-    is_conda = _is_conda(prefix := os.path.dirname(programs))
-    found: dict[str, str | None] = {
+    bin_folder = os.path.dirname(python if is_venv else os.path.realpath(python))
+    prefix = os.path.dirname(bin_folder)
+    is_conda = folders.is_conda_prefix(prefix)
+    changes: dict[str, str | None] = {
         "PYTHONHOME": None,
         "VIRTUAL_ENV": prefix if is_venv else None,
         "CONDA_PREFIX": prefix if is_conda else None,
-        "PATH": os.pathsep.join([programs, os.environ.get("PATH", os.defpath)]),
+        "PATH": os.pathsep.join([bin_folder, os.environ.get("PATH", os.defpath)]),
     }
     if is_conda:  # Unlike a virtual environment, it would put ~/.local ahead of its own packages.
-        found["PYTHONNOUSERSITE"] = "1"
+        changes["PYTHONNOUSERSITE"] = "1"
     if os.environ.get("MPLBACKEND", "").startswith(_NOTEBOOK_BACKENDS):
-        found["MPLBACKEND"] = "agg"
+        changes["MPLBACKEND"] = "agg"
     for name in ("PYTHONPATH", "LD_LIBRARY_PATH"):
-        entries = filter(None, os.environ.get(name, "").split(os.pathsep))
-        kept = [each for each in entries if each.startswith(prefix + os.sep) or not _holds_libraries(each)]
-        found[name] = os.pathsep.join(kept) or None
-    return found
+        entries = folders.split(os.environ.get(name, ""))
+        kept = [entry for entry in entries if entry.startswith(prefix + os.sep) or not folders.holds_libraries(entry)]
+        changes[name] = os.pathsep.join(kept) or None
+    return changes
 
 
 def _editable_packages() -> Iterator[str]:
-    """They are the user's own code, but `pip install -e` may have put a hook for them in place of a folder."""
+    """Yield the packages that `pip install -e` installed.
+
+    They are the user's own code, but may have an import hook in place of a folder on `sys.path`.
+    """
     import importlib.metadata
 
     for distribution in importlib.metadata.distributions():
@@ -183,37 +178,9 @@ def _editable_packages() -> Iterator[str]:
             yield from filter(str.isidentifier, (distribution.read_text("top_level.txt") or "").split())
 
 
-def _package(framework: str) -> str:
+def _top_level_package(framework: str) -> str:
     return registry.adapter_for(framework).modules[0].partition(".")[0]
 
 
-def _is_conda(prefix: str) -> bool:
-    return os.path.isdir(os.path.join(prefix, "conda-meta"))
-
-
-def _holds_libraries(folder: str) -> bool:
-    if re.fullmatch(r"python[0-9]+\.zip", os.path.basename(folder)):
-        return True
-    is_condas = os.path.normpath(folder) == os.path.join(sys.prefix, "lib") and _is_conda(sys.prefix)
-    return is_condas or origins.is_installed_at(os.path.join(folder, "_"))
-
-
-@functools.cache
-def _cuda_folders(entry: str) -> list[str]:
-    libraries = [*glob.glob("nvidia/*/lib/*.so*", root_dir=entry), *glob.glob("*/lib/libcudnn*.so*", root_dir=entry)]
-    return sorted({os.path.join(entry, os.path.dirname(library)) for library in libraries})
-
-
-@functools.cache
-def _probe(python: str, changes: tuple[tuple[str, str | None], ...], *arguments: str) -> _Facts:
-    environment = {name: text for name, text in {**os.environ, **dict(changes)}.items() if text is not None}
-    said = ""
-    try:
-        command = [python, "-c", _PROBE, *arguments]
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, cwd="/", env=environment
-        )
-        said = "".join(f" It said: {line}" for line in done.stderr.decode(errors="replace").splitlines()[-1:])
-        return _Facts(*json.loads(done.stdout.splitlines()[-1]))
-    except (OSError, subprocess.TimeoutExpired, ValueError, IndexError, TypeError):
-        raise ConfigError(f"{python} does not run as a Python with NumPy. Check `python`.{said}") from None
+def _dotted(version: Iterable[int]) -> str:
+    return ".".join(map(str, version))
