@@ -1,4 +1,4 @@
-"""CuPy."""
+"""The adapter for CuPy."""
 
 import os
 import random
@@ -13,61 +13,75 @@ from coexist import driver
 from coexist.adapter import ALIGNMENT, DLPACK_DTYPES, Adapter, Array, Exported, Grant, aligned_copy, no_such_dtype
 from coexist.errors import TransferError
 
+# Private names. Check these after a new release of CuPy.
+
+
+def _next_kernel_seed() -> int | None:
+    """Draw from CuPy's global generator without using the GPU, or return None if there is no generator yet.
+
+    The generator runs on the GPU, but keeps a counter on the host from which it seeds its own kernels.
+    """
+    for state in sys.modules["cupy"].random._generator._random_states.values():
+        return int(state._get_seed(1))
+    return None
+
+
+# The adapter
+
 _LIMIT = "CUPY_GPU_MEMORY_LIMIT"
 
 
 class CuPy(Adapter):
+    """Caps CuPy by the limit of its default memory pool, and converts its arrays, which are always on a GPU."""
+
+    # Identity
+
     name = "cupy"
     modules = ("cupy", "cupyx", "cupy_backends")
     oldest_version = "14"
     import_variables = ("CUPY_",)
-    install_hint = "pip install cupy-cuda13x, or cupy-cuda12x"
-
-    def requirements(self, cuda: int) -> tuple[str, ...]:
-        return (f"cupy-cuda{cuda}x[ctk]",)
-
-    def cuda_build(self) -> str:
-        version = sys.modules["cupy"].cuda.driver.get_build_version()
-        return f"{version // 1000}.{version % 1000 // 10}"
 
     def started(self) -> bool:
         return driver.has_started()
 
-    def would_take_gpu(self) -> bool:
-        return not self.started()
+    # Memory limits
 
     def variables(self, grant: Grant | None, environment: Mapping[str, str]) -> dict[str, str | None]:
+        """Set the limit, unless the user's own is lower. CuPy reads it as it makes a pool, so no driver starts."""
         if grant is None or grant.caps is None:
             return {}
-        # It is read as each GPU's pool is made, and so needs no driver now.
         cap = min(grant.caps)
-        return {_LIMIT: environment[_LIMIT] if 0 < _bytes(environment.get(_LIMIT, ""), grant) <= cap else str(cap)}
+        user_limit = environment.get(_LIMIT, "")
+        return {_LIMIT: user_limit if 0 < _limit_bytes(user_limit, grant) <= cap else str(cap)}
 
     def too_late(self, grant: Grant | None) -> str:
-        cupy = sys.modules["cupy"]
-        pool = cupy.get_default_memory_pool()
+        pool = sys.modules["cupy"].get_default_memory_pool()
         if cause := self.escaped_cap():
             return cause
         for device in _devices_in_use():
             with device:
                 pool.free_all_blocks()
-                if pool.total_bytes() > (grant.caps[device.id] if grant and grant.caps else 0):
+                cap = grant.caps[device.id] if grant and grant.caps else 0
+                if pool.total_bytes() > cap:
                     return f"its arrays already hold {pool.total_bytes() >> 20:,} MiB of GPU {device.id}"
         return ""
 
     def limit(self, grant: Grant | None) -> None:
+        """Cap the pools that may already exist. Later ones read the variable."""
         cupy = sys.modules["cupy"]
         if grant is None:
-            cupy.cuda.set_allocator(_refuse)
+            cupy.cuda.set_allocator(_refuse_allocation)
         elif grant.caps is not None:
-            for device in _devices_in_use():  # Their pools may have been made.
+            for device in _devices_in_use():
                 with device:
-                    cupy.get_default_memory_pool().set_limit(size=_bytes(os.environ[_LIMIT], grant))
+                    cupy.get_default_memory_pool().set_limit(size=_limit_bytes(os.environ[_LIMIT], grant))
 
     def read_limits(self) -> list[int | None]:
         cupy = sys.modules["cupy"]
+        if not self.reaches_gpu():
+            return []
         limits = []
-        for index in range(cupy.cuda.runtime.getDeviceCount() if self.reaches_gpu() else 0):
+        for index in range(cupy.cuda.runtime.getDeviceCount()):
             with cupy.cuda.Device(index):
                 limits.append(cupy.get_default_memory_pool().get_limit() or None)
         return limits
@@ -79,12 +93,14 @@ class CuPy(Adapter):
 
     def escaped_cap(self) -> str:
         cupy = sys.modules["cupy"]
-        is_capped = cupy.cuda.get_allocator() in (cupy.get_default_memory_pool().malloc, _refuse)
+        is_capped = cupy.cuda.get_allocator() in (cupy.get_default_memory_pool().malloc, _refuse_allocation)
         return "" if is_capped else "`set_allocator` has replaced the pool that a budget caps"
 
-    def run_kernel(self) -> bool:
-        values = self.from_numpy(np.arange(4, dtype="float32"), True)
-        return bool((values + values).get().tolist() == [0, 2, 4, 6])
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        cuda = sys.modules["cupy"].cuda
+        if isinstance(error, cuda.memory.OutOfMemoryError):
+            return True
+        return isinstance(error, cuda.runtime.CUDARuntimeError) and "cudaErrorMemoryAllocation" in str(error)
 
     def reaches_gpu(self) -> bool:
         try:
@@ -92,32 +108,10 @@ class CuPy(Adapter):
         except RuntimeError:
             return False
 
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        cuda = sys.modules["cupy"].cuda
-        return isinstance(error, cuda.memory.OutOfMemoryError) or (
-            isinstance(error, cuda.runtime.CUDARuntimeError) and "cudaErrorMemoryAllocation" in str(error)
-        )
+    def would_take_gpu(self) -> bool:
+        return not self.started()
 
-    def dtype_name(self, tensor: Any) -> str:
-        return str(tensor.dtype.name)
-
-    def export_on_gpu(self, tensor: Any) -> Exported:
-        import cupy
-
-        with tensor.device:
-            ready = tensor if tensor.flags.c_contiguous and tensor.data.ptr % ALIGNMENT == 0 else _copy(tensor)
-            cupy.cuda.get_current_stream().synchronize()
-            return Exported(ready.__dlpack__(stream=-1), ready.device.id)
-
-    def takes_from_gpu(self, dtype: str) -> bool:
-        return dtype in DLPACK_DTYPES
-
-    def from_gpu(self, exported: Exported, copy: bool) -> Any:
-        import cupy
-
-        with cupy.cuda.Device(exported.device):
-            shared = cupy.from_dlpack(exported)
-            return _copy(shared) if copy else shared
+    # Host tensors
 
     def is_tensor(self, value: object) -> bool:
         import cupy
@@ -138,45 +132,97 @@ class CuPy(Adapter):
         if not (array.flags.c_contiguous and array.dtype.isnative):
             array = aligned_copy(array)
         try:
-            made = cupy.empty(array.shape, array.dtype)
+            tensor = cupy.empty(array.shape, array.dtype)
         except (TypeError, ValueError):
             raise no_such_dtype("CuPy", array.dtype) from None
         except cupy.cuda.runtime.CUDARuntimeError as error:
             raise TransferError(f"CuPy keeps arrays only on a GPU, and cannot reach one: {error}") from None
-        made.set(array)
-        return made
+        tensor.set(array)
+        return tensor
+
+    # GPU tensors
+
+    def dtype_name(self, tensor: Any) -> str:
+        return str(tensor.dtype.name)
+
+    def export_on_gpu(self, tensor: Any) -> Exported:
+        import cupy
+
+        with tensor.device:
+            is_exportable = tensor.flags.c_contiguous and tensor.data.ptr % ALIGNMENT == 0
+            ready = tensor if is_exportable else _finished_copy(tensor)
+            cupy.cuda.get_current_stream().synchronize()
+            return Exported(ready.__dlpack__(stream=-1), ready.device.id)
+
+    def takes_from_gpu(self, dtype: str) -> bool:
+        return dtype in DLPACK_DTYPES
+
+    def from_gpu(self, exported: Exported, copy: bool) -> Any:
+        import cupy
+
+        with cupy.cuda.Device(exported.device):
+            shared = cupy.from_dlpack(exported)
+            return _finished_copy(shared) if copy else shared
+
+    # Objects
 
     def reduce(self, value: Any, gpu_allowed: bool) -> Any:
-        return (_array, (self.to_numpy(value),)) if self.is_tensor(value) else NotImplemented
+        if not self.is_tensor(value):
+            return NotImplemented
+        return _rebuild_array, (self.to_numpy(value),)
+
+    # Settings
 
     def draw_seed(self) -> int | None:
-        # Its generator runs on the GPU, but keeps a counter for its own kernels on the host.
-        for state in sys.modules["cupy"].random._generator._random_states.values():
-            return random.Random(int(state._get_seed(1))).getrandbits(32)
+        kernel_seed = _next_kernel_seed()
+        if kernel_seed is not None:
+            return random.Random(kernel_seed).getrandbits(32)
         return random.getrandbits(32) if "CUPY_SEED" in os.environ else None
 
     def seed(self, seed: int | None) -> None:
         if seed is not None:  # `cupy.random.seed` would start CUDA now.
             os.environ["CUPY_SEED"] = str(seed)
 
+    # Installation
 
-def _bytes(limit: str, grant: Grant) -> int:
-    """What a value of CUPY_GPU_MEMORY_LIMIT comes to, or 0."""
-    match = re.fullmatch(r"([0-9]+)|([0-9]*\.?[0-9]+)%", limit)
-    return 0 if match is None else int(match[1] or float(match[2]) * max(grant.totals) / 100)
+    install_hint = "pip install cupy-cuda13x, or cupy-cuda12x"
+
+    def requirements(self, cuda: int) -> tuple[str, ...]:
+        return (f"cupy-cuda{cuda}x[ctk]",)
+
+    def cuda_build(self) -> str:
+        version = sys.modules["cupy"].cuda.driver.get_build_version()
+        return f"{version // 1000}.{version % 1000 // 10}"
+
+    def run_kernel(self) -> bool:
+        values = self.from_numpy(np.arange(4, dtype="float32"), on_gpu=True)
+        return bool((values + values).get().tolist() == [0, 2, 4, 6])
+
+
+def _limit_bytes(limit: str, grant: Grant) -> int:
+    """Return the bytes that a value of CUPY_GPU_MEMORY_LIMIT means, or 0 if it is neither a number nor a percentage."""
+    if re.fullmatch(r"[0-9]+", limit):
+        return int(limit)
+    if re.fullmatch(r"[0-9]*\.?[0-9]+%", limit):
+        return int(float(limit.removesuffix("%")) * max(grant.totals) / 100)
+    return 0
 
 
 def _devices_in_use() -> list[Any]:
+    """Return the GPUs on which this process has a context, without starting the driver."""
     cuda = sys.modules["cupy"].cuda
-    count = cuda.runtime.getDeviceCount() if driver.has_started() and CuPy().reaches_gpu() else 0
-    return [cuda.Device(index) for index in range(count) if driver.has_primary_context(index)]
+    if not (driver.has_started() and CuPy().reaches_gpu()):
+        return []
+    return [cuda.Device(index) for index in range(cuda.runtime.getDeviceCount()) if driver.has_primary_context(index)]
 
 
-def _refuse(size: int) -> None:
+def _refuse_allocation(size: int) -> None:
+    """Raise CuPy's out-of-memory error. This is the allocator of a CuPy that must stay off the GPU."""
     raise sys.modules["cupy"].cuda.memory.OutOfMemoryError(size, 0)
 
 
-def _copy(array: Any) -> Any:
+def _finished_copy(array: Any) -> Any:
+    """Make a C-ordered copy on the GPU, and wait for it."""
     import cupy
 
     if not array.flags.c_contiguous:
@@ -188,5 +234,5 @@ def _copy(array: Any) -> Any:
     return copy
 
 
-def _array(array: Array) -> Any:
-    return CuPy().from_numpy(array, True)
+def _rebuild_array(array: Array) -> Any:
+    return CuPy().from_numpy(array, on_gpu=True)

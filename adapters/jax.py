@@ -1,4 +1,4 @@
-"""JAX."""
+"""The adapter for JAX."""
 
 import enum
 import importlib.util
@@ -12,69 +12,112 @@ import numpy as np
 from coexist.adapter import DLPACK_DTYPES, Adapter, Array, Exported, Grant, aligned_copy, no_such_dtype, versions
 from coexist.errors import BudgetError, TransferError
 
-# Where the caller computes says nothing about where its workers should.
-_LOCAL_SETTINGS = ("jax_platforms", "jax_platform_name", "jax_default_device", "jax_cuda_visible_devices")
-# The settings that decide results, and that mean the same in every supported version.
-_PORTABLE = (
-    *("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable"),
-    *("jax_numpy_dtype_promotion", "jax_numpy_rank_promotion", "jax_debug_nans", "jax_debug_infs", "jax_disable_jit"),
-)
-_VERSION = "version"  # Among the settings, so that a worker learns if its own differs.
+# Private names. Check these after a new release of JAX.
+
+# This module says whether the backends have started.
+_XLA_BRIDGE = "jax._src.xla_bridge"
+
+
+def _fraction_from_environment() -> Any:
+    """Return the memory fraction that jaxlib would give its GPU backend now, or None."""
+    return importlib.import_module("jaxlib.xla_client").generate_pjrt_gpu_plugin_options().get("memory_fraction")
+
+
+def _runtime_error() -> Any:
+    """Return the class of XLA's errors, which has no public name in early versions."""
+    jax = sys.modules["jax"]
+    return getattr(jax.errors, "JaxRuntimeError", None) or jax.lib.xla_client.XlaRuntimeError
+
+
+def _pytree_functions(cls: Any) -> tuple[Any, Any] | None:
+    """Return the functions that flatten and unflatten a class, or None if it is not registered as a pytree node."""
+    entry = sys.modules["jax._src.tree_util"]._registry.get(cls)
+    return None if entry is None else (entry.to_iter, entry.from_iter)
+
+
+def _key_implementation(key: Any) -> str:
+    """Return the name of a random key's algorithm. Early versions give an object in place of the name."""
+    implementation = sys.modules["jax"].random.key_impl(key)
+    return implementation if isinstance(implementation, str) else str(implementation._impl.name)
+
+
+def _weakly_typed(array: Any) -> Any:
+    return sys.modules["jax._src.lax.lax"]._convert_element_type(array, array.dtype, weak_type=True)
+
+
+# The adapter
+
 _FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-_UNIFIED_MEMORY = "TF_FORCE_UNIFIED_MEMORY"  # It lifts the limit to the whole card.
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_UNIFIED_MEMORY = "TF_FORCE_UNIFIED_MEMORY"  # It lifts the limit to the whole card.
+
+# These are never sent, since where the caller computes says nothing about where its workers should.
+_LOCAL_SETTINGS = ("jax_platforms", "jax_platform_name", "jax_default_device", "jax_cuda_visible_devices")
+# The settings that decide results, and that mean the same in every supported version.
+_PORTABLE_SETTINGS = (
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+    "jax_numpy_dtype_promotion",
+    "jax_numpy_rank_promotion",
+    "jax_debug_nans",
+    "jax_debug_infs",
+    "jax_disable_jit",
+)
+# The version is sent as a setting, so that a worker learns if its own differs.
+_VERSION_SETTING = "version"
 
 
 class Jax(Adapter):
+    """Caps JAX by XLA's memory fraction, and sends its arrays, random keys and pytree registrations."""
+
+    # Identity
+
     name = "jax"
     modules = ("jax", "jaxlib")
-    oldest_version = "0.4.33"
     libraries = ("equinox", "flax", "haiku", "optax")
+    oldest_version = "0.4.33"
     import_variables = ("JAX_", "XLA_", "TF_CPP_")
-    install_hint = "pip install 'jax[cuda13]', or 'jax[cuda12]'"
-    immutable = preallocates = True
-
-    def requirements(self, cuda: int) -> tuple[str, ...]:
-        return (f"jax[cuda{cuda}]",)
-
-    def cuda_build(self) -> str:
-        return next((major for major in ("13", "12") if importlib.util.find_spec(f"jax_cuda{major}_plugin")), "")
 
     def started(self) -> bool:
-        return bool(sys.modules["jax._src.xla_bridge"].backends_are_initialized())
+        return bool(sys.modules[_XLA_BRIDGE].backends_are_initialized())
 
-    def would_take_gpu(self) -> bool:
-        return not self.imported() or not (self.started() or sys.modules["jax"].config.jax_platforms == "cpu")
+    # Memory limits
+
+    preallocates = True
 
     def variables(self, grant: Grant | None, environment: Mapping[str, str]) -> dict[str, str | None]:
+        """Set the memory fraction, unless the user's own is lower, and unset the variables that would defeat it."""
         if grant is None:
             return {"JAX_PLATFORMS": "cpu"}
-        found: dict[str, str | None] = {}
+        changes: dict[str, str | None] = {}
         # Setting both names is an error, so keep to the one that the user chose.
         name = _OLD_FRACTION if _OLD_FRACTION in environment or _reads_only_old_fraction() else _FRACTION
         if grant.caps is None:
-            found[name] = environment.get(name, "0.95")  # Its default would leave a quarter of the card unused.
+            changes[name] = environment.get(name, "0.95")  # Its default would leave a quarter of the card unused.
         else:
             # It rounds up to 2 MiB, so aim just below.
             fraction = min((cap - (1 << 20)) / total for cap, total in zip(grant.caps, grant.totals, strict=True))
-            found[name] = environment[name] if _at_most(environment.get(name), fraction) else repr(fraction)
+            changes[name] = environment[name] if _is_at_most(environment.get(name, ""), fraction) else repr(fraction)
             if environment.get("XLA_PYTHON_CLIENT_ALLOCATOR", "bfc").lower() not in ("default", "bfc"):
-                found["XLA_PYTHON_CLIENT_ALLOCATOR"] = None
+                changes["XLA_PYTHON_CLIENT_ALLOCATOR"] = None
             if environment.get("TF_GPU_ALLOCATOR", "").startswith("cuda_malloc"):
-                found["TF_GPU_ALLOCATOR"] = None
+                changes["TF_GPU_ALLOCATOR"] = None
             if environment.get(_UNIFIED_MEMORY, "0").lower() not in ("0", "false"):
-                found[_UNIFIED_MEMORY] = None
-        grows = environment.get(_PREALLOCATE) in ("false", "False", "0")
-        if grant.growth is not None and grant.growth != grows:
-            found[_PREALLOCATE] = str(not grant.growth).lower()
-        return found
+                changes[_UNIFIED_MEMORY] = None
+        user_growth = environment.get(_PREALLOCATE) in ("false", "False", "0")
+        if grant.growth is not None and grant.growth != user_growth:
+            changes[_PREALLOCATE] = str(not grant.growth).lower()
+        return changes
 
     def too_late(self, grant: Grant | None) -> str:
         return "its backends were started by a first array, or by `jax.devices`" if self.started() else ""
 
     def limit(self, grant: Grant | None) -> None:
-        if grant is None:  # The variable is read at import, and that may be past.
+        """Check that JAX will read the cap that `variables` has set."""
+        if grant is None:  # JAX_PLATFORMS is read at import, which may have come first.
             sys.modules["jax"].config.update("jax_platforms", "cpu")
         elif grant.must_hold and not versions.is_too_old(self):
             with self.optional("check that it reads its cap from the environment"):
@@ -88,9 +131,9 @@ class Jax(Adapter):
             return 0
         return (_gpus()[device].memory_stats() or {}).get("pool_bytes")
 
-    def run_kernel(self) -> bool:
-        values = sys.modules["jax"].device_put(np.arange(4, dtype="float32"), _gpus()[0])
-        return bool((values + values).tolist() == [0, 2, 4, 6])
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        kinds = (_runtime_error(), ValueError)
+        return isinstance(error, kinds) and str(error).startswith("RESOURCE_EXHAUSTED") and self.holds_gpu()
 
     def reaches_gpu(self) -> bool | None:
         return bool(_gpus()) if self.started() else None
@@ -98,30 +141,14 @@ class Jax(Adapter):
     def holds_gpu(self) -> bool:
         return bool(self.reaches_gpu())
 
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        kinds = (_runtime_error(), ValueError)
-        return isinstance(error, kinds) and str(error).startswith("RESOURCE_EXHAUSTED") and self.holds_gpu()
+    def would_take_gpu(self) -> bool:
+        if not self.imported():
+            return True
+        return not (self.started() or sys.modules["jax"].config.jax_platforms == "cpu")
 
-    def dtype_name(self, tensor: Any) -> str:
-        return str(tensor.dtype) if len(tensor.devices()) == 1 else ""
+    # Host tensors
 
-    def export_on_gpu(self, tensor: Any) -> Exported:
-        return Exported(tensor.block_until_ready().__dlpack__(), tensor.__dlpack_device__()[1])
-
-    def takes_from_gpu(self, dtype: str) -> bool:
-        known = dtype in DLPACK_DTYPES | {"bfloat16"}
-        return known and str(sys.modules["jax"].dtypes.canonicalize_dtype(dtype)) == dtype and bool(_gpus())
-
-    def from_gpu(self, exported: Exported, copy: bool) -> Any:
-        import jax
-
-        shared = jax.dlpack.from_dlpack(exported)
-        if not copy:
-            return shared
-        own = jax.device_put(shared, shared.device, may_alias=False) if self.is_at_least("0.4.36") else shared
-        if own.unsafe_buffer_pointer() == shared.unsafe_buffer_pointer():  # Some versions ignore that argument.
-            own = jax.device_put(np.array(shared), shared.device)
-        return own.block_until_ready()
+    immutable = True
 
     def is_tensor(self, value: object) -> bool:
         import jax
@@ -129,8 +156,8 @@ class Jax(Adapter):
         return isinstance(value, jax.Array)
 
     def on_gpu(self, tensor: Any) -> bool:
-        traced = isinstance(tensor, sys.modules["jax"].core.Tracer)
-        return not traced and any(device.platform == "gpu" for device in tensor.devices())
+        is_traced = isinstance(tensor, sys.modules["jax"].core.Tracer)
+        return not is_traced and any(device.platform == "gpu" for device in tensor.devices())
 
     def to_numpy(self, tensor: Any) -> Array:
         import jax
@@ -147,12 +174,42 @@ class Jax(Adapter):
         if not array.dtype.isnative or not array.flags.aligned:
             array = aligned_copy(array)
         try:
-            held = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
-            return jax.device_put(array if held == array.dtype else _narrowed(array, held))
+            dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
+            return jax.device_put(array if dtype == array.dtype else _narrow_exactly(array, dtype))
         except (TypeError, _runtime_error()) as error:
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise
             raise no_such_dtype("JAX", array.dtype) from None
+
+    # GPU tensors
+
+    def dtype_name(self, tensor: Any) -> str:
+        return str(tensor.dtype) if len(tensor.devices()) == 1 else ""
+
+    def export_on_gpu(self, tensor: Any) -> Exported:
+        capsule = tensor.block_until_ready().__dlpack__()
+        _, device = tensor.__dlpack_device__()
+        return Exported(capsule, device)
+
+    def takes_from_gpu(self, dtype: str) -> bool:
+        if dtype not in DLPACK_DTYPES | {"bfloat16"}:
+            return False
+        keeps_dtype = str(sys.modules["jax"].dtypes.canonicalize_dtype(dtype)) == dtype
+        return keeps_dtype and bool(_gpus())
+
+    def from_gpu(self, exported: Exported, copy: bool) -> Any:
+        import jax
+
+        shared = jax.dlpack.from_dlpack(exported)
+        if not copy:
+            return shared
+        result = jax.device_put(shared, shared.device, may_alias=False) if self.is_at_least("0.4.36") else shared
+        # Earlier versions lack `may_alias`, and some later ones ignore it. Those copy through the host.
+        if result.unsafe_buffer_pointer() == shared.unsafe_buffer_pointer():
+            result = jax.device_put(np.array(shared), shared.device)
+        return result.block_until_ready()
+
+    # Objects
 
     def reduce(self, value: Any, gpu_allowed: bool) -> Any:
         import jax
@@ -160,16 +217,18 @@ class Jax(Adapter):
         if not isinstance(value, jax.Array):
             return NotImplemented
         if _is_key(value):
-            return _key, (jax.random.key_data(value), _key_implementation(value))
-        return _array, (self.to_numpy(value), value.weak_type)
+            return _rebuild_key, (jax.random.key_data(value), _key_implementation(value))
+        return _rebuild_array, (self.to_numpy(value), value.weak_type)
 
     def registration(self, definition: Any) -> tuple[Any, ...] | None:
-        entry = _pytree_nodes().get(definition)
-        return None if entry is None else (_register, entry.to_iter, entry.from_iter)
+        functions = _pytree_functions(definition)
+        return None if functions is None else (_register_pytree, *functions)
+
+    # Settings
 
     def read_settings(self) -> dict[str, Any]:
         values = sys.modules["jax"].config.values
-        return {_VERSION: self.version()} | {
+        return {_VERSION_SETTING: self.version()} | {
             name: value.value if isinstance(value, enum.Enum) else value
             for name, value in values.items()
             if isinstance(value, int | float | str | enum.Enum | None) and name not in _LOCAL_SETTINGS
@@ -177,12 +236,14 @@ class Jax(Adapter):
 
     def apply_settings(self, changed: Mapping[str, Any]) -> None:
         config = sys.modules["jax"].config
-        if _VERSION in changed:  # The rest may differ only in their defaults, and those can stop it from starting.
+        # Across versions the other settings may differ only in their defaults, and those can stop it from starting.
+        if _VERSION_SETTING in changed:
             versions.warn_once(
-                f"The script has jax {changed[_VERSION]} and its worker {self.version()}, so of `jax.config` the "
-                f"worker starts with only {', '.join(_PORTABLE)}. Set others in `setup=`, or use one version."
+                f"The script has jax {changed[_VERSION_SETTING]} and its worker {self.version()}, so of `jax.config` "
+                f"the worker starts with only {', '.join(_PORTABLE_SETTINGS)}. "
+                "Set others in `setup=`, or use one version."
             )
-            changed = {name: value for name, value in changed.items() if name in _PORTABLE}
+            changed = {name: value for name, value in changed.items() if name in _PORTABLE_SETTINGS}
         for name, value in changed.items():
             if name in config.values:  # Some exist only once a submodule has been imported.
                 config.update(name, value)
@@ -190,15 +251,34 @@ class Jax(Adapter):
     def setting_of(self, variable: str) -> str | None:
         return variable.lower()
 
+    # Installation
 
-def _at_most(text: str | None, fraction: float) -> bool:
+    install_hint = "pip install 'jax[cuda13]', or 'jax[cuda12]'"
+
+    def requirements(self, cuda: int) -> tuple[str, ...]:
+        return (f"jax[cuda{cuda}]",)
+
+    def cuda_build(self) -> str:
+        for major in ("13", "12"):
+            if importlib.util.find_spec(f"jax_cuda{major}_plugin"):
+                return major
+        return ""
+
+    def run_kernel(self) -> bool:
+        values = sys.modules["jax"].device_put(np.arange(4, dtype="float32"), _gpus()[0])
+        return bool((values + values).tolist() == [0, 2, 4, 6])
+
+
+def _is_at_most(text: str, limit: float) -> bool:
+    """Return whether the text is a number that is no greater than the limit."""
     try:
-        return float(text or "") <= fraction
+        return float(text) <= limit
     except ValueError:
         return False
 
 
 def _reads_only_old_fraction() -> bool:
+    """Return whether the installed jaxlib predates XLA_CLIENT_MEM_FRACTION. It is not imported."""
     import importlib.metadata
 
     try:
@@ -208,33 +288,22 @@ def _reads_only_old_fraction() -> bool:
 
 
 def _require_fraction_is_read() -> None:
-    """Reading the real limit back would start its backends, before the script has configured them."""
-    options = importlib.import_module("jaxlib.xla_client").generate_pjrt_gpu_plugin_options()
-    if options.get("memory_fraction") != float(os.environ.get(_OLD_FRACTION) or os.environ.get(_FRACTION) or "nan"):
+    """Raise `BudgetError` unless jaxlib takes its fraction from the variable.
+
+    Reading the real limit back would start its backends, before the script has configured them.
+    """
+    fraction = _fraction_from_environment()
+    text = os.environ.get(_OLD_FRACTION) or os.environ.get(_FRACTION)
+    if not text or fraction != float(text):
         raise BudgetError(
             f"jax {Jax().version()} does not take its cap from {_FRACTION}, or the script has unset that. "
             "Leave it set, upgrade coexist, or drop the budget."
         )
 
 
-def _runtime_error() -> Any:
-    jax = sys.modules["jax"]
-    return getattr(jax.errors, "JaxRuntimeError", None) or jax.lib.xla_client.XlaRuntimeError
-
-
 def _gpus() -> list[Any]:
+    """Return the GPUs that JAX sees. This starts its backends."""
     return [device for device in sys.modules["jax"].local_devices() if device.platform == "gpu"]
-
-
-def _pytree_nodes() -> Any:
-    return sys.modules["jax._src.tree_util"]._registry
-
-
-def _register(cls: type, flatten: Any, unflatten: Any) -> None:
-    import jax
-
-    if cls not in _pytree_nodes():
-        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
 
 def _is_key(array: Any) -> bool:
@@ -243,8 +312,8 @@ def _is_key(array: Any) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
-def _narrowed(array: Array, dtype: np.dtype[Any]) -> Array:
-    """JAX would do this by itself, without looking at what is lost."""
+def _narrow_exactly(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Cast to a narrower dtype, or raise `TransferError` if a value would change. JAX would cast without checking."""
     with np.errstate(all="ignore"):
         narrow = array.astype(dtype)
         pairs = [(narrow.real, array.real), (narrow.imag, array.imag)] if dtype.kind == "c" else [(narrow, array)]
@@ -256,20 +325,24 @@ def _narrowed(array: Array, dtype: np.dtype[Any]) -> Array:
     )
 
 
-def _key_implementation(key: Any) -> str:
-    found = sys.modules["jax"].random.key_impl(key)
-    return found if isinstance(found, str) else str(found._impl.name)  # Early versions give an object.
+def _register_pytree(cls: type, flatten: Any, unflatten: Any) -> None:
+    """Register a class as a pytree node in a worker, unless it already is one."""
+    import jax
+
+    if _pytree_functions(cls) is None:
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
 
-def _key(data: Any, implementation: str) -> Any:
+def _rebuild_key(data: Any, implementation: str) -> Any:
     import jax
 
     return jax.random.wrap_key_data(data, impl=implementation)
 
 
-def _array(array: Array, weak: bool) -> Any:
-    made = Jax().from_numpy(array, False)
-    if weak:
-        with Jax().optional("keep an array weakly typed"):
-            return sys.modules["jax._src.lax.lax"]._convert_element_type(made, made.dtype, weak_type=True)
-    return made
+def _rebuild_array(array: Array, weak_type: bool) -> Any:
+    adapter = Jax()
+    rebuilt = adapter.from_numpy(array, on_gpu=False)
+    if weak_type:
+        with adapter.optional("keep an array weakly typed"):
+            return _weakly_typed(rebuilt)
+    return rebuilt

@@ -1,31 +1,34 @@
-"""A framework's settings as a table, in which one that cannot be read or written does not affect the others."""
+"""Reads and applies a framework's settings from a table, so that a missing name costs only its own setting."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from coexist.adapter import Adapter
 
-#: By name: how to read the setting, and how to write it.
-Table = Mapping[str, tuple[Callable[[], Any], Callable[[Any], object]]]
+#: A setting's getter and its setter.
+Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
+#: Settings by name, in the order in which they must be applied.
+Table = Mapping[str, Accessors]
 
 
 def read(adapter: Adapter, table: Table) -> dict[str, Any]:
-    found = {}
-    for name, (get, _) in table.items():
-        try:  # This runs at every warm call, where a `with` for each setting would show.
-            found[name] = get()
+    """Return the value of each setting that can be read."""
+    values = {}
+    for name, (getter, _) in table.items():
+        try:  # This runs before every call, where a `with` for each setting would be too slow.
+            values[name] = getter()
         except Exception:
             with adapter.optional(_feature(name)):
                 raise
-    return found
+    return values
 
 
 def apply(adapter: Adapter, table: Table, changed: Mapping[str, Any]) -> None:
-    """In the table's order. Another version of the framework may have sent names that it lacks."""
-    for name, (_, put) in table.items():
+    """Apply the changes in the table's order. Names that it lacks, from another version, are skipped."""
+    for name, (_, setter) in table.items():
         if name in changed:
             with adapter.optional(_feature(name)):
-                put(changed[name])
+                setter(changed[name])
 
 
 def _feature(name: str) -> str:

@@ -1,69 +1,73 @@
-"""TensorFlow."""
+"""The adapter for TensorFlow. The private names that it uses are in tensorflow_private.py."""
 
-import functools
-import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from coexist.adapter import ALIGNMENT, Adapter, Array, Exported, Grant, aligned_copy, no_such_dtype
+from coexist.adapter import Adapter, Array, Exported, Grant
 from coexist.errors import BudgetError, TransferError
 
-from . import settings, tf_keras
+from . import settings, tensorflow_functions, tensorflow_settings, tensorflow_tensors
+from . import tensorflow_private as private
 
-_BUILD_IT_THERE = "It lives in this process's TensorFlow runtime. Build it inside the function that uses it."
+_ALLOCATOR = "TF_GPU_ALLOCATOR"
+_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
+_MIN_MULTIPROCESSORS = "TF_MIN_GPU_MULTIPROCESSOR_COUNT"
+_UNIFIED_MEMORY = "TF_FORCE_UNIFIED_MEMORY"  # NVML charges such memory to no process.
+
+# Its kernels expect int32 on the host, and it has no GPU copy for the smaller or unsigned integers.
+_GPU_DTYPES = {"bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int64"}
+
+_BOUND_TO_RUNTIME = "It lives in this process's TensorFlow runtime. Build it inside the function that uses it."
 _DEVICES_LISTED = (
     "`tf.test.is_gpu_available`, `tf.test.gpu_device_name` or `device_lib.list_local_devices` has set up its devices"
 )
-_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
-_UNIFIED_MEMORY = "TF_FORCE_UNIFIED_MEMORY"  # NVML charges such memory to no process.
-_FEWEST_CORES = "TF_MIN_GPU_MULTIPROCESSOR_COUNT"
-_GPU_DTYPES = {"bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int64"}
 
-_own_sessions = 0
+# How many Sessions `_create_allocators` has made. Any others are the user's.
+_own_session_count = 0
 
 
 class TensorFlow(Adapter):
-    name = "tensorflow"
-    aliases = ("tf",)
-    modules = ("tensorflow", "tf_keras")
-    oldest_version = "2.19"
-    libraries = ("tensorflow_datasets", "tensorflow_hub", "tensorflow_text")
-    # Importing it imports Keras, and JAX where that is installed.
-    import_variables = ("TF_", "XLA_", "KERAS_", "JAX_", "AUTOGRAPH_", "PROTOCOL_BUFFERS_")
-    install_hint = "pip install 'tensorflow[and-cuda]', in an environment with no CUDA build of torch"
-    immutable = preallocates = needs_primary_context = True
+    """Caps TensorFlow by creating its GPU allocators before the user's code can, and sends its tensors."""
 
     def __init__(self) -> None:
+        #: The caps that `limit` has set.
         self._limits: list[int | None] = []
 
-    def requirements(self, cuda: int) -> tuple[str, ...]:
-        return ("tensorflow[and-cuda]",)
+    # Identity
 
-    def cuda_build(self) -> str:
-        tf = sys.modules["tensorflow"]
-        return str(tf.sysconfig.get_build_info().get("cuda_version", "yes")) if tf.test.is_built_with_cuda() else ""
+    name = "tensorflow"
+    modules = ("tensorflow", "tf_keras")
+    aliases = ("tf",)
+    libraries = ("tensorflow_datasets", "tensorflow_hub", "tensorflow_text")
+    oldest_version = "2.19"
+    # Importing it imports Keras, and JAX where that is installed.
+    import_variables = ("TF_", "XLA_", "KERAS_", "JAX_", "AUTOGRAPH_", "PROTOCOL_BUFFERS_")
 
     def started(self) -> bool:
         return bool(_what_started_it())
 
+    # Memory limits
+
+    preallocates = True
+    needs_primary_context = True
+
     def variables(self, grant: Grant | None, environment: Mapping[str, str]) -> dict[str, str | None]:
         if grant is None:
-            # No GPU has this many. Unlike `set_visible_devices`, it binds a Session with a config of its own too.
-            return {_FEWEST_CORES: "1000000"}
-        found: dict[str, str | None] = {}
-        if grant.caps is not None and environment.get("TF_GPU_ALLOCATOR", "").startswith(
-            ("cuda_malloc", "memory_guard")
-        ):
-            found["TF_GPU_ALLOCATOR"] = None
-        if grant.caps is not None and environment.get(_UNIFIED_MEMORY, "0").lower() not in ("0", "false"):
-            found[_UNIFIED_MEMORY] = None
+            # No GPU has this many. Unlike `set_visible_devices`, it also binds a Session with a config of its own.
+            return {_MIN_MULTIPROCESSORS: "1000000"}
+        changes: dict[str, str | None] = {}
+        if grant.caps is not None:
+            if environment.get(_ALLOCATOR, "").startswith(("cuda_malloc", "memory_guard")):
+                changes[_ALLOCATOR] = None
+            if environment.get(_UNIFIED_MEMORY, "0").lower() not in ("0", "false"):
+                changes[_UNIFIED_MEMORY] = None
         if grant.growth is not None:
-            found[_GROWTH] = str(grant.growth).lower()
-        return found
+            changes[_GROWTH] = str(grant.growth).lower()
+        return changes
 
     def too_late(self, grant: Grant | None) -> str:
         return _what_started_it()
@@ -72,75 +76,46 @@ class TensorFlow(Adapter):
         import tensorflow as tf
 
         if grant is None:
-            if _eager().context()._physical_devices is not None:  # It has already looked, and remembers.
+            if private.has_listed_devices():  # The variable came too late for that.
                 tf.config.set_visible_devices([], "GPU")
         elif grant.caps is not None and tf.config.list_physical_devices("GPU"):
-            limits = _session_limits(grant.caps)
+            limits = _create_allocators(grant.caps)
             if limits != list(grant.caps):
                 raise BudgetError(f"It is too late to limit tensorflow: {_DEVICES_LISTED}. Set the budget before that.")
             self._limits = list(limits)
 
     def read_limits(self) -> list[int | None]:
-        return self._limits or [None] * len(sys.modules["tensorflow"].config.list_physical_devices("GPU"))
+        if self._limits:
+            return self._limits
+        return [None] * len(sys.modules["tensorflow"].config.list_physical_devices("GPU"))
 
-    def run_kernel(self) -> bool:
-        import tensorflow as tf
-
-        with tf.device("GPU:0"):
-            values = tf.identity(np.arange(4, dtype="float32"))
-            total = values + values
-        return "GPU" in total.device and total.numpy().tolist() == [0, 2, 4, 6]
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        errors = sys.modules["tensorflow"].errors
+        text = str(error)
+        if isinstance(error, errors.InternalError):  # How a copy to a full GPU fails.
+            return "Dst tensor is not initialized" in text
+        is_on_host = "allocator cpu" in text or "allocator mklcpu" in text or "open files" in text
+        return isinstance(error, errors.ResourceExhaustedError) and not is_on_host
 
     def reaches_gpu(self) -> bool:
         return bool(sys.modules["tensorflow"].config.list_physical_devices("GPU"))
 
     def holds_gpu(self) -> bool:
-        devices = _eager().context()._context_devices
-        return any("GPU" in name for name in devices) if devices else self.started() and _FEWEST_CORES not in os.environ
-
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        errors = sys.modules["tensorflow"].errors
-        if isinstance(error, errors.InternalError):  # How a copy to a full GPU fails.
-            return "Dst tensor is not initialized" in str(error)
-        on_host = "allocator cpu" in str(error) or "allocator mklcpu" in str(error) or "open files" in str(error)
-        return isinstance(error, errors.ResourceExhaustedError) and not on_host
-
-    def dtype_name(self, tensor: Any) -> str:
-        import tensorflow as tf
-
-        if not isinstance(tensor, tf.Tensor | tf.Variable) or tf.is_symbolic_tensor(tensor):
-            return ""
-        # An int32 tensor that is labelled GPU may be in host memory.
-        return str(tensor.dtype.name) if "GPU" in tf.convert_to_tensor(tensor).backing_device else ""
-
-    def export_on_gpu(self, tensor: Any) -> Exported:
-        import tensorflow as tf
-
-        tensor = tf.convert_to_tensor(tensor)
-        return Exported(tf.experimental.dlpack.to_dlpack(tensor), int(tensor.backing_device.rpartition(":")[2]))
-
-    def takes_from_gpu(self, dtype: str) -> bool:
-        # Its kernels expect int32 on the host, and it has no GPU copy for the smaller or unsigned kinds.
-        return dtype in _GPU_DTYPES and bool(sys.modules["tensorflow"].config.list_logical_devices("GPU"))
-
-    def from_gpu(self, exported: Exported, copy: bool) -> Any:
-        import tensorflow as tf
-
-        shared = tf.experimental.dlpack.from_dlpack(exported.capsule)
-        if not copy:
-            return shared
-        with tf.device(f"GPU:{exported.device}"):
-            own = tf.raw_ops.DeepCopy(x=shared)
-        tf.experimental.dlpack.to_dlpack(own)  # An export waits for the device, and `shared` must last till then.
-        return own
+        if devices := private.runtime_devices():
+            return any("GPU" in name for name in devices)
+        # A Session may have started it, without the eager runtime.
+        return self.started() and _MIN_MULTIPROCESSORS not in os.environ
 
     def would_take_gpu(self) -> bool:
         if not self.imported():
             return True
-        context = _eager().context()
-        visible = context._visible_device_list
-        hidden = context._physical_devices is not None and not any(d.device_type == "GPU" for d in visible)
-        return not (hidden or self.started())
+        visible = private.visible_devices()
+        gpus_are_hidden = private.has_listed_devices() and not any(device.device_type == "GPU" for device in visible)
+        return not (gpus_are_hidden or self.started())
+
+    # Host tensors
+
+    immutable = True
 
     def is_tensor(self, value: object) -> bool:
         import tensorflow as tf
@@ -161,21 +136,57 @@ class TensorFlow(Adapter):
         if tf.is_symbolic_tensor(tensor):
             raise TransferError("It is a node of a graph, and has no values. Run the graph, and send the result.")
         if tensor.dtype in (tf.resource, tf.variant):
-            raise TransferError(_BUILD_IT_THERE)
-        # `.numpy()` would copy. A lone string needs the dtype, or NumPy would drop its trailing NULs.
+            raise TransferError(_BOUND_TO_RUNTIME)
+        # A lone string needs the dtype, or NumPy would drop its trailing NULs.
         dtype = object if tensor.dtype == tf.string else None
         with self.optional("read its tensors without a copy"):
-            return np.asarray(tensor._numpy(), dtype=dtype)
+            return np.asarray(private.numpy_view(tensor), dtype=dtype)
         return np.asarray(tensor.numpy(), dtype=dtype)
 
     def from_numpy(self, array: Array, on_gpu: bool) -> Any:
         import tensorflow as tf
 
-        tensor = _strings(array) if array.dtype.kind in "OSUT" else _numbers(array)
+        if array.dtype.kind in "OSUT":
+            tensor = tensorflow_tensors.from_strings(array)
+        else:
+            tensor = tensorflow_tensors.from_numbers(array)
         if on_gpu and tf.config.list_logical_devices("GPU"):
             with tf.device("GPU:0"):
                 return tf.identity(tensor)
         return tensor
+
+    # GPU tensors
+
+    def dtype_name(self, tensor: Any) -> str:
+        import tensorflow as tf
+
+        if not isinstance(tensor, tf.Tensor | tf.Variable) or tf.is_symbolic_tensor(tensor):
+            return ""
+        # An int32 tensor that is labelled GPU may be in host memory.
+        return str(tensor.dtype.name) if "GPU" in tf.convert_to_tensor(tensor).backing_device else ""
+
+    def export_on_gpu(self, tensor: Any) -> Exported:
+        import tensorflow as tf
+
+        tensor = tf.convert_to_tensor(tensor)
+        capsule = tf.experimental.dlpack.to_dlpack(tensor)
+        return Exported(capsule, device=int(tensor.backing_device.rpartition(":")[2]))
+
+    def takes_from_gpu(self, dtype: str) -> bool:
+        return dtype in _GPU_DTYPES and bool(sys.modules["tensorflow"].config.list_logical_devices("GPU"))
+
+    def from_gpu(self, exported: Exported, copy: bool) -> Any:
+        import tensorflow as tf
+
+        shared = tf.experimental.dlpack.from_dlpack(exported.capsule)
+        if not copy:
+            return shared
+        with tf.device(f"GPU:{exported.device}"):
+            copied = tf.raw_ops.DeepCopy(x=shared)
+        tf.experimental.dlpack.to_dlpack(copied)  # An export waits for the device, and `shared` must last until then.
+        return copied
+
+    # Objects
 
     def plain(self, value: Any) -> Any:
         import tensorflow as tf
@@ -194,15 +205,16 @@ class TensorFlow(Adapter):
                 "trainable": value.trainable,
                 "name": value.name.rpartition(":")[0],
                 "shape": value.shape,
+                "constraint": value.constraint,
             }
-            return _variable, (self.to_numpy(value), options | {"constraint": value.constraint})
+            return _rebuild_variable, (self.to_numpy(value), options)
         if isinstance(value, tf.Tensor):
-            return _tensor, (self.to_numpy(value), self.on_gpu(value) and gpu_allowed)
+            return _rebuild_tensor, (self.to_numpy(value), self.on_gpu(value) and gpu_allowed)
         if isinstance(value, tf.types.experimental.PolymorphicFunction):
-            return _reduce_function(value)
+            return tensorflow_functions.reduce(value)
         bound_to_runtime = (tf.data.Dataset, tf.data.Iterator, tf.Graph, tf.Operation, tf.compat.v1.Session)
         if isinstance(value, (*bound_to_runtime, tf.types.experimental.ConcreteFunction)):
-            raise TransferError(_BUILD_IT_THERE)
+            raise TransferError(_BOUND_TO_RUNTIME)
         return NotImplemented
 
     def is_model(self, value: object) -> bool:
@@ -211,201 +223,86 @@ class TensorFlow(Adapter):
         return isinstance(value, tf.Module)
 
     def fingerprint(self, model: Any) -> object:
+        """Return hashes of the last two trainable variables."""
         return [hash(self.to_numpy(variable).tobytes()) for variable in model.trainable_variables[-2:]]
 
+    # Settings
+
     def read_settings(self) -> dict[str, Any]:
-        return settings.read(self, _settings())
+        return settings.read(self, tensorflow_settings.table())
 
     def apply_settings(self, changed: Mapping[str, Any]) -> None:
-        settings.apply(self, _settings(), changed)
+        settings.apply(self, tensorflow_settings.table(), changed)
 
     def setting_of(self, variable: str) -> str | None:
         return {"TF_NUM_INTRAOP_THREADS": "threads", "TF_NUM_INTEROP_THREADS": "inter-op threads"}.get(variable)
 
     def draw_seed(self) -> int | None:
-        context = _eager().context()
-        return None if context._seed is None else int(context._internal_operation_seed())
+        return private.draw_seed()
 
     def seed(self, seed: int | None) -> None:
         if seed is not None:
             sys.modules["tensorflow"].random.set_seed(seed)
 
+    # Installation
 
-def _eager() -> Any:
-    return sys.modules["tensorflow.python.eager.context"]
+    install_hint = "pip install 'tensorflow[and-cuda]', in an environment with no CUDA build of torch"
+
+    def requirements(self, cuda: int) -> tuple[str, ...]:
+        return ("tensorflow[and-cuda]",)
+
+    def cuda_build(self) -> str:
+        tf = sys.modules["tensorflow"]
+        if not tf.test.is_built_with_cuda():
+            return ""
+        return str(tf.sysconfig.get_build_info().get("cuda_version", "yes"))
+
+    def run_kernel(self) -> bool:
+        import tensorflow as tf
+
+        with tf.device("GPU:0"):
+            values = tf.identity(np.arange(4, dtype="float32"))
+            total = values + values
+        return "GPU" in total.device and total.numpy().tolist() == [0, 2, 4, 6]
 
 
 def _what_started_it() -> str:
-    context = _eager().context_safe()
-    if context is not None and context._context_handle is not None:
+    """Return a clause that says what has set up TensorFlow's devices in this process, or "" if nothing has."""
+    if private.runtime_has_started():
         return "its runtime was started by a first tensor, variable, dataset or model, or by `list_logical_devices`"
     with TensorFlow().optional("tell whether a Session has started it"):  # `limit` still finds that out.
-        if _sessions_made() > _own_sessions:
+        if private.session_count() > _own_session_count:
             return "a `tf.compat.v1.Session` has set up its devices"
     return ""
 
 
-def _sessions_made() -> int:
-    return int(sys.modules["tensorflow.python.client.session"]._python_session_create_counter.get_cell().value())
+def _create_allocators(caps: tuple[int, ...]) -> list[int]:
+    """Create the GPUs' allocators with these caps, unless they exist, and return the limits that they have.
 
-
-def _session_limits(caps: tuple[int, ...]) -> list[int]:
-    """Ask for these caps, and return those in force.
-
-    There is one allocator for each GPU, and whoever makes it fixes its limit. A throwaway Session does that and
+    There is one allocator for each GPU, and whoever creates it fixes its limit. A throwaway Session does that and
     leaves the eager runtime unstarted, so the usual `set_memory_growth` lines in the user's code still pass.
     """
-    global _own_sessions
+    global _own_session_count
     import tensorflow as tf
 
-    chosen = settings.read(TensorFlow(), _settings())
-    # The thread pools are made now too, and made once.
+    # The Session creates the thread pools too, and they are created only once.
+    current = settings.read(TensorFlow(), tensorflow_settings.table())
     config = tf.compat.v1.ConfigProto(
-        intra_op_parallelism_threads=chosen.get("threads"), inter_op_parallelism_threads=chosen.get("inter-op threads")
+        intra_op_parallelism_threads=current.get("threads"),
+        inter_op_parallelism_threads=current.get("inter-op threads"),
     )
     for cap in caps:
         config.gpu_options.experimental.virtual_devices.add(memory_limit_mb=[cap >> 20])
-    _own_sessions += 1
+    _own_session_count += 1
     with tf.compat.v1.Session(graph=tf.Graph(), config=config) as session:
         return [device.memory_limit_bytes for device in session.list_devices() if device.device_type == "GPU"]
 
 
-@functools.cache
-def _settings() -> settings.Table:
-    import tensorflow as tf
-
-    def internal(module: str) -> Any:
-        return sys.modules[f"tensorflow.python.framework.{module}"]
-
-    def private(name: str) -> Callable[[], Any]:
-        # The public getters build the whole configuration, which looks for GPUs and so starts the driver.
-        return lambda: getattr(_eager().context(), name)
-
-    def switch(on: Callable[[], object], off: Callable[[], object]) -> Callable[[bool], object]:
-        return lambda wanted: on() if wanted else off()
-
-    v1, threading, experimental = tf.compat.v1, tf.config.threading, tf.config.experimental
-    return {
-        "threads": (private("_intra_op_parallelism_threads"), threading.set_intra_op_parallelism_threads),
-        "inter-op threads": (
-            private("_inter_op_parallelism_threads"),
-            threading.set_inter_op_parallelism_threads,
-        ),
-        "soft placement": (private("_soft_device_placement"), lambda on: _set("soft_device_placement", on)),
-        "log placement": (private("_log_device_placement"), lambda on: _set("log_device_placement", on)),
-        "XLA": (private("_optimizer_jit"), lambda on: _set("optimizer_jit", on)),
-        "optimizer": (
-            lambda: dict(private("_optimizer_experimental_options")()),
-            tf.config.optimizer.set_experimental_options,
-        ),
-        "determinism": (
-            lambda: internal("config").is_op_determinism_enabled(),
-            switch(experimental.enable_op_determinism, lambda: internal("config").disable_op_determinism()),
-        ),
-        "TF32": (
-            experimental.tensor_float_32_execution_enabled,
-            experimental.enable_tensor_float_32_execution,
-        ),
-        "eager functions": (tf.config.functions_run_eagerly, tf.config.run_functions_eagerly),
-        "eager": (
-            lambda: _eager().default_execution_mode == _eager().EAGER_MODE,
-            switch(v1.enable_eager_execution, v1.disable_eager_execution),
-        ),
-        "NumPy behaviour": (
-            lambda: internal("ops")._dtype_conversion_mode.name.lower(),
-            lambda mode: tf.experimental.numpy.experimental_enable_numpy_behavior(dtype_conversion_mode=mode),
-        ),
-        "tf-keras": (tf_keras.read_settings, tf_keras.apply_settings),
-    }
-
-
-def _set(name: str, value: bool) -> None:
-    # The public setters compare with the whole configuration, which starts the driver too.
-    context = _eager().context()
-    setattr(context, name if context._context_handle else f"_{name}", value)
-    context._thread_local_data.function_call_options = None
-
-
-def _strings(array: Array) -> Any:
-    import tensorflow as tf
-
-    items = array.ravel().tolist()
-    if not all(isinstance(item, str | bytes) for item in items):
-        raise no_such_dtype("TensorFlow", "objects other than strings")
-    try:
-        encoded = [item.encode() if isinstance(item, str) else item for item in items]
-    except UnicodeEncodeError as error:
-        raise TransferError(f"TensorFlow holds text as UTF-8, and this is not: {error}.") from None
-    with tf.device("CPU:0"):
-        return tf.constant(encoded, tf.string, array.shape)
-
-
-def _numbers(array: Array) -> Any:
-    import tensorflow as tf
-
-    native = array.dtype.newbyteorder("=")
-    try:
-        dtype = tf.as_dtype(np.dtype(native.name) if native.kind in "iu" else native)
-    except TypeError:
-        raise no_such_dtype("TensorFlow", array.dtype) from None
-    if not (array.flags.c_contiguous and array.dtype.isnative and array.ctypes.data % ALIGNMENT == 0):
-        array = aligned_copy(array)
-    with tf.device("CPU:0"):
-        if array.size == 0 or not tf.executing_eagerly():
-            return tf.constant(array, dtype)
-        if array.dtype.isbuiltin == 1 and array.dtype.kind in "biufc":
-            return _wrap(array)
-        if dtype == tf.bfloat16:
-            return tf.bitcast(_wrap(array.view(np.uint16)), dtype)
-        return tf.constant(array, dtype)
-
-
-class _Writable:
-    """NumPy exports only writable arrays by DLPack, though TensorFlow will not write."""
-
-    def __init__(self, array: Array) -> None:
-        self._array = array
-        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
-
-
-def _wrap(array: Array) -> Any:
-    return sys.modules["tensorflow"].experimental.dlpack.from_dlpack(np.asarray(_Writable(array)).__dlpack__())
-
-
-def _tensor(array: Array, on_gpu: bool) -> Any:
+def _rebuild_tensor(array: Array, on_gpu: bool) -> Any:
     return TensorFlow().from_numpy(array, on_gpu)
 
 
-def _variable(array: Array, options: dict[str, Any]) -> Any:
+def _rebuild_variable(array: Array, options: dict[str, Any]) -> Any:
     import tensorflow as tf
 
-    return tf.Variable(_tensor(array, False), **options)
-
-
-def _reduce_function(function: Any) -> Any:
-    """Its traces stay behind: the receiver makes its own."""
-    if function._created_variables:
-        raise TransferError("It has made variables of its own. Keep them in a model or a `tf.Module` instead.")
-    options = {
-        "input_signature": function.input_signature,
-        "autograph": function._autograph,
-        "jit_compile": function._jit_compile,
-        "reduce_retracing": function._reduce_retracing,
-        "experimental_autograph_options": function._experimental_autograph_options,
-    }
-    # A method's is a copy that TensorFlow made for one instance, which it holds by a weak reference.
-    if inspect.isfunction(wrapper := function.python_function):
-        cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
-        if wrapper.__code__.co_name == "bound_method_wrapper":
-            return functools.partial, (_call_method, cells["weak_instance"].cell_contents(), function.__name__)
-    return _function, (function.python_function, options)
-
-
-def _call_method(instance: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(instance, name)(*args, **kwargs)
-
-
-def _function(python_function: Any, options: dict[str, Any]) -> Any:
-    import tensorflow as tf
-
-    return tf.function(python_function, **options)
+    return tf.Variable(_rebuild_tensor(array, on_gpu=False), **options)

@@ -1,0 +1,136 @@
+"""Every private name of TensorFlow that its adapter uses. Check these after a new release.
+
+Most stand in for a public function that would look for GPUs, and so start the driver. Each name is looked up when it
+is used, so that a missing one costs only the feature that needs it.
+"""
+
+import inspect
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_CONFIG = "tensorflow.python.framework.config"
+_CONTEXT = "tensorflow.python.eager.context"
+_OPS = "tensorflow.python.framework.ops"
+_SESSION = "tensorflow.python.client.session"
+
+# The state of the runtime
+
+
+def runtime_has_started() -> bool:
+    """Return whether the eager runtime has started."""
+    context = sys.modules[_CONTEXT].context_safe()
+    return context is not None and context._context_handle is not None
+
+
+def runtime_devices() -> Any:
+    """Return the names of the eager runtime's devices, or None before it has started."""
+    return sys.modules[_CONTEXT].context()._context_devices
+
+
+def session_count() -> int:
+    """Return how many `tf.compat.v1.Session`s this process has made."""
+    return int(sys.modules[_SESSION]._python_session_create_counter.get_cell().value())
+
+
+def has_listed_devices() -> bool:
+    """Return whether TensorFlow has looked for physical devices. It does that only once."""
+    return sys.modules[_CONTEXT].context()._physical_devices is not None
+
+
+def visible_devices() -> Any:
+    """Return the physical devices that are visible. There are none until it has listed them."""
+    return sys.modules[_CONTEXT].context()._visible_device_list
+
+
+# Tensors and functions
+
+#: Returns an eager tensor's values without the copy that `.numpy()` makes.
+numpy_view = operator.methodcaller("_numpy")
+
+
+def has_created_variables(function: Any) -> bool:
+    """Return whether tracing a `tf.function` has created variables."""
+    return bool(function._created_variables)
+
+
+def function_options(function: Any) -> dict[str, Any]:
+    """Return the keyword arguments with which a `tf.function` was made."""
+    return {
+        "input_signature": function.input_signature,
+        "autograph": function._autograph,
+        "jit_compile": function._jit_compile,
+        "reduce_retracing": function._reduce_retracing,
+        "experimental_autograph_options": function._experimental_autograph_options,
+    }
+
+
+def weak_instance(function: Any) -> Any:
+    """Return a weak reference to the instance whose method this `tf.function` is, or None if it is no method.
+
+    TensorFlow makes a copy of a decorated method for each instance, around a wrapper that has this in its closure.
+    """
+    wrapper = function.python_function
+    if not inspect.isfunction(wrapper) or wrapper.__code__.co_name != "bound_method_wrapper":
+        return None
+    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
+    return cells["weak_instance"].cell_contents
+
+
+# Settings
+
+
+def _context_getter(attribute: str) -> Callable[[], Any]:
+    """Return a function that reads an option. The public getters build the whole configuration, and look for GPUs."""
+    return lambda: getattr(sys.modules[_CONTEXT].context(), attribute)
+
+
+def _context_setter(option: str) -> Callable[[Any], None]:
+    """Return a function that sets an option. The public setters compare with the whole configuration first."""
+
+    def set_option(value: Any) -> None:
+        context = sys.modules[_CONTEXT].context()
+        # A runtime that has started learns of the change only through the property.
+        setattr(context, option if context._context_handle else f"_{option}", value)
+        context._thread_local_data.function_call_options = None
+
+    return set_option
+
+
+intra_op_threads = _context_getter("_intra_op_parallelism_threads")
+inter_op_threads = _context_getter("_inter_op_parallelism_threads")
+optimizer_options = _context_getter("_optimizer_experimental_options")
+soft_placement = _context_getter("_soft_device_placement")
+set_soft_placement = _context_setter("soft_device_placement")
+log_placement = _context_getter("_log_device_placement")
+set_log_placement = _context_setter("log_device_placement")
+xla = _context_getter("_optimizer_jit")
+set_xla = _context_setter("optimizer_jit")
+
+
+def is_deterministic() -> Any:
+    """Return whether `enable_op_determinism` is in effect."""
+    return sys.modules[_CONFIG].is_op_determinism_enabled()
+
+
+def disable_determinism() -> None:
+    """Undo `enable_op_determinism`."""
+    sys.modules[_CONFIG].disable_op_determinism()
+
+
+def is_eager_by_default() -> bool:
+    """Return False after `disable_eager_execution`, and otherwise True, even while a function is being traced."""
+    module = sys.modules[_CONTEXT]
+    return bool(module.default_execution_mode == module.EAGER_MODE)
+
+
+def dtype_conversion_mode() -> Any:
+    """Return the mode that `experimental_enable_numpy_behavior` has set, as that function names it."""
+    return sys.modules[_OPS]._dtype_conversion_mode.name.lower()
+
+
+def draw_seed() -> int | None:
+    """Return the next operation seed, or None if no global seed is set."""
+    context = sys.modules[_CONTEXT].context()
+    return None if context._seed is None else int(context._internal_operation_seed())
