@@ -1,3 +1,5 @@
+"""JAX's functions, keys, pytrees and settings in a worker."""
+
 import dataclasses
 import functools
 
@@ -14,7 +16,7 @@ def loss(x):
     return jnp.sum(x**2)
 
 
-def test_jitted_functions_keys_and_weak_types_travel():
+def test_jitted_functions_keys_and_weak_types_are_sent():
     key, weak = jax.random.key(7), jnp.asarray(2.0)
     loss(jnp.ones(2))
 

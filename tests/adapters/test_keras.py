@@ -1,3 +1,5 @@
+"""Keras's models, optimizers and metrics, sent to a worker and back."""
+
 import keras
 import numpy as np
 import pytest
@@ -57,7 +59,7 @@ def worker():
 
 
 @pytest.mark.parametrize("build", [custom_model, lambda: Subclassed(2)])
-def test_a_model_with_unregistered_parts_travels_both_ways(worker, build):
+def test_a_model_with_unregistered_parts_is_sent_both_ways(worker, build):
     model = build()
     expected = model.predict(X, verbose=0)
     np.testing.assert_array_equal(worker.call(lambda: model.predict(X, verbose=0)), expected)
@@ -74,7 +76,7 @@ def test_an_attribute_changed_after_building_is_kept(worker):
 
 
 @pytest.mark.parametrize("build", [custom_model, lambda: Subclassed(4)])
-def test_training_there_equals_training_here_and_warns(worker, build):
+def test_training_in_a_worker_equals_training_in_the_caller_and_warns(worker, build):
     model = build()
     model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 5)), quartic, metrics=["mae"])
 
@@ -149,7 +151,7 @@ def test_a_pretrained_architecture_and_a_vocabulary(worker):
 
 
 @pytest.mark.filterwarnings("ignore:.*changed the weights")
-def test_state_that_no_config_holds(worker):
+def test_state_that_is_in_no_keras_config_is_sent(worker):
     dense, dropout, mean = keras.layers.Dense(4), keras.layers.Dropout(0.5, seed=1), keras.metrics.Mean()
     recurrent = keras.layers.LSTM(2, stateful=True)
     model = keras.Sequential([keras.Input((4,)), dense, dropout])
@@ -167,7 +169,7 @@ def test_state_that_no_config_holds(worker):
 
 
 @pytest.mark.filterwarnings("ignore:.*changed the weights")
-def test_a_compiled_models_running_averages_go_on(worker):
+def test_a_compiled_model_keeps_its_running_averages(worker):
     inputs = keras.Input((4,))
     model = keras.Model(inputs, {name: keras.layers.Dense(4, name=name)(inputs) for name in "ab"})
     model.compile(

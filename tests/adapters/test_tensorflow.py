@@ -1,3 +1,5 @@
+"""TensorFlow's functions, modules, tensors and settings in a worker."""
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -32,13 +34,13 @@ def worker():
         yield started
 
 
-def test_a_tf_function_that_was_called_travels_with_current_values(worker):
+def test_a_tf_function_that_was_called_is_sent_with_current_values(worker):
     for scale in (2.0, 5.0):
         SCALE.assign(scale)
         assert worker.call(scaled, tf.ones(1)) == worker.call(lambda: scaled([1.0])) == scaled([1.0]).numpy() == scale
 
 
-def test_a_module_travels_after_use_and_is_traced_once_behind_a_proxy(worker):
+def test_a_module_is_sent_after_use_and_is_traced_once_behind_a_proxy(worker):
     local, one = Accumulator(), tf.constant(1.0)
     local.add(one)
     with pytest.warns(UserWarning, match="changed the weights of a Accumulator"):
@@ -49,7 +51,7 @@ def test_a_module_travels_after_use_and_is_traced_once_behind_a_proxy(worker):
     assert remote.traces == 1
 
 
-def test_its_own_tensors_keep_what_only_tensorflow_knows(worker):
+def test_variables_ragged_and_sparse_tensors_arrive_as_themselves(worker):
     variable = tf.Variable([1], trainable=False, name="step")
     ragged, sparse = tf.ragged.constant([[1], [2, 3]]), tf.sparse.from_dense([0, 4])
 
@@ -90,7 +92,7 @@ def test_seeds_repeat_with_the_script_and_differ_between_workers():
     assert len({*run(1), *run(None), *run(None)}) == 6
 
 
-def test_settings_hold_and_reading_them_starts_nothing(script):
+def test_settings_reach_the_worker_and_reading_them_starts_nothing(script):
     script("""
         import keras, pytest, tensorflow as tf, coexist
         from tensorflow.python.eager import context

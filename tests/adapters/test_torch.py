@@ -1,3 +1,5 @@
+"""PyTorch's models, tensors and settings in a worker."""
+
 import warnings
 
 import numpy as np
@@ -31,7 +33,7 @@ def worker():
         yield started
 
 
-def test_a_model_travels_as_itself_both_ways(worker):
+def test_a_model_is_sent_as_itself_both_ways(worker):
     net, x = Net().eval(), torch.rand(2, 3)
     assert (worker.call(lambda: net(x)) == net(x).detach().numpy()).all()
     bias, back = worker.call(lambda: (net.first.bias, net))
@@ -40,7 +42,7 @@ def test_a_model_travels_as_itself_both_ways(worker):
     assert type(bias) is nn.Parameter and torch.equal(back(x), net(x))
 
 
-def test_training_there_equals_training_here(worker):
+def test_training_in_a_worker_equals_training_in_the_caller(worker):
     net = Net()
     optimizer = torch.optim.Adam(net.parameters())
     train(net, optimizer)
@@ -50,7 +52,7 @@ def test_training_there_equals_training_here(worker):
     torch.testing.assert_close(there.state_dict(), net.state_dict(), rtol=0, atol=0)
 
 
-def test_training_a_captured_model_in_vain_warns_once(worker):
+def test_training_only_the_workers_copy_of_a_model_warns_once(worker):
     net = Net()
     with warnings.catch_warnings(record=True, action="always") as seen:
         worker.call(lambda: net(torch.rand(2, 3)))
@@ -70,7 +72,7 @@ def test_weights_come_back_as_numpy_and_load(worker):
     assert (remote.first(x) == local.first(x).detach().numpy()).all()
 
 
-def test_its_own_tensors_keep_what_only_torch_knows(worker):
+def test_tensors_keep_their_gradients_attributes_and_layouts(worker):
     leaf = torch.ones(2, requires_grad=True)
     leaf.sum().backward()
     leaf.tag = "mine"
@@ -88,7 +90,7 @@ def test_a_view_carries_only_its_own_bytes(worker):
     assert worker.call(lambda part: part.untyped_storage().nbytes(), torch.ones(10 * support.MiB)[:2]) == 8
 
 
-def test_odd_modules_and_compiled_things_travel(worker):
+def test_backend_modules_operators_and_torchscript_are_sent(worker):
     from torch.backends import cudnn
 
     aten, relu = torch.ops.aten, torch.ops.aten.relu
@@ -125,7 +127,7 @@ def test_env_wins_over_the_scripts_thread_count():
     assert coexist.task(torch.get_num_threads, env={"OMP_NUM_THREADS": "1"})() == 1 < threads or threads == 1
 
 
-def test_settings_hold(script):
+def test_settings_reach_the_worker(script):
     script("""
         import torch, coexist
 
@@ -175,7 +177,7 @@ def test_convert_writes_through_to_empty(worker):
     assert array.tolist() == [4, 4, 4]
 
 
-def test_gradient_hooks_and_autocast_hold(worker):
+def test_gradient_hooks_and_autocast_reach_the_worker(worker):
     layer = nn.Linear(2, 1)
     layer.weight.register_hook(torch.zeros_like)
 
@@ -189,7 +191,7 @@ def test_gradient_hooks_and_autocast_hold(worker):
     assert worker.call(step) == ("torch.float32", 0)
 
 
-def test_training_that_hides_from_the_version_counter_warns_too():
+def test_training_that_the_version_counter_misses_warns_too():
     layer = nn.Linear(2, 1)
     with pytest.warns(UserWarning, match="changed the weights") as seen:
         coexist.launch(lambda: layer.bias.data.add_(1))

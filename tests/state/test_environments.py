@@ -89,7 +89,7 @@ def test_a_conda_environment_has_shared_memory_and_no_user_site(tmp_path, monkey
     assert (variables["PYTHONNOUSERSITE"], variables["MPLBACKEND"]) == ("1", "agg")
 
 
-def test_editable_installs_go_along_but_hide_none_of_its_own_packages(tmp_path):
+def test_editable_installs_are_importable_but_hide_none_of_its_own_packages(tmp_path):
     caller, other = (
         environments.make(tmp_path / "caller", "coexist-gpu"),
         environments.make(tmp_path / "other", "numpy"),
@@ -121,7 +121,7 @@ def test_a_framework_that_only_an_unimported_module_shows_gets_its_environment(t
     assert coexist.launch(build) == (str(tmp_path / "toy"),) and "models" not in sys.modules
 
 
-def test_coexist_and_its_adapters_go_on_into_that_workers_own_children(bare):
+def test_that_workers_own_children_can_import_coexist_and_its_adapters(bare):
     def square(x):
         import toyflow
 
@@ -166,7 +166,7 @@ def test_values_cross_between_numpy_1_and_2(tmp_path):
     assert shared.tolist() == [7, 7, 7]
 
 
-def test_what_is_missing_is_said_before_any_function_runs(bare, tmp_path):
+def test_what_is_missing_is_reported_before_any_function_runs(bare, tmp_path):
     def needs_torch():
         import torch
 

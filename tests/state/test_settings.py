@@ -1,3 +1,5 @@
+"""The script's folder, paths, variables, warning filters, logging and seeds in a worker."""
+
 import logging
 import os
 import sys
@@ -36,7 +38,7 @@ def test_a_guest_gets_its_settings_when_it_is_imported(worker, monkeypatch):
     assert worker.call(lambda: __import__("toy" + "flow").precision) == "half"
 
 
-def test_warning_filters_hold(worker):
+def test_warning_filters_reach_the_worker(worker):
     class Special(UserWarning):
         pass
 
@@ -107,7 +109,7 @@ def test_pythonpath_in_env_is_searched(tmp_path):
     assert coexist.task(lambda: __import__("elsewhere").FOUND, env={"PYTHONPATH": tmp_path})()
 
 
-def test_workers_share_the_threads_out_unless_the_user_set_them(script):
+def test_workers_divide_the_cores_unless_the_user_set_a_thread_count(script):
     script("""
         import os, threadpoolctl, coexist
         cores = len(os.sched_getaffinity(0))

@@ -42,6 +42,7 @@ class Full(ToyError):
 
 
 def allocate(size):
+    """Take this many bytes of the GPU for good, or raise `Full`."""
     global _held
     if limit is not None and _held + size > limit:
         raise Full(f"{_held + size} bytes are past the limit")

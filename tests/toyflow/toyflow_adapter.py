@@ -1,3 +1,5 @@
+"""The adapter for toyflow. It is also the example in docs/adapters.md."""
+
 import sys
 
 from coexist.adapter import Adapter

@@ -12,7 +12,7 @@ collect_ignore = ["test_generics.py"] if sys.version_info < (3, 12) else []
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    """Writes a file into a folder that every new interpreter has on its path. Use it after `simgpu`."""
+    """Return a function that writes a file onto every new interpreter's path. Use it after `simgpu`."""
     folder = tmp_path / "site"
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])))
     return lambda name, source: support.write(folder / name, source)

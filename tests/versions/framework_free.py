@@ -2,7 +2,7 @@
 
 A test is left out if its file imports one of `ABSENT` at the top, or if one is named by the test's parameters, by its
 source, or by the fixtures and module-level definitions that it uses. So a new test is run by default. One that needs a
-framework in some other way fails, until it is added to `UNSEEN`.
+framework in some other way fails, until it is added to `INDIRECT_USERS`.
 """
 
 import ast
@@ -17,7 +17,7 @@ import pytest
 
 ABSENT = re.compile(r"\b(tensorflow|torch|cupy|jax|keras|ml_dtypes|mypy|ray|skimage|FRAMEWORKS|gpu\.frameworks)\b")
 #: Tests whose frameworks are named in another file.
-UNSEEN = ("test_the_manuals_examples_run", "test_config_init_writes_budgets_that_fit_and_replaces_nothing")
+INDIRECT_USERS = ("test_the_manuals_examples_run", "test_config_init_writes_budgets_that_fit_and_replaces_nothing")
 
 _left_out = collections.Counter()
 
@@ -39,10 +39,10 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    needy = list(filter(_needs_framework, items))
-    _left_out.update(item.location[0] for item in needy)
-    config.hook.pytest_deselected(items=needy)
-    items[:] = [item for item in items if item not in needy]
+    deselected = list(filter(_needs_framework, items))
+    _left_out.update(item.location[0] for item in deselected)
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = [item for item in items if item not in deselected]
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -54,7 +54,7 @@ def _needs_framework(item):
     fixtures = [definitions[-1].func for definitions in item._fixtureinfo.name2fixturedefs.values()]
     sources = [_source(item.path, item.originalname), *map(_fixture_source, fixtures)]
     parameters = repr(item.callspec.params) if hasattr(item, "callspec") else ""
-    return item.originalname in UNSEEN or any(map(ABSENT.search, [*sources, parameters]))
+    return item.originalname in INDIRECT_USERS or any(map(ABSENT.search, [*sources, parameters]))
 
 
 @functools.cache
@@ -70,7 +70,7 @@ def _statements(path):
 
 @functools.cache
 def _source(path, name):
-    """The body of a function, with the module-level definitions that it reaches."""
+    """Return the body of a function, with the module-level definitions that it reaches."""
     definitions = {}
     for node in _statements(path):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):

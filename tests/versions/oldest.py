@@ -21,7 +21,7 @@ def test_these_are_the_oldest_versions_that_the_adapters_support():
         assert versions.numbers(str(found)) == versions.numbers(adapter.oldest_version)
 
 
-def test_the_settings_of_tf_keras_hold(script):
+def test_the_settings_of_tf_keras_reach_the_worker(script):
     source = """
         import sys, tensorflow as tf, coexist
 

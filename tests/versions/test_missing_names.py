@@ -7,7 +7,7 @@ PRELUDE = """
         from testkit import gpu_work
 
         def lost(work):
-            "What it returns, and each feature that a warning names."
+            "Return the result of the work, and each feature that a warning names as lost."
             with warnings.catch_warnings(record=True, action="always") as seen:
                 result = work()
                 assert work() == result

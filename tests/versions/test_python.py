@@ -3,7 +3,7 @@
 from coexist.pickling.nesting import MAX_LEVELS, TOO_DEEP
 
 
-def test_typing_objects_of_a_script_travel(script):
+def test_typing_objects_of_a_script_are_sent(script):
     script("""
         import typing, coexist
 

@@ -1,4 +1,4 @@
-"""What the caller hears of a worker's framework that is too old, or that lacks a name."""
+"""The warnings that the caller gets when a worker's framework is too old, or lacks a name."""
 
 import json
 
