@@ -1,54 +1,80 @@
 """`Channel`: a bounded queue from one writer to one reader."""
 
 import contextvars
-import functools
 import numbers
 import os
-import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, Self, cast
 
-from coexist.base import locks, waits
 from coexist.base.linux import require_linux
-from coexist.channels import coordinator
-from coexist.channels.closing import READER, WRITER, CloseReason, close_reason
-from coexist.channels.ends import End, Reader, Writer
-from coexist.channels.handle import ChannelHandle, HandleConfig
+from coexist.base.tracebacks import hide_own_frames
+from coexist.channels.closing import READER, WRITER
+from coexist.channels.ends import Reader, Writer
+from coexist.channels.handle import ChannelHandle
+from coexist.channels.handle_set import RAY_LIMITATION, HandleSet
 from coexist.errors import ConfigError, TransferError
 
 #: This process's channels, by token.
 known: weakref.WeakValueDictionary[bytes, "Channel"] = weakref.WeakValueDictionary()
-#: While a call is being packed, collects the channels in it.
-departing: contextvars.ContextVar[dict[bytes, "Channel"]] = contextvars.ContextVar("departing")
-#: The holds of the function that this thread runs. Functions that share a process share their channels.
-handles_here: contextvars.ContextVar[Mapping[bytes, ChannelHandle]] = contextvars.ContextVar("holds_here")
-
-_lock = locks.lock()
+#: While a call is being pickled, the channels that have been found in it, by token.
+found_in_call: contextvars.ContextVar[dict[bytes, "Channel"]] = contextvars.ContextVar("found_in_call")
 
 
 class Channel:
-    """A bounded, ordered queue from one writer to one reader, each a function in a worker or the caller.
+    """A bounded, ordered queue from one writer to one reader, each of which is a function in a worker or the caller.
 
-    Pass it to them as any other value. The first to `put` is the writer, and the first to `get` the reader.
-    It closes when its writer, or every other function that holds it, has returned.
+    Create it in the caller, and pass it to functions as any other value. The first to `put` becomes the writer, and
+    the first to `get` becomes the reader. Items go directly from one to the other, and a GPU tensor stays on its GPU
+    where it can.
+
+    A channel closes when its writer returns, when every other function that refers to it has returned, on `close`, or
+    at the end of a `with` block. Iterating over it yields its items until then.
+
+    Args:
+        capacity: How many items can wait to be read before `put` blocks.
+
+    Raises:
+        ConfigError: `capacity` is not a whole number above 0, or the system is not Linux.
+
+    Example:
+        >>> squares = coexist.Channel()
+        >>> def write():
+        ...     for n in range(4):
+        ...         squares.put(n * n)
+        >>> coexist.launch(write, lambda: list(squares))
+        (None, [0, 1, 4, 9])
     """
 
     __module__ = "coexist"
-    _ON_RAY = (
-        "On Ray, a Channel joins only functions of one `launch` that are on one node, and not the caller. "
-        "`pipeline` has no such limit."
-    )
-    _node: object = None
+    _ON_RAY = RAY_LIMITATION
 
     def __init__(self, capacity: int = 2) -> None:
         require_linux()
-        self._set_up(os.urandom(12), check_capacity("capacity", capacity), made_here=True)
+        self._set_up(os.urandom(12), check_capacity("capacity", capacity), is_creator=True)
 
+    @hide_own_frames
     def put(self, item: Any, timeout: float | None = None) -> None:
-        """Send a copy of `item`, once there is room.
+        """Wait until there is room, and send a copy of the item.
 
-        Raises `BrokenPipeError` if the channel is closed or the reader has left, and `WorkerDied` if it died.
+        Args:
+            item: Any value that can be sent to a worker, except a `Channel`.
+            timeout: The most seconds to wait for room. None waits without limit.
+
+        Raises:
+            TimeoutError: The channel stayed full. Nothing was sent.
+            BrokenPipeError: The channel is closed, or its reader has returned or raised.
+            WorkerDied: The reader has died or was cancelled.
+            TransferError: The item cannot be sent.
+            RuntimeError: The channel already has another writer.
+            ConfigError: `timeout` is negative or not a number.
+
+        Example:
+            >>> channel = coexist.Channel(capacity=1)
+            >>> channel.put("first")
+            >>> channel.put("second", timeout=0)
+            Traceback (most recent call last):
+            TimeoutError: The channel stayed full for timeout=0 seconds.
         """
         timeout = _check_timeout(timeout)
         try:
@@ -56,10 +82,33 @@ class Channel:
         except TimeoutError:
             raise TimeoutError(f"The channel stayed full for timeout={timeout:g} seconds.") from None
 
+    @hide_own_frames
     def get(self, timeout: float | None = None) -> Any:
-        """The next item.
+        """Wait for the next item, and return it.
 
-        After the last, raises `EOFError`; or `RemoteError` if the writer raised, and `WorkerDied` if it died.
+        Every item that was put is returned before any error about the writer is raised.
+
+        Args:
+            timeout: The most seconds to wait. None waits without limit.
+
+        Returns:
+            The item. Its tensors arrive as those of the reader's framework or, with none, as NumPy arrays.
+
+        Raises:
+            TimeoutError: The channel stayed empty. Nothing was lost.
+            EOFError: The writer has returned, or the channel is closed.
+            RemoteError: The writer has raised an exception.
+            WorkerDied: The writer has died or was cancelled.
+            TransferError: The item cannot be rebuilt in this process.
+            RuntimeError: The channel already has another reader, or its writer is queued behind this call.
+            ConfigError: `timeout` is negative or not a number.
+
+        Example:
+            >>> channel = coexist.Channel()
+            >>> coexist.launch(lambda: channel.put(np.arange(3)))
+            (None,)
+            >>> channel.get()
+            array([0, 1, 2])
         """
         timeout = _check_timeout(timeout)
         reader = self._reader()
@@ -68,12 +117,23 @@ class Channel:
         except TimeoutError:
             raise TimeoutError(f"The channel stayed empty for timeout={timeout:g} seconds.") from None
         finally:
-            if reader.ending:
-                self._handle(READER).close(READER, reader.ending)
+            if reader.stop_reason:
+                self._handle(READER).close(READER, reader.stop_reason)
 
     def close(self) -> None:
-        """Take no more items. Those already put can still be read, unless it is the reader that closes."""
-        self._close(None)
+        """Accept no more items, and wake both ends.
+
+        The items that were already put can still be read, unless it is the reader that closes. Closing again does
+        nothing.
+
+        Example:
+            >>> channel = coexist.Channel()
+            >>> channel.put("last")
+            >>> channel.close()
+            >>> list(channel)
+            ['last']
+        """
+        self._handles.close(None)
 
     def __iter__(self) -> Iterator[Any]:
         while True:
@@ -86,119 +146,67 @@ class Channel:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self._close(error)
+        self._handles.close(error)
 
     def __reduce__(self) -> Any:
-        met = departing.get(None)
-        if met is None:
+        found = found_in_call.get(None)
+        if found is None:
             raise TransferError("A Channel goes only to a function that is launched or called. Make it in the caller.")
-        met[self._token] = self
-        return _arrived, (self._token,)
+        found[self._token] = self
+        return _look_up, (self._token,)
 
     def __repr__(self) -> str:
-        roles = {role for hold in self._handles for role in hold.ends}
-        uses = [use for role, use in ((WRITER, ", written here"), (READER, ", read here")) if role in roles]
-        return f"<coexist.Channel capacity={self.capacity}{''.join(uses)}>"
+        roles = {role for handle in self._handles for role in handle.ends}
+        written = ", written here" if WRITER in roles else ""
+        read = ", read here" if READER in roles else ""
+        return f"<coexist.Channel capacity={self.capacity}{written}{read}>"
 
-    # The rest is for coexist's own use.
+    # The rest is for coexist's other modules. It has underscores so that users do not see it.
 
     @classmethod
     def _replica(cls, token: bytes, capacity: int, made_here: bool) -> Self:
-        """Stands in this process for a channel of another's. With `made_here` it has a keeper of its own."""
-        twin = cls.__new__(cls)
-        twin._set_up(token, capacity, made_here)
-        return twin
+        """Create this process's object for another's channel. With `made_here`, it has a coordinator of its own."""
+        replica = cls.__new__(cls)
+        replica._set_up(token, capacity, is_creator=made_here)
+        return replica
 
-    def _move_to(self, node: object) -> None:
-        """From now on only its twin on that node is in use."""
-        if self._handles or self._node not in (None, node):
-            raise TransferError(f"This Channel is already in use on another machine. {self._ON_RAY}")
-        self._node = node
-
-    def _set_up(self, token: bytes, capacity: int, made_here: bool) -> None:
-        self.capacity, self._token, self._made_here = capacity, token, made_here
-        self._handles: list[ChannelHandle] = []
-        self._thread = threading.current_thread()
-        #: Set once an end has gone to a thread that may belong to any of several functions in this process.
-        self._is_entangled = False
-        self._returned: list[ChannelHandle] = []
+    def _set_up(self, token: bytes, capacity: int, *, is_creator: bool) -> None:
+        self.capacity = capacity
+        #: Identifies the channel in every process.
+        self._token = token
+        self._handles = HandleSet(token, capacity, is_creator=is_creator)
         known[token] = self
-        weakref.finalize(self, _leave_in_background, self._handles).atexit = False
-
-    def _writer(self) -> Writer:
-        return cast(Writer, self._end(WRITER))
-
-    def _reader(self) -> Reader:
-        return cast(Reader, self._end(READER))
-
-    def _end(self, role: int) -> End:
-        hold = self._handle(role)
-        if role not in hold.ends and self._token not in handles_here.get({}):
-            with _lock:
-                self._is_entangled |= len(self._handles) > 1
-            hold = self._handle(role)
-        return hold.end(role)
-
-    def _give_up(self, hold: ChannelHandle, ending: CloseReason) -> None:
-        """The function with this hold has ended."""
-        with _lock:
-            self._returned.append(hold)
-            running = [each for each in self._handles if each not in self._returned]
-            leaving = [] if self._is_entangled and running else self._returned
-            if leaving:
-                self._handles[:], self._returned = running, []
-        for each in leaving:
-            each.leave(ending)
-        if not leaving and len(running) == 1:  # Whichever end the last one has, the other has gone.
-            hold.close(WRITER, ending)
 
     def _handle(self, role: int = WRITER) -> ChannelHandle:
-        own = handles_here.get({}).get(self._token)
-        if own and not self._is_entangled:
-            return own
-        if self._made_here and not self._handles:
-            if self._node is not None:
-                raise TransferError(f"This Channel has gone to another machine. {self._ON_RAY}")
-            with _lock:
-                if not self._handles:
-                    self._handles.append(
-                        ChannelHandle(coordinator.start(), HandleConfig("the caller", self.capacity, in_caller=True))
-                    )
-        if not self._handles:
-            raise RuntimeError(
-                "The call that brought this channel has returned. Give it to `Worker.create` to keep it."
-            )
-        return max(self._handles, key=lambda hold: (role in hold.ends, hold is own, not hold.ends))
+        return self._handles.select(role)
 
-    def _close(self, error: BaseException | None) -> None:
-        if self._node is not None:  # It closes there, when its functions return.
-            return
-        hold = self._handle()
-        name = hold.config.name
-        ending = CloseReason("left", f"{name} has closed it") if error is None else close_reason(name, error)
-        hold.close(READER if hold.ends.keys() == {READER} else WRITER, ending)
+    def _writer(self) -> Writer:
+        return cast(Writer, self._handles.end(WRITER))
+
+    def _reader(self) -> Reader:
+        return cast(Reader, self._handles.end(READER))
+
+    def _move_to(self, node: object) -> None:
+        self._handles.move_to(node)
 
 
 def check_capacity(name: str, value: Any) -> int:
+    """Return the value as a capacity, or raise `ConfigError` about the argument with this name."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ConfigError(f"`{name}` must be a whole number of items above 0; got {value!r}.")
     return int(value)
 
 
 def _check_timeout(value: Any) -> float | None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0):
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:  # NaN fails too.
         raise ConfigError(f"`timeout` must be None or a number of seconds from 0; got {value!r}.")
-    return None if value is None else float(value)
+    return float(value)
 
 
-def _arrived(token: bytes) -> Channel:
+def _look_up(token: bytes) -> Channel:
+    """Unpickle a channel, whose replica was created when the call's handles arrived."""
     if token not in known:
         raise TransferError("The call that brought this channel has returned.")
     return known[token]
-
-
-def _leave_in_background(holds: list[ChannelHandle]) -> None:
-    for hold in holds:
-        waits.run_from_finaliser(
-            functools.partial(hold.leave, CloseReason("left", f"{hold.config.name} has dropped it"))
-        )

@@ -4,55 +4,66 @@ from typing import Literal, NamedTuple
 
 from coexist.errors import RemoteError, WorkerDied
 
-WRITER, READER = 0, 1
-ROLES = ("writer", "reader")
+#: The two roles. The other one is always `1 - role`.
+WRITER = 0
+READER = 1
+ROLE_NAMES = ("writer", "reader")
 
-_LONGEST_TEXT = 2000
+_MAX_TEXT_LENGTH = 2000
+#: The attribute that marks a secondary error. Being an attribute, it survives pickling.
+_SECONDARY_MARK = "coexist_secondary_error"
 
 
 class CloseReason(NamedTuple):
-    how: Literal["left", "failed", "died", "stuck"]
+    """Why a function no longer uses a channel, or cannot begin to."""
+
+    #: It has returned or closed the channel, has raised, has lost its process, or is queued behind the other end.
+    kind: Literal["left", "failed", "died", "stuck"]
     #: A clause, such as "train has returned".
     text: str
+    #: The name of the exception's class, if it has raised.
     type_name: str = ""
-    #: For a writer: a reader may yet come, so this counts only when the channel is full.
-    if_full: bool = False
+    #: A reader may yet come, so the writer fails only once the channel is full.
+    only_if_full: bool = False
 
     def error_for(self, role: int) -> Exception:
+        """Return the exception that the end with this role should raise."""
         error: Exception
-        if self.how == "died":
-            error = WorkerDied(f"The channel has lost its {ROLES[1 - role]}: {self.text}.")
+        if self.kind == "died":
+            error = WorkerDied(f"The channel has lost its {ROLE_NAMES[1 - role]}: {self.text}.")
         elif role == WRITER:
-            state = "is full, and nobody reads it" if self.if_full else "is closed"
+            state = "is full, and nobody reads it" if self.only_if_full else "is closed"
             error = BrokenPipeError(f"The channel {state}: {self.text}.")
-        elif self.how == "left":
+        elif self.kind == "left":
             error = EOFError(f"The channel has no more items: {self.text}.")
-        elif self.how == "stuck":
+        elif self.kind == "stuck":
             error = RuntimeError(f"Nobody can write to the channel: {self.text}.")
         else:
             error = RemoteError(f"The channel was cut short: {self.text}")
             error.type_name = self.type_name
-        if self.how in ("failed", "died"):
-            vars(error)["coexist_knock_on"] = True
+        if self.kind in ("failed", "died"):
+            vars(error)[_SECONDARY_MARK] = True
         return error
 
 
 def close_reason(name: str, error: BaseException | None) -> CloseReason:
+    """Return the reason for a function that has raised this error or, with None, has returned."""
     if error is None:
         return CloseReason("left", f"{name} has returned")
     try:
-        text = str(error)[:_LONGEST_TEXT]
-    except Exception:
-        text = ""
-    kind = type(error).__qualname__
-    return CloseReason("failed", f"{name} raised {kind}{': ' if text else ''}{text}", kind)
+        message = str(error)[:_MAX_TEXT_LENGTH]
+    except Exception:  # The user's `__str__` may raise.
+        message = ""
+    type_name = type(error).__qualname__
+    summary = f"{type_name}: {message}" if message else type_name
+    return CloseReason("failed", f"{name} raised {summary}", type_name)
 
 
 def is_secondary_error(error: BaseException) -> bool:
-    """Whether it only echoes the failure of the function at a channel's other end."""
-    return "coexist_knock_on" in vars(error)
+    """Return whether the error only follows from the failure of the function at a channel's other end."""
+    return _SECONDARY_MARK in vars(error)
 
 
 def writer_has_gone(error: BaseException) -> bool:
-    """Whether an error from `get` means that, for whatever reason."""
+    """Return whether an error from `get` means that the writer has returned, raised or died."""
     return isinstance(error, EOFError) or is_secondary_error(error)

@@ -1,4 +1,10 @@
-"""A channel's two ends. The reader answers each item with a message, which makes room and returns blocks."""
+"""A channel's two ends, between which its items go.
+
+writer -- no header, and an item's payload -->  reader
+       <-- no header: an acknowledgement ----   this makes room in the channel, and returns blocks
+       -- a `Probe`, and a slab's block ---->   before the first tensor on each GPU
+       <-- a `ProbeResult` ------------------
+"""
 
 import contextlib
 import functools
@@ -11,7 +17,7 @@ from typing import Any, TypeVar
 from coexist.base import locks, signals
 from coexist.channels import handoff
 from coexist.channels.closing import READER, WRITER, CloseReason, close_reason
-from coexist.channels.handoff import GpuSender, Probe, Verdict
+from coexist.channels.handoff import GpuSender, Probe, ProbeResult
 from coexist.errors import WorkerDied
 from coexist.ipc import slabs
 from coexist.ipc.arenas import Block
@@ -20,149 +26,189 @@ from coexist.ipc.mailbox import Mailbox
 from coexist.ipc.pool import Pool
 from coexist.pickling import fastpath, items
 
+# How long the first GPU tensor waits for the probe's result. The reader may itself be waiting for the writer.
+_PROBE_TIMEOUT_SECONDS = 2.0
+
 T = TypeVar("T")
 
 
 class End:
-    """Any thread may use it, and any may close it under another."""
+    """What a writer and a reader have in common. Any thread may use an end, or close it while another waits on it."""
 
     role: int
 
     def __init__(self, mailbox: Mailbox) -> None:
+        #: The thread that claimed it.
         self.thread = threading.current_thread()
-        #: Seconds spent waiting for the other end.
-        self.waited = 0.0
-        self._mailbox, self._link = mailbox, Connection(mailbox)
+        #: The time spent waiting for the other end.
+        self.seconds_waited = 0.0
+        self._mailbox = mailbox
+        self._connection = Connection(mailbox)
         self._lock = locks.rlock()
-        self._closed: CloseReason | None = None
+        #: Set once this end itself is closed.
+        self._close_reason: CloseReason | None = None
 
-    def close(self, ending: CloseReason) -> None:
-        self._closed = self._closed or ending
+    def close(self, reason: CloseReason) -> None:
+        """Close this end. A thread that is waiting on it raises the error for this reason, as do later uses."""
+        self._close_reason = self._close_reason or reason
         self._mailbox.wake()
         with self._lock:
-            self._release()
-            self._link.close(peer_may_hold_blocks=True)
+            self._abandon_pools()
+            self._connection.close(peer_may_hold_blocks=True)
         if threading.get_ident() == self.thread.ident:  # From another, it could invalidate this one's graph capture.
             slabs.unmap_dead()
 
-    def _release(self) -> None:
-        pass
+    def _abandon_pools(self) -> None:
+        """Never reuse the blocks that this end has sent, since the other may still be reading them."""
 
-    def _in_turn(self, timeout: float | None, action: Callable[..., T], *args: Any) -> T:
-        """`action` gets the deadline first."""
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        if not self._lock.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)):
+    def _run_locked(self, timeout: float | None, action: Callable[..., T], *args: Any) -> T:
+        """Call `action(deadline, *args)` under this end's lock, with Ctrl-C deferred except while it waits."""
+        if timeout is None:
+            deadline = math.inf
+            is_locked = self._lock.acquire()
+        else:
+            deadline = time.monotonic() + timeout
+            is_locked = self._lock.acquire(timeout=min(timeout, threading.TIMEOUT_MAX))
+        if not is_locked:
             raise TimeoutError
         try:
-            if self._closed:
-                raise self._closed.error_for(self.role)
+            if self._close_reason:
+                raise self._close_reason.error_for(self.role)
             with signals.defer_sigint():
                 slabs.unmap_dead()
                 return action(deadline, *args)
         finally:
             self._lock.release()
 
-    def _ending(self) -> CloseReason | None:
-        notice: CloseReason | None = self._closed or self._mailbox.notice
-        return notice or (CloseReason("died", "the process that made it has gone") if self._mailbox.hung_up else None)
+    def _why_closed(self) -> CloseReason | None:
+        """Return why this end should not wait for the other, or None."""
+        reason: CloseReason | None = self._close_reason or self._mailbox.control_message
+        if reason is None and self._mailbox.is_disconnected:
+            return CloseReason("died", "the process that made it has gone")
+        return reason
 
-    def _wait_until(self, ready: Callable[[], bool], deadline: float) -> bool:
-        """False if the time ran out. What arrived before the other end left still counts."""
-        while not ready():
-            if ending := self._ending():
-                raise ending.error_for(self.role)
+    def _wait_until(self, is_ready: Callable[[], bool], deadline: float) -> bool:
+        """Wait until `is_ready()`, and return False if the deadline passes first. Raise if the channel closes.
+
+        What arrived before the other end left still counts.
+        """
+        while not is_ready():
+            if reason := self._why_closed():
+                raise reason.error_for(self.role)
             now = time.monotonic()
             signals.allow_sigint(self._mailbox.wait, max(0, deadline - now))
-            self._mailbox.listen()
-            self.waited += time.monotonic() - now
-            if now >= deadline and not self._ending():
-                return ready()
+            self._mailbox.drain_doorbell()
+            self.seconds_waited += time.monotonic() - now
+            if now >= deadline and not self._why_closed():
+                return is_ready()
         return True
 
 
 class Writer(End):
+    """The end that serialises items and sends them, with at most `capacity` unacknowledged."""
+
     role = WRITER
 
     def __init__(self, mailbox: Mailbox, capacity: int, slab_budget: slabs.SlabBudget) -> None:
         super().__init__(mailbox)
         self.gpu_sender = GpuSender(slab_budget)
-        #: How long the first GPU tensor waits for the reader's verdict. The reader may be waiting for this side.
-        self.patience = 2.0
-        self.host_bytes = self.gpu_bytes = 0
-        self._room = capacity
-        self._pool, self._definitions = Pool(), items.Definitions()
+        #: The bytes that were sent through host memory, and through slabs.
+        self.host_bytes = 0
+        self.gpu_bytes = 0
+        self._probe_timeout = _PROBE_TIMEOUT_SECONDS
+        self._free_slots = capacity
+        self._pool = Pool()
+        self._definitions = items.Definitions()
 
     def put(self, item: Any, timeout: float | None) -> None:
-        """A parcel is taken for an item that another process has packed."""
-        self._in_turn(timeout, self._put, item)
+        """Wait for room, and send an item. A `Payload` stands for an item that another process has serialised."""
+        self._run_locked(timeout, self._put, item)
+
+    def remove_probe_timeout(self) -> None:
+        """Wait for a probe's result without limit. This is for a reader that is sure to read, as in a pipeline."""
+        self._probe_timeout = math.inf
 
     def _put(self, deadline: float, item: Any) -> None:
-        self._mailbox.listen()
-        if (ending := self._ending()) and not ending.if_full:
-            raise ending.error_for(WRITER)
+        self._mailbox.drain_doorbell()
+        reason = self._why_closed()
+        if reason and not reason.only_if_full:
+            raise reason.error_for(WRITER)
         if not self._wait_until(self._has_room, deadline):
             raise TimeoutError
-        payload = (
-            item if type(item) is Payload else fastpath.pack(item, self._pool, True) or self._pickle(item, deadline)
-        )
+        if type(item) is Payload:
+            payload = item
+        else:
+            payload = fastpath.pack(item, self._pool, with_tensors=True) or self._pickle(item, deadline)
         if payload.attachments:
-            self._count(payload)
-        self.host_bytes += self._link.send(None, [payload])
-        self._room -= 1
+            self._count_bytes(payload)
+        self.host_bytes += self._connection.send(None, [payload])
+        self._free_slots -= 1
 
     def _pickle(self, item: Any, deadline: float) -> Payload:
-        hand_off = functools.partial(self.gpu_sender.ship, functools.partial(self._ask, deadline))
+        send_probe = functools.partial(self._send_probe, deadline)
+        hand_off = functools.partial(self.gpu_sender.reduce_tensor, send_probe)
         try:
             return items.pack(item, self._pool, hand_off, self._definitions)
         finally:
-            self.gpu_sender.finish()
+            self.gpu_sender.finish_copies()
 
     def _has_room(self) -> bool:
-        return self._hear() and self._room > 0
+        self._receive_replies()
+        return self._free_slots > 0
 
-    def _hear(self) -> bool:
+    def _receive_replies(self) -> None:
+        """Handle the acknowledgements and the probe results that have arrived."""
         while self._mailbox.has_message():
-            verdict: Verdict | None = self._link.receive()[0]
-            if verdict is None:
-                self._room += 1
+            result: ProbeResult | None = self._connection.receive()[0]
+            if result is None:
+                self._free_slots += 1
             else:
-                self.gpu_sender.hear(verdict)
-        return True
+                self.gpu_sender.record_probe_result(result)
 
-    def _ask(self, deadline: float, probe: Probe, block: Block) -> None:
-        self._link.send(probe, [Payload(b"", [block])])
-        with contextlib.suppress(BrokenPipeError, WorkerDied):  # The next `put` will say so.
-            self._wait_until(
-                lambda: self._hear() and self.gpu_sender.has_heard(probe.device),
-                min(deadline, time.monotonic() + self.patience),
-            )
+    def _send_probe(self, deadline: float, probe: Probe, block: Block) -> None:
+        """Send a probe, and wait a while for its result."""
 
-    def _count(self, payload: Payload) -> None:
-        for block in payload.attachments:
-            if isinstance(block, Block) and isinstance(block.arena, slabs.Slab):
-                self.gpu_bytes += block.filled
-            elif isinstance(block, Block) and not block.arena.shared:
-                self.host_bytes += block.filled
+        def has_result() -> bool:
+            self._receive_replies()
+            return self.gpu_sender.has_probe_result(probe.device)
 
-    def _release(self) -> None:
+        self._connection.send(probe, [Payload(b"", [block])])
+        with contextlib.suppress(BrokenPipeError, WorkerDied):  # The next `put` will raise it.
+            self._wait_until(has_result, min(deadline, time.monotonic() + self._probe_timeout))
+
+    def _count_bytes(self, payload: Payload) -> None:
+        for attachment in payload.attachments:
+            if not isinstance(attachment, Block):
+                continue
+            if isinstance(attachment.arena, slabs.Slab):
+                self.gpu_bytes += attachment.filled
+            elif not attachment.arena.shared:
+                self.host_bytes += attachment.filled
+
+    def _abandon_pools(self) -> None:
         self._pool.abandon()
         self.gpu_sender.close()
 
 
 class Reader(End):
+    """The end that receives items, acknowledges them, and deserialises them."""
+
     role = READER
 
-    def __init__(self, mailbox: Mailbox, frameworks: tuple[str, ...], in_caller: bool) -> None:
+    def __init__(self, mailbox: Mailbox, frameworks: tuple[str, ...], *, in_caller: bool) -> None:
         super().__init__(mailbox)
-        self._frameworks, self._in_caller = frameworks, in_caller
-        #: Set once it can read no more. An error from `get` is otherwise about one item, or the time.
-        self.ending: CloseReason | None = None
+        #: Set once `get` has found that it can read no more. Any other error is about one item, or is a timeout.
+        self.stop_reason: CloseReason | None = None
+        self._frameworks = frameworks
+        self._in_caller = in_caller
 
     def get(self, timeout: float | None) -> Any:
-        return self._in_turn(timeout, self._get)
+        """Wait for the next item, and return it."""
+        return self._run_locked(timeout, self._get)
 
     def get_packed(self) -> Payload:
-        return self._in_turn(None, self._get_packed)
+        """Wait for the next item, and return it still serialised."""
+        return self._run_locked(None, self._get_packed)
 
     def _get(self, deadline: float) -> Any:
         return items.unpack(self._get_packed(deadline), self._frameworks, self._in_caller)
@@ -171,17 +217,20 @@ class Reader(End):
         try:
             payload = self._next_payload(deadline)
         except Exception as error:
-            ending = None if self._mailbox.has_message() else self._ending()
-            self.ending = self._closed = ending or close_reason("its reader", error)
+            # If items are left, the error is this side's own, whatever has become of the writer.
+            reason = None if self._mailbox.has_message() else self._why_closed()
+            self.stop_reason = self._close_reason = reason or close_reason("its reader", error)
             raise
         if payload is None:
             raise TimeoutError
         return payload
 
     def _next_payload(self, deadline: float) -> Payload | None:
+        """Return the next item's payload, or None at the deadline. Answer any probe that comes before it."""
         while self._wait_until(self._mailbox.has_message, deadline):
-            probe, [payload], _ = self._link.receive()
-            self._link.send(probe and handoff.answer(probe, payload.attachments[0], self._frameworks))
+            probe, [payload], _ = self._connection.receive()
             if probe is None:
+                self._connection.send(None)
                 return payload
+            self._connection.send(handoff.answer_probe(probe, payload.attachments[0], self._frameworks))
         return None

@@ -1,10 +1,11 @@
-"""One function's hold on a channel, or its maker's: the ticket to the keeper, and the ends that it has claimed."""
+"""A handle on a channel: one function's socket to the coordinator, and the ends that the function has claimed."""
 
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from coexist.base import locks, signals
-from coexist.channels.closing import WRITER, CloseReason
+from coexist.channels import coordinator
+from coexist.channels.closing import ROLE_NAMES, WRITER, CloseReason
 from coexist.channels.ends import End, Reader, Writer
 from coexist.ipc.mailbox import Mailbox
 from coexist.ipc.slabs import SlabBudget
@@ -12,25 +13,37 @@ from coexist.ipc.sockets import MessageSocket
 
 
 class HandleConfig(NamedTuple):
+    """What a handle needs in order to build either end."""
+
+    #: The function's name, for messages.
     name: str
     capacity: int
-    #: Those that tensors arrive as.
+    #: The function's frameworks, as one of whose tensors each tensor arrives.
     frameworks: tuple[str, ...] = ()
     slab_budget: SlabBudget = SlabBudget()
     in_caller: bool = False
 
 
 class ChannelHandle:
-    def __init__(self, ticket: MessageSocket, config: HandleConfig) -> None:
+    """One function's access to a channel. The channel's creator has a handle too. Any thread may use it."""
+
+    def __init__(self, socket: MessageSocket, config: HandleConfig) -> None:
         self.config = config
+        #: By role, the ends that it has claimed.
         self.ends: dict[int, End] = {}
-        #: Whether it outlasts the call that brought it.
+        #: Whether it outlasts the call that it came with.
         self.is_persistent = False
-        self._ticket: MessageSocket | None = ticket
+        #: None once it has left.
+        self._socket: MessageSocket | None = socket
         self._lock = locks.rlock()
         self._pid = os.getpid()
 
+    def __repr__(self) -> str:
+        roles = [ROLE_NAMES[role] for role in self.ends]
+        return f"<ChannelHandle of {self.config.name} ends={roles} has_left={self._socket is None}>"
+
     def end(self, role: int) -> End:
+        """Return the end with this role, which is claimed from the coordinator the first time."""
         if os.getpid() != self._pid:
             raise RuntimeError("This channel belongs to the parent of this process. Use it there.")
         if role not in self.ends:
@@ -39,46 +52,52 @@ class ChannelHandle:
                     self.ends[role] = self._claim(role)
         return self.ends[role]
 
-    def admit(self, name: str, queue: bytes | None) -> MessageSocket:
-        """A ticket for another function."""
-        return MessageSocket(*self._ask("admit", name, queue))
+    def admit(self, name: str, queue_id: bytes | None) -> MessageSocket:
+        """Register another function with the coordinator, and return the socket for its handle."""
+        return MessageSocket(*self._request(coordinator.Admit(name, queue_id)))
 
-    def close(self, role: int, ending: CloseReason) -> None:
-        """It need not be this hold's own end."""
+    def make_persistent(self) -> None:
+        """Record that the handle stays after its call has returned, as for an object from `Worker.create`."""
+        self.is_persistent = True
+
+    def set_inactive(self, reason: CloseReason | None) -> None:
+        """Say why nobody should wait for this handle for now or, with None, that it is active again."""
+        self._request(coordinator.SetInactive(reason))
+
+    def close(self, role: int, reason: CloseReason) -> None:
+        """Close one end of the channel, which need not be this handle's own. In a forked child, do nothing."""
         with self._lock:
-            if self._ticket is not None and os.getpid() == self._pid:
-                if role in self.ends:  # First, so that no item follows the ending.
-                    self.ends[role].close(ending)
-                self._ask("close", role, ending)
+            if self._socket is not None and os.getpid() == self._pid:
+                if role in self.ends:  # First, so that no item follows the reason.
+                    self.ends[role].close(reason)
+                self._request(coordinator.Close(role, reason))
 
-    def set_inactive(self, ending: CloseReason | None) -> None:
-        """Say that nobody should wait for this holder for now or, with None, that it is back."""
-        self._ask("set_inactive", ending)
-
-    def leave(self, ending: CloseReason | None) -> None:
+    def leave(self, reason: CloseReason | None) -> None:
+        """Close this handle and its ends. With no reason, it is as if the handle had never existed."""
         with self._lock:
-            if self._ticket is not None and os.getpid() == self._pid:
+            if self._socket is not None and os.getpid() == self._pid:
                 for end in self.ends.values():
-                    end.close(ending or CloseReason("left", ""))
-                self._ask("leave", ending)
-                self._ticket.close()
-                self._ticket = None
+                    end.close(reason or CloseReason("left", ""))
+                self._request(coordinator.Leave(reason))
+                self._socket.close()
+                self._socket = None
 
     def _claim(self, role: int) -> End:
-        mailbox, config = Mailbox(*self._ask("claim", role)), self.config
+        mailbox = Mailbox(*self._request(coordinator.Claim(role)))
         if role == WRITER:
-            return Writer(mailbox, config.capacity, config.slab_budget)
-        return Reader(mailbox, config.frameworks, config.in_caller)
+            return Writer(mailbox, self.config.capacity, self.config.slab_budget)
+        return Reader(mailbox, self.config.frameworks, in_caller=self.config.in_caller)
 
-    def _ask(self, *request: Any) -> list[int]:
+    def _request(self, request: coordinator.Request) -> list[int]:
+        """Send a request to the coordinator, and return the descriptors in its reply or raise its error."""
         with self._lock, signals.defer_sigint():
-            if self._ticket is None:
+            if self._socket is None:
                 raise RuntimeError(f"{self.config.name} has returned, and no longer holds this channel.")
             try:
-                self._ticket.send(request)
-                refusal, fds = self._ticket.receive()
-            except EOFError:  # The keeper goes with its process, which is taking this one with it.
+                self._socket.send(request)
+                error, fds = self._socket.receive()
+            except EOFError:  # The coordinator's process has died, so this one is about to be killed.
                 return []
-        if refusal is not None:
-            raise refusal
+        if error is not None:
+            raise error
         return fds

@@ -1,33 +1,45 @@
-"""How holds on channels travel with a call: given out as it is packed, and given up when it returns."""
+"""Sends handles on channels with a call. They are issued as it is packed, and released when it returns.
+
+caller                                              worker
+`collecting` finds the call's channels
+`issue` gets a socket for each   -- sockets -->     `CallHandles` wraps each in a handle
+                                                    the function runs
+the coordinator tells the other end   <-- Leave --  `CallHandles.release`
+"""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from coexist.channels import channel
-from coexist.channels.channel import Channel
+from coexist.channels.channel import Channel, found_in_call, known
 from coexist.channels.closing import READER, WRITER, CloseReason, close_reason
 from coexist.channels.handle import ChannelHandle, HandleConfig
+from coexist.channels.handle_set import function_handles
 from coexist.ipc.slabs import SlabBudget
 from coexist.ipc.sockets import MessageSocket
 
 
 class HandleInfo(NamedTuple):
-    """What the worker is told about a ticket."""
+    """What a worker is told about a handle, beside its socket."""
 
+    #: The channel's token.
     token: bytes
     config: HandleConfig
     #: Which of the request's functions it is for.
     function_index: int = 0
 
-    def with_slabs(self, allowance: SlabBudget) -> "HandleInfo":
-        return self._replace(config=self.config._replace(slab_budget=allowance))
+    def with_slabs(self, budget: SlabBudget) -> "HandleInfo":
+        """Return a copy with which the function may hand off GPU tensors, within this budget."""
+        return self._replace(config=self.config._replace(slab_budget=budget))
 
 
 class HandleTransfer(NamedTuple):
+    """A handle on its way to a worker."""
+
     info: HandleInfo
-    #: Closing it unused counts as the function's death. None if the channel is on another machine.
+    #: Its socket to the coordinator, or None if the channel is on another machine.
+    #: Closing it unused counts as the function's death.
     socket: MessageSocket | None
 
 
@@ -36,43 +48,51 @@ class HandleTransfer(NamedTuple):
 
 @contextlib.contextmanager
 def collecting() -> Iterator[dict[bytes, Channel]]:
-    """The channels in what is packed meanwhile."""
-    met: dict[bytes, Channel] = {}
-    token = channel.departing.set(met)
+    """Allow channels to be pickled inside the block, and yield a dict that collects them by token."""
+    found: dict[bytes, Channel] = {}
+    previous = found_in_call.set(found)
     try:
-        yield met
+        yield found
     finally:
-        channel.departing.reset(token)
+        found_in_call.reset(previous)
 
 
 def issue(
     channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue: bytes | None
 ) -> list[HandleTransfer]:
-    return [
-        HandleTransfer(
-            HandleInfo(each._token, HandleConfig(name, each.capacity, frameworks)), each._handle().admit(name, queue)
-        )
-        for each in channels
-    ]
+    """Create a handle on each channel for the function with this name. Calls with one `queue` run one at a time."""
+    issued = []
+    for channel in channels:
+        info = HandleInfo(channel._token, HandleConfig(name, channel.capacity, frameworks))
+        issued.append(HandleTransfer(info, channel._handle().admit(name, queue)))
+    return issued
 
 
 @contextlib.contextmanager
 def marked_inactive(tokens: Iterable[bytes], error: BaseException | None) -> Iterator[None]:
-    """While this thread waits for functions that hold these channels, they must not wait for it."""
+    """Keep functions from waiting for this thread on these channels, while it waits for them inside the block.
+
+    A channel that this thread writes to is closed, and so is an unused one if the thread has an `error`.
+    """
+    this_thread = threading.current_thread()
     with contextlib.ExitStack() as afterwards:
-        for each in filter(None, map(channel.known.get, tokens)):
-            hold = each._handle()
-            mine = {role for role, end in hold.ends.items() if end.thread is threading.current_thread()}
-            if WRITER in mine or (error is not None and not hold.ends):
-                each._close(error)
-            elif READER in mine or (not hold.ends and each._thread is threading.current_thread() and _is_alone()):
-                hold.set_inactive(CloseReason("left", f"{hold.config.name} is waiting for its worker to shut down"))
-                afterwards.callback(hold.set_inactive, None)
+        for token in tokens:
+            channel = known.get(token)
+            if channel is None:
+                continue
+            handle = channel._handle()
+            own_roles = {role for role, end in handle.ends.items() if end.thread is this_thread}
+            is_unused = not handle.ends
+            if WRITER in own_roles or (is_unused and error is not None):
+                channel._handles.close(error)
+            elif READER in own_roles or (is_unused and channel._handles.thread is this_thread and _is_only_thread()):
+                handle.set_inactive(CloseReason("left", f"{handle.config.name} is waiting for its worker to shut down"))
+                afterwards.callback(handle.set_inactive, None)
         yield
 
 
-def _is_alone() -> bool:
-    """Whether the user has no other thread that may yet take an end."""
+def _is_only_thread() -> bool:
+    """Return whether the user has no other thread that may yet claim an end."""
     others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
     return all(thread.daemon or thread.name.startswith("coexist-") or not thread.is_alive() for thread in others)
 
@@ -81,47 +101,53 @@ def _is_alone() -> bool:
 
 
 class CallHandles:
-    """The holds of one function."""
+    """The handles of one function, for the length of its call."""
 
     def __init__(
         self, handles: Sequence[HandleInfo], fds: Sequence[int], function_index: int, persistent: bool
     ) -> None:
+        """Take this function's handles from the request's. With `persistent`, they outlast a call that succeeds."""
         self._persistent = persistent
         self._channels: list[Channel] = []
+        #: By their channels' tokens.
         self._handles: dict[bytes, ChannelHandle] = {}
         for info, fd in zip(handles, fds, strict=True):
             if info.function_index == function_index:
-                self._take(info, ChannelHandle(MessageSocket(fd), info.config))
+                self._add(info, ChannelHandle(MessageSocket(fd), info.config))
 
     def run(self, function: Callable[[], Any]) -> Any:
-        """For a function that shares its process."""
-        channel.handles_here.set(self._handles)
+        """Call a function that shares its process, so that this thread uses the function's own handles."""
+        function_handles.set(self._handles)
         return function()
 
     def release(self, error: BaseException | None) -> None:
+        """Give up the handles, now that the function has raised this error or, with None, has returned."""
         while self._channels:
-            each = self._channels.pop()
-            hold = self._handles[each._token]
-            hold.is_persistent = self._persistent and error is None
-            if not hold.is_persistent:
-                each._give_up(hold, close_reason(hold.config.name, error))
+            channel = self._channels.pop()
+            handle = self._handles[channel._token]
+            if self._persistent and error is None:
+                handle.make_persistent()
+            else:
+                channel._handles.release(handle, close_reason(handle.config.name, error))
 
-    def _take(self, info: HandleInfo, hold: ChannelHandle) -> None:
-        arrived = channel.known.get(info.token)
-        if arrived is None:
-            arrived = Channel._replica(info.token, info.config.capacity, made_here=False)
-        if any(other.is_persistent for other in arrived._handles):  # That one acts for the whole worker.
-            hold.leave(None)
+    def _add(self, info: HandleInfo, handle: ChannelHandle) -> None:
+        channel = known.get(info.token)
+        if channel is None:
+            channel = Channel._replica(info.token, info.config.capacity, made_here=False)
+        if any(other.is_persistent for other in channel._handles):  # That one acts for the whole worker.
+            handle.leave(None)
         else:
-            arrived._handles.append(hold)
-            self._channels.append(arrived)
-            self._handles[info.token] = hold
+            channel._handles.add(handle)
+            self._channels.append(channel)
+            self._handles[info.token] = handle
 
 
 def persistent_handles() -> list[ChannelHandle]:
-    return [hold for each in list(channel.known.values()) for hold in each._handles if hold.is_persistent]
+    """Return this worker's handles that have outlasted their calls."""
+    return [handle for channel in list(known.values()) for handle in channel._handles if handle.is_persistent]
 
 
 def release_persistent() -> None:
-    for hold in persistent_handles():
-        hold.leave(CloseReason("left", f"the worker of {hold.config.name} has shut down"))
+    """Give up the persistent handles, as the worker shuts down."""
+    for handle in persistent_handles():
+        handle.leave(CloseReason("left", f"the worker of {handle.config.name} has shut down"))

@@ -1,5 +1,9 @@
 """Arenas, which are anonymous files mapped into memory, and the blocks that arrays occupy in them.
 
+    sender's mapping ----.                          .---- receiver's mapping
+                         | block | free |  block  |
+                         '------- one memfd ------'
+
 Mappings go through libc because Python's `mmap` keeps a descriptor open for each.
 """
 
@@ -19,7 +23,7 @@ from coexist.base.lifecycle import Phase
 from coexist.errors import TransferError
 
 _MAP_NORESERVE = 0x4000
-_MREMAP_OVER = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
+_MREMAP_REPLACE = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 #: Guards this process's bookkeeping of arenas and blocks. Finalisers never take it.
@@ -31,7 +35,7 @@ _blocks_in_use: weakref.WeakSet["Block"] = weakref.WeakSet()
 
 @functools.cache
 def can_punch_holes() -> bool:
-    """Whether pages in the middle of an arena can be freed. gVisor refuses that, and can only truncate one."""
+    """Return whether pages in the middle of an arena can be freed. gVisor can only truncate one."""
     with mmap.mmap(-1, mmap.PAGESIZE) as page:
         try:
             page.madvise(mmap.MADV_REMOVE)
@@ -41,78 +45,94 @@ def can_punch_holes() -> bool:
 
 
 class Region:
-    """Memory that a descriptor brings to another process: an arena on the host, or a slab on a GPU.
+    """Memory that a descriptor takes to another process: an arena on the host, or a slab on a GPU."""
 
-    A `shared` one holds the arrays of `coexist.empty`; any other holds copies. A `frozen` one may be read by a
-    process that will never say when it has finished, such as a forked child: none of its blocks is ever reused.
-    """
+    def __init__(self, token: bytes, fd: int, size: int, *, shared: bool = False) -> None:
+        #: Identifies the region in every process.
+        self.token = token
+        self.fd = fd
+        self.size = size
+        #: Whether it holds arrays of `coexist.empty`, whose writes both sides see. Any other region holds copies.
+        self.shared = shared
+        #: See `freeze`.
+        self.is_frozen = False
+        #: See `mark_orphaned`.
+        self.is_orphaned = False
 
-    def __init__(self, token: bytes, fd: int, size: int, shared: bool = False) -> None:
-        self.token, self.fd, self.size, self.shared = token, fd, size, shared
-        self.frozen = False
-        #: Whether it was borrowed, and has outlived the link that brought it.
-        self.is_orphan = False
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.token.hex()} size={self.size} frozen={self.is_frozen}>"
 
     @classmethod
-    def receive(cls, token: bytes, fds: list[int], size: int, detail: Any) -> Self:
-        """Takes its own descriptors from the front of `fds`."""
+    def from_peer(cls, token: bytes, fds: list[int], size: int, metadata: Any) -> Self:
+        """Build the receiver's side of a region, taking its descriptors from the front of `fds`."""
         raise NotImplementedError
 
     @property
     def fds(self) -> list[int]:
-        """The descriptors that go to the peer."""
+        """The descriptors that are sent to the peer."""
         return [self.fd]
 
     @property
-    def detail(self) -> Any:
-        """What else `receive` needs."""
+    def metadata(self) -> Any:
+        """What else `from_peer` needs."""
         return self.shared
 
-    def locate(self) -> int:
-        """Its address here."""
+    def base_address(self) -> int:
+        """Return the region's address in this process."""
         raise NotImplementedError
 
-    def give_back(self, start: int, stop: int) -> bool:
-        """Return these pages to the system, for every process that maps them. False if that may work only later."""
-        return True
-
     def extend_to(self, stop: int) -> bool:
-        """Called before a block that ends there is handed out. False if it cannot be, just now."""
+        """Make room for a block that ends at this offset. Return False if that cannot be done just now."""
         return True
 
-    def orphan(self) -> None:
-        """Called when a borrowed one outlives the link that brought it."""
-        self.is_orphan = True
+    def free_pages(self, start: int, stop: int) -> bool:
+        """Free the pages between these offsets, in every process. Return False if that may work only later."""
+        return True
 
     def freeze(self) -> None:
-        """Called just before a fork."""
+        """Never reuse or free a block of this region again.
 
-    def finish_work(self) -> None:
-        """Called before blocks go back to their lender."""
+        It may be read by a process that will never say when it has finished, such as a forked child.
+        """
+        self.is_frozen = True
+
+    def mark_orphaned(self) -> None:
+        """Record that this received region has outlived its connection."""
+        self.is_orphaned = True
+
+    def prepare_for_fork(self) -> None:
+        """Keep the region's arrays from changing under either side of the fork that is about to happen."""
+
+    def synchronize(self) -> None:
+        """Wait for queued work that may still read released blocks, before they are returned to the sender."""
 
 
 class Arena(Region):
-    """A mapping that lasts as long as this object. Pages take memory only once they are written.
+    """A region of host memory, which stays mapped as long as this object lives. A page takes memory once written.
 
-    Where holes cannot be punched, the file ends with the highest block that has been lent, and either side frees
-    what it holds by truncating it.
+    Where holes cannot be punched, the file ends with the highest block that has been allocated, and either side frees
+    memory by truncating it.
     """
 
-    def __init__(self, token: bytes, fd: int, size: int, shared: bool) -> None:
-        """Takes over `fd`."""
+    def __init__(self, token: bytes, fd: int, size: int, *, shared: bool) -> None:
+        """Map the file, and take ownership of `fd`."""
+        # Module globals may be gone when `__del__` runs.
         self._libc = linux.libc()
-        self._close = os.close  # Module globals may be gone when `__del__` runs.
-        super().__init__(token, fd, size, shared)
-        self.address = self._private_twin = 0
-        self.address = self._map(mmap.MAP_SHARED)
+        self._close = os.close
+        super().__init__(token, fd, size, shared=shared)
+        self._address = 0  # For `__del__`, if mapping fails.
+        #: In a receiver of copies, an untouched private mapping of the same file, for `prepare_for_fork`.
+        self._private_address = 0
+        self._address = self._map(mmap.MAP_SHARED)
 
     @classmethod
-    def create(cls, size: int, shared: bool) -> Self:
+    def create(cls, size: int, *, shared: bool) -> Self:
+        """Create a new arena for this process to allocate blocks in."""
         try:
             fd = linux.anonymous_file("coexist")
         except OSError as error:
             raise TransferError(f"Cannot create shared memory: {error.strerror}. Check `ulimit -n`.") from None
-        arena = cls(os.urandom(8), fd, size, shared)
+        arena = cls(os.urandom(8), fd, size, shared=shared)
         try:
             os.ftruncate(fd, size)
             if not can_punch_holes():
@@ -122,31 +142,46 @@ class Arena(Region):
         return arena
 
     @classmethod
-    def receive(cls, token: bytes, fds: list[int], size: int, detail: Any) -> Self:
-        arena = cls(token, fds.pop(0), size, shared=detail)
+    def from_peer(cls, token: bytes, fds: list[int], size: int, metadata: Any) -> Self:
+        arena = cls(token, fds.pop(0), size, shared=metadata)
         if not arena.shared:
-            arena._private_twin = arena._map(mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            arena._map_privately()
             if can_punch_holes():  # Copies are never passed on in place, so only truncating needs the descriptor.
                 arena._close_descriptor()
         return arena
 
-    def locate(self) -> int:
-        return self.address
-
-    def give_back(self, start: int, stop: int) -> bool:
-        if start >= stop or self.frozen:
-            return True
-        if can_punch_holes():
-            self._libc.madvise(self.address + start, stop - start, mmap.MADV_REMOVE)
-        elif self.fd >= 0:
-            return self._resize(lambda length: min(length, start) if length <= stop else None)
-        return True
+    def base_address(self) -> int:
+        return self._address
 
     def extend_to(self, stop: int) -> bool:
         return can_punch_holes() or self._resize(lambda length: max(length, stop))
 
-    def _resize(self, new_length: Callable[[int], int | None]) -> bool:
-        """Give the file the length that follows from its present one, unless the peer is resizing it."""
+    def free_pages(self, start: int, stop: int) -> bool:
+        if start >= stop or self.is_frozen:
+            return True
+        if can_punch_holes():
+            self._libc.madvise(self._address + start, stop - start, mmap.MADV_REMOVE)
+        elif self.fd >= 0:  # Truncating frees these pages only if nothing lies above them.
+            return self._resize(lambda length: min(length, start) if length <= stop else None)
+        return True
+
+    def mark_orphaned(self) -> None:
+        super().mark_orphaned()
+        self._close_descriptor()  # The sender may be filling a block, and truncating the file would kill it.
+
+    def prepare_for_fork(self) -> None:
+        self.freeze()
+        # One atomic step makes received copies copy-on-write, as ordinary memory is across a fork.
+        if self._private_address:
+            moved = self._libc.mremap(self._private_address, self.size, self.size, _MREMAP_REPLACE, self._address)
+            if moved != _MAP_FAILED:
+                self._private_address = 0
+
+    def _resize(self, choose_length: Callable[[int], int | None]) -> bool:
+        """Give the file the length that `choose_length` picks from its present one.
+
+        Return False if it picks None, or if the peer is resizing the file.
+        """
         import fcntl
 
         try:
@@ -155,23 +190,14 @@ class Arena(Region):
             return False
         try:
             length = os.fstat(self.fd).st_size
-            if (wanted := new_length(length)) not in (None, length):
-                os.ftruncate(self.fd, wanted or 0)
-            return wanted is not None
+            new_length = choose_length(length)
+            if new_length is None:
+                return False
+            if new_length != length:
+                os.ftruncate(self.fd, new_length)
+            return True
         finally:
             fcntl.lockf(self.fd, fcntl.LOCK_UN)
-
-    def orphan(self) -> None:
-        super().orphan()
-        self._close_descriptor()  # The lender may be filling a block, and would die of a truncation.
-
-    def freeze(self) -> None:
-        self.frozen = True
-        # One atomic step makes received copies copy-on-write, as ordinary memory is across a fork.
-        if self._private_twin:
-            moved = self._libc.mremap(self._private_twin, self.size, self.size, _MREMAP_OVER, self.address)
-            if moved != _MAP_FAILED:
-                self._private_twin = 0
 
     def _map(self, flags: int) -> int:
         address: int = self._libc.mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, self.fd, 0)
@@ -182,53 +208,70 @@ class Arena(Region):
             )
         return address
 
+    def _map_privately(self) -> None:
+        self._private_address = self._map(mmap.MAP_PRIVATE | _MAP_NORESERVE)
+
     def _close_descriptor(self) -> None:
         if self.fd >= 0:
             self._close(self.fd)
             self.fd = -1
 
     def __del__(self) -> None:
-        for address in (self.address, self._private_twin):
+        for address in (self._address, self._private_address):
             if address:
                 self._libc.munmap(address, self.size)
         self._close_descriptor()
 
 
 class Block:
-    """Whole pages of an arena. It is the base of every array over them, so it dies with the last view.
+    """Whole pages of a region. A block is the base of every array over them, so it is released with the last view."""
 
-    `on_death` then runs on whichever thread dropped that view, at any point in its work: it must not lock.
-    """
+    __slots__ = ("__weakref__", "_on_release", "arena", "filled", "lease", "offset", "size")
 
-    __slots__ = ("__weakref__", "arena", "filled", "loan", "offset", "on_death", "size")
+    def __init__(
+        self,
+        arena: Region,
+        offset: int,
+        size: int,
+        filled: int,
+        on_release: Callable[["Block"], None],
+        lease: tuple[object, int] | None = None,
+    ) -> None:
+        """`on_release` runs on whichever thread drops the last view, at any point in its work, so it must not lock."""
+        self.arena = arena
+        self.offset = offset
+        self.size = size
+        #: The bytes that were asked for, before rounding up.
+        self.filled = filled
+        #: For a received block: the `LeaseTable` that tracks it here, and its lease id.
+        self.lease = lease
+        self._on_release = on_release
 
-    def __init__(self, arena: Region, offset: int, size: int, on_death: Callable[["Block"], None]) -> None:
-        self.arena, self.offset, self.size, self.on_death = arena, offset, size, on_death
-        #: The bytes that were asked for.
-        self.filled = size
-        #: For a borrowed block: who keeps account of it here, and the lender's ticket.
-        self.loan: tuple[object, int] | None = None
+    def __repr__(self) -> str:
+        return f"<Block offset={self.offset} size={self.size} of {self.arena!r}>"
 
     @property
     def address(self) -> int:
-        return self.arena.locate() + self.offset
+        """The block's address in this process."""
+        return self.arena.base_address() + self.offset
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
         return {"version": 3, "typestr": "|u1", "shape": (self.size,), "data": (self.address, False)}
 
     def view(self, shape: tuple[int, ...], dtype: Any, offset: int = 0, strides: Any = None) -> Array:
+        """Return an array over the block, which keeps it alive."""
         return np.ndarray(shape, dtype, np.asarray(self), offset, strides)
 
     def protect_from_forks(self) -> None:
-        """Call this, under the lock, for a block whose arrays users will hold."""
+        """Have forks prepare this block's region. Call this, under `lock`, if users will hold its arrays."""
         _blocks_in_use.add(self)
 
     def __del__(self) -> None:
-        self.on_death(self)
+        self._on_release(self)
 
 
 @lifecycle.hook(Phase.FREEZE_MEMORY)
-def _freeze_arenas_in_use() -> None:
+def _prepare_regions_for_fork() -> None:
     for block in list(_blocks_in_use):
-        block.arena.freeze()
+        block.arena.prepare_for_fork()

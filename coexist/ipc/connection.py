@@ -1,11 +1,16 @@
-"""A connection that carries parcels: pickles, with blocks of shared memory and constants attached.
+"""A connection that carries payloads: pickles, with blocks of shared memory and constants attached.
 
-    lender                                       borrower
-    copies an array into a block  -- ticket -->  wraps the block where it lies
-    keeps the block alive                        the last view dies
-    reuses the block              <-- ticket --  on its next message, whatever that is about
+    sender                                          receiver
+    copies an array into a block  -- lease id -->   wraps the block where it lies
+    keeps the block alive                           drops the last view of it
+    reuses the block              <-- lease id --   with its next message, whatever that is about
 
-An arena's descriptor and a constant's bytes cross once, and are forgotten when the original dies.
+A region's descriptor and a constant's bytes are sent once. The receiver caches them by token, until it is told that
+the sender's original has been freed.
+
+For speed, a message is made of plain tuples:
+
+    (header, [(payload's data, references to its attachments)], ended leases, updates to the cache)
 """
 
 import functools
@@ -13,31 +18,31 @@ import itertools
 import os
 import pickle
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from coexist.ipc import arenas, trimmer
+from coexist.ipc import arenas
 from coexist.ipc.arenas import Block, Region
+from coexist.ipc.leases import LeaseTable
 from coexist.ipc.mailbox import Mailbox
 from coexist.ipc.sockets import MessageSocket
 
-W = TypeVar("W", MessageSocket, Mailbox)
-
-# Enough for the lender to have freed what lies above a dead block, where that must come first.
-_MOST_VISITS = 5
+Transport = TypeVar("Transport", MessageSocket, Mailbox)
 
 
 class Constant:
-    """A pickle that never changes, such as a function's code: each peer gets and loads it once."""
+    """A pickle that never changes, such as a function's code. Each peer receives and loads it only once."""
 
     def __init__(self, data: bytes, parts: Sequence["Constant"] = ()) -> None:
         """`parts` are the pickle's own attachments."""
         self.token = os.urandom(8)
-        self.data, self.parts = data, parts
+        self.data = data
+        self.parts = parts
 
     @functools.cached_property
     def value(self) -> Any:
+        """The unpickled value."""
         return pickle.loads(self.data, buffers=self.parts)
 
     def __reduce__(self) -> Any:
@@ -48,186 +53,163 @@ Attachment = Block | Constant
 
 
 class Payload(NamedTuple):
-    #: A pickle, or the tuple that `flat` makes.
+    """A serialised value, with the blocks and constants that it refers to."""
+
+    #: A pickle, or the tuple that the fast path makes.
     data: Any
     attachments: list[Attachment]
 
     def open(self) -> Any:
+        """Unpickle the value. This is not for payloads of the fast path."""
         return pickle.loads(self.data, buffers=self.attachments)
 
 
-#: A note, its parcels, and descriptors that the receiver must close.
+#: A header, its payloads, and descriptors that the receiver must close.
 Message = tuple[Any, list[Payload], list[int]]
 
-
-class _Borrowings(trimmer.Tidied):
-    """The peer's blocks that this side holds, and those that it is about to return."""
-
-    def __init__(self) -> None:
-        self._held: dict[int, tuple[Region, int, int]] = {}
-        self.dead: deque[int] = deque()
-        self._cold: set[int] = set()
-        self._given_back: set[int] = set()
-        self._visits_left = 0
-        self._lender_gone = False
-
-    def borrow(self, ticket: int, arena: Region, offset: int, size: int) -> Block:
-        trimmer.start()
-        self._held[ticket] = (arena, offset, offset + size)
-        block = Block(arena, offset, size, self._bury)
-        block.loan = (self, ticket)
-        block.protect_from_forks()
-        return block
-
-    def take_returns(self) -> list[tuple[int, bool]]:
-        """The tickets of dead blocks, each with whether its arena is frozen. No work on them is still queued."""
-        returns, regions = [], set()
-        with arenas.lock:
-            while self.dead:
-                ticket = self.dead.popleft()
-                regions.add(arena := self._held.pop(ticket)[0])
-                returns.append((ticket, arena.frozen))
-            self._given_back.clear()
-        for arena in regions:
-            arena.finish_work()
-        return returns
-
-    def tidy(self) -> bool:
-        # On a silent link the lender never hears of these, so their memory is this side's to free.
-        dead = set(self.dead.copy()) - self._given_back
-        cold = dead & self._cold & self._held.keys()
-        for ticket in sorted(cold, key=lambda ticket: -self._held[ticket][1]):  # An arena is truncated from its top.
-            arena, start, stop = self._held[ticket]
-            if arena.shared or arena.give_back(start, stop):
-                self._given_back.add(ticket)
-        self._visits_left = _MOST_VISITS if dead - self._cold else self._visits_left - 1
-        self._cold = dead - self._given_back
-        return bool(self._cold) and self._visits_left > 0
-
-    def close(self) -> None:
-        """Free all of the lender's memory but the blocks that are still in use."""
-        self._lender_gone = True
-        while self.dead:
-            del self._held[self.dead.popleft()]
-        in_use: dict[Region, list[int]] = defaultdict(list)
-        for arena, start, stop in self._held.values():
-            if not arena.shared:
-                in_use[arena] += [start, stop]
-        for arena, edges in in_use.items():
-            arena.orphan()
-            gaps = [0, *sorted(edges), arena.size]
-            for start, stop in zip(gaps[::2], gaps[1::2], strict=True):
-                arena.give_back(start, stop)
-        self._held.clear()
-
-    def _bury(self, block: Block) -> None:
-        assert block.loan is not None
-        if not self._lender_gone:
-            self.dead.append(block.loan[1])
-            self.schedule_tidy()
-        elif not block.arena.shared:
-            block.arena.give_back(block.offset, block.offset + block.size)
+#: How a message names an attachment: a constant by its token, one of the receiver's own blocks by its lease id, and
+#: any other block by a new lease id, its region's token, its offset and its size.
+_Reference = bytes | int | tuple[int, bytes, int, int]
+_Cacheable = Region | Constant
 
 
-class Connection(Generic[W]):
-    """One end. One thread at a time may use it, and after any exception it can only be closed."""
+class Connection(Generic[Transport]):
+    """One end of a connection. One thread at a time may use it, and after any exception it can only be closed."""
 
-    def __init__(self, socket: W) -> None:
-        self.socket: W = socket
-        self._tickets = itertools.count()
-        self._lent: dict[int, Block] = {}
-        self._borrowed = _Borrowings()
-        self._peer_knows: dict[bytes, weakref.ref[Any]] = {}
+    def __init__(self, socket: Transport) -> None:
+        self.socket: Transport = socket
+        self._lease_ids = itertools.count()
+        #: By lease id, the blocks that the peer has not yet returned.
+        self._sent_blocks: dict[int, Block] = {}
+        self._leases = LeaseTable()
+        #: By token, the peer's regions and constants.
+        self._cache: dict[bytes, Any] = {}
+        #: The tokens in the peer's cache. Each weak reference adds its token to `_expired` when its object is freed.
+        self._in_peer_cache: dict[bytes, weakref.ref[Any]] = {}
         self._expired: deque[bytes] = deque()
-        self._known: dict[bytes, Any] = {}
 
-    def send(self, note: object, payloads: Sequence[Payload] = (), fds: Sequence[int] = (), keep: bool = False) -> int:
-        """Empties the parcels, unless told to `keep` them. Returns the message's length."""
-        news: list[Region | Constant] = []
-        packed = []
-        for data, items in payloads:
-            packed.append((data, list(map(self._describe, items, itertools.repeat(news))) if items else None))
-            if not keep:
-                items.clear()  # A block that is going home can then be returned in this very message.
-        returns = self._borrowed.dead and self._borrowed.take_returns()
-        if not (news or self._expired):
-            return self.socket.send((note, packed, returns or None, None), fds)
-        constants = [
-            (new.token, new.data, [part.token for part in new.parts]) for new in news if isinstance(new, Constant)
-        ]
-        mapped: list[Region] = [new for new in news if isinstance(new, Region)]
-        shapes = [(type(arena), arena.token, arena.size, arena.detail) for arena in mapped]
-        expired = [self._expired.popleft() for _ in range(len(self._expired))]
-        for token in expired:
-            del self._peer_knows[token]
-        message = (note, packed, returns or None, (constants, shapes, expired))
-        return self.socket.send(message, [*(fd for arena in mapped for fd in arena.fds), *fds])
+    def send(
+        self, header: object, payloads: Sequence[Payload] = (), fds: Sequence[int] = (), keep: bool = False
+    ) -> int:
+        """Send a message, and return its length. The payloads lose their attachments, unless told to `keep` them."""
+        uncached: list[_Cacheable] = []
+        encoded = []
+        for data, attachments in payloads:
+            references = None
+            if attachments:
+                references = list(map(self._reference_to, attachments, itertools.repeat(uncached)))
+                if not keep:
+                    attachments.clear()  # The lease of a block that is the peer's can then end in this very message.
+            encoded.append((data, references))
+        ended_leases = self._leases.take_released() if self._leases.released else None
+        updates = None
+        if uncached or self._expired:
+            updates = self._cache_updates(uncached)
+            region_fds: list[int] = [fd for item in uncached if isinstance(item, Region) for fd in item.fds]
+            fds = [*region_fds, *fds]
+        return self.socket.send((header, encoded, ended_leases, updates), fds)
 
     def receive(self) -> Message:
-        (note, packed, returns, news), fds = self.socket.receive()
-        if news:
-            self._learn(news[0], news[1], fds)
+        """Return the next message."""
+        (header, encoded, ended_leases, updates), fds = self.socket.receive()
+        expired: Sequence[bytes] = ()
+        if updates:
+            constants, regions, expired = updates
+            self._add_to_cache(constants, regions, fds)
         payloads = []
-        for data, items in packed:
-            payloads.append(Payload(data, list(map(self._resolve, items)) if items else []))
-        # Only now, because this very message may have named what these let go of.
-        if returns:
+        for data, references in encoded:
+            attachments = list(map(self._resolve, references)) if references else []
+            payloads.append(Payload(data, attachments))
+        # Nothing is dropped until now, because this very message may have referred to it.
+        if ended_leases:
             with arenas.lock:
-                for ticket, frozen in returns:
-                    self._lent[ticket].arena.frozen |= frozen
-                    del self._lent[ticket]
-        for token in news[2] if news else ():
-            del self._known[token]
-        return note, payloads, fds
+                for lease_id, is_frozen in ended_leases:
+                    if is_frozen:
+                        self._sent_blocks[lease_id].arena.freeze()
+                    del self._sent_blocks[lease_id]
+        for token in expired:
+            del self._cache[token]
+        return header, payloads, fds
 
     def close(self, peer_may_hold_blocks: bool = False) -> None:
-        """What the peer borrowed will be reused. If that may be too soon, abandon the pool of copies first."""
+        """Close this end, and let the blocks that were sent be reused.
+
+        If that may be too soon, pass `peer_may_hold_blocks`, which protects the arrays of `coexist.empty`, and abandon
+        the pool of copies first.
+        """
         self.socket.close()
         with arenas.lock:
-            for block in self._lent.values():
-                block.arena.frozen |= peer_may_hold_blocks and block.arena.shared
-            self._borrowed.close()
-        self._lent.clear()
-        self._known.clear()
-        self._peer_knows.clear()
+            for block in self._sent_blocks.values():
+                if peer_may_hold_blocks and block.arena.shared:
+                    block.arena.freeze()
+            self._leases.close()
+        self._sent_blocks.clear()
+        self._cache.clear()
+        self._in_peer_cache.clear()
 
-    def _learn(self, constants: list[Any], shapes: list[Any], fds: list[int]) -> None:
+    # Sending
+
+    def _reference_to(self, attachment: Attachment, uncached: list[_Cacheable]) -> _Reference:
+        """Return what the message calls this attachment, and append to `uncached` what the peer lacks for it."""
+        if isinstance(attachment, Constant):
+            if attachment.token not in self._in_peer_cache:
+                for part in attachment.parts:
+                    self._queue_for_peer(part, uncached)
+                self._queue_for_peer(attachment, uncached)
+            return attachment.token
+        if attachment.lease:
+            table, lease_id = attachment.lease
+            if table is self._leases:  # The block is the peer's own.
+                return lease_id
+        if attachment.arena.token not in self._in_peer_cache:
+            self._queue_for_peer(attachment.arena, uncached)
+        lease_id = next(self._lease_ids)
+        self._sent_blocks[lease_id] = attachment
+        return lease_id, attachment.arena.token, attachment.offset, attachment.size
+
+    def _queue_for_peer(self, item: _Cacheable, uncached: list[_Cacheable]) -> None:
+        """Append the item to `uncached` unless the peer has it, and count it as in the peer's cache from now on."""
+        # The callback must keep neither the item nor this connection alive.
+        token = item.token
+        expired = self._expired
+        if token not in self._in_peer_cache:
+            self._in_peer_cache[token] = weakref.ref(item, lambda _: expired.append(token))
+            uncached.append(item)
+
+    def _cache_updates(self, uncached: list[_Cacheable]) -> object:
+        """Return the constants and the regions for the peer to cache, and the tokens for it to drop."""
+        constants = []
+        regions = []
+        for item in uncached:
+            if isinstance(item, Constant):
+                constants.append((item.token, item.data, [part.token for part in item.parts]))
+            else:
+                regions.append((type(item), item.token, item.size, item.metadata))
+        expired = [self._expired.popleft() for _ in range(len(self._expired))]
+        for token in expired:
+            del self._in_peer_cache[token]
+        return constants, regions, expired
+
+    # Receiving
+
+    def _add_to_cache(self, constants: list[Any], regions: list[Any], fds: list[int]) -> None:
+        """Cache what the peer's `_cache_updates` described. The regions take their descriptors out of `fds`."""
         try:
-            for kind, token, size, detail in shapes:
-                self._known[token] = kind.receive(token, fds, size, detail)
+            for region_class, token, size, metadata in regions:
+                self._cache[token] = region_class.from_peer(token, fds, size, metadata)
         except BaseException:
             for fd in fds:
                 os.close(fd)
             raise
-        for token, data, parts in constants:
-            self._known[token] = Constant(data, [self._known[part] for part in parts])
+        for token, data, part_tokens in constants:
+            self._cache[token] = Constant(data, [self._cache[part] for part in part_tokens])
 
-    def _describe(self, item: Attachment, news: list[Region | Constant]) -> Any:
-        if isinstance(item, Constant):
-            if item.token not in self._peer_knows:
-                for part in item.parts:
-                    self._introduce(part, news)
-                self._introduce(item, news)
-            return item.token
-        if item.loan and item.loan[0] is self._borrowed:
-            return item.loan[1]  # It is going home, where its ticket finds it.
-        if item.arena.token not in self._peer_knows:
-            self._introduce(item.arena, news)
-        ticket = next(self._tickets)
-        self._lent[ticket] = item
-        return ticket, item.arena.token, item.offset, item.size
-
-    def _resolve(self, described: Any) -> Any:
-        if isinstance(described, bytes):
-            return self._known[described]
-        if isinstance(described, int):
-            return self._lent[described]
-        ticket, token, offset, size = described
+    def _resolve(self, reference: _Reference) -> Any:
+        """Return the attachment that the peer's `_reference_to` named."""
+        if isinstance(reference, bytes):
+            return self._cache[reference]
+        if isinstance(reference, int):
+            return self._sent_blocks[reference]
+        lease_id, token, offset, size = reference
         with arenas.lock:
-            return self._borrowed.borrow(ticket, self._known[token], offset, size)
-
-    def _introduce(self, item: Region | Constant, news: list[Region | Constant]) -> None:
-        token, expired = item.token, self._expired
-        if token not in self._peer_knows:
-            self._peer_knows[token] = weakref.ref(item, lambda _: expired.append(token))
-            news.append(item)
+            return self._leases.add(lease_id, self._cache[token], offset, size)

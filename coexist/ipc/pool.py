@@ -1,4 +1,4 @@
-"""Hands out blocks of this process's arenas, and reuses them: fresh pages cost ten times as much to fill."""
+"""Allocates blocks in this process's arenas, and reuses them, since fresh pages cost ten times as much to fill."""
 
 import bisect
 import mmap
@@ -12,35 +12,44 @@ from coexist.errors import TransferError
 from coexist.ipc import arenas, trimmer
 from coexist.ipc.arenas import Arena, Block, Region
 
-SMALLEST_ARENA = 64 << 20
-# Asking how much memory is left is slow, so it is done once for this many fresh bytes.
-_CHECKED_AT_ONCE = 16 << 20
-# Where holes cannot be punched, a block of this size gets an arena of its own, while there are fewer than so many.
-_SMALLEST_SOLE_BLOCK, _MOST_SOLE_ARENAS = 1 << 20, 32
+_MIN_ARENA_SIZE = 64 << 20
+# Asking how much host memory is left is slow, so it is done once for this many fresh bytes.
+_MEMORY_CHECK_INTERVAL = 16 << 20
+# Where holes cannot be punched, a block of this size gets a dedicated arena, up to this many in a pool.
+_MIN_DEDICATED_SIZE = 1 << 20
+_MAX_DEDICATED_ARENAS = 32
 
 _pools: weakref.WeakSet["Pool"] = weakref.WeakSet()
 
 
 class _Space:
-    """The free ranges of one arena, in order. The lowest that fits is taken, as it is likeliest to be warm."""
+    """The free list of one region."""
 
-    def __init__(self, arena: Region) -> None:
-        self.arena = arena
-        self.free = [(0, arena.size)]
-        self.recent_top = 0
-        #: Free pages above this have no memory behind them.
-        self.warm_top = 0
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        #: The start and stop of each free range, in order.
+        self.free = [(0, region.size)]
+        #: Free pages above this offset have no memory behind them.
+        self.resident_top = 0
+        #: The highest offset that was allocated or released since the last trim.
+        self._recent_top = 0
 
     def take(self, size: int) -> int | None:
+        """Allocate from the lowest range that fits, as the likeliest to be resident. Return the offset, or None."""
         for index, (start, stop) in enumerate(self.free):
-            if stop - start >= size:
-                self.free[index : index + 1] = [(start + size, stop)] if stop - start > size else []
-                self.recent_top = max(self.recent_top, start + size)
-                return start
+            if stop - start < size:
+                continue
+            if stop - start > size:
+                self.free[index] = (start + size, stop)
+            else:
+                del self.free[index]
+            self._recent_top = max(self._recent_top, start + size)
+            return start
         return None
 
     def put(self, start: int, stop: int) -> None:
-        self.recent_top = max(self.recent_top, stop)
+        """Mark a range as free, and merge it with its free neighbours."""
+        self._recent_top = max(self._recent_top, stop)
         first = last = bisect.bisect(self.free, (start, stop))
         if first and self.free[first - 1][1] == start:
             first -= 1
@@ -50,124 +59,147 @@ class _Space:
             last += 1
         self.free[first:last] = [(start, stop)]
 
-    def give_back_idle(self) -> bool:
-        """Free the pages above all recent activity, and say whether there was any."""
-        top, self.recent_top = self.recent_top, 0
-        self.warm_top = min(self.warm_top, top)
+    def mark_resident(self, stop: int) -> None:
+        """Record that the pages below this offset may have memory behind them."""
+        self.resident_top = stop
+
+    def is_unused(self) -> bool:
+        """Return whether the whole region is free."""
+        return self.free == [(0, self.region.size)]
+
+    def trim(self) -> bool:
+        """Free the pages above all activity since the last trim, and return whether there was any activity."""
+        top = self._recent_top
+        self._recent_top = 0
+        self.resident_top = min(self.resident_top, top)
         for start, stop in self.free:
-            self.arena.give_back(max(start, top), stop)
+            self.region.free_pages(max(start, top), stop)
         return top > 0
 
 
-class _SoleSpace(_Space):
-    """An arena that is lent whole, so that either side can free it by truncating it."""
+class _DedicatedSpace(_Space):
+    """The free list of an arena that is a single block, so that either side can free it by truncating it."""
 
     def take(self, size: int) -> int | None:
-        return super().take(size) if size == self.arena.size else None
+        return super().take(size) if size == self.region.size else None
 
 
-class Pool(trimmer.Tidied):
-    """Owns arenas, with one descriptor each. A block returns to the pool when it dies."""
+class Pool(trimmer.Trimmable):
+    """An allocator of blocks, which return to it when they are released. Each of its arenas keeps a descriptor open."""
 
     def __init__(self, shared: bool = False) -> None:
+        """With `shared`, both sides of a connection see each other's writes to the blocks."""
         self._shared = shared
-        self._unchecked = 0
+        self._bytes_since_check = 0
+        #: By their regions' tokens.
         self._spaces: dict[bytes, _Space] = {}
-        self._dead: deque[tuple[bytes, int, int]] = deque()
+        #: The token, start and stop of each released block. Finalisers append, and `_reclaim` takes them out.
+        self._released: deque[tuple[bytes, int, int]] = deque()
         _pools.add(self)
 
     def allocate(self, size: int) -> Block:
-        pages = max(1, -(-size // mmap.PAGESIZE)) * mmap.PAGESIZE
+        """Return a block of at least `size` bytes. Raise `TransferError` if the host is short of memory."""
+        padded = max(1, -(-size // mmap.PAGESIZE)) * mmap.PAGESIZE
         with arenas.lock:
-            self._collect()
-            if block := self._take_sole(pages) or self._take(pages, self._spaces.values()):
-                block.filled = size
+            self._reclaim()
+            block = self._take_dedicated(padded, size) or self._take(padded, size, self._spaces.values())
+            if block:
                 return block
-            self._check_room(pages)
-            held = sum(space.arena.size for space in self._spaces.values() if type(space) is _Space)
-            region = self._new_region(pages, held)
+            self._check_host_memory(padded)
+            pool_size = sum(space.region.size for space in self._spaces.values() if type(space) is _Space)
+            region = self._new_region(padded, pool_size)
             self._spaces[region.token] = _Space(region)
             trimmer.start()
             return self.allocate(size)
 
     def abandon(self) -> None:
-        """Never touch the present arenas again. Each lasts until its last block, in any process, dies."""
+        """Never touch the present regions again. Each lasts until its last block, in any process, is released."""
         with arenas.lock:
             self._spaces.clear()
 
-    def tidy(self) -> bool:
-        self._collect()
-        active = [space.give_back_idle() for space in self._spaces.values()]
+    def trim(self) -> bool:
+        self._reclaim()
+        were_active = [space.trim() for space in self._spaces.values()]
         for token, space in list(self._spaces.items()):
-            if type(space) is _SoleSpace and space.free and not space.warm_top:
+            if type(space) is _DedicatedSpace and space.free and not space.resident_top:
                 del self._spaces[token]
-        return any(active)
+        return any(were_active)
 
-    def _take_sole(self, size: int) -> Block | None:
-        """A block that is a whole arena, where that is the only kind whose memory can always be given back."""
-        if size < _SMALLEST_SOLE_BLOCK or arenas.can_punch_holes():
+    def _take(self, size: int, filled: int, spaces: Iterable[_Space]) -> Block | None:
+        """Return a block from the first of these spaces that has room, or None."""
+        for space in spaces:
+            offset = space.take(size)
+            if offset is None:
+                continue
+            stop = offset + size
+            if not space.region.extend_to(stop):
+                space.put(offset, stop)
+                continue
+            # The block comes first, so that its finaliser frees the range if the check raises.
+            block = Block(space.region, offset, size, filled, self._on_release)
+            if stop > space.resident_top:
+                self._check_host_memory(min(size, stop - space.resident_top))
+                space.mark_resident(stop)
+            return block
+        return None
+
+    def _take_dedicated(self, size: int, filled: int) -> Block | None:
+        """Return a block that is a whole arena, where only that kind can always be freed. Otherwise return None."""
+        if size < _MIN_DEDICATED_SIZE or arenas.can_punch_holes():
             return None
         step = 1 << (size.bit_length() - 4)  # Rounded up by an eighth at most, so that more can be reused.
         size = -(-size // step) * step
-        sole = [space for space in self._spaces.values() if type(space) is _SoleSpace]
-        if block := self._take(size, sole):
+        dedicated = [space for space in self._spaces.values() if type(space) is _DedicatedSpace]
+        if block := self._take(size, filled, dedicated):
             return block
-        if len(sole) >= _MOST_SOLE_ARENAS:
+        if len(dedicated) >= _MAX_DEDICATED_ARENAS:
             return None
-        space = _SoleSpace(Arena.create(size, self._shared))
-        block = self._take(size, [space])
-        self._spaces[space.arena.token] = space
+        space = _DedicatedSpace(Arena.create(size, shared=self._shared))
+        block = self._take(size, filled, [space])
+        self._spaces[space.region.token] = space
         trimmer.start()
         return block
 
-    def _take(self, size: int, spaces: Iterable[_Space]) -> Block | None:
-        for space in spaces:
-            if (offset := space.take(size)) is not None:
-                if not space.arena.extend_to(offset + size):
-                    space.put(offset, offset + size)
-                    continue
-                block = Block(space.arena, offset, size, self._bury)
-                if offset + size > space.warm_top:
-                    self._check_room(min(size, offset + size - space.warm_top))
-                    space.warm_top = offset + size
-                return block
-        return None
+    def _new_region(self, size: int, pool_size: int) -> Region:
+        """Create a region with room for a block of `size`, for a pool whose regions add up to `pool_size`."""
+        # Doubling keeps the number of arenas, and so of descriptors, logarithmic in the pool's size.
+        return Arena.create(max(size, pool_size, _MIN_ARENA_SIZE), shared=self._shared)
 
-    def _drop_empty_regions(self) -> None:
-        self._spaces = {token: each for token, each in self._spaces.items() if each.free != [(0, each.arena.size)]}
+    def _drop_unused_regions(self) -> None:
+        self._spaces = {token: space for token, space in self._spaces.items() if not space.is_unused()}
 
-    def _check_room(self, size: int) -> None:
-        self._unchecked += size
-        if self._unchecked < _CHECKED_AT_ONCE:
+    def _check_host_memory(self, size: int) -> None:
+        """Raise `TransferError` if filling `size` fresh bytes could get this process killed."""
+        self._bytes_since_check += size
+        if self._bytes_since_check < _MEMORY_CHECK_INTERVAL:
             return
-        if size + _CHECKED_AT_ONCE > (available := memory.available()):
+        available = memory.available()
+        if size + _MEMORY_CHECK_INTERVAL > available:
             raise TransferError(
                 f"It needs {size:,} more bytes of shared memory, and the machine has {available:,} available. "
                 "Send it in parts."
             )
-        self._unchecked = 0
+        self._bytes_since_check = 0
 
-    def _new_region(self, size: int, held: int) -> Region:
-        # Doubling keeps the number of arenas, and so of descriptors, logarithmic in the bytes held.
-        return Arena.create(max(size, held, SMALLEST_ARENA), self._shared)
-
-    def _bury(self, block: Block) -> None:
+    def _on_release(self, block: Block) -> None:
+        """Queue the block's range for reuse. This is a finaliser, so it takes no lock."""
         if block.arena.token in self._spaces:
-            self._dead.append((block.arena.token, block.offset, block.offset + block.size))
-            self.schedule_tidy()
+            self._released.append((block.arena.token, block.offset, block.offset + block.size))
+            self.schedule_trim()
 
-    def _collect(self) -> None:
-        for token in [token for token, space in self._spaces.items() if space.arena.frozen]:
+    def _reclaim(self) -> None:
+        """Drop the frozen regions, and put the ranges of released blocks back on their free lists."""
+        for token in [token for token, space in self._spaces.items() if space.region.is_frozen]:
             del self._spaces[token]
-        while self._dead:
-            token, start, stop = self._dead.popleft()
+        while self._released:
+            token, start, stop = self._released.popleft()
             if space := self._spaces.get(token):
                 space.put(start, stop)
 
 
 @lifecycle.hook(Phase.FORGET_PARENT)
 def abandon_all() -> None:
-    """For a forked child, and for a worker that exits: what is in the arenas now belongs to others."""
+    """Abandon every pool. In a forked child, or a worker that is exiting, what is in the arenas belongs to others."""
     for pool in list(_pools):
         pool.abandon()
-        pool._scheduled = False
+        pool.mark_unscheduled()  # A forked child's trimmer starts with an empty queue.

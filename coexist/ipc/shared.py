@@ -1,4 +1,4 @@
-"""Arrays that live in shared memory from the start."""
+"""`coexist.empty`: arrays that live in shared memory from the start."""
 
 import math
 import operator
@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from coexist.adapter import Array
 from coexist.base import linux
+from coexist.base.tracebacks import hide_own_frames
 from coexist.errors import TransferError
 from coexist.ipc import arenas
 from coexist.ipc.arenas import Block
@@ -18,10 +19,31 @@ from coexist.ipc.pool import Pool
 _pool = Pool(shared=True)
 
 
+@hide_own_frames
 def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = float) -> Array:
-    """An uninitialised NumPy array in shared memory.
+    """Return an uninitialised NumPy array in shared memory.
 
-    It and its views cross to a worker and back with no copy, and both sides see writes.
+    The array and its views are sent to a worker and back with no copy, and both sides see each other's writes. Every
+    other value is copied.
+
+    Args:
+        shape: The length of the array, or of each of its axes.
+        dtype: The type of its elements. It cannot hold Python objects.
+
+    Returns:
+        An ordinary `numpy.ndarray`, which takes whole pages of memory.
+
+    Raises:
+        ValueError: A length is negative.
+        TransferError: The dtype holds Python objects, or the machine is short of memory.
+        ConfigError: The system is not Linux.
+
+    Example:
+        >>> counts = coexist.empty(3, "int64")
+        >>> coexist.launch(lambda: counts.fill(7))
+        (None,)
+        >>> counts.tolist()
+        [7, 7, 7]
     """
     linux.require_linux()
     lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
@@ -39,7 +61,7 @@ def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = flo
 
 
 def shared_block_of(array: Array) -> Block | None:
-    """The block of `empty` that `array` is a view of, if any."""
+    """Return the block from `empty` that the array is a view of, or None."""
     base: Any = array.base
     while base is not None and not isinstance(base, Block):
         base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)

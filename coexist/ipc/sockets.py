@@ -1,4 +1,7 @@
-"""Messages of plain data, and file descriptors, over a Unix socket."""
+"""Sends pickled messages and file descriptors over a Unix socket, and waits for them.
+
+| body's length, number of descriptors | body | padding |, then one byte for each batch of descriptors
+"""
 
 import array
 import contextlib
@@ -14,52 +17,62 @@ from typing import Any, Protocol, Self, TypeVar
 
 from coexist.base import lifecycle, signals
 
-HEADER = struct.Struct("<QI")  # The body's length, and the number of descriptors after it.
+#: Starts each message: the body's length, and the number of descriptors that go with it.
+PREFIX = struct.Struct("<QI")
 # A message is padded to this, so that a short one takes a single read, which never runs into what follows it.
-_SHORTEST = 512
-_EAGER_SECONDS, _MOST_WAITS_OF_REST = 500e-6, 100
-_MOST_FDS = 250  # The kernel takes at most 253 at once.
+_MIN_MESSAGE_SIZE = 512
+_MAX_FDS_PER_BATCH = 250  # The kernel takes at most 253.
+_SPIN_SECONDS = 500e-6
+_MAX_BACKOFF_WAITS = 100
 
 
 def flags(*names: str) -> int:
-    """As a plain number, which is quicker than an enum. Other systems lack some."""
+    """Combine flags of `socket` into a plain int, which is quicker than an enum. Those that are missing count as 0."""
     return sum(int(getattr(socket, name, 0)) for name in names)
 
 
-_NO_SIGNAL, _WAIT_ALL, _CLOSE_ON_EXEC, _CUT_SHORT = map(
-    flags, ("MSG_NOSIGNAL", "MSG_WAITALL", "MSG_CMSG_CLOEXEC", "MSG_CTRUNC")
-)
+_MSG_NOSIGNAL = flags("MSG_NOSIGNAL")
+_MSG_WAITALL = flags("MSG_WAITALL")
+_MSG_CMSG_CLOEXEC = flags("MSG_CMSG_CLOEXEC")
+_MSG_CTRUNC = flags("MSG_CTRUNC")
 
 
-class _File(Protocol):
+class _HasFileno(Protocol):
     def fileno(self) -> int: ...
 
 
-F = TypeVar("F", bound=_File)
+F = TypeVar("F", bound=_HasFileno)
 
 
 class MessageSocket:
-    """One end of a connection. A peer that has gone is an `EOFError`, whether sending or receiving."""
+    """One end of a socket that carries messages. If the peer has gone, sending and receiving raise `EOFError`."""
 
     def __init__(self, fd: int) -> None:
+        """Take ownership of `fd`."""
         os.set_inheritable(fd, False)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, fileno=fd)
         self._socket.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
         lifecycle.close_in_children(self)
 
+    def __repr__(self) -> str:
+        return f"<MessageSocket fd={self.fileno()}>"
+
     @classmethod
     def pair(cls) -> tuple[Self, Self]:
+        """Create two ends that are connected to each other."""
         left, right = socket.socketpair()
         return cls(left.detach()), cls(right.detach())
 
     def fileno(self) -> int:
+        """Return the descriptor, or -1 once it is closed."""
         return self._socket.fileno()
 
     def send(self, message: object, fds: Sequence[int] = ()) -> int:
-        """Returns the message's length."""
+        """Send a message with copies of these descriptors, and return the message's length."""
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        frame = (PREFIX.pack(len(body), len(fds)) + body).ljust(_MIN_MESSAGE_SIZE)
         try:
-            self._socket.sendall((HEADER.pack(len(body), len(fds)) + body).ljust(_SHORTEST), _NO_SIGNAL)
+            self._socket.sendall(frame, _MSG_NOSIGNAL)
             if fds:
                 send_fds(self._socket, fds)
         except ConnectionError:
@@ -67,52 +80,58 @@ class MessageSocket:
         return len(body)
 
     def receive(self) -> tuple[Any, list[int]]:
-        """The next message and its descriptors, which the caller must close."""
+        """Wait for the next message, and return it with its descriptors, which the caller must close."""
         try:
-            data = self._socket.recv(_SHORTEST, _WAIT_ALL)
-            if len(data) < _SHORTEST:
-                data += self._read(_SHORTEST - len(data))
-            length, count = HEADER.unpack_from(data)
-            if HEADER.size + length > _SHORTEST:
-                data += self._read(HEADER.size + length - _SHORTEST)
-            return pickle.loads(memoryview(data)[HEADER.size :]), self._read_fds(count) if count else []
+            frame = self._socket.recv(_MIN_MESSAGE_SIZE, _MSG_WAITALL)
+            if len(frame) < _MIN_MESSAGE_SIZE:
+                frame += self._read(_MIN_MESSAGE_SIZE - len(frame))
+            length, fd_count = PREFIX.unpack_from(frame)
+            if PREFIX.size + length > _MIN_MESSAGE_SIZE:
+                frame += self._read(PREFIX.size + length - _MIN_MESSAGE_SIZE)
+            message = pickle.loads(memoryview(frame)[PREFIX.size :])
+            fds = self._read_fds(fd_count) if fd_count else []
         except ConnectionError:
             raise EOFError from None
+        return message, fds
 
     def wait(self, timeout: float) -> bool:
-        """Whether a message, or the end, came within `timeout` seconds."""
+        """Wait at most `timeout` seconds for a message or end of file, and return whether either came."""
         return bool(readable([self._socket], timeout))
 
     def has_room(self) -> bool:
-        """Whether a short message can be sent without waiting."""
-        poller = select.poll()
-        poller.register(self._socket, select.POLLOUT)
-        return bool(poller.poll(0))
+        """Return whether a short message can be sent without waiting."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLOUT)
+        return bool(poll.poll(0))
 
     def shutdown(self, how: int) -> None:
-        """Unlike `close`, this is safe while another thread uses the wire, and wakes it."""
-        with contextlib.suppress(OSError):
+        """Shut the socket down. Unlike `close`, this is safe while another thread uses it, and wakes that thread."""
+        with contextlib.suppress(OSError):  # It is already closed.
             self._socket.shutdown(how)
 
     def close(self) -> None:
+        """Close this end. It may be closed more than once."""
         self._socket.close()
 
     def _read(self, length: int) -> bytes:
-        chunks = [self._socket.recv(length, _WAIT_ALL)]
-        while length := length - len(chunks[-1]):
-            if not chunks[-1]:
+        """Read exactly this many bytes."""
+        chunks = []
+        while length:
+            chunk = self._socket.recv(length, _MSG_WAITALL)
+            if not chunk:
                 raise EOFError
-            chunks.append(self._socket.recv(length, _WAIT_ALL))
+            chunks.append(chunk)
+            length -= len(chunk)
         return b"".join(chunks)
 
     def _read_fds(self, count: int) -> list[int]:
         fds: list[int] = []
         try:
             while len(fds) < count:
-                marker, more = receive_packet(self._socket, 1)
+                marker, batch = receive_packet(self._socket, 1)
                 if not marker:
                     raise EOFError
-                fds += more
+                fds += batch
         except BaseException:
             for fd in fds:
                 os.close(fd)
@@ -120,58 +139,75 @@ class MessageSocket:
         return fds
 
 
-def poller(files: Sequence[_File]) -> Callable[[float], list[tuple[int, int]]]:
-    """Waits that many milliseconds at most, and gives descriptors with their events. For one thread at a time."""
-    made = select.poll()
-    for file in files:
-        made.register(file, select.POLLIN)
-    return made.poll
-
-
-class SpinPoller:
-    """Looks again and again for a moment before it sleeps, since waking up costs more than a short call does."""
-
-    def __init__(self, files: Sequence[_File]) -> None:
-        self._poll = poller(files)
-        self._rest = self._last_rest = 0
-
-    def wait(self, milliseconds: float) -> list[tuple[int, int]]:
-        """As a `poller` does."""
-        if self._rest:
-            self._rest -= 1
-            return self._poll(milliseconds)
-        deadline = time.monotonic() + _EAGER_SECONDS
-        while not (ready := self._poll(0)):
-            if time.monotonic() > deadline:  # The calls are long, or the peer needs this core.
-                self._rest = self._last_rest = min(2 * self._last_rest + 1, _MOST_WAITS_OF_REST)
-                return self._poll(milliseconds)
-        self._last_rest = 0
-        return ready
-
-
-def readable(files: Sequence[F], timeout: float = math.inf) -> list[F]:
-    """Those that have data or have ended, as soon as any does. Empty after `timeout` seconds."""
-    poll = poller(files)
-    for nap in signals.wait_slices(timeout):
-        if ready := dict(poll(nap * 1000)):
-            return [file for file in files if file.fileno() in ready]
-    return []
+# Descriptors
 
 
 def send_fds(connection: socket.socket, fds: Sequence[int]) -> None:
-    """Each batch rides on one zero byte."""
-    for start in range(0, len(fds), _MOST_FDS):
-        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds[start : start + _MOST_FDS]))
-        connection.sendmsg([b"\0"], [rights], socket.MSG_NOSIGNAL)
+    """Send descriptors in batches, each attached to one zero byte."""
+    for start in range(0, len(fds), _MAX_FDS_PER_BATCH):
+        batch = array.array("i", fds[start : start + _MAX_FDS_PER_BATCH])
+        connection.sendmsg([b"\0"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, batch)], socket.MSG_NOSIGNAL)
 
 
 def receive_packet(connection: socket.socket, size: int) -> tuple[bytes, list[int]]:
+    """Receive at most `size` bytes, and return them with the descriptors that were attached."""
     fds = array.array("i")
-    data, rights, outcome, _ = connection.recvmsg(size, socket.CMSG_SPACE(_MOST_FDS * fds.itemsize), _CLOSE_ON_EXEC)
-    for _level, _kind, packed in rights:
-        fds.frombytes(packed)
-    if outcome & _CUT_SHORT:
+    ancillary_size = socket.CMSG_SPACE(_MAX_FDS_PER_BATCH * fds.itemsize)
+    data, ancillary, result_flags, _ = connection.recvmsg(size, ancillary_size, _MSG_CMSG_CLOEXEC)
+    for _level, _kind, packed_fds in ancillary:
+        fds.frombytes(packed_fds)
+    if result_flags & _MSG_CTRUNC:
         for fd in fds:
             os.close(fd)
         raise OSError("Too many open files to receive a message. Raise `ulimit -n`.")
     return data, list(fds)
+
+
+# Waiting
+
+
+def poller(files: Sequence[_HasFileno]) -> Callable[[float], list[tuple[int, int]]]:
+    """Return the `poll` method of a `select.poll` that watches these files for input.
+
+    It takes a timeout in milliseconds, and returns descriptors with their events. One thread at a time may call it.
+    """
+    poll = select.poll()
+    for file in files:
+        poll.register(file, select.POLLIN)
+    return poll.poll
+
+
+def readable(files: Sequence[F], timeout: float = math.inf) -> list[F]:
+    """Wait until any of the files has data or has ended, and return those. After `timeout` seconds, return none."""
+    poll = poller(files)
+    for seconds in signals.wait_slices(timeout):
+        if ready := dict(poll(seconds * 1000)):
+            return [file for file in files if file.fileno() in ready]
+    return []
+
+
+class SpinPoller:
+    """A `poller` that spins for a moment before it sleeps, since waking up costs more than a short call does.
+
+    When spinning finds nothing, the calls are long or the peer needs this core, so it backs off exponentially.
+    """
+
+    def __init__(self, files: Sequence[_HasFileno]) -> None:
+        self._poll = poller(files)
+        #: How many waits do not spin after the latest failure, and how many of those are still to come.
+        self._backoff = 0
+        self._backoff_left = 0
+
+    def wait(self, milliseconds: float) -> list[tuple[int, int]]:
+        """Wait for input, and return the descriptors that have any, with their events."""
+        if self._backoff_left:
+            self._backoff_left -= 1
+            return self._poll(milliseconds)
+        deadline = time.monotonic() + _SPIN_SECONDS
+        while not (ready := self._poll(0)):
+            if time.monotonic() > deadline:
+                self._backoff = min(2 * self._backoff + 1, _MAX_BACKOFF_WAITS)
+                self._backoff_left = self._backoff
+                return self._poll(milliseconds)
+        self._backoff = 0
+        return ready

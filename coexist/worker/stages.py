@@ -1,8 +1,12 @@
-"""What a pipeline runs for its source and for each stage."""
+"""The loops that a pipeline runs for its source and for each stage.
+
+    source --channel--> stage --channel--> ... --channel--> caller
+
+Each loop keeps a `Meter` in shared memory up to date, from which the caller reads its stats and checks its timeout.
+"""
 
 import contextlib
 import functools
-import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,41 +17,55 @@ from coexist.channels.closing import writer_has_gone
 from coexist.errors import WorkerDied
 from coexist.protocol.meters import Meter
 
-_NO_MORE = object()
+_END_OF_ITEMS = object()
 
 
 def class_in(stage: Any) -> type | None:
-    """The class whose instance does the work. One such as `float`, whose instances cannot be called, is none."""
+    """Return the class of a stage that is built once and then called for each item, or None for any other stage.
+
+    A class such as `float`, whose instances cannot be called, is treated as a function.
+    """
     while isinstance(stage, functools.partial):
         stage = stage.func
-    return stage if isinstance(stage, type) and any("__call__" in vars(base) for base in stage.__mro__) else None
+    if isinstance(stage, type) and any("__call__" in vars(base) for base in stage.__mro__):
+        return stage
+    return None
 
 
 def run_source(source: Callable[[], Any], outbox: Channel, meter: Array, refusal: str) -> None:
-    with _Metered(meter) as own:
-        made = source()
+    """Call a source function, and put its items. `refusal`, unless empty, says why GPU tensors go through the host."""
+    with _Metering(meter) as fields:
+        iterable = source()
         try:
-            items = iter(made)
+            items = iter(iterable)
         except TypeError:
             raise TypeError(
-                f"A source function must yield its items, or return an iterable; got {made!r:.200}."
+                f"A source function must yield its items, or return an iterable; got {iterable!r:.200}."
             ) from None
-        with contextlib.closing(items) if hasattr(items, "close") else contextlib.nullcontext():
-            _pump(lambda _: next(items, _NO_MORE), None, outbox, own, refusal)
+        closing = contextlib.closing(items) if hasattr(items, "close") else contextlib.nullcontext()
+        with closing:
+            _run_loop(lambda _: next(items, _END_OF_ITEMS), None, outbox, fields, fallback_reason=refusal)
 
 
 def run_iterable(items: Iterator[Any], outbox: Channel, meter: Array) -> None:
-    with _Metered(meter) as own, outbox:
-        _pump(lambda _: next(items, _NO_MORE), None, outbox, own, "the source is read in the caller")
+    """Put the items of a source that is an iterable, and close the channel. This runs on a thread of the caller."""
+    reason = "the source is read in the caller"
+    with _Metering(meter) as fields, outbox:
+        _run_loop(lambda _: next(items, _END_OF_ITEMS), None, outbox, fields, fallback_reason=reason)
 
 
 def run_stage(stage: Callable[..., Any], inbox: Channel, outbox: Channel, meter: Array, refusal: str) -> None:
-    with _Metered(meter) as own:
-        _pump(stage() if class_in(stage) else stage, inbox, outbox, own, refusal)
+    """Apply a stage to each item of `inbox`, and put the results. `refusal` is as for `run_source`."""
+    with _Metering(meter) as fields:
+        function = stage() if class_in(stage) else stage
+        _run_loop(function, inbox, outbox, fields, fallback_reason=refusal)
 
 
-class _Metered:
-    """No generator, since `contextmanager` assigns to the exception, which a frozen dataclass forbids."""
+class _Metering:
+    """A context manager that gives the `Meter` in these bytes, and marks it as failed if the block raises.
+
+    It is a class because `contextlib.contextmanager` assigns to the exception, which a frozen dataclass forbids.
+    """
 
     def __init__(self, memory: Array) -> None:
         self._meter = Meter.from_buffer(memory.data)
@@ -60,36 +78,51 @@ class _Metered:
             self._meter.has_failed = True
 
 
-def _pump(work: Callable[[Any], Any], inbox: Channel | None, outbox: Channel, meter: Meter, refusal: str) -> None:
-    """Returns when a neighbour goes, for whatever reason: the neighbour's own failure is the one to tell."""
+def _run_loop(
+    function: Callable[[Any], Any], inbox: Channel | None, outbox: Channel, meter: Meter, *, fallback_reason: str
+) -> None:
+    """Put `function(item)` for each item of `inbox`. A source has no inbox, and returns `_END_OF_ITEMS` at its end.
+
+    When a neighbour goes, for whatever reason, this just returns: the neighbour's own failure is the one to report.
+    """
     try:
         writer = outbox._writer()
     except (BrokenPipeError, WorkerDied):
         return
-    writer.patience, writer.gpu_sender.refusal = math.inf, refusal or writer.gpu_sender.refusal
-    meter.is_set_up, start = True, time.monotonic()
-    while (item := None if inbox is None else _take(inbox)) is not _NO_MORE:
+    writer.remove_probe_timeout()
+    if fallback_reason:
+        writer.gpu_sender.disable(fallback_reason)
+    meter.is_set_up = True
+    start = time.monotonic()
+    while True:
+        item = None if inbox is None else _next_item(inbox)
+        if item is _END_OF_ITEMS:
+            return
         meter.call_began = time.monotonic()
-        item = work(item)
+        item = function(item)  # Reusing the name drops the input before the result is put.
         meter.call_began = 0
-        if item is _NO_MORE:
+        if item is _END_OF_ITEMS:
             return
         try:
-            writer.put(item, None)
+            writer.put(item, timeout=None)
         except (BrokenPipeError, WorkerDied):
             return
-        del item  # So that its blocks go back with the next `get`.
+        del item  # So that its blocks are returned with the next `get`.
+
         meter.items += 1
-        meter.starved, meter.blocked = 0 if inbox is None else inbox._reader().waited, writer.waited
+        meter.starved = 0 if inbox is None else inbox._reader().seconds_waited
+        meter.blocked = writer.seconds_waited
         meter.busy = time.monotonic() - start - meter.starved - meter.blocked
-        meter.host_bytes, meter.gpu_bytes = writer.host_bytes, writer.gpu_bytes
-        meter.detour = writer.gpu_sender.last_detour.encode()[: Meter.detour.size]
+        meter.host_bytes = writer.host_bytes
+        meter.gpu_bytes = writer.gpu_bytes
+        meter.detour = writer.gpu_sender.last_fallback_reason.encode()[: Meter.detour.size]
 
 
-def _take(inbox: Channel) -> Any:
+def _next_item(inbox: Channel) -> Any:
+    """Return the next item, or `_END_OF_ITEMS` once the writer has gone."""
     try:
         return inbox.get()
     except Exception as error:
         if writer_has_gone(error):
-            return _NO_MORE
+            return _END_OF_ITEMS
         raise

@@ -1,3 +1,5 @@
+"""`Channel`: order and capacity, how each end learns that the other has gone, and what its items arrive as."""
+
 import contextlib
 import dataclasses
 import functools
@@ -175,7 +177,7 @@ def test_the_caller_reads_on_another_thread():
         (lambda: {}["key"], coexist.RemoteError, "cut short: .*writer raised KeyError: 'key'"),
     ],
 )
-def test_a_reader_gets_the_items_and_then_the_writers_fate(worker, items, end, kind, text):
+def test_a_reader_gets_the_items_and_then_the_writers_failure(worker, items, end, kind, text):
     channel, seen = coexist.Channel(), []
 
     def writer():
@@ -220,46 +222,46 @@ def test_a_put_after_the_reader_left_fails_though_there_is_room(worker):
 
 @both_modes
 @pytest.mark.parametrize("first", [True, False])
-def test_launch_raises_the_cause_and_not_its_echo(mode, first, tmp_path):
+def test_launch_raises_the_original_error_and_not_the_secondary_one(mode, first, tmp_path):
     channel = coexist.Channel()
 
     class SlowToArrive(Exception):
         def __reduce__(self):
-            support.wait_for(lambda: support.has_finished(tmp_path / "echo"))
+            support.wait_for(lambda: support.has_finished(tmp_path / "other end"))
             return SlowToArrive, ()
 
     def fail():
         channel.put(0) if first else channel.get()
         raise SlowToArrive
 
-    def echo():
+    def other_end():
         try:
             list(channel) if first else count_up(channel)
         finally:
-            support.record_thread(tmp_path / "echo")
+            support.record_thread(tmp_path / "other end")
 
     with pytest.raises(SlowToArrive):
-        coexist.launch(echo, fail, mode=mode)
+        coexist.launch(other_end, fail, mode=mode)
 
 
 @both_modes
-def test_it_closes_when_every_other_holder_has_returned(mode):
+def test_it_closes_when_every_other_function_has_returned(mode):
     channel = coexist.Channel()
     assert coexist.launch(lambda: list(channel), lambda: channel.capacity, mode=mode) == ([], 2)
 
 
-def test_a_bystanders_return_closes_nothing(tmp_path):
+def test_the_return_of_a_function_with_no_end_closes_nothing(tmp_path):
     channel = coexist.Channel()
 
-    def bystander():
-        support.record_thread(tmp_path / "bystander")
+    def uses_no_end():
+        support.record_thread(tmp_path / "no end")
         return channel.capacity
 
     def late_writer():
-        support.wait_for(lambda: support.has_finished(tmp_path / "bystander"))
+        support.wait_for(lambda: support.has_finished(tmp_path / "no end"))
         write(channel, "abc")
 
-    assert coexist.launch(lambda: "".join(channel), bystander, late_writer)[0] == "abc"
+    assert coexist.launch(lambda: "".join(channel), uses_no_end, late_writer)[0] == "abc"
 
 
 def test_a_call_that_is_cancelled_or_never_starts_ends_the_channel(worker):
@@ -373,7 +375,7 @@ def test_a_function_can_pass_its_channel_on():
     assert coexist.launch(lambda: list(channel), lambda: coexist.launch(lambda: write(channel, "ab")))[0] == ["a", "b"]
 
 
-def test_an_item_that_cannot_travel_is_named_and_costs_no_room():
+def test_an_item_that_cannot_be_sent_is_named_and_costs_no_room():
     channel = coexist.Channel(1)
     with pytest.raises(coexist.TransferError, match=r"the item\['lock'\]"):
         channel.put({"lock": threading.Lock()})
@@ -497,7 +499,7 @@ def test_what_only_torch_can_hold_reaches_only_torch():
         channel.get()
 
 
-def test_functions_and_classes_bring_the_globals_of_the_moment(script):
+def test_functions_and_classes_are_sent_with_their_current_globals(script):
     printed = script("""
         import coexist
 
@@ -583,7 +585,7 @@ def test_shutting_down_frees_calls_that_wait_for_the_caller_in_other_ways():
     assert type(reading.exception()) is coexist.RemoteError
 
 
-def test_a_channel_that_its_maker_drops_unwritten_ends(worker):
+def test_a_channel_that_its_creator_drops_unwritten_ends(worker):
     reading = worker.submit(list, coexist.Channel())
     assert reading.result() == []
 

@@ -1,6 +1,7 @@
-"""Tensors that stay on the GPU from one process to the next. The simulated GPU puts off all work that it may."""
+"""Tensors that stay on the GPU from one process to the next. The simulated GPU defers all work that it may."""
 
 import itertools
+import logging
 import os
 import re
 import signal
@@ -22,23 +23,23 @@ def values(n, dtype="float32", shape=SHAPE):
     return (np.arange(np.prod(shape, dtype=int)) % 100 + n).astype(dtype).reshape(shape)
 
 
-def making(framework, arrays, **options):
+def source_of(framework, arrays, **options):
     return coexist.task(lambda: (upload(framework, array) for array in arrays), framework=framework, **options)
 
 
-def reading(framework, **options):
+def describer(framework, **options):
     return coexist.task(describe, framework=framework, **options)
 
 
 @pytest.mark.parametrize("writer, reader", list(itertools.product(FRAMEWORKS, FRAMEWORKS)))
-def test_every_pair_hands_over_with_one_copy_on_the_gpu(gpu, writer, reader):
+def test_every_pair_hands_off_with_one_copy_on_the_gpu(gpu, writer, reader):
     gpu.needs(writer, reader)
 
     def arrive(tensor):
         return os.getpid(), gpu.trace and gpu.trace.read_text(), describe(tensor)
 
     arrays = [values(n) for n in range(6)]
-    results = coexist.pipeline(making(writer, arrays), coexist.task(arrive, framework=reader))
+    results = coexist.pipeline(source_of(writer, arrays), coexist.task(arrive, framework=reader))
     arrived = list(results)
     assert [each[2] for each in arrived] == [(reader, True, array.tolist()) for array in arrays]
     sent = results.stats()[0]
@@ -48,7 +49,7 @@ def test_every_pair_hands_over_with_one_copy_on_the_gpu(gpu, writer, reader):
         copies = re.findall(rf"(\d+) \({SIZE} bytes copied (.*)\)", gpu.trace.read_text())
         by_reader = [how for pid, how in copies if int(pid) == arrived[0][0]]
         by_writer = sorted(how for pid, how in copies if int(pid) != arrived[0][0])
-        # Through the host go only the test's own upload of each, and its own look at each.
+        # Only the test's own upload and download of each tensor go through the host.
         assert by_writer == ["on the device"] * 6 + ["through the host"] * 6 and by_reader == ["through the host"] * 6
         assert f"{arrived[0][0]} ({SIZE} bytes" not in arrived[0][1]
         assert gpu.trace.read_text().count(f"{arrived[0][0]} cuMemImportFromShareableHandle") == 1
@@ -56,9 +57,9 @@ def test_every_pair_hands_over_with_one_copy_on_the_gpu(gpu, writer, reader):
 
 def test_a_tensor_stays_on_the_gpu_between_two_environments(simgpu, apart):
     simgpu()
-    wheels = {"LD_LIBRARY_PATH": os.environ["LD_LIBRARY_PATH"]}  # The simulated GPU borrows from this environment's.
-    source = making("tensorflow", [values(1)], python=apart["tensorflow"], env=wheels, memory="1GiB")
-    results = coexist.pipeline(source, reading("torch", python=apart["torch"], memory="1GiB"))
+    wheels = {"LD_LIBRARY_PATH": os.environ["LD_LIBRARY_PATH"]}  # The simulated GPU needs this environment's.
+    source = source_of("tensorflow", [values(1)], python=apart["tensorflow"], env=wheels, memory="1GiB")
+    results = coexist.pipeline(source, describer("torch", python=apart["torch"], memory="1GiB"))
     assert list(results) == [("torch", True, values(1).tolist())] and results.stats()[0].gpu_bytes == SIZE
 
 
@@ -84,12 +85,12 @@ def test_every_dtype_and_shape_arrives_exactly(gpu, framework):
 def test_both_modes_pass_a_tensor_along_a_chain(gpu):
     stages = [coexist.task(lambda tensor: tensor, framework=name) for name in gpu.frameworks]
     for mode in ("isolate", "partition"):
-        results = coexist.pipeline(making(gpu.frameworks[-1], [values(0), values(1)]), *stages, mode=mode)
+        results = coexist.pipeline(source_of(gpu.frameworks[-1], [values(0), values(1)]), *stages, mode=mode)
         assert [array.tolist() for array in results] == [values(0).tolist(), values(1).tolist()]
         assert [each.gpu_bytes for each in results.stats()] == [2 * SIZE] * len(stages) + [0]
 
 
-def test_a_channel_hands_over_between_warm_workers_and_frees_its_slabs(gpu):
+def test_a_channel_hands_off_between_warm_workers_and_frees_its_slabs(gpu):
     gpu.needs("cupy")
     with coexist.Worker("cupy", memory="64MiB") as writer, coexist.Worker("cupy") as reader:
         for worker in (writer, reader):
@@ -142,7 +143,7 @@ def test_slabs_that_a_reader_keeps_count_against_later_channels(simgpu, config_f
         assert gpu.used()[0] <= 2 * 300 + 20 + 32 + 64
 
 
-def test_empty_slabs_make_way_for_larger_tensors(simgpu, config_file):
+def test_unused_slabs_are_freed_for_larger_tensors(simgpu, config_file):
     simgpu()
     config_file("slabs = '64MiB'")
     tensors, done = coexist.Channel(), coexist.Channel()
@@ -151,7 +152,7 @@ def test_empty_slabs_make_way_for_larger_tensors(simgpu, config_file):
         for size in (6, 12, 24, 60):
             tensors.put(gpu_work.allocate("cupy", size))
             done.get()
-            tensors.put(None)  # The answer to this returns the tensor's block.
+            tensors.put(None)  # The acknowledgement of this returns the tensor's block.
             done.get()
 
     def read():
@@ -196,20 +197,45 @@ def test_a_tensor_outlives_its_killed_writer(gpu):
 def test_the_fallback_gives_the_same_values_and_says_why(simgpu, config_file, cause, reason):
     simgpu(8192, 8192)
     config_file({"off": "slabs = 0", "full": "slabs = '2MiB'"}.get(cause, ""))
-    arrays, refusing = [values(n) for n in range(20)], {"SIMGPU_NO_IMPORT": "1"}
+    arrays = [values(n) for n in range(20)]
+    failing = {"SIMGPU_NO_IMPORT": "1"}
 
     def keep(tensor):
         gpu_work.kept.append(tensor)
         return describe(gpu_work.kept[0])[2] == values(0).tolist() and describe(tensor)
 
     results = coexist.pipeline(
-        making("cupy", arrays, device=0, env=refusing if cause == "export" else {}),
-        coexist.task(keep, framework="torch", device=int(cause == "device"), env=refusing if cause == "import" else {}),
+        source_of("cupy", arrays, device=0, env=failing if cause == "export" else {}),
+        coexist.task(keep, framework="torch", device=int(cause == "device"), env=failing if cause == "import" else {}),
     )
     assert list(results) == [("torch", True, array.tolist()) for array in arrays]
     sent = results.stats()[0]
     assert reason in sent.detour and reason in str(results.stats())
     assert (sent.gpu_bytes > 0) == (cause == "full") and (sent.gpu_bytes + sent.host_bytes) // SIZE == 20
+
+
+def test_a_probe_and_each_reason_for_a_fallback_are_logged_once(simgpu):
+    simgpu()
+    channel = coexist.Channel()
+
+    def write():
+        messages = []
+        handler = logging.Handler()
+        handler.emit = lambda record: messages.append(record.getMessage())
+        logger = logging.getLogger("coexist")
+        logger.addHandler(handler)
+        logger.setLevel(logging.DEBUG)
+        for _ in range(3):  # More than its capacity, so the reader has begun before the probe.
+            channel.put(None)
+        for n in range(3):
+            channel.put(upload("cupy", values(n)))
+        return [message for message in messages if message.startswith("A channel")]
+
+    logged, _ = coexist.launch(coexist.task(write, framework="cupy"), lambda: len(list(channel)))
+    assert logged == [
+        "A channel cannot hand off on device 0, because the reader does not use a GPU.",
+        "A channel sends a GPU tensor through the host, because the reader does not use a GPU.",
+    ]
 
 
 def test_the_caller_gets_numpy_and_models_on_the_cpu_with_no_cuda(simgpu, script):
@@ -246,7 +272,7 @@ def test_slabs_are_counted_in_the_plan(simgpu, config_file):
     tight, figures = plan("3400MiB")
     assert figures == [(3400, 112, 4024), (3400, 0, 3912)] and "no room is left for slabs" in str(tight)
 
-    with coexist.pipeline(making("cupy", []), reading("cupy"), len) as results:
+    with coexist.pipeline(source_of("cupy", []), describer("cupy"), len) as results:
         assert [each.slabs // MiB for each in results.plan.placements] == [256, 0, 0]
 
 
@@ -261,4 +287,4 @@ def test_a_torch_tensor_is_waited_for_on_its_stream(gpu):
             for tensor in tensors:
                 yield torch.empty_like(tensor).copy_(tensor, non_blocking=True)
 
-    assert [each[2] for each in coexist.pipeline(source, reading("torch"))] == [values(n).tolist() for n in range(6)]
+    assert [each[2] for each in coexist.pipeline(source, describer("torch"))] == [values(n).tolist() for n in range(6)]

@@ -1,4 +1,4 @@
-"""GPU memory that only an exit gives back, and a context that only an exit mends."""
+"""GPU memory that only an exit frees, and sticky errors that only an exit clears."""
 
 import ctypes
 import os
@@ -35,7 +35,7 @@ def touch_unmapped_memory(swallow):
     import cupy
 
     array = gpu_work.allocate("cupy", 2)
-    slab = cuda.map_memory(0, cuda.create(0, 2 * MiB), 2 * MiB)
+    slab = cuda.map_memory(0, cuda.create_memory(0, 2 * MiB), 2 * MiB)
     cuda.copy(0, array.data.ptr, slab, MiB)
     gpu_work.cuda().cuMemUnmap(ctypes.c_uint64(slab), ctypes.c_size_t(2 * MiB))  # While the copy is still queued.
     try:
@@ -45,7 +45,7 @@ def touch_unmapped_memory(swallow):
             raise
 
 
-def test_a_poisoned_context_retires_its_worker(simgpu):
+def test_a_sticky_error_retires_its_worker(simgpu):
     simgpu()
     with coexist.Worker("cupy") as worker:
         pid = worker.call(lambda: (gpu_work.hold("cupy", 2), os.getpid())[1])

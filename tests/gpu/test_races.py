@@ -1,8 +1,8 @@
-"""Hand-off's three waits. Each race must give right values as it is, and wrong ones with its wait taken out.
+"""Hand-off's three waits. Each race must give right values as it is, and wrong ones with its wait removed.
 
     "for the tensor"   the writer is still computing the tensor, on a stream of its own
     "for the copy"     the copy into the slab is queued behind the writer's other work
-    "for the reader"   the reader has let go of the tensor, and a kernel that reads it is still queued
+    "for the reader"   the reader has dropped the tensor, and a kernel that reads it is still queued
 
 Only one side is slow in each, since a delay on the other would hide the race.
 """
@@ -30,8 +30,8 @@ SHAPE, COUNT = (1024, 1024), 8
 RIGHT = [[n + 1] for n in range(COUNT)]
 
 
-class LateByKernels:
-    """Call it for a copy of a tensor that is made only after a queue of matrix products, timed on this card."""
+class KernelDelay:
+    """A callable that queues a tensor's copy behind matrix products, whose number is calibrated on this card."""
 
     #: Far longer than a message between processes, and than the GPU's time slice.
     SECONDS = 0.1
@@ -64,8 +64,8 @@ class LateByKernels:
         return {"products": self.products, "seconds": time.perf_counter() - start, "seconds to queue": queued}
 
 
-class LateBySimulator:
-    """The same for the simulated GPU, which holds back every copy until something waits for it."""
+class SimulatedDelay:
+    """The same for the simulated GPU, which defers every copy until something waits for it."""
 
     figures = None
 
@@ -81,7 +81,7 @@ class LateBySimulator:
 
 
 def side_stream(framework):
-    """A context manager for a stream that does not take turns with the default one, on which coexist copies."""
+    """Return a context manager for a stream that does not synchronise with the default one, which coexist uses."""
     if framework == "torch":
         import torch
 
@@ -89,7 +89,7 @@ def side_stream(framework):
     return __import__("cupy").cuda.Stream(non_blocking=True) if framework == "cupy" else contextlib.nullcontext()
 
 
-def take_out(wait, framework):
+def remove_wait(wait, framework):
     if wait == "for the copy":
         cuda.finish_copies = int
     elif wait == "for the reader":
@@ -100,7 +100,7 @@ def take_out(wait, framework):
         __import__("cupy").cuda.get_current_stream = lambda: types.SimpleNamespace(synchronize=int)
 
 
-def distinct(tensor):
+def distinct_values(tensor):
     return np.unique(coexist.convert(tensor, "numpy")).tolist()
 
 
@@ -111,13 +111,13 @@ def race(slow, other, wait, delay, has_wait=True):
     def write():
         tensors = [gpu_work.put(writer, np.full(SHAPE, n + 1, "float32")) for n in range(COUNT)]
         gpu_work.kept += tensors
-        distinct(tensors[-1])  # Waits for the uploads.
+        distinct_values(tensors[-1])  # Waits for the uploads.
         if wait == "for the reader":
             yield from ((tensor, None) for tensor in tensors)
             return
         late, stream = delay(writer), side_stream(writer)
         if not has_wait:
-            take_out(wait, writer)
+            remove_wait(wait, writer)
         for tensor in tensors:
             if wait == "for the copy":
                 late(tensor)
@@ -128,14 +128,14 @@ def race(slow, other, wait, delay, has_wait=True):
         def __init__(self):
             self.late, self.copies = delay(reader), []
             if not has_wait:
-                take_out(wait, reader)
+                remove_wait(wait, reader)
 
         def __call__(self, item):
             self.copies.append(self.late(item[0]))
-            return list(map(distinct, self.copies if len(self.copies) == COUNT else [])), self.late.figures
+            return list(map(distinct_values, self.copies if len(self.copies) == COUNT else [])), self.late.figures
 
     def read_at_once(item):
-        return [distinct(item[0])], item[1]
+        return [distinct_values(item[0])], item[1]
 
     read = ReadLate if wait == "for the reader" else read_at_once
     results = coexist.pipeline(coexist.task(write, framework=writer), coexist.task(read, framework=reader))
@@ -165,20 +165,20 @@ def count_wrong(values):
 def test_under_running_kernels(gpu, slow, wait, record_property):
     gpu.needs(slow)
     other = gpu.frameworks[gpu.frameworks.index(slow) - 1]
-    figures = run_with_and_without_the_wait(slow, other, wait, LateByKernels, record_property)
+    figures = run_with_and_without_the_wait(slow, other, wait, KernelDelay, record_property)
     assert figures["seconds"] - figures["seconds to queue"] > 0.02, "The kernels did not outlast their launch."
 
 
 @pytest.mark.parametrize("wait", WAITS)
 @pytest.mark.parametrize("slow, other", [("torch", "cupy"), ("cupy", "torch")])
-def test_with_copies_held_back(simgpu, slow, other, wait, record_property):
+def test_with_deferred_copies(simgpu, slow, other, wait, record_property):
     simgpu()
-    run_with_and_without_the_wait(slow, other, wait, LateBySimulator, record_property)
+    run_with_and_without_the_wait(slow, other, wait, SimulatedDelay, record_property)
 
 
 @pytest.mark.parametrize("slow", ["tensorflow", "torch", "jax", "numpy"])
 @pytest.mark.parametrize("wait", ["for the tensor", "for the reader"])
 def test_the_kernels_keep_the_values_and_are_timed_on_the_cpu(slow, wait):
-    values, figures, _ = race(slow, slow, wait, functools.partial(LateByKernels, side=256))
+    values, figures, _ = race(slow, slow, wait, functools.partial(KernelDelay, side=256))
     assert values == RIGHT
     assert figures["products"] >= 2

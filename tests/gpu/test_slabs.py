@@ -17,7 +17,7 @@ INVALIDATED = 901
 
 
 def capture_until(path, mode):
-    """CUDA's status for a capture that lasts until the file exists."""
+    """Capture a graph until the file exists, and return CUDA's status for the capture."""
     cuda, stream = gpu_work.use_primary_context(), ctypes.c_void_p()
     assert not cuda.cuStreamCreate(ctypes.byref(stream), 1)
     assert support.eventually(path.with_name("ready").exists, 120)

@@ -100,7 +100,7 @@ def test_idle_memory_goes_back_to_the_system(worker):
     assert kept.all() and worker.call(lambda array: array, np.ones(8 * MiB)).all()
 
 
-def test_a_burst_is_given_back_while_small_calls_go_on(worker):
+def test_a_burst_is_freed_while_small_calls_go_on(worker):
     before = support.resident_shared_bytes()
     worker.call(len, np.ones(4 * MiB))
     small = np.ones(10_000)
@@ -145,8 +145,8 @@ def test_blocks_never_overlap_and_all_space_comes_back(steps, random):
         spans = sorted((block.address, block.address + block.size) for block in live)
         assert all(left[1] <= right[0] for left, right in itertools.pairwise(spans))
     live.clear()
-    pool._collect()
-    assert all(space.free == [(0, space.arena.size)] for space in pool._spaces.values())
+    pool._reclaim()
+    assert all(space.free == [(0, space.region.size)] for space in pool._spaces.values())
     pool.abandon()
 
 
@@ -179,7 +179,7 @@ def test_empty_is_not_reused_while_a_worker_holds_it(worker):
     assert worker.call(lambda arrays: arrays[0].sum(), kept) == 1000
 
 
-def test_empty_is_given_back(worker):
+def test_empty_is_freed(worker):
     before = support.resident_shared_bytes()
     array = coexist.empty(4 * MiB)
     worker.call(lambda shared: shared.fill(1) or shared, array)
@@ -211,7 +211,7 @@ def test_a_fork_keeps_received_arrays_private(worker):
         os.read(written, 1)
         return array[0]
 
-    def child_verdict(state):
+    def child_exit_status(state):
         os.write(state["go"], b".")
         return os.waitpid(state["child"], 0)[1]
 
@@ -220,4 +220,4 @@ def test_a_fork_keeps_received_arrays_private(worker):
     worker.call(gc.collect)
     for n in range(5):
         assert worker.call(np.mean, np.full(100_000, n)) == n
-    assert worker.call(child_verdict, state) == 0
+    assert worker.call(child_exit_status, state) == 0

@@ -19,12 +19,13 @@ START = """
 
 
 @pytest.fixture
-def confined(script):
+def run_without_holes(script):
+    """Run a script in which hole punching is refused."""
     return lambda source: script(textwrap.dedent(START) + textwrap.dedent(source))
 
 
-def test_idle_memory_goes_back_on_both_sides_and_can_be_used_again(confined):
-    confined("""
+def test_idle_memory_goes_back_on_both_sides_and_can_be_used_again(run_without_holes):
+    run_without_holes("""
         with coexist.Worker("numpy") as worker:
             def held():
                 return resident_shared_bytes() + resident_shared_bytes(worker.pid)
@@ -39,8 +40,8 @@ def test_idle_memory_goes_back_on_both_sides_and_can_be_used_again(confined):
     """)
 
 
-def test_a_burst_of_small_arrays_is_given_back(confined):
-    confined("""
+def test_a_burst_of_small_arrays_is_freed(run_without_holes):
+    run_without_holes("""
         with coexist.Worker("numpy") as worker:
             before = resident_shared_bytes()
             assert worker.call(len, [np.ones(10_000) for _ in range(1000)]) == 1000
@@ -49,8 +50,8 @@ def test_a_burst_of_small_arrays_is_given_back(confined):
     """)
 
 
-def test_small_results_are_given_back_while_their_worker_is_idle(confined):
-    confined("""
+def test_small_results_are_freed_while_their_worker_is_idle(run_without_holes):
+    run_without_holes("""
         with coexist.Worker("numpy") as worker:
             for count in (400, 300):
                 kept, *dropped = worker.call(lambda: [np.full(100_000, n + 1.0) for n in range(count)])
@@ -61,8 +62,8 @@ def test_small_results_are_given_back_while_their_worker_is_idle(confined):
     """)
 
 
-def test_a_dead_workers_results_are_freed_one_by_one_and_keep_no_descriptor(confined):
-    confined("""
+def test_a_dead_workers_results_are_freed_one_by_one_and_keep_no_descriptor(run_without_holes):
+    run_without_holes("""
         coexist.launch(int)
         descriptors = len(support.descriptors())
         [(small, *large)] = coexist.launch(lambda: [np.ones(10_000), *(np.full(MiB, n) for n in range(50))])
@@ -74,8 +75,8 @@ def test_a_dead_workers_results_are_freed_one_by_one_and_keep_no_descriptor(conf
     """)
 
 
-def test_empty_is_given_back(confined):
-    confined("""
+def test_empty_is_freed(run_without_holes):
+    run_without_holes("""
         before, array = resident_shared_bytes(), coexist.empty(4 * MiB)
         array.fill(1)
         del array
@@ -83,8 +84,8 @@ def test_empty_is_given_back(confined):
     """)
 
 
-def test_a_writer_survives_a_reader_that_leaves_with_a_block_in_hand(confined):
-    confined("""
+def test_a_writer_survives_a_reader_that_leaves_while_it_uses_a_block(run_without_holes):
+    run_without_holes("""
         channel = coexist.Channel(8)
 
         def write():
@@ -98,8 +99,8 @@ def test_a_writer_survives_a_reader_that_leaves_with_a_block_in_hand(confined):
     """)
 
 
-def test_a_long_channel_and_a_talkative_worker_hold_little(confined):
-    confined("""
+def test_a_long_channel_and_a_long_stderr_take_little_memory(run_without_holes):
+    run_without_holes("""
         channel = coexist.Channel()
         items = [bytes([n % 256]) * (5_000_000 if n == 2999 else 5000 + n) for n in range(3000)]
         with coexist.Worker("numpy") as worker:
@@ -110,7 +111,7 @@ def test_a_long_channel_and_a_talkative_worker_hold_little(confined):
             worker.call(lambda: [os.write(2, b"x" * 999 + b"\\n") for _ in range(5000)])
             assert 0 < file_bytes("coexist-stderr") < MiB
             try:
-                worker.call(lambda: (os.write(2, b"last words\\n"), os.abort()))
+                worker.call(lambda: (os.write(2, b"last line\\n"), os.abort()))
             except coexist.WorkerDied as error:
-                assert "last words" in str(error)
+                assert "last line" in str(error)
     """)

@@ -1,3 +1,5 @@
+"""Shared memory at the system's limits: /dev/shm, descriptors, host memory, forks and recursion."""
+
 import multiprocessing
 import subprocess
 import sys
@@ -106,8 +108,8 @@ def test_the_caller_may_be_a_pools_worker(script, method):
 
         def job(n):
             with coexist.Worker("numpy") as worker:
-                template = worker.call(os.getppid)
-            return int(coexist.launch(lambda: np.full(100_000, n))[0].sum()), *coexist.pipeline([n], str), template
+                fork_server = worker.call(os.getppid)
+            return int(coexist.launch(lambda: np.full(100_000, n))[0].sum()), *coexist.pipeline([n], str), fork_server
 
         if __name__ == "__main__":
             with coexist.Worker("numpy") as own:
@@ -177,7 +179,7 @@ def test_a_value_too_large_for_memory_is_refused_in_every_direction(worker):
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Writes the kernel's files, for a machine with 1,000 MiB available."""
+    """Return a function that writes the kernel's files, for a machine with 1,000 MiB available."""
     monkeypatch.setattr(memory, "ROOT", tmp_path)
 
     def write(files):

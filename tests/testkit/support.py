@@ -141,7 +141,7 @@ def holdings():
     """Workers, sockets and arenas of this process, less those that are kept for reuse."""
     kept = [*fork_servers._servers.values(), *fork_servers._retired]
     kept_pids = {server.pid for server in kept}
-    pooled = [space.arena for space in shared._pool._spaces.values()]
+    pooled = [space.region for space in shared._pool._spaces.values()]
     kept_fds = {server._control.fileno() for server in kept} | {arena.fd for arena in pooled}
     for server in kept:
         files = [

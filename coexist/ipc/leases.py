@@ -1,0 +1,94 @@
+"""The receiver's record of the blocks that have come over one connection, until it returns them to their sender."""
+
+from collections import defaultdict, deque
+
+from coexist.ipc import arenas, trimmer
+from coexist.ipc.arenas import Block, Region
+
+# Where memory is freed by truncating, the sender must first free what lies above a block. This is time enough for that.
+_MAX_TRIM_ATTEMPTS = 5
+
+
+class LeaseTable(trimmer.Trimmable):
+    """The peer's blocks that this side is using, and those that it has released but not yet returned."""
+
+    def __init__(self) -> None:
+        #: The lease ids of released blocks. Finalisers append, and `take_released` takes them out.
+        self.released: deque[int] = deque()
+        #: By lease id: the block's region, start and stop.
+        self._ranges: dict[int, tuple[Region, int, int]] = {}
+        #: The released blocks that the last trim saw and did not free, and those whose pages have been freed.
+        self._idle: set[int] = set()
+        self._trimmed: set[int] = set()
+        self._trim_attempts_left = 0
+        self._is_closed = False
+
+    def add(self, lease_id: int, region: Region, offset: int, size: int) -> Block:
+        """Record a lease, and return its block. Call this under `arenas.lock`."""
+        trimmer.start()
+        self._ranges[lease_id] = (region, offset, offset + size)
+        block = Block(region, offset, size, size, self._on_release, (self, lease_id))
+        block.protect_from_forks()
+        return block
+
+    def take_released(self) -> list[tuple[int, bool]]:
+        """End the leases of released blocks, once no queued work can read them.
+
+        Return each lease id, with whether its region is frozen.
+        """
+        ended = []
+        regions = set()
+        with arenas.lock:
+            while self.released:
+                lease_id = self.released.popleft()
+                region, _, _ = self._ranges.pop(lease_id)
+                regions.add(region)
+                ended.append((lease_id, region.is_frozen))
+            self._trimmed.clear()
+        for region in regions:
+            region.synchronize()
+        return ended
+
+    def trim(self) -> bool:
+        # On an idle connection no message returns these blocks, so their memory is this side's to free.
+        untrimmed = set(self.released.copy()) - self._trimmed
+        due = untrimmed & self._idle & self._ranges.keys()
+        # The highest goes first, since an arena is truncated from its end.
+        for lease_id in sorted(due, key=lambda lease_id: self._ranges[lease_id][1], reverse=True):
+            region, start, stop = self._ranges[lease_id]
+            if region.shared or region.free_pages(start, stop):
+                self._trimmed.add(lease_id)
+        if untrimmed - self._idle:
+            self._trim_attempts_left = _MAX_TRIM_ATTEMPTS
+        else:
+            self._trim_attempts_left -= 1
+        self._idle = untrimmed - self._trimmed
+        return bool(self._idle) and self._trim_attempts_left > 0
+
+    def close(self) -> None:
+        """Free the sender's memory around the blocks that are still in use. Call this under `arenas.lock`."""
+        self._is_closed = True
+        while self.released:
+            del self._ranges[self.released.popleft()]
+        in_use: dict[Region, list[tuple[int, int]]] = defaultdict(list)
+        for region, start, stop in self._ranges.values():
+            if not region.shared:
+                in_use[region].append((start, stop))
+        for region, ranges in in_use.items():
+            region.mark_orphaned()
+            gap_start = 0
+            for start, stop in sorted(ranges):
+                region.free_pages(gap_start, start)
+                gap_start = stop
+            region.free_pages(gap_start, region.size)
+        self._ranges.clear()
+
+    def _on_release(self, block: Block) -> None:
+        """Queue the block for its sender or, with no sender left, free it. This is a finaliser, so it takes no lock."""
+        assert block.lease is not None
+        if not self._is_closed:
+            _, lease_id = block.lease
+            self.released.append(lease_id)
+            self.schedule_trim()
+        elif not block.arena.shared:
+            block.arena.free_pages(block.offset, block.offset + block.size)
