@@ -10,7 +10,7 @@ class Part(NamedTuple):
     summary: str
     #: The limit for each of its checks.
     seconds: float
-    #: Shell patterns for its tests, as "file::test", in the order in which they run.
+    #: Shell patterns for its tests, as "folder/file::test", in the order in which they run.
     tests: tuple[str, ...] = ()
 
 
@@ -20,16 +20,31 @@ OTHERS = "others"
 MAIN = "main"
 
 PARTS = [
-    Part("contexts", "What a context costs, and what coexist plans for it", 75, ("test_context_costs.py::*",)),
-    Part("nvml", "Whom NVML charges, and the watchdog at work", 45, ("test_nvml_facts.py::*",)),
-    Part("cuda", "What coexist assumes of the driver and the allocators", 45, ("test_cuda_facts.py::*",)),
-    Part("doctor", "The report of `coexist doctor --json`", 60, ("test_doctor_report.py::*",)),
-    Part("handoff", "Hand-off between each pair of frameworks", 45, ("test_handoff.py::*",)),
-    Part("races", "Hand-off under running kernels, with each wait and without it", 45, ("test_races.py::*",)),
-    Part("budgets", "Each framework under a budget", 45, ("test_budgets.py::*", "test_command.py::test_run_caps_*")),
-    Part("benchmark", "The times of benchmarks/gpu.py", 60, ("test_gpu_benchmark.py::*",)),
+    Part(
+        "contexts",
+        "What a context costs, and what coexist plans for it",
+        75,
+        ("measurements/test_context_costs.py::*",),
+    ),
+    Part("nvml", "Whom NVML charges, and the watchdog at work", 45, ("measurements/test_nvml_facts.py::*",)),
+    Part("cuda", "What coexist assumes of the driver and the allocators", 45, ("measurements/test_cuda_facts.py::*",)),
+    Part("doctor", "The report of `coexist doctor --json`", 60, ("measurements/test_doctor_report.py::*",)),
+    Part("handoff", "Hand-off between each pair of frameworks", 45, ("channels/test_handoff.py::*",)),
+    Part("races", "Hand-off under running kernels, with each wait and without it", 45, ("channels/test_races.py::*",)),
+    Part(
+        "budgets",
+        "Each framework under a budget",
+        45,
+        ("limits/test_budgets.py::*", "cli/test_command.py::test_run_caps_*"),
+    ),
+    Part("benchmark", "The times of benchmarks/gpu.py", 60, ("measurements/test_gpu_benchmark.py::*",)),
     Part(OTHERS, "Every other test that can run on hardware", 45),
-    Part(MAIN, "`launch` of the frameworks under budgets, with hand-offs on the device", 60, ("test_main_job.py::*",)),
+    Part(
+        MAIN,
+        "`launch` of the frameworks under budgets, with hand-offs on the device",
+        60,
+        ("measurements/test_main_job.py::*",),
+    ),
 ]
 
 

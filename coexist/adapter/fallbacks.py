@@ -108,7 +108,7 @@ def capping(adapter: Versioned, is_budget: bool) -> Iterator[None]:
 
 def too_old_for_a_budget(adapter: Versioned) -> BudgetError:
     """Make the error for a budget on a framework that is below its `oldest_version`."""
-    return BudgetError(f"{versions.complaint(adapter)} Upgrade {adapter.name} there, or drop its budget.")
+    return BudgetError(f"{versions.describe_too_old(adapter)} Upgrade {adapter.name} there, or drop its budget.")
 
 
 def protect(adapter: Any) -> None:

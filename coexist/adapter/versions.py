@@ -42,16 +42,16 @@ def is_too_old(adapter: Versioned) -> bool:
     return bool(found) and found < numbers(adapter.oldest_version)
 
 
-def complaint(adapter: Versioned) -> str:
+def describe_too_old(adapter: Versioned) -> str:
     """Return a sentence that gives the version found and the version needed."""
     found = f"{sys.executable} has {adapter.name} {adapter.version()}"
     return f"{found}, and coexist needs {adapter.oldest_version} or later."
 
 
-def warning(adapter: Versioned) -> str:
+def too_old_warning(adapter: Versioned) -> str:
     """Return the warning for a framework that is too old, and that is used without a budget."""
     return (
-        f"{complaint(adapter)} It runs, but cannot have a budget, and its settings, seeds and models may not "
+        f"{describe_too_old(adapter)} It runs, but cannot have a budget, and its settings, seeds and models may not "
         f"reach a worker. Upgrade {adapter.name} there."
     )
 

@@ -18,7 +18,7 @@ from coexist import registry
 from coexist.analysis import imports
 
 #: The shadow modules: those that take the place, in a worker, of modules that its caller sent by value.
-stand_ins: weakref.WeakSet[ModuleType] = weakref.WeakSet()
+shadow_modules: weakref.WeakSet[ModuleType] = weakref.WeakSet()
 
 # Libraries keep optional support for frameworks deeper than this, as `scipy._lib.array_api_compat.torch`.
 _MAX_SUBMODULE_DEPTH = 3
@@ -55,7 +55,7 @@ def is_library(name: object) -> bool:
     if package in ("coexist", "coexist_adapters") or package in registry.package_owners():
         return True
     module = loaded(package)
-    if package == "__main__" or module is None or module in stand_ins:
+    if package == "__main__" or module is None or module in shadow_modules:
         return False
     attributes = namespace(module)
     path = attributes.get("__file__") or next(iter(attributes.get("__path__") or ()), None)
@@ -69,7 +69,7 @@ def travels_by_value(name: object, frameworks: tuple[str, ...] | None) -> bool:
     if is_library(name):
         return False
     module = loaded(name)
-    if module is None or name == "__main__" or module in stand_ins:
+    if module is None or name == "__main__" or module in shadow_modules:
         return True
     facts = _user_module(module)
     if not facts.is_importable:

@@ -119,4 +119,4 @@ def _check_not_too_late(name: str, grant: Grant | None) -> None:
             "restart the kernel. Or run the work with `launch`."
         )
     if grant and adapter.needs_primary_context and cuda.foreign_context_is_current():
-        raise allocators.foreign_context(name)
+        raise allocators.foreign_context_error(name)

@@ -133,13 +133,13 @@ class PipelineRun:
         for index, (spec, function) in resolved.items():
             reader = resolved[index + 1][0] if index + 1 in resolved else None
             needs_slabs = reader is not None and bool(reader.frameworks) and reader.request.wants_gpu
-            why_no_slabs = "" if needs_slabs else "the reader takes no GPU tensor"
+            fallback_reason = "" if needs_slabs else "the reader takes no GPU tensor"
             channels = self._channels[max(0, index - 1) : index + 1]
             run = stages.run_stage if index else stages.run_source
             functions.append(
                 FunctionSpec(
                     spec.with_request(needs_slabs=needs_slabs),
-                    CallArgs(run, (function, *channels, table[index], why_no_slabs), first_user_arg=1),
+                    CallArgs(run, (function, *channels, table[index], fallback_reason), first_user_arg=1),
                     meter=MeterRow(table, index),
                     defers_failure=True,
                     # Only stages of one kind divide the cores, since the slowest may need them all.

@@ -182,7 +182,7 @@ def temporary_context(device: int) -> Iterator[None]:
         _call("cuDevicePrimaryCtxRelease_v2", device)
 
 
-def lasting_error(device: int) -> str:
+def sticky_error(device: int) -> str:
     """Return the name of the sticky error that has broken the context, or "". This waits for no work."""
     try:
         with _in_primary_context(device):

@@ -11,8 +11,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 
 from coexist.broker import contexts
-from coexist.broker.claims import GpuClaim, reserved_unused, unreserved_used
-from coexist.broker.claims import usage as usage
+from coexist.broker.claims import GpuClaim, reserved_unused, unreserved_used, usage
 from coexist.broker.devices import Gpu
 from coexist.broker.requests import UNDECIDED, Request
 from coexist.config import Config

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from coexist.broker.capacity import (
     Capacity,
     cap_of,
+    context_of,
     first_best_effort_cap,
     has_caps,
     reservation_of,
     slabs_that_fit,
     slabs_within_cap,
 )
-from coexist.broker.capacity import context_of as context_of
 from coexist.broker.devices import Gpu
 from coexist.broker.explanations import Shortfall
 from coexist.broker.plans import Placement

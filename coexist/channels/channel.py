@@ -164,10 +164,10 @@ class Channel:
     # The rest is for coexist's other modules. It has underscores so that users do not see it.
 
     @classmethod
-    def _replica(cls, token: bytes, capacity: int, made_here: bool) -> Self:
-        """Create this process's object for another's channel. With `made_here`, it has a coordinator of its own."""
+    def _replica(cls, token: bytes, capacity: int, is_creator: bool) -> Self:
+        """Create this process's object for another's channel. With `is_creator`, it has a coordinator of its own."""
         replica = cls.__new__(cls)
-        replica._set_up(token, capacity, is_creator=made_here)
+        replica._set_up(token, capacity, is_creator=is_creator)
         return replica
 
     def _set_up(self, token: bytes, capacity: int, *, is_creator: bool) -> None:

@@ -56,7 +56,7 @@ class End:
             self._abandon_pools()
             self._connection.close(peer_may_hold_blocks=True)
         if threading.get_ident() == self.thread.ident:  # From another, it could invalidate this one's graph capture.
-            slabs.unmap_dead()
+            slabs.unmap_dropped()
 
     def _abandon_pools(self) -> None:
         """Never reuse the blocks that this end has sent, since the other may still be reading them."""
@@ -75,7 +75,7 @@ class End:
             if self._close_reason:
                 raise self._close_reason.error_for(self.role)
             with signals.defer_sigint():
-                slabs.unmap_dead()
+                slabs.unmap_dropped()
                 return action(deadline, *args)
         finally:
             self._lock.release()

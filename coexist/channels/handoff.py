@@ -25,7 +25,8 @@ from coexist.errors import TransferError
 from coexist.ipc import dlpack, slabs
 from coexist.ipc.arenas import Block
 from coexist.ipc.slabs import Slab, SlabBudget, SlabPool
-from coexist.pickling.items import ItemPickler, kind_for
+from coexist.pickling.items import ItemPickler
+from coexist.pickling.tensors import arrival_framework
 
 _DTYPES = sorted(DLPACK_DTYPES | {"bfloat16"})
 
@@ -152,7 +153,7 @@ class GpuSender:
             raise _FallBack("the reader had not yet begun to read")
         if result.fallback_reason:
             raise _FallBack(result.fallback_reason)
-        readers_framework = kind_for(owner.backend(), list(result.dtypes))
+        readers_framework = arrival_framework(owner.backend(), list(result.dtypes))
         if dtype not in result.dtypes[readers_framework]:
             raise _FallBack(f"the reader's framework takes no {dtype} on the GPU")
 
@@ -214,7 +215,7 @@ def _gpu_dtypes(adapter: Adapter) -> frozenset[str]:
 
 def _rebuild_tensor(origin: str, block: Block, layout: tuple[Any, ...], dtype: str) -> Any:
     """Unpickle a tensor of the framework `origin`, which lies in a slab, as a tensor of the reader's framework."""
-    adapter = registry.adapter_for(kind_for(origin))
+    adapter = registry.adapter_for(arrival_framework(origin))
     slab = block.arena
     assert isinstance(slab, Slab)
     if not adapter.takes_from_gpu(dtype):

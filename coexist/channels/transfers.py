@@ -58,13 +58,13 @@ def collecting() -> Iterator[dict[bytes, Channel]]:
 
 
 def issue(
-    channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue: bytes | None
+    channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue_id: bytes | None
 ) -> list[HandleTransfer]:
-    """Create a handle on each channel for the function with this name. Calls with one `queue` run one at a time."""
+    """Create a handle on each channel for the function with this name. Calls with one `queue_id` run one at a time."""
     issued = []
     for channel in channels:
         info = HandleInfo(channel._token, HandleConfig(name, channel.capacity, frameworks))
-        issued.append(HandleTransfer(info, channel._handle().admit(name, queue)))
+        issued.append(HandleTransfer(info, channel._handle().admit(name, queue_id)))
     return issued
 
 
@@ -133,7 +133,7 @@ class CallHandles:
     def _add(self, info: HandleInfo, handle: ChannelHandle) -> None:
         channel = known.get(info.token)
         if channel is None:
-            channel = Channel._replica(info.token, info.config.capacity, made_here=False)
+            channel = Channel._replica(info.token, info.config.capacity, is_creator=False)
         if any(other.is_persistent for other in channel._handles):  # That one acts for the whole worker.
             handle.leave(None)
         else:

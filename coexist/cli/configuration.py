@@ -11,9 +11,8 @@ from typing import Any
 from coexist import registry
 from coexist.base.text import printable
 from coexist.broker import devices
-from coexist.broker.capacity import usable
+from coexist.broker.capacity import context_of, usable
 from coexist.broker.devices import Gpu
-from coexist.broker.placer import context_of
 from coexist.broker.requests import UNDECIDED
 from coexist.config import Config, load_config, loader
 from coexist.config.options import FRACTION, Options

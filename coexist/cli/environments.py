@@ -165,7 +165,7 @@ def _build(folder: str, to_install: Sequence[str]) -> str:
         _print_step(2, f"Installing {shlex.join(to_install)}")
         _run_module(python, ["pip", "install", "--", *to_install, *_WORKER_REQUIREMENTS], "pip could not install that")
         on_failure.pop_all()
-    interpreters.forget()
+    interpreters.clear_cache()
     return python
 
 

@@ -9,7 +9,7 @@ import time
 from coexist.base import linux
 from coexist.base.log import logger
 from coexist.broker import devices, reservations, watchdog
-from coexist.broker.capacity import usage
+from coexist.broker.claims import usage
 from coexist.broker.reservations import Reservation
 from coexist.cli.signals import SignalFilter
 from coexist.config import Config

@@ -67,7 +67,9 @@ def try_elsewhere(python: str) -> list[Trial]:
     Interpreter(python).check_can_run_coexist()
     program = f"{registry.bootstrap_statement()}; import {__name__} as trials; trials.print_installed()"
     try:
-        return list(probes.run([python, "-P", "-c", program], env={**os.environ, **interpreters.variables(python)}))
+        return list(
+            probes.run([python, "-P", "-c", program], env={**os.environ, **interpreters.activation_variables(python)})
+        )
     except probes.ProbeFailed as error:
         raise ConfigError(f"coexist does not run in {python}: {error}") from None
 
@@ -158,7 +160,7 @@ def describe(name: str) -> dict[str, Any]:
     adapter = registry.adapter_for(name)
     version = getattr(importlib.import_module(adapter.modules[0]), "__version__", None)
     if versions.is_too_old(adapter):
-        return {"version": adapter.version(), "reaches_gpu": None, "too_old": versions.complaint(adapter)}
+        return {"version": adapter.version(), "reaches_gpu": None, "too_old": versions.describe_too_old(adapter)}
     limits = adapter.read_limits()
     return {
         "version": str(version) if version else None,

@@ -99,10 +99,10 @@ class Supervisor(abc.ABC):
         return False
 
     def transfer_channels(
-        self, channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue: bytes | None
+        self, channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue_id: bytes | None
     ) -> list[HandleTransfer]:
         """Make the handles that a function needs for these channels."""
-        return transfers.issue(channels, name, frameworks, queue)
+        return transfers.issue(channels, name, frameworks, queue_id)
 
     def release_object(self, key: int) -> None:
         """Have the worker drop an object of `Worker.create` at its next call. This is safe in a finaliser."""

@@ -51,12 +51,16 @@ class LocalEngine(Engine[Reservation]):
 
     def close(self) -> None:
         for reservation in self._reservations:
-            reservation.release()
+            reservation.release_and_log("it is no longer needed.")
 
 
 def read_settings(spec: WorkerSpec, frameworks: tuple[str, ...] | None) -> Settings:
     """Read the script's settings for a worker on this machine."""
-    variables = {**interpreters.variables(spec.request.python), **allocators.original_variables, **spec.request.env}
+    variables = {
+        **interpreters.activation_variables(spec.request.python),
+        **allocators.original_variables,
+        **spec.request.env,
+    }
     return settings.read(variables, spec.interpreter.module_path(), frameworks)
 
 
@@ -126,7 +130,7 @@ class LocalSupervisor(Supervisor):
         try:
             self._end_process("its work is done")
         finally:
-            self._reservation.release()
+            self._reservation.release_and_log("its worker has ended.")
 
     def close_without_locks(self) -> bool:
         if self._process is not None and not self._process.ended:
@@ -252,9 +256,11 @@ class LocalSupervisor(Supervisor):
         self.frameworks = self.frameworks or reply.frameworks
         self._sticky_cuda_error = reply.sticky_cuda_error
         self._has_state = reply.has_state
-        if any(size is not None for size in reply.pools):
+        if any(size is not None for size in reply.pool_sizes):
             reservation = self._reservation
-            measuring.measure_worker(reservation.entry.pid, reply.frameworks, reservation.placement.gpus, reply.pools)
+            measuring.measure_worker(
+                reservation.entry.pid, reply.frameworks, reservation.placement.gpus, reply.pool_sizes
+            )
         for warning in reply.warnings:
             self._warn_once(warning)
         note = ""

@@ -43,7 +43,7 @@ class CallPacker:
         self._seeds: Seeds | None = None
         # Both are set by the first call for which the frameworks are known. Only later calls can be cached.
         self._frameworks: tuple[str, ...] = ()
-        self._settings_reader: settings.Reader | None = None
+        self._settings_cache: settings.SettingsCache | None = None
 
     def pack(
         self, spec: WorkerSpec, call: CallArgs, label: str, subject: Any, destination: Destination
@@ -65,14 +65,14 @@ class CallPacker:
         if kwargs:
             key = (key, *kwargs)
             args = (*args, *kwargs.values())
-        cached = self._cache.known.get(key)
-        if cached is None or self._settings_reader is None or not cached.is_current():
+        cached = self._cache.calls.get(key)
+        if cached is None or self._settings_cache is None or not cached.is_current():
             return None
         payload = fastpath.pack(args, self._pool, False)
         if payload is None:
             return None
         payload.attachments.append(cached.constant)
-        now = self._settings_reader.read()
+        now = self._settings_cache.read()
         return PackedCall(cached.label, [payload], now, self._frameworks, contextvars.copy_context(), True)
 
     def cache_and_pack(self, key: Hashable, code: Any, call: CallArgs, label: str) -> PackedCall | None:
@@ -82,7 +82,7 @@ class CallPacker:
         """
         function, args, kwargs, first_user_arg = call
         user_args = tuple(args[first_user_arg:])
-        if self._settings_reader is None or not fastpath.may_be_flat((*user_args, *kwargs.values())):
+        if self._settings_cache is None or not fastpath.may_accept((*user_args, *kwargs.values())):
             return None
 
         def pack_function() -> Constant:
@@ -114,10 +114,10 @@ class CallPacker:
             self._first_settings = read_settings(spec, None)
             self._seeds = settings.draw_seeds()
         now = read_settings(spec, spec.frameworks or None)
-        if spec.frameworks and self._settings_reader is None:
+        if spec.frameworks and self._settings_cache is None:
             self._frameworks = spec.frameworks
             read = functools.partial(read_settings, spec, spec.frameworks)
-            self._settings_reader = settings.Reader(read, spec.frameworks)
+            self._settings_cache = settings.SettingsCache(read, spec.frameworks)
         return now
 
 

@@ -55,11 +55,11 @@ class RequestBuilder:
             settings=self._changes(wanted),
             seeds=startup.seeds if startup else None,
             assignment=assignment if startup else None,
-            released=[self._released_keys.popleft() for _ in range(len(self._released_keys))],
+            released_keys=[self._released_keys.popleft() for _ in range(len(self._released_keys))],
             persistent=call.persistent,
             thread_specs=call.thread_specs,
             handles=list(map(self._with_slabs, call.transfers)),
-            relayed=forwarded,
+            forwarded=forwarded,
             is_cached=call.is_cached,
         )
         return tuple(request)  # A plain tuple is quicker to pickle.
@@ -81,4 +81,4 @@ class RequestBuilder:
 def _share_of_cores(cpu_share_count: int) -> Settings:
     if cpu_share_count <= 1:
         return {}
-    return {settings.SHARE: {"cores": max(1, len(os.sched_getaffinity(0)) // cpu_share_count)}}
+    return {settings.CPU_SHARE: {"cores": max(1, len(os.sched_getaffinity(0)) // cpu_share_count)}}

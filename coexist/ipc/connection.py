@@ -59,7 +59,7 @@ class Payload(NamedTuple):
     data: Any
     attachments: list[Attachment]
 
-    def open(self) -> Any:
+    def load(self) -> Any:
         """Unpickle the value. This is not for payloads of the fast path."""
         return pickle.loads(self.data, buffers=self.attachments)
 

@@ -43,7 +43,7 @@ class _Mapping(NamedTuple):
 
 _created: weakref.WeakSet["Slab"] = weakref.WeakSet()
 _received: weakref.WeakSet["Slab"] = weakref.WeakSet()
-#: The mapping of each slab that has been dropped, with its reservation's descriptor if any, for `unmap_dead`.
+#: The mapping of each slab that has been dropped, with its reservation's descriptor if any, for `unmap_dropped`.
 _pending_unmaps: deque[tuple[_Mapping, list[int]]] = deque()
 
 
@@ -135,7 +135,7 @@ class SlabPool(Pool):
         granularity = cuda.allocation_granularity(self._device)
         if size > self._bytes_left(uuid, granularity):
             self._drop_unused_regions()  # They are all too small, or the block would have come from one.
-            unmap_dead()
+            unmap_dropped()
         left = self._bytes_left(uuid, granularity)
         if size > left:
             raise SlabsFull
@@ -159,7 +159,7 @@ class SlabPool(Pool):
         """Do nothing, since slabs take no host memory."""
 
 
-def bytes_here() -> int:
+def total_bytes() -> int:
     """Return the size of all slabs that this process has created or received, and still has."""
     return sum(slab.size for slab in (*_created, *_received))
 
@@ -169,7 +169,7 @@ def orphaned_bytes(uuid: str) -> int:
     return sum(slab.size for slab in list(_received) if slab.is_orphaned and slab.uuid == uuid)
 
 
-def unmap_dead() -> None:
+def unmap_dropped() -> None:
     """Unmap the slabs that have been dropped. This waits for the GPU, which only the user's own thread may do."""
     while _pending_unmaps:
         # Another thread may take the last one first. After an error, a leak is better than freeing what may be read.

@@ -98,7 +98,7 @@ def warn_if_too_old(frameworks: Iterable[str]) -> None:
         front_ends = [adapter for adapter in imported if adapter.backend() == backend.name]
         for adapter in (backend, *front_ends):
             if versions.is_too_old(adapter):
-                versions.warn_once(versions.warning(adapter))
+                versions.warn_once(versions.too_old_warning(adapter))
                 break
 
 
@@ -112,11 +112,11 @@ def check_current_context() -> None:
     for name, grant in grants.items():
         if grant and (adapter := registry.adapter_for(name)).needs_primary_context:
             if adapter.imported() and cuda.foreign_context_is_current():
-                raise foreign_context(name)
+                raise foreign_context_error(name)
             return
 
 
-def foreign_context(framework: str) -> ConfigError:
+def foreign_context_error(framework: str) -> ConfigError:
     """Make the error for a framework that would replace a context that some library has created."""
     return ConfigError(
         f"A CUDA context that some library made for itself, as `pycuda.autoinit` does, is current here. {framework} "

@@ -24,7 +24,7 @@ class LazyValue:
         """Unpickle the value, or raise the error that the sender met."""
         if self.error_message:
             raise TransferError(self.error_message)
-        return self.payload.open()
+        return self.payload.load()
 
 
 class BindingVersion(NamedTuple):

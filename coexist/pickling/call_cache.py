@@ -74,7 +74,7 @@ class CallCache:
 
     def __init__(self) -> None:
         #: By `key_of`. Other threads read this, so it is replaced, and never changed in place.
-        self.known: dict[Hashable, CachedCall] = {}
+        self.calls: dict[Hashable, CachedCall] = {}
 
     def add(
         self, key: Hashable, code: Any, label: str, frameworks: tuple[str, ...], pack: Callable[[], Constant]
@@ -92,13 +92,13 @@ class CallCache:
             return False
         except (RecursionError, TransferError):  # The uncached call will report any error, with its path.
             return False
-        current = [(other_key, other) for other_key, other in list(self.known.items()) if other.is_current()]
-        self.known = dict([*current[-_MAX_KEPT:], (key, cached)])
+        current = [(other_key, other) for other_key, other in list(self.calls.items()) if other.is_current()]
+        self.calls = dict([*current[-_MAX_KEPT:], (key, cached)])
         return True
 
     def clear(self) -> None:
         """Forget every cached call."""
-        self.known = {}
+        self.calls = {}
 
 
 def key_of(function: Any) -> Hashable:

@@ -199,7 +199,7 @@ def _rebuild(record: _Record, candidates: list[Payload], members: list[BaseExcep
         return _remote_error(record)
     for payload in candidates:
         with log.ignoring(f"rebuilding a {record.type_name}", Exception, SystemExit):
-            error = payload.open()
+            error = payload.load()
             if members is not None:
                 cls, message = error
                 error = BaseExceptionGroup.__new__(cls, message, members)

@@ -18,7 +18,7 @@ from coexist.adapter import Array
 from coexist.ipc.connection import Attachment, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import arrays
-from coexist.pickling.tensors import kind_for
+from coexist.pickling.tensors import arrival_framework
 
 # NumPy's codes for booleans, integers, floats and complex numbers.
 _DTYPE_CODES = "?bhilqBHILQefdFD"
@@ -26,7 +26,7 @@ _NUMPY_SCALARS = frozenset(np.dtype(code).type for code in _DTYPE_CODES)
 _SCALARS = _NUMPY_SCALARS | {type(None), bool, int, float, complex, str, bytes}
 
 
-def may_be_flat(parts: tuple[Any, ...]) -> bool:
+def may_accept(parts: tuple[Any, ...]) -> bool:
     """Return whether these arguments are all scalars and arrays, so that `pack` is likely to take them."""
     return all(type(part) in _SCALARS or type(part) is np.ndarray for part in parts)
 
@@ -78,7 +78,7 @@ def unpack(payload: Payload, frameworks: tuple[str, ...]) -> Any:
         block = None if attachment_index is None else attachments[attachment_index]
         array = arrays.rebuild(layout, block)
         if origin and frameworks:
-            items[index] = registry.adapter_for(kind_for(origin, frameworks)).from_numpy(array, False)
+            items[index] = registry.adapter_for(arrival_framework(origin, frameworks)).from_numpy(array, False)
         else:
             items[index] = array
     return tuple(items) if is_tuple else items[0]

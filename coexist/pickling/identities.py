@@ -12,7 +12,7 @@ from typing import Any
 from coexist.base import locks
 
 #: In a worker, the classes that the current call has brought up to date.
-of_this_call: weakref.WeakSet[type] = weakref.WeakSet()
+updated_by_this_call: weakref.WeakSet[type] = weakref.WeakSet()
 
 _TOKEN_BYTES = 12
 

@@ -21,8 +21,7 @@ from coexist.ipc.pool import Pool
 from coexist.pickling import identities, payloads
 from coexist.pickling.bindings import CHANNEL_VERSION, LazyValue
 from coexist.pickling.code import CodePickler
-from coexist.pickling.tensors import kind_for as kind_for
-from coexist.pickling.tensors import reader_frameworks
+from coexist.pickling.tensors import arrival_framework, reader_frameworks
 from coexist.pickling.values import CallOnLoad, Destination
 
 #: Given a tensor on a GPU and its adapter, returns a reduction that keeps it there, or None.
@@ -99,7 +98,7 @@ def _find_class(token: bytes, module_name: str, qualname: str, definition: Const
     """Return the reader's own class if it has an up-to-date one, or else unpickle the writer's definition."""
     cls = identities.find(token)
     if cls is not None:
-        is_up_to_date = identities.is_original(cls) or cls in identities.of_this_call
+        is_up_to_date = identities.is_original(cls) or cls in identities.updated_by_this_call
         return cls if is_up_to_date else definition.value
     # A module that the writer or the reader imported for itself has classes with no token in common.
     if module_name != "__main__" and (module := origins.loaded(module_name)):
@@ -108,10 +107,10 @@ def _find_class(token: bytes, module_name: str, qualname: str, definition: Const
 
 
 def _rebuild_tensor(origin: str, array: Array, on_gpu: bool) -> Any:
-    return registry.adapter_for(kind_for(origin)).from_numpy(array, on_gpu)
+    return registry.adapter_for(arrival_framework(origin)).from_numpy(array, on_gpu)
 
 
 def _require_framework(framework: str, error_message: str) -> None:
     """Raise unless the reader takes this framework's tensors unconverted."""
-    if kind_for(framework) != framework:
+    if arrival_framework(framework) != framework:
         raise TransferError(error_message)

@@ -47,7 +47,7 @@ class Namespace:
         # The names that the sender's module has, and the module that running its file here has made.
         self._member_names: Container[str] = ()
         self._real_module: ModuleType | None = None
-        origins.stand_ins.add(self.module)
+        origins.shadow_modules.add(self.module)
 
     def __repr__(self) -> str:
         return f"<Namespace of {self._name!r}>"
@@ -82,7 +82,7 @@ class Namespace:
         """Let `import` and `pickle` find the shadow module, unless the real one has been imported."""
         self._member_names = member_names
         name = self._name
-        is_replaceable = name == "__main__" and sys.modules.get(name) in origins.stand_ins
+        is_replaceable = name == "__main__" and sys.modules.get(name) in origins.shadow_modules
         if name in sys.modules and not is_replaceable:
             return
         sys.modules[name] = self.module

@@ -80,12 +80,12 @@ def unpack(payload: Payload, label: str, frameworks: tuple[str, ...] = ()) -> An
     try:
         if type(payload.data) is tuple:
             return fastpath.unpack(payload, frameworks)
-        return payload.open()
+        return payload.load()
     except (Exception, SystemExit) as error:
-        refuse(error, label)
+        raise_unpack_error(error, label)
 
 
-def refuse(error: BaseException, label: str) -> NoReturn:
+def raise_unpack_error(error: BaseException, label: str) -> NoReturn:
     """Raise the error that the user should see, given the one that unpickling `label` raised."""
     if isinstance(error, TransferError):
         raise TransferError(f"Cannot receive {label}: {error}") from None

@@ -201,8 +201,8 @@ def enum_skeleton(
 def set_attribute(cls: type, name: str, value: Any, sender_id: int, version: BindingVersion) -> None:
     """Give a class attribute the sender's value, unless it was assigned here. `sender_id` is the value's `id` there."""
     if version != CHANNEL_VERSION:
-        identities.of_this_call.add(cls)
-    elif cls in identities.of_this_call:  # The call's own definition takes precedence over a channel's.
+        identities.updated_by_this_call.add(cls)
+    elif cls in identities.updated_by_this_call:  # The call's own definition takes precedence over a channel's.
         return
     if identities.is_original(cls):
         return

@@ -9,7 +9,7 @@ from coexist import registry
 reader_frameworks: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("reader_frameworks")
 
 
-def kind_for(origin: str, frameworks: Sequence[str] | None = None) -> str:
+def arrival_framework(origin: str, frameworks: Sequence[str] | None = None) -> str:
     """Return the framework that a tensor from `origin` arrives as, in a receiver with these frameworks.
 
     That is its own if the receiver has it, or else the receiver's first, or else NumPy. The default receiver is the

@@ -17,7 +17,7 @@ from coexist.errors import TransferError
 from coexist.ipc.connection import Attachment, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import arrays, numpy_versions
-from coexist.pickling.tensors import kind_for
+from coexist.pickling.tensors import arrival_framework
 
 #: While it is set, this list collects the models in the payloads that are unpickled.
 arriving_models: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("arriving_models")
@@ -54,9 +54,6 @@ class CallOnLoad:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.reduction
-
-
-Call = CallOnLoad
 
 
 class Attachments:
@@ -173,7 +170,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_foreign_tensor(self, tensor: Any, owner: Adapter) -> Any:
         """Reduce a tensor of a framework that the receiver does not have."""
-        target = kind_for(owner.backend(), self._tensor_frameworks)
+        target = arrival_framework(owner.backend(), self._tensor_frameworks)
         return _rebuild_tensor, (target, owner.to_numpy(tensor), owner.on_gpu(tensor))
 
     def _reduce_unconverted(self, value: Any, owner: Adapter, check: CallOnLoad | None) -> Any:

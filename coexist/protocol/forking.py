@@ -126,7 +126,7 @@ def _command(python: Interpreter, function: str, fds: Sequence[int]) -> list[str
     statements = [
         "import sys",
         "sys.path[:] = sys.argv[1:]",
-        registry.bootstrap_statement(*python.spares()),
+        registry.bootstrap_statement(*python.fallback_packages()),
         f"from {_PROGRAM} import {function}",
         f"{function}(*{list(fds)})",
     ]

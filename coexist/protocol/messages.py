@@ -55,7 +55,7 @@ class Request(NamedTuple):
     seeds: Seeds | None
     assignment: GpuAssignment | None
     #: The keys of the objects whose proxies have died.
-    released: list[int]
+    released_keys: list[int]
     #: Whether what the function is given is meant to live on in the worker.
     persistent: bool
     #: In partition mode, one for each payload. Otherwise there is a single payload.
@@ -63,7 +63,7 @@ class Request(NamedTuple):
     #: The channel handles: one for each of the message's descriptors.
     handles: list[HandleInfo]
     #: Whether the caller forwards stdout, and stderr. If not, the worker writes to them directly.
-    relayed: tuple[bool, bool]
+    forwarded: tuple[bool, bool]
     #: Whether the payload holds only the arguments, packed by `fastpath`. Its last attachment is then the function,
     #: with the names of the keyword arguments.
     is_cached: bool
@@ -87,4 +87,4 @@ class Reply(NamedTuple):
     #: Whether the worker holds objects or channels that would be lost with it.
     has_state: bool
     #: For measuring its context: the most that it has allocated on each GPU, where that is known. Usually empty.
-    pools: tuple[int | None, ...]
+    pool_sizes: tuple[int | None, ...]

@@ -45,14 +45,14 @@ class Interpreter:
             return
         self.check_version()
         if problem := self._package_problem(frameworks):
-            forget()  # The user may fix it, and try again in the same notebook.
+            clear_cache()  # The user may fix it, and try again in the same notebook.
             raise ConfigError(problem)
 
     def check_version(self) -> None:
         """Raise `ConfigError` unless the other interpreter has this one's minor version, as a worker must."""
         version = self._inspect().version
         if tuple(version) != sys.version_info[:2]:
-            forget()
+            clear_cache()
             raise ConfigError(
                 f"{self.python} is Python {_dotted(version)}, and this is {_dotted(sys.version_info[:2])}. "
                 "Functions are sent as bytecode, so use the same minor version."
@@ -81,9 +81,9 @@ class Interpreter:
         if self.python is None:
             return [*self._python_path(), *path]
         before_libraries = itertools.takewhile(lambda entry: not folders.holds_libraries(entry), path)
-        return list(dict.fromkeys([*self._python_path(), *before_libraries, *self._inspect().path, *own_folders()]))
+        return list(dict.fromkeys([*self._python_path(), *before_libraries, *self._inspect().path, *user_folders()]))
 
-    def spares(self) -> list[str]:
+    def fallback_packages(self) -> list[str]:
         """Return the packages of this environment that the other interpreter may use if it lacks them."""
         if self.python is None:
             return []
@@ -122,26 +122,26 @@ class Interpreter:
     def _inspect(self, *packages: str) -> InterpreterInfo:
         """Ask the other interpreter about itself and these packages. The answer is cached."""
         assert self.python is not None
-        changes = {**variables(self.python), **self.env}
+        changes = {**activation_variables(self.python), **self.env}
         if "PYTHONPATH" in self.env:  # The probe runs in another folder.
             changes["PYTHONPATH"] = os.pathsep.join(self._python_path())
-        extra_path = tuple(map(os.path.abspath, own_folders())) if packages else ()
+        extra_path = tuple(map(os.path.abspath, user_folders())) if packages else ()
         return interpreter_probe.run(
             self.python, env_changes=tuple(changes.items()), extra_path=extra_path, packages=packages
         )
 
 
-def forget() -> None:
+def clear_cache() -> None:
     """Clear the cache of what other interpreters have reported."""
     interpreter_probe.run.cache_clear()
 
 
-def own_folders() -> list[str]:
+def user_folders() -> list[str]:
     """Return the entries of `sys.path` that hold the user's own code, and no libraries."""
     return [entry for entry in map(os.fspath, sys.path) if not folders.holds_libraries(entry)]
 
 
-def variables(python: str | None) -> dict[str, str | None]:
+def activation_variables(python: str | None) -> dict[str, str | None]:
     """Return the variables that deactivate this environment and activate that interpreter's. None unsets one."""
     if python is None:
         return {}

@@ -16,7 +16,7 @@ from coexist.state.memo import Memo
 WarningFilter = tuple[Any, ...]
 
 #: The warning filters that a fork server's imports added. The caller may not have made those imports.
-import_filters: list[WarningFilter] = []
+_import_filters: list[WarningFilter] = []
 
 
 def fingerprint() -> tuple[Any, ...]:
@@ -106,9 +106,14 @@ def describe_filters() -> list[WarningFilter]:
     return filters
 
 
+def keep_import_filters(before: list[WarningFilter]) -> None:
+    """In a fork server, have the filters that were added since `before` survive the arrival of a caller's."""
+    _import_filters.extend(entry for entry in describe_filters() if entry not in before)
+
+
 def _apply_filters(filters: list[WarningFilter]) -> None:
     """Replace this process's warning filters, but keep those that the fork server's imports added."""
-    only_from_imports = [entry for entry in import_filters if entry not in filters]
+    only_from_imports = [entry for entry in _import_filters if entry not in filters]
     warnings.resetwarnings()
     for action, message, category_name, module, line in only_from_imports + filters:
         category = _category(*category_name)

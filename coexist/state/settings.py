@@ -2,8 +2,8 @@
 
     caller                                                 worker
     draw_seeds() ─────────────────────── first call ──>    Receiver.seed()
-    Reader.read() ─> changes() ────────── each call ──>    Receiver.apply()       Python's settings, at once
-                                                           Receiver.catch_up()    a framework's, once it is imported
+    SettingsCache.read() ─> changes() ── each call ───>    Receiver.apply()            Python's settings, at once
+                                                           Receiver.apply_pending()    a framework's, once imported
 
 Only changes are sent, so what a worker sets for itself stays until the script changes that setting.
 """
@@ -30,7 +30,7 @@ Settings = dict[str, dict[str, Any]]
 Seeds = dict[str, int]
 
 #: The group that gives a worker its share of the cores, as {"cores": count}.
-SHARE = "share"
+CPU_SHARE = "share"
 #: The group with the source of the user's own modules, for a worker on another machine.
 SOURCES = "sources"
 #: The group with the warnings about versions that the caller has given, and that a worker need not repeat.
@@ -66,7 +66,7 @@ def read(env: Mapping[str, str | None], path: list[str], frameworks: tuple[str, 
     return found
 
 
-class Reader:
+class SettingsCache:
     """A cache of the settings for one worker, which is checked before every call and so must be fast."""
 
     def __init__(self, read: Callable[[], Settings], frameworks: tuple[str, ...]) -> None:
@@ -165,19 +165,19 @@ class Receiver:
         python_state.apply_python(changed.pop("python", {}))
         if modules := changed.pop(SOURCES, {}):
             sources.install(modules)
-        if share := changed.pop(SHARE, {}):
+        if share := changed.pop(CPU_SHARE, {}):
             self._cores = share["cores"]
             if os.environ.keys().isdisjoint(_BLAS_VARIABLES):
-                blas().limit(limits=self._cores)
+                blas_controller().limit(limits=self._cores)
         logging_changes = changed.pop("logging", {})
         logging_state.apply(logging_changes)
         self._pending_levels |= {key: level for key, level in logging_changes.items() if key.startswith(LEVEL_PREFIX)}
         self._pop_levels_of_imported()  # No import will overwrite those.
         for framework, values in changed.items():
             self._pending.setdefault(framework, {}).update(values)
-        self.catch_up()
+        self.apply_pending()
 
-    def catch_up(self) -> None:
+    def apply_pending(self) -> None:
         """Apply the settings and seeds that were waiting for an import. Call this after anything that may import."""
         logging_state.apply(self._pop_levels_of_imported())
         for adapter in registry.adapters().values():
@@ -199,7 +199,7 @@ class Receiver:
         """Return the frameworks' settings as this thread sees them. Some, such as Keras's policy, are thread-local."""
         return {adapter.name: adapter.read_settings() for adapter in registry.adapters().values() if adapter.imported()}
 
-    def adopt(self, settings: Settings) -> None:
+    def apply_thread_settings(self, settings: Settings) -> None:
         """Apply another thread's `thread_settings` in this one."""
         for framework, wanted in settings.items():
             _apply_to(registry.adapter_for(framework), wanted)
@@ -211,7 +211,7 @@ class Receiver:
 
 
 @functools.cache
-def blas() -> Any:
+def blas_controller() -> Any:
     """Return a controller for the loaded BLAS libraries. Finding them is slow, so a fork server does it in advance."""
     import threadpoolctl
 

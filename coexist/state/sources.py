@@ -1,6 +1,6 @@
 """Sends the source of the user's own modules to a worker on a machine that may not have their files.
 
-    caller: Reader.read() ──> worker: install(), whose import hook serves them
+    caller: SourceCache.read() ──> worker: install(), whose import hook serves them
 
 They are sent as one group of the settings, so each is sent again only when it has changed.
 """
@@ -22,7 +22,7 @@ Source = tuple[str, bytes | None]
 Sources = Mapping[str, Source]
 
 
-class Reader:
+class SourceCache:
     """A cache of the sources of the user's modules, which are read again only after an import or a reload."""
 
     def __init__(self) -> None:

@@ -233,9 +233,8 @@ def _import_for_workers(frameworks: tuple[str, ...]) -> None:
         getattr(package, name)
     for framework in frameworks:
         importlib.import_module(registry.adapter_for(framework).modules[0])
-    settings.blas()
-    # The warning filters that the imports have added must survive the arrival of the caller's.
-    python_state.import_filters.extend([each for each in python_state.describe_filters() if each not in filters_before])
+    settings.blas_controller()
+    python_state.keep_import_filters(filters_before)
 
 
 def _send_status(status: MessageSocket, message: Started | StartFailed | Exited) -> None:

@@ -131,7 +131,7 @@ class GpuLimits:
     def sticky_cuda_error(self) -> str:
         """Return the error that has made one of this process's contexts unusable, such as an illegal address."""
         for device in range(len(self._assignment.uuids)):
-            if driver.has_primary_context(device) and (error := cuda.lasting_error(device)):
+            if driver.has_primary_context(device) and (error := cuda.sticky_error(device)):
                 return error
         return ""
 
@@ -162,7 +162,7 @@ def _pool_size(device: int) -> int | None:
     """Return the most that allocators and slabs hold on the GPU, or None if that is unknown or it has no context."""
     if not cuda.has_primary_context(device):
         return None
-    total = slabs.bytes_here()
+    total = slabs.total_bytes()
     for name, grant in allocators.grants.items():
         adapter = registry.adapter_for(name)
         if grant is None or not adapter.imported():

@@ -23,14 +23,14 @@ def load_calls(label: str, incoming: list[Payload], settings: Receiver) -> tuple
     module_count = len(sys.modules)
     token = arriving_models.set(models)
     try:
-        identities.of_this_call.clear()
+        identities.updated_by_this_call.clear()
         for payload in incoming:
             calls.append(payloads.unpack(payload, f"{label} or its arguments"))
     finally:
         arriving_models.reset(token)
         incoming.clear()
     if len(sys.modules) != module_count:
-        settings.catch_up()
+        settings.apply_pending()
     return calls, models
 
 
@@ -42,9 +42,9 @@ def load_cached_call(label: str, incoming: list[Payload], settings: Receiver) ->
         function, keywords = payload.attachments[-1].value  # type: ignore[union-attr]
         values = fastpath.unpack(payload, ())
     except (Exception, SystemExit) as error:
-        payloads.refuse(error, f"{label} or its arguments")
+        payloads.raise_unpack_error(error, f"{label} or its arguments")
     if len(sys.modules) != module_count:
-        settings.catch_up()
+        settings.apply_pending()
     if not keywords:
         return function, values, {}
     positional_count = len(values) - len(keywords)

@@ -72,7 +72,7 @@ def _serve(connection: Connection[MessageSocket], worker: "_Worker", interrupts:
         streams.flush()
         connection.send(reply_header, outgoing)
         del reply_header, outgoing  # An idle worker must not keep the result.
-        slabs.unmap_dead()
+        slabs.unmap_dropped()
 
 
 class _Failure(NamedTuple):
@@ -118,7 +118,7 @@ class _Worker:
         else:
             request = Request(*header)
             label = request.label
-            self._streams.set_forwarding(*request.relayed)
+            self._streams.set_forwarding(*request.forwarded)
             call_handles = _take_channel_handles(request, fds, function_count=len(incoming))
 
         failure = None
@@ -152,7 +152,7 @@ class _Worker:
     def _apply_updates(self, request: Request) -> None:
         """Apply all that must be in force before any of the user's code is loaded."""
         self._frameworks = request.frameworks or self._frameworks
-        for key in request.released:
+        for key in request.released_keys:
             objects.by_key.pop(key, None)
         if request.seeds:
             self._settings.seed(request.seeds)
@@ -196,7 +196,7 @@ class _Worker:
         thread_settings = self._settings.thread_settings()
 
         def run(function: Any, args: Any, kwargs: Any) -> Any:
-            self._settings.adopt(thread_settings)
+            self._settings.apply_thread_settings(thread_settings)
             return function(*args, **kwargs)
 
         functions = [functools.partial(run, *call) for call in calls]
@@ -235,14 +235,14 @@ class _Worker:
             warnings=warnings,
             sticky_cuda_error=sticky_cuda_error,
             has_state=bool(objects.by_key or (channel.known and transfers.persistent_handles())),
-            pools=pool_sizes,
+            pool_sizes=pool_sizes,
         )
         return tuple(reply)
 
     def _on_import(self, adapter: Adapter) -> None:
         """Record a framework that has just been imported, and apply the settings that were waiting for it."""
         self._imported.append(registry.adapter_for(adapter.backend()))
-        self._settings.catch_up()
+        self._settings.apply_pending()
         allocators.warn_if_too_old([adapter.backend()])
 
     def _first_framework_used(self) -> tuple[str, ...]:

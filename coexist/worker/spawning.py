@@ -17,7 +17,7 @@ from coexist.errors import TransferError
 from coexist.ipc.connection import Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import payloads
-from coexist.pickling.values import Call, Destination
+from coexist.pickling.values import CallOnLoad, Destination
 
 # A child runs this as it unpickles that data, which is before it has its `sys.path`.
 _CHILD_SOURCE = f"""
@@ -32,7 +32,7 @@ load_definitions(definitions)
 def replace_main_module() -> None:
     """Make `__main__` an empty module, for the script's definitions to arrive in."""
     sys.modules["__main__"] = ModuleType("__main__")
-    origins.stand_ins.add(sys.modules["__main__"])
+    origins.shadow_modules.add(sys.modules["__main__"])
 
 
 def send_definitions_to_children() -> None:
@@ -41,7 +41,7 @@ def send_definitions_to_children() -> None:
 
     def get_preparation_data(name: str) -> dict[str, Any]:
         namespace = {"path": sys.path, "bootstrap": registry.bootstrap_statement(), "definitions": _dump_definitions()}
-        return {**original(name), "coexist": Call(exec, _CHILD_SOURCE, namespace)}
+        return {**original(name), "coexist": CallOnLoad(exec, _CHILD_SOURCE, namespace)}
 
     multiprocessing.spawn.get_preparation_data = get_preparation_data
 
@@ -50,7 +50,7 @@ def load_definitions(definitions: bytes) -> None:
     """In a spawned child, put the definitions in `__main__`, and prepare to pass them on to its own children."""
     replace_main_module()
     for fields in pickle.loads(definitions):
-        Payload(*fields).open()
+        Payload(*fields).load()
     send_definitions_to_children()
 
 

@@ -32,8 +32,8 @@ def class_in(stage: Any) -> type | None:
     return None
 
 
-def run_source(source: Callable[[], Any], outbox: Channel, meter: Array, refusal: str) -> None:
-    """Call a source function, and put its items. `refusal`, unless empty, says why GPU tensors go through the host."""
+def run_source(source: Callable[[], Any], outbox: Channel, meter: Array, fallback_reason: str) -> None:
+    """Call a source function, and put its items. With a `fallback_reason`, GPU tensors go through the host."""
     with _Metering(meter) as fields:
         iterable = source()
         try:
@@ -44,7 +44,7 @@ def run_source(source: Callable[[], Any], outbox: Channel, meter: Array, refusal
             ) from None
         closing = contextlib.closing(items) if hasattr(items, "close") else contextlib.nullcontext()
         with closing:
-            _run_loop(lambda _: next(items, _END_OF_ITEMS), None, outbox, fields, fallback_reason=refusal)
+            _run_loop(lambda _: next(items, _END_OF_ITEMS), None, outbox, fields, fallback_reason=fallback_reason)
 
 
 def run_iterable(items: Iterator[Any], outbox: Channel, meter: Array) -> None:
@@ -54,11 +54,11 @@ def run_iterable(items: Iterator[Any], outbox: Channel, meter: Array) -> None:
         _run_loop(lambda _: next(items, _END_OF_ITEMS), None, outbox, fields, fallback_reason=reason)
 
 
-def run_stage(stage: Callable[..., Any], inbox: Channel, outbox: Channel, meter: Array, refusal: str) -> None:
-    """Apply a stage to each item of `inbox`, and put the results. `refusal` is as for `run_source`."""
+def run_stage(stage: Callable[..., Any], inbox: Channel, outbox: Channel, meter: Array, fallback_reason: str) -> None:
+    """Apply a stage to each item of `inbox`, and put the results. `fallback_reason` is as for `run_source`."""
     with _Metering(meter) as fields:
         function = stage() if class_in(stage) else stage
-        _run_loop(function, inbox, outbox, fields, fallback_reason=refusal)
+        _run_loop(function, inbox, outbox, fields, fallback_reason=fallback_reason)
 
 
 class _Metering:

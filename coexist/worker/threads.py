@@ -20,7 +20,8 @@ def run_together(
     Raise the first failure or, in a pipeline, that of the stage furthest downstream. Other threads may then still be
     running, so the process must be ended.
     """
-    cuda.is_process_shared |= len(functions) > 1
+    if len(functions) > 1:
+        cuda.mark_process_shared()
     outcomes: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
     failures: dict[int, BaseException] = {}  # In the order in which they happened.
 

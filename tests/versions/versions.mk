@@ -10,12 +10,13 @@ PYTEST := bin/pytest -q -p no:cacheprovider
 # starts CUDA after TensorFlow's import, as 2.6 does here without coexist too; and the environment of `make test`.
 OLDEST_TESTS := tests/adapters tests/pickling/test_values.py tests/api/test_partition_mode.py \
 	$(addprefix tests/versions/, oldest.py test_missing_names.py test_torch_contexts.py) \
-	$(addprefix tests/gpu/, test_budgets.py test_devices.py test_handoff.py test_races.py test_sharing.py) \
-	tests/gpu/test_command.py::test_run_caps_an_unchanged_scripts_framework_as_it_is_imported \
-	--deselect tests/gpu/test_budgets.py::test_other_variables_are_kept \
-	--deselect tests/gpu/test_sharing.py::test_convert_stays_on_the_gpu \
-	--deselect tests/gpu/test_sharing.py::test_too_late_says_what_started_the_framework \
-	--deselect tests/gpu/test_handoff.py::test_a_tensor_stays_on_the_gpu_between_two_environments
+	$(addprefix tests/gpu/, limits/test_budgets.py broker/test_devices.py api/test_shared_process.py) \
+	$(addprefix tests/gpu/channels/, test_handoff.py test_races.py) \
+	tests/gpu/cli/test_command.py::test_run_caps_an_unchanged_scripts_framework_as_it_is_imported \
+	--deselect tests/gpu/limits/test_budgets.py::test_other_variables_are_kept \
+	--deselect tests/gpu/api/test_shared_process.py::test_convert_stays_on_the_gpu \
+	--deselect tests/gpu/api/test_shared_process.py::test_too_late_says_what_started_the_framework \
+	--deselect tests/gpu/channels/test_handoff.py::test_a_tensor_stays_on_the_gpu_between_two_environments
 
 # One core each.
 test-pythons: simgpu

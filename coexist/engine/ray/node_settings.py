@@ -19,7 +19,7 @@ _HOST_VARIABLES = re.compile("PATH|HOME|TMPDIR|VIRTUAL_ENV|MPLBACKEND|(PYTHON|LD
 
 def read_portable(env: Mapping[str, str], frameworks: tuple[str, ...] | None) -> Settings:
     """Read the settings in the caller, less the variables that may be secrets or describe this machine."""
-    found = settings.read({**allocators.original_variables, **env}, interpreters.own_folders(), frameworks)
+    found = settings.read({**allocators.original_variables, **env}, interpreters.user_folders(), frameworks)
     read_by_frameworks = tuple(prefix for each in registry.adapters().values() for prefix in each.import_variables)
     portable = {
         name: text

@@ -46,7 +46,7 @@ class RaySupervisor(Supervisor):
         self._is_closed = False
         self._stop = Stop.NO
         self._sent_settings: Settings = {}
-        self._sources = sources.Reader()
+        self._sources = sources.SourceCache()
         self._meter_table: Array | None = None
         # As of the last poll.
         self._pid: int | None = None
@@ -70,7 +70,7 @@ class RaySupervisor(Supervisor):
         return not (has_just_answered or connection.identity() is None or self._actor.is_node_alive())
 
     def transfer_channels(
-        self, channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue: bytes | None
+        self, channels: Iterable[Channel], name: str, frameworks: tuple[str, ...], queue_id: bytes | None
     ) -> list[HandleTransfer]:
         transfers = []
         for channel in channels:

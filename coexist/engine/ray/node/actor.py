@@ -40,7 +40,7 @@ class NodeActor:
         self._config = load_config()
         self._reservations: list[reservations.Reservation] = []
         self._slots = {RESERVING_SLOT: slots.Slot()}
-        self._channels = {token: Channel._replica(token, size, made_here=True) for token, size in bridged.items()}
+        self._channels = {token: Channel._replica(token, size, is_creator=True) for token, size in bridged.items()}
         self._endpoints = {token: ChannelEndpoint(channel) for token, channel in self._channels.items()}
         #: Handles that wait for their call, by the channel's token and the function's name.
         self._transfers: dict[tuple[bytes, str], list[HandleTransfer]] = collections.defaultdict(list)
@@ -82,7 +82,7 @@ class NodeActor:
         """Make a function's handle. All are made before any function runs, or a channel would seem abandoned."""
         token, config = info.token, info.config
         if token not in self._channels:
-            self._channels[token] = Channel._replica(token, config.capacity, made_here=True)
+            self._channels[token] = Channel._replica(token, config.capacity, is_creator=True)
             self._channels[token]._handle().set_inactive(CloseReason("left", "on Ray the caller cannot take part"))
         issued = transfers.issue([self._channels[token]], config.name, config.frameworks, None)
         self._transfers[token, config.name] += issued
