@@ -50,7 +50,7 @@ def _weakly_typed(array: Any) -> Any:
 _FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-_UNIFIED_MEMORY = "TF_FORCE_UNIFIED_MEMORY"  # It lifts the limit to the whole card.
+_UNIFIED_MEMORY = "TF_FORCE_UNIFIED_MEMORY"  # It lifts the limit to the whole GPU.
 
 # These are never sent, since where the caller computes says nothing about where its workers should.
 _LOCAL_SETTINGS = ("jax_platforms", "jax_platform_name", "jax_default_device", "jax_cuda_visible_devices")
@@ -96,7 +96,7 @@ class Jax(Adapter):
         # Setting both names is an error, so keep to the one that the user chose.
         name = _OLD_FRACTION if _OLD_FRACTION in environment or _reads_only_old_fraction() else _FRACTION
         if grant.caps is None:
-            changes[name] = environment.get(name, "0.95")  # Its default would leave a quarter of the card unused.
+            changes[name] = environment.get(name, "0.95")  # Its default would leave a quarter of the GPU unused.
         else:
             # It rounds up to 2 MiB, so aim just below.
             fraction = min((cap - (1 << 20)) / total for cap, total in zip(grant.caps, grant.totals, strict=True))

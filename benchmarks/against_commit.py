@@ -19,7 +19,7 @@ import numpy as np
 import work
 
 ROOT = Path(__file__).resolve().parents[1]
-MOST_RATIO = 1.1
+MAX_RATIO = 1.1
 #: For each case, how many calls make a round.
 CASES = {"a call that does nothing": 500, "1 MiB there and back": 100, "a fresh TensorFlow process": 1}
 
@@ -71,7 +71,7 @@ def start_side(commit: str | None, cleanup: contextlib.ExitStack) -> Callable[[s
 def compare(commit: str, rounds: int, restarts: int) -> bool:
     """Print a table, and return whether today's code is within the limit in every case."""
     times: dict[str, list[tuple[float, float]]] = {case: [] for case in CASES}
-    for _ in range(restarts):  # A process keeps its own luck in the layout of its memory.
+    for _ in range(restarts):  # The layout of its memory makes a process a little faster or slower.
         with contextlib.ExitStack() as cleanup:
             earlier = start_side(commit, cleanup)
             today = start_side(None, cleanup)
@@ -86,7 +86,7 @@ def compare(commit: str, rounds: int, restarts: int) -> bool:
         ratios.append(statistics.median(new / old for old, new in pairs))
         medians = " | ".join(f"{statistics.median(side) * 1e6:,.0f} us" for side in zip(*pairs, strict=True))
         print(f"| {case} | {medians} | {ratios[-1]:.2f} |")
-    return max(ratios) <= MOST_RATIO
+    return max(ratios) <= MAX_RATIO
 
 
 if __name__ == "__main__":

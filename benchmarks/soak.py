@@ -18,7 +18,7 @@ import psutil
 import coexist
 
 HANG_SECONDS = 60
-MOST_GROWTH = 8 << 20
+MAX_GROWTH = 8 << 20
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--calls", type=int, default=100_000)
@@ -33,7 +33,7 @@ def kill_at_random() -> None:
     own = random.Random(options.seed + 1)
     while not finished.wait(own.expovariate(5)):
         with contextlib.suppress(psutil.Error, IndexError):
-            own.choice([each for template in psutil.Process().children() for each in template.children()]).kill()
+            own.choice([each for server in psutil.Process().children() for each in server.children()]).kill()
             counts["kills"] += 1
 
 
@@ -97,7 +97,7 @@ footprints = [run_tenth(tenth) for tenth in range(10)]
 settled, last = footprints[1], footprints[-1]
 finished.set()
 faulthandler.cancel_dump_traceback_later()
-is_flat = last[0] - settled[0] < MOST_GROWTH and last[1] <= settled[1] and last[2] <= settled[2]
+is_flat = last[0] - settled[0] < MAX_GROWTH and last[1] <= settled[1] and last[2] <= settled[2]
 passed = is_flat and not counts["wrong"] and counts["died"] <= counts["kills"]
 print(", ".join(f"{counts[name]:,} {name}" for name in ("kills", "died", "right", "wrong")), "and no hang")
 print("PASSED" if passed else "FAILED")

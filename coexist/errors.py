@@ -35,7 +35,7 @@ class WorkerDied(Error):
 class OutOfMemory(Error):
     """A worker ran out of GPU memory, whichever framework it used, or the watchdog killed it for exceeding its budget.
 
-    The message gives the budget and the card's other users. The framework's own error, if there is one, is the cause.
+    The message gives the budget and the GPU's other users. The framework's own error, if there is one, is the cause.
     Raise `memory`, or make the function use less, as with a smaller batch.
     """
 

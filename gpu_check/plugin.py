@@ -13,7 +13,7 @@ import pytest
 
 from gpu_check.report import FAILED, NOT_RUN, PASSED
 
-_MOST_DETAIL = 6000
+_MAX_DETAIL = 6000
 
 
 class Events:
@@ -71,4 +71,4 @@ def _judge(phases: list[pytest.TestReport]) -> tuple[str, str]:
 
 
 def _traceback(report: pytest.TestReport | pytest.CollectReport) -> str:
-    return report.longreprtext[-_MOST_DETAIL:]
+    return report.longreprtext[-_MAX_DETAIL:]

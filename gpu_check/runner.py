@@ -23,7 +23,7 @@ from gpu_check.workspace import Workspace
 
 _TESTS = ROOT / "tests/gpu"
 _START_SECONDS = 60
-_MOST_OUTPUT = 6000
+_MAX_OUTPUT = 6000
 
 
 class _Pytest:
@@ -121,5 +121,5 @@ class Runner:
 
     def _output_since(self, offset: int) -> str:
         with open(self._log, "rb") as file:
-            file.seek(max(offset, self._log.stat().st_size - _MOST_OUTPUT))
+            file.seek(max(offset, self._log.stat().st_size - _MAX_OUTPUT))
             return file.read().decode(errors="replace")

@@ -109,3 +109,25 @@ def test_the_picture_pipeline_names_a_users_pictures(tmp_path):
     assert re.search(r"my cat\.PNG .*cat", done.stdout) and re.search(r"cup\?\.png +(espresso|cup)", done.stdout)
     assert re.search(r"grey\.png .*%", done.stdout) and re.search(r"broken\.jpg +cannot be read", done.stdout)
     assert "1/1" in done.stderr and "The busiest is" in done.stdout
+
+
+def test_a_launch_passes_through_the_functions_that_the_design_page_lists(script):
+    rows = re.findall(r"\]\(\.\./(coexist/\S+)\) \| `(\S+)` \|", (support.ROOT / "docs/design.md").read_text())
+    called = script("""
+        import sys, threading, traceback, coexist
+
+        def describe(frame):
+            return f"{frame.f_code.co_filename} {frame.f_code.co_qualname.removesuffix('.__init__')}"
+
+        def stack():
+            return [describe(frame) for frame, _ in traceback.walk_stack(sys._getframe())]
+
+        launch, in_caller = coexist.launch, set()
+        threading.setprofile(record := lambda frame, *_: in_caller.add(describe(frame)))
+        sys.setprofile(record)
+        [in_worker] = launch(stack)
+        sys.setprofile(None)
+        print(*list(in_caller), *in_worker, sep="\\n")
+    """)
+    assert len(rows) == 11
+    assert [row for row in rows if "{} {}\n".format(*row) not in called] == []

@@ -282,7 +282,7 @@ class Installation:
         return ()
 
     def constraints(self, capability: tuple[int, int]) -> tuple[str, ...]:
-        """Return further requirements, which select builds that still support cards of this compute capability."""
+        """Return further requirements, which select builds that still support GPUs of this compute capability."""
         return ()
 
     def cuda_build(self) -> str:

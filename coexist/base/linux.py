@@ -15,7 +15,7 @@ from coexist.errors import ConfigError
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
-_MOST_ANCESTORS = 100
+_MAX_ANCESTORS = 100
 
 
 def require_linux() -> None:
@@ -59,7 +59,7 @@ def parent_of(pid: int) -> int:
 def lineage(pid: int) -> tuple[int, ...]:
     """Return the process, its parent, and so on up."""
     found: list[int] = []
-    while pid and len(found) < _MOST_ANCESTORS:
+    while pid and len(found) < _MAX_ANCESTORS:
         found.append(pid)
         pid = parent_of(pid)
     return tuple(found)

@@ -19,7 +19,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 def hide_own_frames(function: F) -> F:
     """Decorate a public function, so that in a notebook its exceptions show only the user's frames.
 
-    A notebook prints several lines of source for each frame, which would bury the user's own. Elsewhere, and while the
+    A notebook prints several lines of source for each frame, which would hide the user's own. Elsewhere, and while the
     `coexist` logger is at DEBUG, tracebacks stay whole.
     """
 

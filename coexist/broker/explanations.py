@@ -27,10 +27,10 @@ class Shortfall(NamedTuple):
 
 
 def format_refusal(
-    verdict: str, shortfall: Shortfall, gpus: Sequence[Gpu] = (), claims: Sequence[GpuClaim] = ()
+    summary: str, shortfall: Shortfall, gpus: Sequence[Gpu] = (), claims: Sequence[GpuClaim] = ()
 ) -> str:
     """Return the text of a `BudgetError`, with the holders of `gpus`."""
-    lines = [f"{verdict} {shortfall.cause}"]
+    lines = [f"{summary} {shortfall.cause}"]
     for gpu in gpus:
         lines.append(_describe_free(gpu))
         lines += [f"- {holder}" for holder in _describe_holders(gpu, claims)]

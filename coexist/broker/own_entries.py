@@ -82,7 +82,7 @@ class Reservation(OwnEntry):
         was_live = self in _live
         self.release()
         if was_live:
-            logger.debug("Released the reservation for %s, because %s", str(self), reason)
+            logger.debug("Released the reservation for %s, because %s.", str(self), reason)
 
     def set_slabs(self, size: int) -> None:
         """Record what its process may take for slabs, where the plan left that open."""

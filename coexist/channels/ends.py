@@ -105,7 +105,7 @@ class End:
 
 
 class Writer(End):
-    """The end that serialises items and sends them, with at most `capacity` unacknowledged."""
+    """The end that packs items and sends them, with at most `capacity` unacknowledged."""
 
     role = WRITER
 
@@ -121,7 +121,7 @@ class Writer(End):
         self._definitions = items.Definitions()
 
     def put(self, item: Any, timeout: float | None) -> None:
-        """Wait for room, and send an item. A `Payload` stands for an item that another process has serialised."""
+        """Wait for room, and send an item. A `Payload` stands for an item that another process has packed."""
         self._run_locked(timeout, self._put, item)
 
     def remove_probe_timeout(self) -> None:
@@ -191,7 +191,7 @@ class Writer(End):
 
 
 class Reader(End):
-    """The end that receives items, acknowledges them, and deserialises them."""
+    """The end that receives items, acknowledges them, and unpacks them."""
 
     role = READER
 
@@ -207,7 +207,7 @@ class Reader(End):
         return self._run_locked(timeout, self._get)
 
     def get_packed(self) -> Payload:
-        """Wait for the next item, and return it still serialised."""
+        """Wait for the next item, and return it still packed."""
         return self._run_locked(None, self._get_packed)
 
     def _get(self, deadline: float) -> Any:

@@ -32,7 +32,7 @@ _COMMENTS = {
 }
 # The example budgets are multiples of this.
 _BUDGET_STEP = 64 * MiB
-# On a host with no GPU, the example budgets are for a card of this size.
+# On a host with no GPU, the example budgets are for a GPU of this size.
 _EXAMPLE_CARD = 8192 * MiB
 
 

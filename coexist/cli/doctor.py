@@ -172,7 +172,7 @@ def _gpu_problem(trial: Trial, driver_cuda: str | None) -> Problem | None:
     capability = devices.lowest_capability()
     if capability and capability < nvml.LOWEST_FOR_CUDA_13 and _major_version(build) >= 13:
         oldest = ".".join(map(str, capability))
-        problem = f"{name} is built for CUDA {build}, which has no kernels for a card of compute capability {oldest}."
+        problem = f"{name} is built for CUDA {build}, which has no kernels for a GPU of compute capability {oldest}."
         return Problem(problem=problem, fix=f"Install a build for CUDA 12, as this does: coexist env add {name}")
 
     if trial["reaches_gpu"] is not False and trial["runs_kernel"] is not False:  # None means that it was not tried.
@@ -192,7 +192,7 @@ def _gpu_problem(trial: Trial, driver_cuda: str | None) -> Problem | None:
         outcome = f"cannot run a kernel there. {_first_and_last_line(trial['kernel_error'])}"
     else:
         outcome = "computes wrong values there."
-    return Problem(problem=f"{name} reaches the GPU, but {outcome}", fix=f"Its build may not suit this card. {install}")
+    return Problem(problem=f"{name} reaches the GPU, but {outcome}", fix=f"Its build may not suit this GPU. {install}")
 
 
 def _install_advice(trial: Trial) -> str:

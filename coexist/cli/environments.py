@@ -67,7 +67,7 @@ def add(name: str, packages: Sequence[str], *, path: Path | None, cuda: int | No
 
 
 def requirements(framework: str, cuda: int | None) -> tuple[str, ...]:
-    """Return what pip must install for the framework to run on this host's driver, and on the oldest of its cards."""
+    """Return what pip must install for the framework to run on this host's driver, and on the oldest of its GPUs."""
     adapter = registry.adapter_for(framework)
     capability = devices.lowest_capability()
     if cuda is None:

@@ -165,7 +165,7 @@ def _env_add(
             metavar="N",
             min=environments.OLDEST_CUDA,
             max=NEWEST_CUDA,
-            help="CUDA's major version. By default, the newest that the driver and the cards support.",
+            help="CUDA's major version. By default, the newest that the driver and the GPUs support.",
         ),
     ] = None,
     as_json: AsJson = False,

@@ -47,7 +47,7 @@ class Size:
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """A budget that is a fraction of the card less its reserve. The process's context comes out of it."""
+    """A budget that is a fraction of the GPU less its reserve. The process's context comes out of it."""
 
     amount: float
 
@@ -57,12 +57,12 @@ class Share:
 
 @dataclasses.dataclass(frozen=True)
 class FractionOfTotal:
-    """A budget that gives the allocator's cap as a fraction of the whole card."""
+    """A budget that gives the allocator's cap as a fraction of the whole GPU."""
 
     amount: float
 
     def __str__(self) -> str:
-        return f"{self.amount:g} of the card"
+        return f"{self.amount:g} of the GPU"
 
 
 Budget = Size | Share | FractionOfTotal
@@ -73,7 +73,7 @@ def parse_budget(value: Any) -> Budget:
     if isinstance(value, str) and value.strip().endswith("%"):
         percent, _ = _split_quantity(value, "a share such as '50%'")
         if not 0 < percent <= 100:
-            raise ConfigError(f"{value!r} is not a valid share of a card. Give one above 0% and up to 100%.")
+            raise ConfigError(f"{value!r} is not a valid share of a GPU. Give one above 0% and up to 100%.")
         return Share(float(percent / 100))
     if _is_number(value) and not isinstance(value, numbers.Integral):
         if not 0 < value <= 1:

@@ -51,7 +51,7 @@ class LocalEngine(Engine[Reservation]):
 
     def close(self) -> None:
         for reservation in self._reservations:
-            reservation.release_and_log("it is no longer needed.")
+            reservation.release_and_log("it is no longer needed")
 
 
 def read_settings(spec: WorkerSpec, frameworks: tuple[str, ...] | None) -> Settings:
@@ -130,7 +130,7 @@ class LocalSupervisor(Supervisor):
         try:
             self._end_process("its work is done")
         finally:
-            self._reservation.release_and_log("its worker has ended.")
+            self._reservation.release_and_log("its worker has ended")
 
     def close_without_locks(self) -> bool:
         if self._process is not None and not self._process.ended:

@@ -53,7 +53,7 @@ Attachment = Block | Constant
 
 
 class Payload(NamedTuple):
-    """A serialised value, with the blocks and constants that it refers to."""
+    """A packed value, with the blocks and constants that it refers to."""
 
     #: A pickle, or the tuple that the fast path makes.
     data: Any

@@ -224,7 +224,7 @@ def test_leaving_early_reaps_everything(mode, how):
         except KeyError:
             pass
     assert not psutil.pid_exists(pid)
-    assert not [each for each in support.holdings() - before if each.startswith(("process", "booking"))]
+    assert not [each for each in support.holdings() - before if each.startswith(("process", "reservation"))]
 
 
 def test_a_script_may_end_with_a_pipeline_still_running(script):

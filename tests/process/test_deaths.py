@@ -155,7 +155,8 @@ def test_the_report_has_the_stack_with_its_source_and_the_end_of_stderr(script):
             print(error)
     """.replace("\\\\", "\\")
     )
-    assert "in crash\n    ctypes.string_at(0)\n" in printed and "coexist/process" not in printed
+    assert "in crash\n    ctypes.string_at(0)\n" in printed
+    assert str(support.ROOT / "coexist") not in printed
     assert re.findall(r", in (.+)", printed) == ["crash", "string_at"]  # None of coexist's own frames.
     assert printed.endswith("stderr:\n" + "".join(f"  step {n}\n" for n in range(19_991, 20_000)) + "  90%  [31m\n")
 

@@ -35,7 +35,7 @@ _RETRY_SECONDS = 1.0
 # Each slot and each bridge keeps one of the actor's threads waiting.
 _THREADS_PER_WORKER = 4
 # The most shares that are held at once, on the way to a GPU that will do.
-_MOST_TRIES = 64
+_MAX_TRIES = 64
 
 _RemoteNodeActor = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(NodeActor)
 
@@ -77,7 +77,7 @@ class RayNode(Engine[RayReservation]):
         self.actor.set_node(self._id, fit.address)
         self._reason = f"{fit.plan.reasons[0]} It chose the node {fit.address}."
         if fit.shares:
-            self._reason += f" The card that it gave takes {gpus:g}."
+            self._reason += f" The GPU that it gave takes {gpus:g}."
         logger.debug("Started an actor. %s", self._reason)
 
         may_grow = any(placement.gpus and placement.request.grows for placement in fit.plan.placements)
@@ -146,7 +146,7 @@ class RayNode(Engine[RayReservation]):
                 return [first]
             first = self._shares.locate(first)
             fit = next(fit for fit in candidates if fit.node_id == first.node_id)
-            if shares := self._shares.gather(first, fit.shares or {first.gpu_id: first.gpus}, _MOST_TRIES):
+            if shares := self._shares.gather(first, fit.shares or {first.gpu_id: first.gpus}, _MAX_TRIES):
                 return shares
             # Only a GPU that will not do has room there, and Ray would choose that node again.
             candidates = [other for other in candidates if other is not fit] or fits

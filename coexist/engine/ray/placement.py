@@ -20,7 +20,7 @@ from coexist.errors import BudgetError, ConfigError, Error
 # How long a node has to describe itself, and how long once another has.
 _ANSWER_SECONDS = 120.0
 _STRAGGLER_SECONDS = 20.0
-_MOST_REASONS = 4
+_MAX_REASONS = 4
 
 
 class NodeFit(NamedTuple):
@@ -135,7 +135,7 @@ def _explain_no_fit(
 ) -> Error:
     errors = {node: node.fit(indices, mode) for node in nodes}
     addresses = {str(error): node.address for node, error in errors.items()}
-    lines = [f"\n- {address}: {reason}" for reason, address in addresses.items()][:_MOST_REASONS]
+    lines = [f"\n- {address}: {reason}" for reason, address in addresses.items()][:_MAX_REASONS]
     names = " + ".join(specs[index].name for index in indices)
     text = f"No node of the Ray cluster can run {names}.{''.join(lines) or ' It has none with a CPU.'}"
     is_for_memory = any(isinstance(error, BudgetError) and node.gpu_count for node, error in errors.items())

@@ -16,7 +16,7 @@ from coexist.ipc.shared import shared_block_of
 from coexist.protocol import meters
 from coexist.state.settings import Settings
 
-_MOST_CONSTANTS = 4096
+_MAX_CONSTANTS = 4096
 
 
 class _RayConstant(NamedTuple):
@@ -127,6 +127,6 @@ def _import_constant(sent: _RayConstant, known: dict[bytes, Constant]) -> Consta
     if constant is None:
         constant = Constant(sent.data, [_import_constant(part, known) for part in sent.parts])
     known[sent.token] = constant
-    if len(known) > _MOST_CONSTANTS:
+    if len(known) > _MAX_CONSTANTS:
         del known[next(iter(known))]
     return constant

@@ -1,4 +1,4 @@
-"""The supervisor of a worker on a Ray node, as the caller sees it. It relays to a `LocalSupervisor` there."""
+"""The supervisor of a worker on a Ray node, as the caller sees it. It forwards to a `LocalSupervisor` there."""
 
 import time
 from collections.abc import Container, Iterable

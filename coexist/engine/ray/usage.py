@@ -13,7 +13,7 @@ _PERIOD_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 30.0
 # Use is counted in this many parts of a GPU.
 _STEPS = 20
-_MOST_TRIES = 8
+_MAX_TRIES = 8
 
 
 class UsageTracker:
@@ -58,7 +58,7 @@ class UsageTracker:
         missing = round(wanted - self._held(), 4)
         while missing > 0:
             first = self._shares.take_if_free(missing, self._node_id)
-            gained = self._shares.gather(first, {self._gpu_id: missing}, _MOST_TRIES) if first else []
+            gained = self._shares.gather(first, {self._gpu_id: missing}, _MAX_TRIES) if first else []
             if gained:
                 self._extra += gained
                 return True

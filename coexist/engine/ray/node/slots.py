@@ -31,7 +31,7 @@ from coexist.state.settings import Settings
 # The longest that a poll waits for news, and so that a request to stop waits for its turn.
 _POLL_SECONDS = 0.1
 # Past this, a call's output waits for its caller. Between calls nobody polls, and the oldest is dropped.
-_MOST_PIECES = 1000
+_MAX_PIECES = 1000
 
 _current_slot: contextvars.ContextVar["Slot"] = contextvars.ContextVar("current_slot")
 
@@ -43,7 +43,7 @@ class Slot:
         self._stop = Stop.NO
         self._running: Future[Any] | None = None
         self._has_news = threading.Event()
-        self._output: deque[tuple[str, str]] = deque(maxlen=2 * _MOST_PIECES)
+        self._output: deque[tuple[str, str]] = deque(maxlen=2 * _MAX_PIECES)
         self._warnings: deque[str] = deque()
 
     def begin(self, function: Callable[[], Any]) -> PollResult:
@@ -68,7 +68,7 @@ class Slot:
 
     def write(self, stream: str, text: str) -> None:
         """Keep a piece of output for the caller."""
-        while self._running is not None and len(self._output) >= _MOST_PIECES:
+        while self._running is not None and len(self._output) >= _MAX_PIECES:
             time.sleep(_POLL_SECONDS / 10)
         self._output.append((stream, text))
         self._has_news.set()
