@@ -129,5 +129,5 @@ def test_a_launch_passes_through_the_functions_that_the_design_page_lists(script
         sys.setprofile(None)
         print(*list(in_caller), *in_worker, sep="\\n")
     """)
-    assert len(rows) == 11
+    assert len(rows) == 16
     assert [row for row in rows if "{} {}\n".format(*row) not in called] == []

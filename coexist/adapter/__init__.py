@@ -1,6 +1,7 @@
 """The interface through which coexist learns about a framework. docs/adapters.md is the guide to it.
 
-Adapters import everything from here. `Adapter`'s members are defined in roles.py, one class for each role.
+An adapter imports only this package, `coexist.errors` and `coexist.driver`. `Adapter`'s members are defined in
+roles.py, one class for each role.
 """
 
 from coexist.adapter import fallbacks, roles, versions

@@ -11,7 +11,7 @@ class Grant:
     totals: tuple[int, ...]
     #: The cap on each GPU, in bytes, as a multiple of 2 MiB. None means no cap.
     caps: tuple[int, ...] | None = None
-    #: Whether to allocate memory as it is needed. None leaves that to the user's own variables, and otherwise means no.
+    #: True to allocate as needed, and False to preallocate. None follows the user's variable, or else preallocates.
     growth: bool | None = None
     #: False if the user gave no budget, and the caps only keep the process out of others' reservations.
     is_budget: bool = True

@@ -74,8 +74,10 @@ class CallFuture(Future[T]):
         pending = self._pending
         self._pending = None
         if pending:
-            pending.queue.forget(self)
-            self._done.set()
+            try:
+                pending.queue.forget(self)
+            finally:  # Even at Ctrl-C, or another thread could wait for ever.
+                self._done.set()
 
 
 class CallQueue:

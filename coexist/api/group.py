@@ -11,7 +11,7 @@ from coexist.broker import plans
 from coexist.broker.plans import Plan
 from coexist.channels.channel import Channel
 from coexist.config import Config
-from coexist.engine import allocation
+from coexist.engine import selection
 from coexist.engine.base import Engine, never_stop
 from coexist.engine.calls import PackedCall
 from coexist.engine.client import Client, stop_calls
@@ -67,7 +67,7 @@ class WorkerGroup:
             specs = [function.spec for function in functions]
             placed: dict[int, FunctionSpec] = {}
             parts = []
-            for engine, resolved in allocation.allocate(specs, config, mode, cleanup, bridged=bridged):
+            for engine, resolved in selection.choose_engines(specs, config, mode, cleanup, bridged=bridged):
                 here = {index: _with_timeout(functions[index], spec) for index, spec in resolved.items()}
                 parts.append(self._reserve(engine, here, mode, cleanup))
                 placed |= here
@@ -128,7 +128,7 @@ class WorkerGroup:
 
 
 def _with_timeout(function: FunctionSpec, spec: WorkerSpec) -> FunctionSpec:
-    """Return the function with its final spec, and with the shorter of its two limits in the place where it counts."""
+    """Return the function with its final spec. Its shorter timeout goes on its meter, or with none on the spec."""
     timeout = min(filter(None, (function.timeout, spec.request.timeout)), default=None)
     if function.meter is None:
         return function._replace(spec=spec.with_request(timeout=timeout))

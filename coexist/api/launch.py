@@ -14,7 +14,7 @@ from coexist.channels import channel
 from coexist.channels.closing import is_secondary_error
 from coexist.config import Config, load_config
 from coexist.config.options import check_mode, parse_named, parse_timeout
-from coexist.engine import allocation
+from coexist.engine import selection
 from coexist.engine.packing import CallArgs
 
 # How long a function's secondary error, from a channel, waits for the failure behind it.
@@ -56,7 +56,7 @@ def plan(*fns: Callable[[], Any], mode: str | None = None, engine: str | None = 
     """
     config = load_config()
     mode = check_mode(mode)
-    return allocation.plan([function.spec for function in _resolve(fns, engine, config, None)], config, mode)
+    return selection.plan([function.spec for function in _resolve(fns, engine, config, None)], config, mode)
 
 
 @overload

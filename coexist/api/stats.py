@@ -41,7 +41,7 @@ class StageStats(NamedTuple):
             blocked=meter.blocked,
             host_bytes=meter.host_bytes,
             gpu_bytes=meter.gpu_bytes,
-            detour=meter.detour.decode(errors="replace"),
+            detour=meter.fallback_reason.decode(errors="replace"),
         )
 
 

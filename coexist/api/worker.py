@@ -150,7 +150,7 @@ class Worker(Executor):
         factory = self._unwrap(cls)
         key = next(_object_keys)
         call = CallArgs(objects.create, (key, factory, *args), kwargs, first_user_arg=2)
-        packed = self._client.pack(call, name_of(factory), persistent=True)
+        packed = self._client.pack(call, name_of(factory), builder=factory)
         try:
             class_name, methods = self._run(packed)
         except BaseException:

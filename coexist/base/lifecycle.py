@@ -1,7 +1,7 @@
 """The only fork and exit hooks of coexist. Other modules register their work here, under a named phase.
 
     os.fork()    parent: take each `ForkLock` -> FREEZE_MEMORY -> (fork) -> release those locks
-                 child:  RESET_LOCKS -> release those locks -> CLOSE_DESCRIPTORS -> FORGET_PARENT
+                 child:  RESET_LOCKS -> CLOSE_DESCRIPTORS -> FORGET_PARENT -> release those locks
 
     exit         FINISH_QUEUES -> INTERRUPT_CALLS -> (Python joins its threads)
                  -> CLOSE_PIPELINES -> CLOSE_RAY -> FINISH_QUEUES -> END_WORKERS -> RELEASE_RESERVATIONS
@@ -22,6 +22,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 Hook = Callable[[], None]
+
+_HAS_FORK = hasattr(os, "register_at_fork")  # `import coexist` must work on Windows.
 
 
 class ForkLock(enum.IntEnum):
@@ -64,8 +66,6 @@ class _Closable(Protocol):
 _hooks: dict[Phase, list[Hook]] = {phase: [] for phase in Phase}
 _fork_locks: dict[ForkLock, Any] = {}
 _closed_in_children: weakref.WeakSet[_Closable] = weakref.WeakSet()
-# Its attribute `locks` releases what this thread took for its fork. Two threads may fork at once.
-_forking = threading.local()
 
 
 def hook(phase: Phase) -> Callable[[Hook], Hook]:
@@ -81,6 +81,8 @@ def hook(phase: Phase) -> Callable[[Hook], Hook]:
 def hold_across_forks(place: ForkLock, lock: "threading.RLock") -> None:
     """Have every fork wait for this lock, so that the child never sees what it guards half changed."""
     _fork_locks[place] = lock
+    if _HAS_FORK:  # The lock's own method, since Ctrl-C could cut short a hook that is written in Python.
+        os.register_at_fork(after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def close_in_children(resource: _Closable) -> None:
@@ -107,21 +109,13 @@ def _run(*phases: Phase) -> None:
 
 
 def _before_fork() -> None:
-    _forking.locks = contextlib.ExitStack()
     for place in sorted(_fork_locks):
-        _forking.locks.enter_context(_fork_locks[place])
+        _fork_locks[place].acquire()
     _run(Phase.FREEZE_MEMORY)
 
 
-def _release_fork_locks() -> None:
-    if hasattr(_forking, "locks"):  # Not if another thread imported this module in the middle of the fork.
-        _forking.locks.close()
-
-
 def _after_fork_in_child() -> None:
-    _run(Phase.RESET_LOCKS)
-    _release_fork_locks()
-    _run(Phase.CLOSE_DESCRIPTORS, Phase.FORGET_PARENT)
+    _run(Phase.RESET_LOCKS, Phase.CLOSE_DESCRIPTORS, Phase.FORGET_PARENT)
 
 
 @hook(Phase.CLOSE_DESCRIPTORS)
@@ -139,8 +133,8 @@ def _after_threads_are_joined() -> None:
     _run(Phase.CLOSE_PIPELINES, Phase.CLOSE_RAY, Phase.FINISH_QUEUES, Phase.END_WORKERS, Phase.RELEASE_RESERVATIONS)
 
 
-if hasattr(os, "register_at_fork"):  # `import coexist` must work on Windows.
-    os.register_at_fork(before=_before_fork, after_in_parent=_release_fork_locks, after_in_child=_after_fork_in_child)
+if _HAS_FORK:
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 atexit.register(_after_threads_are_joined)
 with contextlib.suppress(RuntimeError):  # A thread has imported this while the interpreter exits.
     threading._register_atexit(_before_threads_are_joined)  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """Asks a short-lived child for what this process cannot find out itself, or only at a lasting cost."""
 
+import contextlib
 import json
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -21,8 +22,12 @@ def run(
     env: Mapping[str, str | None] | None = None,
     cwd: str | None = None,
     timeout: float | None = None,
+    check: bool = False,
 ) -> Any:
-    """Run the command, and return the JSON on the last line of its stdout. In `env`, None leaves a variable out."""
+    """Run the command, and return the JSON on the last line of its stdout.
+
+    In `env`, None leaves a variable out. With `check`, an answer counts only if the child then exits with code 0.
+    """
     variables = None if env is None else {name: text for name, text in env.items() if text is not None}
     try:
         done = subprocess.run(
@@ -39,8 +44,8 @@ def run(
         raise ProbeFailed(f"it gave no answer in {timeout:g} seconds") from None
     except OSError as error:
         raise ProbeFailed(f"no process could be started to ask it: {error.strerror}") from None
-    try:
-        return json.loads(done.stdout.splitlines()[-1])
-    except (ValueError, IndexError):
-        last_line = done.stderr.strip().rpartition("\n")[2]
-        raise ProbeFailed(f"the process that asked it ended with {done.returncode}", last_line) from None
+    if not (check and done.returncode):
+        with contextlib.suppress(ValueError, IndexError):
+            return json.loads(done.stdout.splitlines()[-1])
+    last_line = done.stderr.strip().rpartition("\n")[2]
+    raise ProbeFailed(f"the process that asked it ended with {done.returncode}", last_line)

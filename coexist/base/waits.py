@@ -75,18 +75,18 @@ def run_into(future: Future[T], function: Callable[[], T]) -> None:
 
 def run_from_finaliser(action: Callable[[], object], wait_seconds: float = 0) -> None:
     """Run the action on a new thread, since a finaliser may run inside any lock and so must take none."""
-    done = Latch()
+    done = _thread.allocate_lock()  # Not a `Latch`, which would let a deferred Ctrl-C into the finaliser, and lose it.
+    done.acquire()
 
     def run() -> None:
         try:
             action()
         finally:
-            done.set()
+            done.release()
 
     with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
         _thread.start_new_thread(run, ())  # `threading.Thread` would take locks of its own.
-        if wait_seconds:
-            done.wait(wait_seconds)
+        done.acquire(timeout=wait_seconds)
 
 
 def until_done(futures: Collection[Future[Any]]) -> None:

@@ -1,5 +1,7 @@
 """Decides who gets how much of which GPU, reserves it, and enforces it. Runs in the caller, and starts no worker.
 
+The one exception is `slabs.reserve_slab`, which a worker calls.
+
 Start at `reservations`, which the engine calls. From the bottom up:
 
     What is there      nvml, devices         the GPUs and their processes

@@ -153,7 +153,7 @@ def first_best_effort_cap(capacity: Capacity, requests: Sequence[Request], confi
 
     Together they leave the reservations whole.
     """
-    active = [request for request in requests if not request.is_idle]
+    active = [request for request in requests if not request.shows_no_gpu_use]
     unreserved_contexts = sum(not request.has_budget for request in active)
     allocators = sum(not budgets for request in active for budgets in request.budgets.values())
     if not allocators:  # The cap is for an idle request, in case it uses the GPU after all.

@@ -35,7 +35,7 @@ def confirm_contexts(placement: Placement, config: Config) -> bool:
 
     The placement must be reserved, so that there is memory for the measurement.
     """
-    if placement.request.is_idle or not placement.caps:
+    if placement.request.shows_no_gpu_use or not placement.caps:
         return True
     for gpu, planned in zip(placement.gpus, placement.contexts, strict=True):
         if not contexts.bare(gpu.contexts):
@@ -101,6 +101,7 @@ def _ask_child(uuid: str) -> int:
     ]
     size = probes.run(
         [sys.executable, "-c", "; ".join(statements), uuid, *map(os.fspath, sys.path)],
+        check=True,
         env={**os.environ, "CUDA_VISIBLE_DEVICES": uuid},
         timeout=_PROBE_SECONDS,
     )

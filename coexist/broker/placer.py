@@ -121,7 +121,7 @@ class Placer:
         if not fitting:
             return False
         named = [capacity for capacity in fitting if capacity in self._named]
-        active = [self._requests[index] for index in group if not self._requests[index].is_idle]
+        active = [self._requests[index] for index in group if not self._requests[index].shows_no_gpu_use]
         if active and all(request.has_budget for request in active):
             best = min(named or fitting, key=lambda capacity: self._left_after(group, capacity))
             reason = "the tightest fit, which leaves larger gaps for others"
@@ -139,7 +139,7 @@ class Placer:
         trial = dataclasses.replace(capacity)
         for index in group:
             request = self._requests[index]
-            if request.is_idle:
+            if request.shows_no_gpu_use:
                 continue
             reserved = self._reservation(index, capacity.gpu)
             if not (has_caps(request, capacity.gpu, self._config) and trial.fits(reserved)):
@@ -153,7 +153,7 @@ class Placer:
     def _assign(self, group: list[int], capacities: list[Capacity], reason: str) -> None:
         for index in group:
             self._assigned[index] = capacities
-            if not self._requests[index].is_idle:
+            if not self._requests[index].shows_no_gpu_use:
                 for capacity in capacities:
                     capacity.add_process(self._reservation(index, capacity.gpu))
         names = ", ".join(self._requests[index].name for index in group)
@@ -176,7 +176,7 @@ class Placer:
     def _set_slabs_aside(self, index: int) -> _Slabs:
         request = self._requests[index]
         capacities = self._assigned.get(index)
-        if not (request.needs_slabs and capacities and self._config.slabs) or request.is_idle:
+        if not (request.needs_slabs and capacities and self._config.slabs) or request.shows_no_gpu_use:
             return _Slabs()
         for framework, budgets in request.budgets.items():
             if any(isinstance(budget, Share) for budget in budgets):

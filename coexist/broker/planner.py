@@ -78,7 +78,7 @@ def _place_without_driver(requests: Sequence[Request], inventory: Inventory) -> 
     """Plan where the driver has failed. It may yet work for a worker, whose budget nothing would then enforce."""
     failure = inventory.notes[0]
     fix = 'Try again, or run `coexist doctor`. To work on the CPU, set CUDA_VISIBLE_DEVICES="".'
-    on_gpu = [request for request in requests if request.wants_gpu and not request.is_idle]
+    on_gpu = [request for request in requests if request.wants_gpu and not request.shows_no_gpu_use]
     for request in on_gpu:
         if request.has_budget or request.device is not None:
             raise BudgetError(f"{failure} So {request.name} cannot be held to its `memory` or `device`.\n{fix}")

@@ -46,7 +46,7 @@ class Request:
     @property
     def grows(self) -> bool:
         """Whether it has no budget, and is expected to allocate memory."""
-        return not (self.has_budget or self.is_idle)
+        return not (self.has_budget or self.shows_no_gpu_use)
 
     @property
     def has_budget(self) -> bool:
@@ -54,7 +54,7 @@ class Request:
         return any(self.budgets.values())
 
     @property
-    def is_idle(self) -> bool:
+    def shows_no_gpu_use(self) -> bool:
         """Whether nothing shows that it will use a GPU at all."""
         return self.budgets == {UNDECIDED: ()} and self.device is None and not self.is_command
 
@@ -92,7 +92,7 @@ def make(name: str, frameworks: tuple[str, ...], options: Options, config: Confi
 
 def merge(requests: Sequence[Request]) -> Request:
     """Build the request for one process that runs them all, or raise `ConfigError` if they cannot share one."""
-    on_gpu = [request for request in requests if request.budgets and not request.is_idle]
+    on_gpu = [request for request in requests if request.budgets and not request.shows_no_gpu_use]
     _check_frameworks_can_share(on_gpu)
     _check_same("python", requests)
     _check_same("env", requests)

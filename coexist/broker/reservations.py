@@ -147,7 +147,7 @@ def _admit(
     """Admit the requests, and tell the user if a framework in the caller has taken the GPU."""
     warnings = []
     for_workers = not any(request.is_caller for request in requests)
-    if host.inventory.gpus and for_workers and any(each.wants_gpu and not each.is_idle for each in requests):
+    if host.inventory.gpus and for_workers and any(each.wants_gpu and not each.shows_no_gpu_use for each in requests):
         warnings = own_entries.describe_uncapped_frameworks()
     try:
         admitted = admit(host, requests, config, mode, queued)

@@ -68,7 +68,11 @@ def try_elsewhere(python: str) -> list[Trial]:
     program = f"{registry.bootstrap_statement()}; import {__name__} as trials; trials.print_installed()"
     try:
         return list(
-            probes.run([python, "-P", "-c", program], env={**os.environ, **interpreters.activation_variables(python)})
+            probes.run(
+                [python, "-P", "-c", program],
+                env={**os.environ, **interpreters.activation_variables(python)},
+                check=True,
+            )
         )
     except probes.ProbeFailed as error:
         raise ConfigError(f"coexist does not run in {python}: {error}") from None

@@ -44,7 +44,7 @@ class WorkerOptions(TypedDict, total=False):
 
 
 class TaskOptions(WorkerOptions, total=False):
-    """The keywords of `task`. `Worker` takes this last one as its first argument."""
+    """The keywords of `task`: those of `WorkerOptions`, and `framework`."""
 
     framework: str | Sequence[str] | None
 

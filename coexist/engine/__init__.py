@@ -1,7 +1,15 @@
-"""Resolves options to a spec, reserves for it, and runs calls under a supervisor. Runs in the caller.
+"""Resolves options to a spec, reserves for it, and runs calls under a supervisor.
+
+It runs in the caller. On Ray, a node's actor also runs the local supervisor, and so `broker` and `process`.
 
     options + config + function --resolve_spec--> WorkerSpec --Engine.reserve--> reservation
     Client --PackedCall--> Supervisor(spec, reservation) --> the worker process
 
-`base` defines engines and supervisors. `local` and `ray` implement them, and `allocation` chooses between the two.
+    spec          `WorkerSpec`, and how it is resolved
+    client        `Client`, which packs calls with `packing`, runs them, and unpacks their outcomes
+    calls         what a client and its supervisor exchange
+    base          the interfaces `Engine` and `Supervisor`
+    selection     which engine gets which specs
+    local         the engine for this machine, with `assignments` and `headers` for what it tells a worker
+    ray           the engine for a cluster
 """

@@ -110,7 +110,7 @@ class Supervisor(abc.ABC):
 
 
 class Engine(abc.ABC, Generic[R]):
-    """One machine on which workers can run: this one, or a node of a Ray cluster."""
+    """An engine's access to one machine: to this one for "local", or to one node of the cluster for "ray"."""
 
     @abc.abstractmethod
     def reserve(self, specs: Sequence[WorkerSpec], mode: str | None, stop: StopCheck) -> tuple[Plan, list[R]]:

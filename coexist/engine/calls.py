@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from coexist.channels.transfers import HandleTransfer
@@ -52,9 +53,10 @@ class Startup(NamedTuple):
 
     #: Those of every framework, as of the client's first call.
     settings: Settings
-    seeds: Seeds
-    #: How many processes share the cores, this one included.
-    cpu_share_count: int
+    #: Returns the process's seeds. It is called only for a process that has started, so that none are skipped.
+    take_seeds: Callable[[], Seeds]
+    #: Returns how many processes share the cores, this one included. It is called late, when a pool is complete.
+    count_cpu_sharers: Callable[[], int]
     #: The call of the user's `setup`, if there is one.
     setup: PackedCall | None
 

@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
-from coexist.base import lifecycle, locks, log, waits
+from coexist.base import lifecycle, locks, log, signals, waits
 from coexist.base.lifecycle import Phase
 from coexist.channels import transfers
 from coexist.channels.channel import Channel
 from coexist.channels.transfers import HandleTransfer
 from coexist.config.options import RAY
-from coexist.engine import allocation
+from coexist.engine import selection
 from coexist.engine.base import Engine, Stop, Supervisor
 from coexist.engine.calls import Failure, PackedCall, Startup, name_of
 from coexist.engine.packing import CallArgs, CallPacker, read_settings
@@ -25,7 +25,7 @@ from coexist.ipc.connection import Payload
 from coexist.pickling import exceptions, payloads
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
-from coexist.process.handle import EXIT_SECONDS
+from coexist.process.worker_process import EXIT_SECONDS
 from coexist.worker.objects import run_setup
 
 # How long `stop_calls` goes on killing, unless it is told to wait for the end.
@@ -77,31 +77,32 @@ class Client:
 
     def start(self) -> None:
         """Reserve, and ask for a process without waiting for it."""
-        environment = read_settings(self.spec, ())
-        self._supervise().start(environment)
+        settings = read_settings(self.spec, ())
+        self._supervise().start(settings)
 
     def wait_for_pid(self) -> int:
         """Start a process if there is none, and return its id."""
-        environment = read_settings(self.spec, ())
-        return self._supervise().wait_for_pid(environment)
+        settings = read_settings(self.spec, ())
+        return self._supervise().wait_for_pid(settings)
 
     def pack(
         self,
         call: CallArgs,
         label: str = "",
         *,
-        persistent: bool = False,
+        builder: Any = None,
         tensor_frameworks: tuple[str, ...] | None = None,
     ) -> PackedCall:
         """Pack a call, whose code decides the worker's frameworks if nothing has yet.
 
-        With `persistent`, the argument before the user's is a class or function whose product stays in the worker.
+        `builder` is the user's class or `setup`, if the call runs one. What that is given then stays in the worker.
         `tensor_frameworks` is for a function of a group, whose process may also run others' frameworks.
         """
         label = label or name_of(call.function)
-        subject = call.args[call.first_user_arg - 1] if persistent else call.function
+        persistent = builder is not None
+        subject = builder if persistent else call.function
         if not self.spec.frameworks:
-            self._detect_frameworks(call, built=subject if persistent else None)
+            self._detect_frameworks(call, built=builder)
         spec = self.spec
         queue_id = None  # The functions of a group run side by side.
         if tensor_frameworks is None:
@@ -199,13 +200,11 @@ class Client:
     def _run_in_new_process(self, call: PackedCall) -> Payload | Failure:
         supervisor = self._supervise()
         setup = None
-        if self.spec.options.setup is not None:
-            setup = self.pack(
-                CallArgs(run_setup, [self.spec.options.setup], first_user_arg=1), "setup", persistent=True
-            )
+        if (function := self.spec.options.setup) is not None:
+            setup = self.pack(CallArgs(run_setup, [function], first_user_arg=1), "setup", builder=function)
         try:
-            first_settings, seeds = self.packer.take_initial_state()
-            outcome = supervisor.run(call, Startup(first_settings, seeds, self._count_cpu_sharers(), setup))
+            startup = Startup(self.packer.first_settings, self.packer.take_seeds, self._count_cpu_sharers, setup)
+            outcome = supervisor.run(call, startup)
         finally:
             if setup is not None:
                 setup.discard()
@@ -229,12 +228,13 @@ class Client:
                 self._is_request_final = True
                 on_failure.callback(setattr, self, "_is_request_final", False)
                 spec = self.spec
-            [(engine, specs)] = allocation.allocate([spec], spec.config, "isolate", on_failure, stop=stop)
+            [(engine, specs)] = selection.choose_engines([spec], spec.config, "isolate", on_failure, stop=stop)
             plan, [reservation] = engine.reserve([specs[0]], "isolate", stop)
             supervisor = engine.supervise(specs[0], reservation, log.warn)
-            self._own_engine = engine
-            self._supervisor = supervisor
-            on_failure.pop_all()
+            with signals.defer_sigint():  # Or the client could keep a supervisor whose reservation is released.
+                self._own_engine = engine
+                self._supervisor = supervisor
+                on_failure.pop_all()
         for warning in dict.fromkeys(plan.warnings):
             log.warn(warning)
         return supervisor

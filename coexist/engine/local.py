@@ -19,13 +19,13 @@ from coexist.config.units import format_size
 from coexist.engine import assignments
 from coexist.engine.base import Engine, StopCheck, Supervisor, Warn
 from coexist.engine.calls import Failure, PackedCall, Startup
-from coexist.engine.request_builder import RequestBuilder
+from coexist.engine.headers import HeaderBuilder
 from coexist.engine.spec import WorkerSpec
 from coexist.errors import OutOfMemory, WorkerDied
 from coexist.ipc.connection import Payload
 from coexist.limits import allocators
-from coexist.process.handle import EXIT_SECONDS, Timeouts, WorkerProcess, startup_timeout_text
-from coexist.protocol.messages import GpuAssignment, Reply
+from coexist.process.worker_process import EXIT_SECONDS, Timeouts, WorkerProcess, startup_timeout_text
+from coexist.protocol.messages import GpuAssignment, ReplyHeader
 from coexist.state import interpreters, settings
 from coexist.state.settings import Settings
 
@@ -75,7 +75,7 @@ class LocalSupervisor(Supervisor):
         self._watchdog_reasons: list[str] = []
         # The rest describes the present process.
         self._process: WorkerProcess | None = None
-        self._requests = RequestBuilder(reservation, spec.config, self._released_keys)
+        self._headers = HeaderBuilder(spec, reservation, self._released_keys)
         self._assignment: GpuAssignment | None = None
         self._watched: watchdog.WatchedProcess | None = None
         self._call_count = 0
@@ -95,7 +95,7 @@ class LocalSupervisor(Supervisor):
 
     @property
     def is_warm(self) -> bool:
-        return self._requests.has_started and self._process is not None and not self._process.ended
+        return self._headers.has_started and self._process is not None and not self._process.ended
 
     def start(self, settings: Settings) -> None:
         self._start_process(settings["environment"])
@@ -152,7 +152,7 @@ class LocalSupervisor(Supervisor):
             self._assignment = assignments.assignment_of(self._reservation, config)
             self._call_count = 0
             self._sticky_cuda_error = ""
-            self._requests = RequestBuilder(self._reservation, config, self._released_keys)
+            self._headers = HeaderBuilder(self._spec, self._reservation, self._released_keys)
             self._process = WorkerProcess(imports, environment, python, timeouts, self._reservation.ledger_file)
         return self._process
 
@@ -175,15 +175,17 @@ class LocalSupervisor(Supervisor):
         process = self._start_process(call.settings["environment"])
         if self._watchdog_reasons and process.pid is None:
             self._warn(f"The watchdog stopped the worker between two calls, because {self._watchdog_reasons.pop()}")
-        if self._requests.has_started:
+        if self._headers.has_started:
             return self._run_call(process, call, None)
         if startup.setup is None and self._assignment is None:
             return self._run_call(process, call, startup)
-        return self._set_up(process, call, startup) or self._run_call(process, call, None)
+        if failure := self._set_up(process, call, startup):
+            return failure
+        return self._run_call(process, call, None)
 
     def _run_warm(self, call: PackedCall) -> Payload | Failure | None:
         process = self._process
-        if process is None or not self._requests.has_started:
+        if process is None or not self._headers.has_started:
             return None
         # Usually a death since the last call shows in this one. But a channel's handle can be sent only once.
         if (call.transfers or self._watchdog_reasons) and process.has_died():
@@ -245,14 +247,14 @@ class LocalSupervisor(Supervisor):
         self, process: WorkerProcess, call: PackedCall, startup: Startup | None, countdown: waits.Countdown | None
     ) -> Payload | Failure:
         with signals.defer_sigint():
-            header = self._requests.build(process, call, self.frameworks, startup, self._assignment)
+            header = self._headers.build(process, call, self.frameworks, startup, self._assignment)
             sockets = [transfer.socket for transfer in call.transfers if transfer.socket] if call.transfers else ()
             reply, payloads, _ = process.exchange(
                 header, call.payloads, sockets, self._describe(call), countdown, call.context
             )
-        return payloads[0] if reply is None else self._handle_reply(Reply(*reply), payloads, call)
+        return payloads[0] if reply is None else self._handle_reply(ReplyHeader(*reply), payloads, call)
 
-    def _handle_reply(self, reply: Reply, payloads: list[Payload], call: PackedCall) -> Payload | Failure:
+    def _handle_reply(self, reply: ReplyHeader, payloads: list[Payload], call: PackedCall) -> Payload | Failure:
         self.frameworks = self.frameworks or reply.frameworks
         self._sticky_cuda_error = reply.sticky_cuda_error
         self._has_state = reply.has_state
@@ -270,8 +272,8 @@ class LocalSupervisor(Supervisor):
             if note:
                 self._warn_once(note)
             return payloads[0]
-        if reply.out_of_memory and self._assignment:
-            return Failure(reply.failure, payloads, oom_message=self._oom_message(call, reply.out_of_memory))
+        if reply.oom_framework and self._assignment:
+            return Failure(reply.failure, payloads, oom_message=self._oom_message(call, reply.oom_framework))
         return Failure(reply.failure, payloads, note)
 
     def _oom_message(self, call: PackedCall, framework: str) -> str:

@@ -39,7 +39,8 @@ class CallPacker:
         self._reducers = reducers
         self._pool = Pool()
         self._cache = CallCache()
-        self._first_settings: Settings = {}
+        #: Those of every framework, as of the first call. Each new process starts from them.
+        self.first_settings: Settings = {}
         self._seeds: Seeds | None = None
         # Both are set by the first call for which the frameworks are known. Only later calls can be cached.
         self._frameworks: tuple[str, ...] = ()
@@ -95,12 +96,12 @@ class CallPacker:
             return None
         return self.pack_cached(key, user_args, kwargs)
 
-    def take_initial_state(self) -> tuple[Settings, Seeds]:
-        """Return the settings and seeds for a new process. The next one gets other seeds."""
+    def take_seeds(self) -> Seeds:
+        """Return the seeds for a new process. The next one gets others."""
         assert self._seeds is not None
         seeds = self._seeds
         self._seeds = settings.next_seeds(seeds)
-        return self._first_settings, seeds
+        return seeds
 
     def clear_cache(self) -> None:
         """Forget the cached functions. This is safe in a finaliser."""
@@ -111,7 +112,7 @@ class CallPacker:
 
     def _read_settings(self, spec: WorkerSpec) -> Settings:
         if self._seeds is None:
-            self._first_settings = read_settings(spec, None)
+            self.first_settings = read_settings(spec, None)
             self._seeds = settings.draw_seeds()
         now = read_settings(spec, spec.frameworks or None)
         if spec.frameworks and self._settings_cache is None:

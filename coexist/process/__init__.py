@@ -1,1 +1,6 @@
-"""Handles on worker processes and fork servers, and their output. Runs in the caller."""
+"""The caller's side of worker processes and fork servers. Runs in the caller.
+
+worker_process    starts one worker, exchanges messages with it, and ends it
+fork_servers      starts, reuses and stops fork servers
+output            forwards what both print
+"""

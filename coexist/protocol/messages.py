@@ -1,7 +1,7 @@
 """The headers of the messages between a caller and its worker. Functions and values go with them as payloads.
 
-    caller --- `Request`, the call, a socket for each channel ---> worker
-           <-- `Reply`, the result or the exceptions -------------
+    caller --- `CallHeader`, the call, a socket for each channel ---> worker
+           <-- `ReplyHeader`, the result or the exceptions -------------
 
 Headers are sent as plain tuples, which are quicker to pickle. A cached call with no updates sends only its label as
 the header, and the header of its reply is None if there is nothing to report.
@@ -39,19 +39,20 @@ class ThreadSpec(NamedTuple):
     defers_failure: bool
 
 
-class Request(NamedTuple):
+class CallHeader(NamedTuple):
     """Asks a worker to run a call, and carries the updates that must be applied first.
 
     Each of the message's payloads holds a function, its positional arguments and its keyword arguments.
     """
 
-    #: What messages call the function.
+    #: The function's name, for error messages.
     label: str
     #: Empty while no call has shown which framework the worker is for.
     frameworks: tuple[str, ...]
-    #: Those that have changed since the last request.
+    #: Those that have changed since the last call.
     settings: Settings
-    #: Only in the first request, as is the assignment.
+    is_first: bool
+    #: Only in the first header, as is the assignment. That is None too on a machine with no GPU.
     seeds: Seeds | None
     assignment: GpuAssignment | None
     #: The keys of the objects whose proxies have died.
@@ -69,7 +70,7 @@ class Request(NamedTuple):
     is_cached: bool
 
 
-class Reply(NamedTuple):
+class ReplyHeader(NamedTuple):
     """Tells the caller how a call ended, and what state the worker is in.
 
     The message's payloads hold the result or, with `failure`, the exceptions.
@@ -78,7 +79,7 @@ class Reply(NamedTuple):
     #: The records of the exceptions, if the call raised.
     failure: list[Any] | None
     #: The framework that ran out of GPU memory, if one did.
-    out_of_memory: str
+    oom_framework: str
     #: Those that the worker was given or, if it was given none, the first that it has used.
     frameworks: tuple[str, ...]
     warnings: list[str]

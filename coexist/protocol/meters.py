@@ -23,7 +23,7 @@ class Meter(ctypes.Structure):
         ("call_began", ctypes.c_double),  # By `time.monotonic`, and 0 between calls.
         ("is_set_up", ctypes.c_bool),
         ("has_failed", ctypes.c_bool),
-        ("detour", ctypes.c_char * 300),
+        ("fallback_reason", ctypes.c_char * 300),
     ]
 
 

@@ -1,1 +1,7 @@
-"""What a worker inherits from the script: settings, sources and an interpreter. Runs in the caller and in workers."""
+"""What a worker inherits from the script: settings, sources and an interpreter. Runs in the caller and in workers.
+
+settings             reads the script's settings and seeds, and applies the changes in a worker
+python_state         Python's own part of those, with `logging_state` for logging, and `memo` to read them cheaply
+sources              the user's modules, for a worker on another machine
+interpreters         a worker's Python and its module path, with `interpreter_probe` and `folders`
+"""

@@ -26,7 +26,7 @@ class Diagnosis(NamedTuple):
 
     error: BaseException
     #: The framework that ran out of the GPU memory that it was granted, if one did.
-    out_of_memory: str = ""
+    oom_framework: str = ""
 
 
 class GpuLimits:
@@ -120,7 +120,7 @@ class GpuLimits:
             adapter = registry.adapter_for(name)
             if adapter.imported() and any(map(adapter.is_out_of_memory, causes)):
                 if grant is not None:
-                    return Diagnosis(error, out_of_memory=name)
+                    return Diagnosis(error, oom_framework=name)
                 guest_error = BudgetError(
                     f"{name} is a guest in this worker, and gets no GPU memory. {_how_to_grant(name, frameworks)}"
                 )

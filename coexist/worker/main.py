@@ -28,7 +28,7 @@ from coexist.pickling import exceptions, fastpath, payloads
 from coexist.pickling.values import CALLER
 from coexist.protocol.crash_log import CrashLog
 from coexist.protocol.forking import WorkerFds
-from coexist.protocol.messages import Reply, Request, ThreadSpec
+from coexist.protocol.messages import CallHeader, ReplyHeader, ThreadSpec
 from coexist.state import settings
 from coexist.worker import exiting, loading, objects, spawning, threads
 from coexist.worker.gpu_limits import GpuLimits
@@ -62,7 +62,7 @@ def main(fds: WorkerFds) -> NoReturn:
 
 
 def _serve(connection: Connection[MessageSocket], worker: "_Worker", interrupts: Interrupts, streams: Streams) -> None:
-    """Receive each request and send its reply, until the connection raises `EOFError`."""
+    """Receive each call and send its reply, until the connection raises `EOFError`."""
     poller = SpinPoller([connection.socket])
     while True:
         poller.wait(0)  # It spins for a moment, in case the next call comes at once.
@@ -76,14 +76,14 @@ def _serve(connection: Connection[MessageSocket], worker: "_Worker", interrupts:
 
 
 class _Failure(NamedTuple):
-    """The parts of a `Reply` that describe an exception."""
+    """The parts of a `ReplyHeader` that describe an exception."""
 
     records: list[Any]
-    out_of_memory: str
+    oom_framework: str
 
 
 class _Worker:
-    """Turns requests into replies, and holds what lasts from one call to the next."""
+    """Turns calls into replies, and holds what lasts from one call to the next."""
 
     def __init__(self, interrupts: Interrupts, streams: Streams, caps_socket: MessageSocket) -> None:
         self._interrupts = interrupts
@@ -105,31 +105,31 @@ class _Worker:
         allocators.watch_imports()
 
     def answer(
-        self, header: Any, incoming: list[Payload], fds: list[int]
+        self, plain_header: Any, incoming: list[Payload], fds: list[int]
     ) -> tuple[tuple[Any, ...] | None, list[Payload]]:
         """Run the call in a message, and return the header and the payloads of the reply.
 
         This empties `incoming`, so that those blocks go back with the reply.
         """
-        request = None
+        header = None
         call_handles: Sequence[CallHandles] = ()
-        if type(header) is str:  # A cached call with no updates.
-            label = header
+        if type(plain_header) is str:  # A cached call with no updates.
+            label = plain_header
         else:
-            request = Request(*header)
-            label = request.label
-            self._streams.set_forwarding(*request.forwarded)
-            call_handles = _take_channel_handles(request, fds, function_count=len(incoming))
+            header = CallHeader(*plain_header)
+            label = header.label
+            self._streams.set_forwarding(*header.forwarded)
+            call_handles = _take_channel_handles(header, fds, function_count=len(incoming))
 
         failure = None
         try:
-            if request:
-                self._apply_updates(request)
+            if header:
+                self._apply_updates(header)
             if self._limits:
                 allocators.check_current_context()
 
-            if request and not request.is_cached:
-                result = self._load_and_run(request, incoming, call_handles)
+            if header and not header.is_cached:
+                result = self._load_and_run(header, incoming, call_handles)
             else:  # No variable holds the loaded call, since it would keep the arguments' blocks.
                 result = self._interrupts.run(*loading.load_cached_call(label, incoming, self._settings))
 
@@ -145,46 +145,46 @@ class _Worker:
             failure, outgoing = self._pack_failure(error)
             incoming.clear()
 
-        if request or failure or self._warnings or self._limits:
-            return self._reply_header(request, failure), outgoing
+        if header or failure or self._warnings or self._limits:
+            return self._reply_header(header, failure), outgoing
         return None, outgoing
 
-    def _apply_updates(self, request: Request) -> None:
+    def _apply_updates(self, header: CallHeader) -> None:
         """Apply all that must be in force before any of the user's code is loaded."""
-        self._frameworks = request.frameworks or self._frameworks
-        for key in request.released_keys:
+        self._frameworks = header.frameworks or self._frameworks
+        for key in header.released_keys:
             objects.by_key.pop(key, None)
-        if request.seeds:
-            self._settings.seed(request.seeds)
-        if request.assignment:
-            self._limits = GpuLimits(request.assignment)
-        if request.settings:
-            self._settings.apply(request.settings)
+        if header.seeds:
+            self._settings.seed(header.seeds)
+        if header.assignment:
+            self._limits = GpuLimits(header.assignment)
+        if header.settings:
+            self._settings.apply(header.settings)
             if self._limits:
                 self._limits.set_variables()
-        if self._limits and request.assignment:
+        if self._limits and header.assignment:
             self._warnings += self._limits.apply_grants(self._frameworks)
             self._limits.start_cap_updates(self._caps_socket, self._frameworks)
             for name in self._frameworks:  # If the fork server could not, import them now, as part of the start-up.
                 importlib.import_module(registry.adapter_for(name).modules[0])
-        if request.seeds:  # Only the first request has them.
+        if header.is_first:
             allocators.warn_if_too_old(self._frameworks)
 
-    def _load_and_run(self, request: Request, incoming: list[Payload], call_handles: Sequence[CallHandles]) -> Any:
+    def _load_and_run(self, header: CallHeader, incoming: list[Payload], call_handles: Sequence[CallHandles]) -> Any:
         """Load a call that is not cached, and return its result. In partition mode, that is a tuple of results."""
-        calls, models = loading.load_calls(request.label, incoming, self._settings)
+        calls, models = loading.load_calls(header.label, incoming, self._settings)
         copies = None
-        if models and not (request.persistent or self._has_warned_of_training):
+        if models and not (header.persistent or self._has_warned_of_training):
             copies = ModelCopies(models)
 
-        if request.thread_specs:
-            result = self._run_on_threads(calls, request.thread_specs, call_handles)
+        if header.thread_specs:
+            result = self._run_on_threads(calls, header.thread_specs, call_handles)
         else:
             result = self._interrupts.run(*calls[0])
 
         if copies:
-            results = result if request.thread_specs else [result]
-            if warning := copies.lost_training_warning(request.label, results):
+            results = result if header.thread_specs else [result]
+            if warning := copies.lost_training_warning(header.label, results):
                 self._has_warned_of_training = True
                 self._warnings.append(warning)
         return result
@@ -205,15 +205,15 @@ class _Worker:
     def _pack_failure(self, error: BaseException) -> tuple[_Failure, list[Payload]]:
         """Pack the exception for the caller, and free the values in its frames."""
         error = error.with_traceback(_skip_own_frames(error.__traceback__))
-        out_of_memory = ""
+        oom_framework = ""
         if self._limits:
-            error, out_of_memory = self._limits.diagnose(error, self._frameworks)
+            error, oom_framework = self._limits.diagnose(error, self._frameworks)
         records, outgoing = exceptions.pack(error, self._pool)
         traceback.clear_frames(error.__traceback__)  # Or a cycle would keep their tensors until a collection.
-        return _Failure(records, out_of_memory), outgoing
+        return _Failure(records, oom_framework), outgoing
 
-    def _reply_header(self, request: Request | None, failure: _Failure | None) -> tuple[Any, ...] | None:
-        """Return the `Reply` as a plain tuple, or None if there was no request and there is nothing to report."""
+    def _reply_header(self, header: CallHeader | None, failure: _Failure | None) -> tuple[Any, ...] | None:
+        """Return the `ReplyHeader` as a plain tuple, or None if only a label came and there is nothing to report."""
         frameworks = self._frameworks or self._first_framework_used()
         sticky_cuda_error = ""
         pool_sizes: tuple[int | None, ...] = ()
@@ -224,13 +224,13 @@ class _Worker:
             if self._calls_with_limits.bit_count() == 1 and not sticky_cuda_error:
                 pool_sizes = self._limits.pool_sizes(frameworks)
             self._calls_with_limits += 1
-        if not (request or failure or self._warnings or sticky_cuda_error or pool_sizes):
+        if not (header or failure or self._warnings or sticky_cuda_error or pool_sizes):
             return None
 
         warnings, self._warnings = self._warnings, []  # In one step, since any thread may add one.
-        reply = Reply(
+        reply = ReplyHeader(
             failure=failure.records if failure else None,
-            out_of_memory=failure.out_of_memory if failure else "",
+            oom_framework=failure.oom_framework if failure else "",
             frameworks=frameworks,
             warnings=warnings,
             sticky_cuda_error=sticky_cuda_error,
@@ -252,11 +252,11 @@ class _Worker:
         return (used[0].name,) if used else ()
 
 
-def _take_channel_handles(request: Request, fds: list[int], function_count: int) -> list[CallHandles]:
+def _take_channel_handles(header: CallHeader, fds: list[int], function_count: int) -> list[CallHandles]:
     """Return each function's handles on its channels. A single function with no channels needs none."""
-    if not (fds or request.thread_specs):
+    if not (fds or header.thread_specs):
         return []
-    return [CallHandles(request.handles, fds, index, request.persistent) for index in range(function_count)]
+    return [CallHandles(header.handles, fds, index, header.persistent) for index in range(function_count)]
 
 
 def _skip_own_frames(entry: TracebackType | None) -> TracebackType | None:

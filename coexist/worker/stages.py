@@ -115,7 +115,7 @@ def _run_loop(
         meter.busy = time.monotonic() - start - meter.starved - meter.blocked
         meter.host_bytes = writer.host_bytes
         meter.gpu_bytes = writer.gpu_bytes
-        meter.detour = writer.gpu_sender.last_fallback_reason.encode()[: Meter.detour.size]
+        meter.fallback_reason = writer.gpu_sender.last_fallback_reason.encode()[: Meter.fallback_reason.size]
 
 
 def _next_item(inbox: Channel) -> Any:

@@ -66,8 +66,8 @@ def test_a_fork_takes_its_locks_in_order_and_frees_them_on_both_sides(script):
 
         class Lock:
             def __init__(self, name): self.name = name
-            def __enter__(self): events.append(f"+{self.name}")
-            def __exit__(self, *_): events.append(f"-{self.name}")
+            def acquire(self): events.append(f"+{self.name}")
+            def release(self): events.append(f"-{self.name}")
 
         events = []
         for place in reversed(lifecycle.ForkLock):
@@ -77,3 +77,19 @@ def test_a_fork_takes_its_locks_in_order_and_frees_them_on_both_sides(script):
         print(*events)
     """)
     assert printed == "+FORK_SERVERS +SHARED_MEMORY -SHARED_MEMORY -FORK_SERVERS\n" * 2
+
+
+def test_coexists_own_fork_locks_are_free_for_other_threads_after_a_fork(script):
+    printed = script("""
+        import concurrent.futures, os, sys
+        from coexist.ipc import arenas
+        from coexist.process import fork_servers
+
+        sys.unraisablehook = print
+        if child := os.fork():
+            os.waitpid(child, 0)
+        with concurrent.futures.ThreadPoolExecutor() as other:
+            print(*other.map(lambda lock: lock.acquire(False), [fork_servers._lock, arenas.lock]), flush=True)
+        os._exit(0)
+    """)
+    assert printed == "True True\n" * 2

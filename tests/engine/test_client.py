@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
+import random
 import signal
+import sys
 
 import pytest
 
@@ -44,3 +46,16 @@ def test_a_framework_that_no_code_shows_is_learnt_from_the_reply():
     with coexist.Worker() as worker:
         worker.call(lambda: __import__("toy" + "flow") and None)
         assert repr(worker).startswith("<coexist.Worker toyflow,")
+
+
+def test_a_process_that_never_started_uses_up_no_seeds():
+    def first_draw(fails_once):
+        random.seed(1)
+        with coexist.Worker(setup=int) as worker:
+            if fails_once:
+                with pytest.MonkeyPatch.context() as patch, pytest.raises(coexist.ConfigError, match="needs Linux"):
+                    patch.setattr(sys, "platform", "darwin")
+                    worker.call(int)
+            return worker.call(lambda: random.random())
+
+    assert first_draw(fails_once=True) == first_draw(fails_once=False)

@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 import coexist
-from coexist.process import handle
+from coexist.process import worker_process
 from coexist.worker import objects
 from testkit import support
 from testkit.support import MiB
@@ -308,7 +308,7 @@ def test_files_that_a_module_holds_are_written_out_at_exit(user_module, tmp_path
 
 
 def test_a_worker_that_is_killed_while_it_exits_says_so(monkeypatch):
-    monkeypatch.setattr(handle, "EXIT_SECONDS", 0.3)
-    monkeypatch.setattr(handle.WorkerProcess.end, "__defaults__", (0.3,))
+    monkeypatch.setattr(worker_process, "EXIT_SECONDS", 0.3)
+    monkeypatch.setattr(worker_process.WorkerProcess.end, "__defaults__", (0.3,))
     with pytest.warns(UserWarning, match="threads or exit handlers were still at work"):
         coexist.launch(lambda: threading.Thread(target=time.sleep, args=[600]).start())

@@ -11,8 +11,13 @@ class ToyFlow(Adapter):
     import_variables = ("TOYFLOW_",)
 
     def limit(self, grant):
-        # No grant means that it is a guest, and a grant with no caps that it has no budget.
-        sys.modules["toyflow"].limit = 0 if grant is None else grant.caps and min(grant.caps)
+        toyflow = sys.modules["toyflow"]
+        if grant is None:  # It is a guest, and gets no GPU memory. To some libraries 0 means no limit, so check yours.
+            toyflow.limit = 0
+        elif grant.caps is None:  # It has no budget.
+            toyflow.limit = None
+        else:  # There is a cap for each GPU, but toyflow takes only one.
+            toyflow.limit = min(grant.caps)
 
     def is_out_of_memory(self, error):
         return isinstance(error, sys.modules["toyflow"].Full)

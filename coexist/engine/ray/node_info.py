@@ -46,7 +46,7 @@ class NodeInfo(NamedTuple):
         """Work out how much of its `gpu_count` Ray must give these specs. None is for a cluster with no GPU at all."""
         requests = [self.request(index) for index in indices]
         mode = mode or self.config.mode
-        wanting_gpu = [request for request in requests if request.wants_gpu and not request.is_idle]
+        wanting_gpu = [request for request in requests if request.wants_gpu and not request.shows_no_gpu_use]
         if gpu_count is None or not wanting_gpu:
             return GpuDemand(0, self._plan_with_no_gpu(requests, mode))
         if not gpu_count:
@@ -100,7 +100,9 @@ class NodeInfo(NamedTuple):
 
     def _share(self, plan: Plan, gpu: Gpu) -> float:
         """Return the part of the GPU that the plan takes. A process with no budget counts as its context."""
-        on_gpu = [placement for placement in plan.placements if placement.gpus and not placement.request.is_idle]
+        on_gpu = [
+            placement for placement in plan.placements if placement.gpus and not placement.request.shows_no_gpu_use
+        ]
         size = sum(max(placement.reserved[0], placement.contexts[0]) for placement in on_gpu)
         steps = math.ceil(size * _SHARE_STEPS / max(1, usable(gpu, self.config)))
         return min(max(steps, 1) / _SHARE_STEPS, 1)

@@ -27,7 +27,7 @@ from coexist.engine.ray.usage import UsageTracker
 from coexist.engine.spec import WorkerSpec
 from coexist.errors import BudgetError, WorkerDied
 from coexist.ledger import entries
-from coexist.process.handle import startup_timeout_text
+from coexist.process.worker_process import startup_timeout_text
 
 # Even on an idle cluster, and with `wait` at 0, Ray needs a moment.
 _PLACING_SECONDS = 3.0

@@ -1,6 +1,7 @@
 """Payloads and calls in a form that Ray's object store can carry: arrays in place of blocks of shared memory."""
 
 import contextvars
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from coexist.adapter import Array, aligned_copy
 from coexist.channels.transfers import HandleInfo, HandleTransfer
-from coexist.engine.calls import PackedCall
+from coexist.engine.calls import PackedCall, Startup
 from coexist.errors import TransferError
 from coexist.ipc.connection import Attachment, Constant, Payload
 from coexist.ipc.pool import Pool
@@ -63,6 +64,15 @@ def export_call(call: PackedCall, settings: Settings) -> PackedCall:
         "context": None,
     }
     return call._replace(settings=settings, proxies=None, **changes)
+
+
+def export_startup(startup: Startup) -> Startup:
+    """Convert a `Startup` for Ray. The node cannot call back, so its two functions are called now."""
+    return startup._replace(
+        take_seeds=functools.partial(dict, startup.take_seeds()),
+        count_cpu_sharers=functools.partial(int, startup.count_cpu_sharers()),
+        setup=None if startup.setup is None else export_call(startup.setup, {}),
+    )
 
 
 def import_payload(payload: RayPayload) -> Payload:

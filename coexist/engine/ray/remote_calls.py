@@ -56,10 +56,18 @@ class RemoteCall:
 
     def _end(self, grace: float) -> None:
         """Stop the call if it still runs. If the node does not confirm that, end the actor."""
+
+        def poll(stop: Stop) -> None:
+            try:
+                self._poll(stop)
+            except BaseException:  # Such as a second Ctrl-C, after which nothing more is waited for.
+                self._awaited = None
+                raise
+
         try:
             waits.interrupt_then_kill(
-                functools.partial(self._poll, Stop.INTERRUPT),
-                functools.partial(self._poll, Stop.KILL),
+                functools.partial(poll, Stop.INTERRUPT),
+                functools.partial(poll, Stop.KILL),
                 lambda: self._awaited is None,
                 grace=grace,
                 kill_timeout=_KILL_SECONDS,

@@ -127,8 +127,8 @@ class RaySupervisor(Supervisor):
         wanted = call.settings | {settings.SOURCES: dict(self._sources.read())}
         changed = {group: values for group, values in wanted.items() if self._sent_settings.get(group) != values}
         exported = ray_payloads.export_call(call._replace(frameworks=self.frameworks), changed)
-        if startup is not None and startup.setup is not None:
-            startup = startup._replace(setup=ray_payloads.export_call(startup.setup, {}))
+        if startup is not None:
+            startup = ray_payloads.export_startup(startup)
         released_keys = list(self._released_keys)
         # After an exception nothing shows what has arrived, so then the next request says everything again.
         sent = self._sent_settings

@@ -55,11 +55,11 @@ class WorkerProcess:
         environment: Mapping[str, str],
         python: Interpreter,
         timeouts: Timeouts,
-        reservation: LedgerFile | None,
+        ledger_file: LedgerFile | None,
     ) -> None:
         """Ask a fork server for the worker, and do not wait.
 
-        The fork server shares the reservation, so that it lasts until the worker has been reaped.
+        The fork server keeps the ledger file open too, so that the reservation lasts until the worker has been reaped.
         """
         #: None until `wait_until_started` has returned.
         self.pid: int | None = None
@@ -97,8 +97,8 @@ class WorkerProcess:
                 stderr_tail=self._crash_log.stderr_tail_fd,
                 stacks=self._crash_log.stacks_fd,
             )
-            if reservation:
-                request = ForkRequest(status_fd, fds, reservation.path, reservation.file.fileno())
+            if ledger_file:
+                request = ForkRequest(status_fd, fds, ledger_file.path, ledger_file.file.fileno())
             else:
                 request = ForkRequest(status_fd, fds)
             self.fork_server = fork_servers.request_worker(frameworks, environment, python, request)

@@ -15,7 +15,7 @@ from coexist.engine.spec import WorkerSpec
 from coexist.errors import ConfigError
 
 
-class Allocation(NamedTuple):
+class EngineSpecs(NamedTuple):
     """An engine, and the specs that it is to run."""
 
     engine: Engine[Any]
@@ -23,7 +23,7 @@ class Allocation(NamedTuple):
     specs: dict[int, WorkerSpec]
 
 
-def allocate(
+def choose_engines(
     specs: Sequence[WorkerSpec],
     config: Config,
     mode: str | None,
@@ -31,23 +31,23 @@ def allocate(
     *,
     bridged: Sequence[Channel] = (),
     stop: StopCheck = never_stop,
-) -> list[Allocation]:
+) -> list[EngineSpecs]:
     """Divide the specs among engines, which `cleanup` closes. Only the `bridged` channels may join two machines."""
     local, remote = _split_by_engine(specs, mode)
-    allocations = []
+    chosen = []
     if remote:
         from coexist.engine.ray import nodes, placement
 
         for group in placement.place(remote, mode):
             node = cleanup.enter_context(contextlib.closing(nodes.RayNode(config, bridged)))
-            allocations.append(Allocation(node, node.acquire(group, stop)))
+            chosen.append(EngineSpecs(node, node.acquire(group, stop)))
     if local or not remote:
-        allocations.append(Allocation(cleanup.enter_context(contextlib.closing(LocalEngine(config))), local))
-    return allocations
+        chosen.append(EngineSpecs(cleanup.enter_context(contextlib.closing(LocalEngine(config))), local))
+    return chosen
 
 
 def plan(specs: Sequence[WorkerSpec], config: Config, mode: str | None) -> Plan:
-    """Return what allocating and reserving would give now, without doing either."""
+    """Return what choosing the engines and reserving would give now, without doing either."""
     local, remote = _split_by_engine(specs, mode)
     parts = []
     if remote:

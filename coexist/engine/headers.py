@@ -7,24 +7,24 @@ from collections import deque
 from coexist.broker import reservations
 from coexist.broker.reservations import Reservation
 from coexist.channels.transfers import HandleInfo, HandleTransfer
-from coexist.config import Config
 from coexist.engine.calls import PackedCall, Startup
+from coexist.engine.spec import WorkerSpec
 from coexist.ipc.slabs import SlabBudget
-from coexist.process.handle import WorkerProcess
-from coexist.protocol.messages import GpuAssignment, Request
+from coexist.process.worker_process import WorkerProcess
+from coexist.protocol.messages import CallHeader, GpuAssignment
 from coexist.state import settings
 from coexist.state.settings import Settings
 
 
-class RequestBuilder:
+class HeaderBuilder:
     """Remembers what one process has been told."""
 
-    def __init__(self, reservation: Reservation, config: Config, released_keys: deque[int]) -> None:
-        """`released_keys` is emptied into the requests, while finalisers add to it."""
+    def __init__(self, spec: WorkerSpec, reservation: Reservation, released_keys: deque[int]) -> None:
+        """`released_keys` is emptied into the headers, while finalisers add to it."""
         self._reservation = reservation
-        self._config = config
+        self._spec = spec
         self._released_keys = released_keys
-        #: Whether a request has carried the `Startup`.
+        #: Whether a header has carried the `Startup`.
         self.has_started = False
         self._applied: Settings = {}
         self._last_sent: Settings | None = None
@@ -38,7 +38,7 @@ class RequestBuilder:
         startup: Startup | None,
         assignment: GpuAssignment | None,
     ) -> object:
-        """Return a `Request` as a plain tuple or, for a cached call when nothing has changed, only the label."""
+        """Return a `CallHeader` as a plain tuple or, for a cached call when nothing has changed, only the label."""
         forwarded = process.streams.before_call()
         is_unchanged = call.settings is self._last_sent and forwarded == self._forwarded and not self._released_keys
         if call.is_cached and is_unchanged:
@@ -48,12 +48,13 @@ class RequestBuilder:
         if startup is not None:
             self.has_started = True
             self._applied = {"environment": process.fork_server.environment}
-            wanted = startup.settings | wanted | _share_of_cores(startup.cpu_share_count)
-        request = Request(
+            wanted = startup.settings | wanted | _share_of_cores(startup.count_cpu_sharers())
+        header = CallHeader(
             label=call.label,
             frameworks=frameworks,
             settings=self._changes(wanted),
-            seeds=startup.seeds if startup else None,
+            is_first=startup is not None,
+            seeds=startup.take_seeds() if startup else None,
             assignment=assignment if startup else None,
             released_keys=[self._released_keys.popleft() for _ in range(len(self._released_keys))],
             persistent=call.persistent,
@@ -62,7 +63,7 @@ class RequestBuilder:
             forwarded=forwarded,
             is_cached=call.is_cached,
         )
-        return tuple(request)  # A plain tuple is quicker to pickle.
+        return tuple(header)  # A plain tuple is quicker to pickle.
 
     def _changes(self, wanted: Settings) -> Settings:
         if wanted is self._last_sent:
@@ -73,7 +74,7 @@ class RequestBuilder:
         return changed
 
     def _with_slabs(self, transfer: HandleTransfer) -> HandleInfo:
-        size = reservations.slabs_of(self._reservation, self._config)
+        size = reservations.slabs_of(self._reservation, self._spec.config)
         reserve = functools.partial(reservations.reserve_slab, self._reservation.entry)
         return transfer.info.with_slabs(SlabBudget(size, reserve))
 
