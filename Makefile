@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHONS := $(abspath $(VENV))/pythons
 
-.PHONY: demo bench test test-main lint simgpu clean
+.PHONY: demo bench bench-release test test-main lint simgpu clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -11,11 +11,22 @@ demo: $(VENV)/.demo
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
-# With ARGS, only the main suite runs.
-test: test-main $(if $(ARGS),,gpu-rehearsal test-pythons)
+bench-release: $(VENV)/.bench
+	$(BIN)/python benchmarks/against_commit.py $(ARGS)
 
+# With ARGS, only the main suite runs. Otherwise, steps that each leave a core idle run side by side.
+ifdef ARGS
+test: test-main
+else
+test:
+	$(MAKE) --jobs 2 --output-sync simgpu rehearsal-simgpu
+	$(MAKE) test-main
+	$(MAKE) --jobs 3 --output-sync --keep-going gpu-rehearsal test-python-3.11 test-python-3.14
+endif
+
+# Three processes keep two cores busy, since tests spend much of their time waiting.
 test-main: lint simgpu build/wheels/.fetched
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@
 REHEARSAL := $(abspath $(VENV))/rehearsal
 WHEELS := build/wheels/.fetched
 
-.PHONY: gpu-check gpu-wheels gpu-rehearsal
+.PHONY: gpu-check gpu-wheels gpu-rehearsal rehearsal-simgpu
 
 # PYTHON has the frameworks to check. Wheels that were brought from elsewhere are used as they are.
 gpu-check: | build/wheels
@@ -11,9 +11,11 @@ gpu-check: | build/wheels
 gpu-wheels build/wheels:
 	$(PYTHON) gpu_check/fetch.py
 
-gpu-rehearsal: $(VENV)/.test $(REHEARSAL)/.installed $(WHEELS)
-	$(MAKE) -C tests/simgpu OUT=$(REHEARSAL)/simgpu PYTHON=$(REHEARSAL)/bin/python
+gpu-rehearsal: $(VENV)/.test rehearsal-simgpu $(WHEELS)
 	$(BIN)/pytest tests/gpu/rehearsal.py
+
+rehearsal-simgpu: $(REHEARSAL)/.installed
+	$(MAKE) -C tests/simgpu OUT=$(REHEARSAL)/simgpu PYTHON=$(REHEARSAL)/bin/python
 
 $(WHEELS): gpu_check/requirements.txt | $(BIN)/python
 	$(BIN)/python gpu_check/fetch.py

@@ -233,7 +233,7 @@ def test_the_config_files_budget_holds_even_where_the_code_hides_its_framework(s
     config_file('[torch]\nmemory = "256MiB"\n[cupy]\nmemory = "128MiB"')
 
     def hidden(name):
-        return __import__("gpu_work").fill(name)
+        return __import__("testkit.gpu_work").gpu_work.fill(name)
 
     assert coexist.launch(job(fill, "torch"), job(fill, "torch", memory="64MiB"), lambda: hidden("cupy")) == (
         256,
@@ -247,7 +247,7 @@ def test_a_mere_probe_does_not_take_an_undecided_workers_budget(simgpu):
 
     def probe_then_work():
         __import__("cu" + "py")
-        return __import__("gpu_work").fill("torch")
+        return __import__("testkit.gpu_work").gpu_work.fill("torch")
 
     assert coexist.task(probe_then_work, memory="128MiB")() == 128
 
