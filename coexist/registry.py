@@ -40,7 +40,7 @@ def adapters() -> dict[str, Adapter]:
             found[adapter.name] = adapter
         except Exception as error:
             warnings.warn(f"coexist skips the adapter {entry.value}, which is broken: {error!r}", stacklevel=1)
-    logger.debug("Loaded the adapters for %s", ", ".join(map(str, found)))
+    logger.debug("Loaded the adapters for %s.", ", ".join(map(str, found)))
     return found
 
 

@@ -130,6 +130,7 @@ class CallQueue:
         return future
 
     def run_in_turn(self, call: PackedCall) -> Any:
+        """Run the call once no other thread is using the client."""
         with self.turn:
             return self.client.run(call)
 
@@ -138,6 +139,7 @@ class CallQueue:
         self.pending.pop(future).discard()
 
     def cancel_queued(self) -> None:
+        """Cancel the calls that have not begun."""
         for future in list(self.pending):
             future.cancel()
 

@@ -96,6 +96,7 @@ class PipelineRun:
         raise StopIteration
 
     def stats(self) -> Stats:
+        """Read every stage's meter."""
         return Stats(map(StageStats.read, self.names, self._meters))
 
     def close(self, error: BaseException | None = None) -> None:

@@ -25,6 +25,7 @@ class StageStats(NamedTuple):
 
     @property
     def waiting(self) -> float:
+        """The time spent waiting on either side."""
         return self.starved + self.blocked
 
     @classmethod

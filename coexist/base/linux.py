@@ -28,7 +28,9 @@ def require_linux() -> None:
 def libc() -> ctypes.CDLL:
     """Return the C library, with the signatures of its calls for mappings declared."""
     library = ctypes.CDLL(None, use_errno=True)
-    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    pointer = ctypes.c_void_p
+    size = ctypes.c_size_t
+    integer = ctypes.c_int
     library.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_long]
     library.mmap.restype = pointer
     library.mremap.argtypes = [pointer, size, size, integer, pointer]

@@ -51,13 +51,14 @@ class Latch:
 class ThreadFuture(Future[T]):
     """The outcome of a function that has a thread to itself."""
 
-    thread: threading.Thread
+    def __init__(self, function: Callable[[], T], name: str) -> None:
+        super().__init__()
+        self.thread = threading.Thread(target=run_into, args=(self, function), name=name, daemon=True)
 
 
 def run_in_thread(function: Callable[[], T], name: str) -> ThreadFuture[T]:
     """Start the function on a new daemon thread, and return the future of its outcome."""
-    future: ThreadFuture[T] = ThreadFuture()
-    future.thread = threading.Thread(target=run_into, args=(future, function), name=name, daemon=True)
+    future = ThreadFuture(function, name)
     future.thread.start()
     return future
 

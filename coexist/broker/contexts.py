@@ -53,7 +53,7 @@ def record(model: str, frameworks: Iterable[str], size: int) -> None:
     key = "+".join(sorted(frameworks))
     if not models.get(model, {}).get(key, 0) < size <= LARGEST:
         return
-    logger.debug("Measured a context of %s with %s on %s", format_size(size), key or "no framework", model)
+    logger.debug("Measured a context of %s with %s on %s.", format_size(size), key or "no framework", model)
     models.setdefault(model, {})[key] = size
     with log.ignoring("saving the measured contexts", OSError):
         _write(models)

@@ -104,16 +104,16 @@ def reserve(
                 continue
 
             if reservations is None:
-                logger.debug("Planning %s again, since another program has just reserved", joined_name(requests))
+                logger.debug("Planning %s again, since another program has just reserved.", joined_name(requests))
             elif _confirm(admitted, reservations, config):
                 return _with_ledger_warnings(admitted, reservations), reservations
             else:
-                logger.debug("Planning %s again, since its context is larger than planned", joined_name(requests))
+                logger.debug("Planning %s again, since its context is larger than planned.", joined_name(requests))
             time.sleep(_jitter.uniform(0, _POLL_SECONDS))
     finally:
         if queued is not None:
             queued.release()
-            logger.debug("%s has left the queue", queued.entry.name)
+            logger.debug("%s has left the queue.", queued.entry.name)
 
 
 def reserve_for_caller(request: Request, config: Config, replacing: Reservation | None) -> tuple[Plan, Reservation]:
@@ -189,7 +189,7 @@ def _log_reserved(admitted: Plan, reservations: Sequence[Reservation]) -> None:
     for reservation in reservations:
         placement = reservation.placement
         caps = [f"{framework} {placement.describe_cap(framework)}" for framework in placement.caps]
-        logger.debug("Reserved for %s. Caps: %s", str(reservation), "; ".join(caps) or "none")
+        logger.debug("Reserved for %s. Caps: %s.", str(reservation), "; ".join(caps) or "none")
     logger.debug("The plan's reasons: %s", " ".join(admitted.reasons))
 
 
@@ -203,7 +203,7 @@ def _join_queue(host: HostSnapshot, requests: Sequence[Request], reason: MustWai
     last = max((entry.queue_position for entry in host.queue()), default=0)
     position = min(last + 1, entries.LAST_QUEUE_POSITION)
     logger.warning("%s waits for GPU memory, for up to %g seconds. %s", name, config.wait, str(reason))
-    logger.debug("%s joins the queue, as number %d", name, len(host.queue()) + 1)
+    logger.debug("%s joins the queue, as number %d.", name, len(host.queue()) + 1)
     entry = entries.new(name, reason.needed)
     return OwnEntry(dataclasses.replace(entry, queue_position=position, since=int(time.time())))
 

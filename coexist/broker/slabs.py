@@ -24,7 +24,7 @@ def slabs_of(reservation: Reservation, config: Config) -> int:
         with own_entries.lock, ledger_files.folder_lock():
             size = _enlarge(reservation, config)
         reservation.set_slabs(size)
-        logger.debug("Gave %s %s for slabs, since it now uses a channel", placement.request.name, format_size(size))
+        logger.debug("Gave %s %s for slabs, since it now uses a channel.", placement.request.name, format_size(size))
     return reservation.placement.slabs
 
 

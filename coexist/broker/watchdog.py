@@ -167,7 +167,7 @@ class WatchedProcess:
         if has_changed and self.callbacks.update_caps(caps):
             self.caps = caps
             logger.debug(
-                "The watchdog changed the cap of %s from %s to %s, since it has no budget and gets what others leave",
+                "The watchdog changed the cap of %s from %s to %s, since it has no budget and gets what others leave.",
                 self.name,
                 " / ".join(map(format_size, before)),
                 " / ".join(map(format_size, caps)),

@@ -74,7 +74,7 @@ def requirements(framework: str, cuda: int | None) -> tuple[str, ...]:
         cuda = _driver_cuda_version()
         if capability and capability < nvml.LOWEST_FOR_CUDA_13:
             cuda = OLDEST_CUDA
-    log.logger.debug("Choosing %s's build for CUDA %d and compute capability %s", framework, cuda, str(capability))
+    log.logger.debug("Choosing %s's build for CUDA %d and compute capability %s.", framework, cuda, str(capability))
     gpu_build = adapter.requirements(cuda)
     if gpu_build and capability and cuda == OLDEST_CUDA:
         return (*gpu_build, *adapter.constraints(capability))

@@ -113,4 +113,4 @@ def _send(numbers: list[int], pids: set[int]) -> None:
     for pid in pids:
         for number in numbers:
             os.kill(pid, number)
-            logger.debug("Sent signal %d to the command's process %d", number, pid)
+            logger.debug("Sent signal %d to the command's process %d.", number, pid)

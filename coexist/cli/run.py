@@ -71,7 +71,7 @@ def supervise(command: list[str], flags: dict[str, Any], *, as_json: bool) -> in
             _print_message(f"cannot run {command[0]}: {error.strerror}.")
             return EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else EXIT_CANNOT_RUN
         signals.install_handlers()
-        logger.debug("Started %s as process %d", request.name, child.pid)
+        logger.debug("Started %s as process %d.", request.name, child.pid)
         monitor.wait(child)
 
     # A command that was already on its way out keeps its own exit code.

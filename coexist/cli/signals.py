@@ -48,7 +48,7 @@ class SignalFilter:
         caught = [self._caught.pop(0) for _ in range(len(self._caught))]  # A handler may append at any moment.
         sent_to_group = linux.pending_signals(self._detector.pid)
         if sent_to_group:
-            logger.debug("Not forwarding signals %s, which went to the whole group", str(sorted(sent_to_group)))
+            logger.debug("Not forwarding signals %s, which went to the whole group.", str(sorted(sent_to_group)))
             self.close()  # They would stay pending there for ever.
             self._detector = _start_detector()
         return [number for number in caught if number not in sent_to_group]

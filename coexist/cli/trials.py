@@ -134,7 +134,7 @@ def _try_in_worker(name: str, options: Options, config: Config) -> dict[str, Any
             try:
                 findings["runs_kernel"] = client.run(client.pack(CallArgs(run_kernel, [name])))
             except OutOfMemory:  # That says nothing about the framework.
-                logger.debug("Ran no kernel in %s, since the GPU is full", name)
+                logger.debug("Ran no kernel in %s, since the GPU is full.", name)
             except Exception as error:
                 findings["runs_kernel"] = False
                 findings["kernel_error"] = _format_error(error)

@@ -126,7 +126,7 @@ class _ConfigBuilder:
             document = toml_file.read(file)
             if document is None:
                 return False
-            logger.debug("Reading the config file %s", file)
+            logger.debug("Reading the config file %s.", file)
             entries = _normalise_keys(document, ())
             hosts = entries.pop("host", {})
             self._add_section(file, entries, ())
@@ -141,7 +141,7 @@ class _ConfigBuilder:
         keys = ("host", pattern)
         entries = _normalise_keys(_require_table(section, keys), keys)
         if _matches_this_host(pattern):
-            logger.debug("[%s] in %s matches this host", _dotted(keys), file)
+            logger.debug("[%s] in %s matches this host.", _dotted(keys), file)
             self._add_section(file, entries, keys)
         else:
             _ConfigBuilder()._add_section(file, entries, keys)

@@ -104,14 +104,17 @@ def check_mode(mode: Any) -> str | None:
 
 
 def parse_mode(value: Any) -> str:
+    """Parse one of `MODES`."""
     return _one_of(MODES, "mode", value)
 
 
 def parse_engine(value: Any) -> str:
+    """Parse one of `ENGINES`."""
     return _one_of(ENGINES, "engine", value)
 
 
 def parse_timeout(value: Any) -> float:
+    """Parse a positive number of seconds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise ConfigError(f"It must be a number of seconds above 0; got {value!r}.")
     return float(value)

@@ -35,6 +35,7 @@ StopCheck = Callable[[], Stop]
 
 
 def never_stop() -> Stop:
+    """Answer a `StopCheck` for a wait that no other thread can stop."""
     return Stop.NO
 
 

@@ -143,7 +143,8 @@ class LocalSupervisor(Supervisor):
         if self._process is not None and self._process.has_died():
             self._end_process("it has died")
         if self._process is None:
-            config, python = self._spec.config, self._spec.interpreter
+            config = self._spec.config
+            python = self._spec.interpreter
             imports = tuple(name for name in self.frameworks if name != registry.NUMPY)
             if self._reservation.placement.gpus and not all(map(registry.is_cappable, self._spec.request.budgets)):
                 environment = python.with_cuda_wheels(environment)

@@ -108,6 +108,7 @@ class CallPacker:
         self._cache.clear()
 
     def close(self) -> None:
+        """Give up the shared memory that is kept for reuse."""
         self._pool.abandon()
 
     def _read_settings(self, spec: WorkerSpec) -> Settings:

@@ -45,10 +45,12 @@ class WorkerSpec:
 
     @property
     def name(self) -> str:
+        """What messages, plans and `status` call the worker."""
         return self.request.name
 
     @property
     def interpreter(self) -> Interpreter:
+        """The Python in which the worker runs."""
         return Interpreter(self.request.python, self.request.env)
 
     def with_request(self, **changes: Any) -> "WorkerSpec":

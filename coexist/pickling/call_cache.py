@@ -88,7 +88,7 @@ class CallCache:
             collector.visit(code)
             cached = CachedCall(pack(), label, code, collector.snapshots)
         except _NotCacheable as reason:
-            logger.debug("Pickling %s for each call, since it reaches %s", label, str(reason))
+            logger.debug("Pickling %s for each call, since it reaches %s.", label, str(reason))
             return False
         except (RecursionError, TransferError):  # The uncached call will report any error, with its path.
             return False

@@ -195,7 +195,7 @@ def unpack(records: list[_Record], packed: list[Payload]) -> BaseException:
 def _rebuild(record: _Record, candidates: list[Payload], members: list[BaseException] | None) -> BaseException:
     """Return the exception from the first payload that gives a usable one, or else a `RemoteError`."""
     if not all(registry.adapter_for(name).imported() for name in record.frameworks):
-        logger.debug("Not rebuilding a %s, since that would import a framework", record.type_name)
+        logger.debug("Not rebuilding a %s, since that would import a framework.", record.type_name)
         return _remote_error(record)
     for payload in candidates:
         with log.ignoring(f"rebuilding a {record.type_name}", Exception, SystemExit):

@@ -54,7 +54,7 @@ class GuestFilter:
 
     def lazy(self, value: Any, label: str) -> LazyReduce:
         """Pickle the value separately. If that fails, the error is raised only when the receiver reads it."""
-        logger.debug("Sending %s lazily, since unpickling it would import a guest framework", label)
+        logger.debug("Sending %s lazily, since unpickling it would import a guest framework.", label)
         version = self._version
         if version != CHANNEL_VERSION:
             version = version._replace(is_lazy=True)

@@ -120,7 +120,7 @@ class Namespace:
         # No code showed that this name would be needed, so only running the module can supply it.
         file = self.globals.get("__file__")
         if name in self._member_names and self._real_module is None and file:
-            logger.debug("Running %s, since its member %r was not sent", file, name)
+            logger.debug("Running %s, since its member %r was not sent.", file, name)
             spec = importlib.util.spec_from_file_location(self.module.__name__, file)
             assert spec is not None and spec.loader is not None
             self._real_module = importlib.util.module_from_spec(spec)

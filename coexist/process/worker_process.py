@@ -239,8 +239,6 @@ class WorkerProcess:
                         logger.debug("Killing worker %d, which has not exited in %g seconds.", self.pid, grace)
             finally:
                 self._reap()
-        if self.pid is not None:
-            logger.debug("Worker %d has ended, with exit code %s.", self.pid, self.exit_code)
 
     def end_at_exit(self) -> None:
         """End the worker as the caller exits. A call that is still running is on a daemon thread, so it is killed."""

@@ -56,7 +56,7 @@ def run(
     except (ValueError, TypeError):  # A variable that cannot be set, or a program that prints other JSON.
         raise _not_a_python(python) from None
     logger.debug(
-        "Inspected %s: Python %s, NumPy %s, missing packages %s",
+        "Inspected %s: Python %s, NumPy %s, missing packages %s.",
         python,
         str(info.version),
         str(info.numpy_version),

@@ -224,7 +224,7 @@ def _limit_threads(adapter: Adapter, *, default: int, cores: int) -> None:
     is_chosen = adapter.read_settings().get(_THREADS) != default or _THREADS in map(adapter.setting_of, os.environ)
     if not is_chosen and not adapter.started():
         threads = min(cores, default or cores)  # A default of 0 means one for each core.
-        logger.debug("Giving %s %s threads, since this worker shares the cores", adapter.name, threads)
+        logger.debug("Giving %s %s threads, since this worker shares the cores.", adapter.name, threads)
         adapter.apply_settings({_THREADS: threads})
 
 

@@ -38,6 +38,7 @@ class ActorHandle:
         return self.wait_for(self.call_async(method, *arguments))
 
     def call_async(self, method: str, *arguments: Any) -> AsyncResult:
+        """Call the method, and do not wait for its result."""
         return AsyncResult(self.submit(method, *arguments))
 
     def submit(self, method: str, *arguments: Any, returns: int = 1) -> Any:
@@ -76,6 +77,7 @@ class ActorHandle:
         self._busy_slots.add(slot)
 
     def mark_idle(self, slot: int) -> None:
+        """Record that the slot's remote call has ended."""
         self._busy_slots.discard(slot)
 
     def close(self, reason: str = "") -> None:
@@ -89,6 +91,7 @@ class ActorHandle:
             self._on_close()
 
     def closed_error(self) -> WorkerDied:
+        """Make the error that says why the actor is gone."""
         return WorkerDied(f"{self._node_name} {self._close_reason}")
 
     def _check_open(self) -> None:

@@ -33,5 +33,6 @@ class ChannelEndpoint:
         return True
 
     def close(self, role: int) -> None:
+        """Close the channel's end that has this role."""
         self._importer.close()
         self._channel._handle().close(role, CloseReason("left", "its other side has ended"))

@@ -109,6 +109,7 @@ class NodeInfo(NamedTuple):
 
 
 def version() -> str:
+    """Return the version of coexist on this machine."""
     return importlib.metadata.version("coexist-gpu")
 
 

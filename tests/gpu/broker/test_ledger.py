@@ -278,7 +278,7 @@ def test_the_debug_log_says_what_was_reserved_and_why(simgpu, caplog):
     caplog.set_level(logging.DEBUG, "coexist")
     job("2GiB")()
     assert "Measured a context of 300 MiB with no framework on Simulated 8192 MiB" in caplog.text
-    assert "Reserved for int: 2,560 MiB on GPU 0 (Simulated 8192 MiB). Caps: toyflow 2,048 MiB" in caplog.messages
+    assert "Reserved for int: 2,560 MiB on GPU 0 (Simulated 8192 MiB). Caps: toyflow 2,048 MiB." in caplog.messages
     assert "int: GPU 0 (Simulated 8192 MiB), the only one." in caplog.text
 
 
@@ -435,3 +435,14 @@ def test_20_racing_programs_with_random_kills_never_reserve_too_much_and_none_st
     for each in set(racers) - killed:  # An over-reserved GPU would have failed somebody's allocation.
         assert each.stdout.read() == "done\n", each.stderr.read()
     assert 7000 * MiB < max(totals) <= 7936 * MiB and killed and longest_queue > 5
+
+
+def test_a_workers_name_shows_in_status_refusals_and_the_log(simgpu, caplog):
+    simgpu()
+    caplog.set_level(logging.DEBUG, logger="coexist")
+    with coexist.Worker("toyflow", memory="6GiB", name="chat"):
+        assert [holder["name"] for holder in coexist.status()["gpus"][0]["holders"]] == ["chat"]
+        with pytest.raises(coexist.BudgetError, match="\n- chat has reserved 6,656 MiB"):
+            job("4GiB")()
+    assert "Reserved for chat: 6,656 MiB on GPU 0" in caplog.text
+    assert "Released the reservation for chat: 6,656 MiB on GPU 0" in caplog.text

@@ -61,6 +61,7 @@ class NodeActor:
         return self._slots[slot].begin(functools.partial(getattr(target, method), *arguments))
 
     def poll(self, slot: int, stop: Stop) -> PollResult:
+        """Return what has happened in the slot, after passing on any request to stop."""
         return self._slots[slot].poll(stop)
 
     def reserve(self, requests: Sequence[Request], mode: str | None, program: str) -> Plan:
@@ -80,7 +81,8 @@ class NodeActor:
 
     def add_channel_holder(self, info: HandleInfo) -> None:
         """Make a function's handle. All are made before any function runs, or a channel would seem abandoned."""
-        token, config = info.token, info.config
+        token = info.token
+        config = info.config
         if token not in self._channels:
             self._channels[token] = Channel._replica(token, config.capacity, is_creator=True)
             self._channels[token]._handle().set_inactive(CloseReason("left", "on Ray the caller cannot take part"))
@@ -93,9 +95,11 @@ class NodeActor:
         return item is not None, item
 
     def put_item(self, token: bytes, item: RayPayload) -> bool:
+        """Write an item to a bridged channel, and return whether its reader is still there."""
         return self._endpoints[token].put(item)
 
     def close_channel(self, token: bytes, role: int) -> None:
+        """Close one end of a bridged channel."""
         self._endpoints[token].close(role)
 
     def _take_transfer(self, info: HandleInfo) -> HandleTransfer:

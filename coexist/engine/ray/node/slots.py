@@ -64,6 +64,7 @@ class Slot:
         return PollResult(output, _drain(self._warnings), is_done, value, error)
 
     def stop_requested(self) -> Stop:
+        """Return how far the caller has gone in asking the present call to stop."""
         return self._stop
 
     def write(self, stream: str, text: str) -> None:
