@@ -4,7 +4,16 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from coexist.errors import BudgetError, ConfigError, Error, OutOfMemory, RemoteError, TransferError, WorkerDied
+from coexist.errors import (
+    BudgetError,
+    ConfigError,
+    Error,
+    IsolationWarning,
+    OutOfMemory,
+    RemoteError,
+    TransferError,
+    WorkerDied,
+)
 
 # Each is imported at its first use, so that a script pays only for what it needs.
 _MODULES = {
@@ -56,6 +65,7 @@ __all__ = [
     "Channel",
     "ConfigError",
     "Error",
+    "IsolationWarning",
     "OutOfMemory",
     "Pipeline",
     "Plan",

@@ -1,4 +1,4 @@
-"""The exceptions that coexist raises."""
+"""The exceptions that coexist raises, and its warning."""
 
 # Each class sets `__module__` so that tracebacks print the public name, `coexist.X`.
 
@@ -94,3 +94,12 @@ class RemoteError(Error):
 
     __module__ = "coexist"
     type_name = ""
+
+
+class IsolationWarning(UserWarning):
+    """A call differs from a direct one because it ran in another process.
+
+    The message says what differs, and names the way round. It is given once for each function and cause.
+    """
+
+    __module__ = "coexist"

@@ -2,17 +2,20 @@
 
 import functools
 import importlib.util
+import pkgutil
 import sys
 import warnings
 import weakref
+from typing import Any
 
-from coexist.adapter import NEWEST_CUDA, Adapter, fallbacks
+from coexist.adapter import NEWEST_CUDA, Adapter, LibraryAdapter, fallbacks
 from coexist.base import bootstrap
 from coexist.base.log import logger
 from coexist.errors import ConfigError
 
 NUMPY = "numpy"
-_ENTRY_POINT_GROUP = "coexist.adapters"
+_FRAMEWORK_GROUP = "coexist.adapters"
+_LIBRARY_GROUP = "coexist.libraries"
 
 _owners: weakref.WeakKeyDictionary[type, Adapter | None] = weakref.WeakKeyDictionary()
 
@@ -28,11 +31,11 @@ class _PlainLibrary(Adapter):
 @functools.cache
 def adapters() -> dict[str, Adapter]:
     """Return every adapter by name: those installed here, and those of the process that started this interpreter."""
-    from importlib.metadata import EntryPoint, entry_points
+    from importlib.metadata import EntryPoint
 
-    inherited = [EntryPoint(name="", value=value, group=_ENTRY_POINT_GROUP) for value in bootstrap.inherited_adapters()]
+    inherited = [EntryPoint(name="", value=value, group=_FRAMEWORK_GROUP) for value in bootstrap.inherited_adapters()]
     found: dict[str, Adapter] = {}
-    for entry in (*inherited, *entry_points(group=_ENTRY_POINT_GROUP)):
+    for entry in (*inherited, *_entry_points().select(group=_FRAMEWORK_GROUP)):
         try:
             adapter_class = entry.load()
             adapter = adapter_class()
@@ -45,6 +48,31 @@ def adapters() -> dict[str, Adapter]:
 
 
 @functools.cache
+def library_entries() -> dict[str, str]:
+    """Return where each library's adapter is, as "module:Class", by the library's module. None is loaded."""
+    installed = {entry.name: entry.value for entry in _entry_points().select(group=_LIBRARY_GROUP)}
+    return bootstrap.inherited_libraries() | installed
+
+
+@functools.cache
+def library_adapter(module: str) -> LibraryAdapter:
+    """Return the adapter of a library in `library_entries`. A broken one gives a warning, and all the defaults."""
+    entry = library_entries()[module]
+    try:
+        adapter: LibraryAdapter = pkgutil.resolve_name(entry)(module)
+    except Exception as error:
+        warnings.warn(f"coexist skips the adapter {entry}, which is broken: {error!r}", stacklevel=1)
+        return LibraryAdapter(module)
+    fallbacks.protect(adapter)
+    return adapter
+
+
+def imported_libraries() -> list[LibraryAdapter]:
+    """Return the adapters of the libraries that this process has imported."""
+    return [library_adapter(module) for module in library_entries() if sys.modules.get(module) is not None]
+
+
+@functools.cache
 def bootstrap_statement(*fallback_packages: str) -> str:
     """Return a statement that lets any interpreter import coexist, its adapters, and any of these that it lacks.
 
@@ -52,7 +80,7 @@ def bootstrap_statement(*fallback_packages: str) -> str:
     """
     classes = [type(adapter) for adapter in adapters().values()]
     separate = [cls for cls in classes if cls.__module__.partition(".")[0] not in package_owners()]
-    return bootstrap.build_statement(separate, fallback_packages)
+    return bootstrap.build_statement(separate, library_entries(), fallback_packages)
 
 
 def adapter_for(framework: str) -> Adapter:
@@ -132,6 +160,13 @@ def suggestion(word: str, choices: list[str]) -> str:
     """Return a sentence, with a space before it, that suggests the nearest choice or else lists them all."""
     found = nearest(word, choices)
     return f" Did you mean {found!r}?" if found else f" Choose from: {', '.join(sorted(choices))}."
+
+
+@functools.cache
+def _entry_points() -> Any:
+    from importlib.metadata import entry_points
+
+    return entry_points()
 
 
 def _unknown_framework(name: str) -> ConfigError:

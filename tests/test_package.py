@@ -28,13 +28,13 @@ except coexist.ConfigError as error:
 def test_the_public_names():
     assert set(coexist.__all__) == {
         *("launch", "task", "Worker", "convert", "empty", "partition", "plan", "Channel", "pipeline", "status"),
-        *("Task", "Proxy", "Pipeline", "Plan"),
+        *("Task", "Proxy", "Pipeline", "Plan", "IsolationWarning"),
         *("Error", "WorkerDied", "OutOfMemory", "BudgetError", "ConfigError", "TransferError", "RemoteError"),
     }
     for name in coexist.__all__:
         value = getattr(coexist, name)
         if isinstance(value, type) and issubclass(value, Exception):
-            assert issubclass(value, coexist.Error)
+            assert issubclass(value, UserWarning if name.endswith("Warning") else coexist.Error)
             assert repr(value) == f"<class 'coexist.{name}'>"
 
 

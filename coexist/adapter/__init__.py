@@ -6,6 +6,7 @@ roles.py, one class for each role.
 
 from coexist.adapter import fallbacks, roles, versions
 from coexist.adapter.grant import Grant
+from coexist.adapter.library import LibraryAdapter
 from coexist.adapter.roles import NEWEST_CUDA
 from coexist.adapter.tensors import (
     ALIGNMENT,
@@ -30,6 +31,7 @@ __all__ = [
     "Array",
     "Exported",
     "Grant",
+    "LibraryAdapter",
     "TransferError",
     "address_of",
     "aligned_copy",

@@ -114,7 +114,10 @@ def too_old_for_a_budget(adapter: Versioned) -> BudgetError:
 def protect(adapter: Any) -> None:
     """Wrap the methods of this instance, so that a missing name costs only the feature that needs it."""
     for name, (feature, fallback) in _FALLBACKS.items():
-        vars(adapter)[name] = _with_fallback(adapter, getattr(adapter, name), feature, fallback)
+        if hasattr(adapter, name):
+            vars(adapter)[name] = _with_fallback(adapter, getattr(adapter, name), feature, fallback)
+    if not hasattr(adapter, "too_late"):  # It is a `LibraryAdapter`.
+        return
     too_late = adapter.too_late
 
     def too_late_or_raise(grant: Any) -> Any:

@@ -15,7 +15,12 @@ from pathlib import Path
 
 import pytest
 
-ABSENT = re.compile(r"\b(tensorflow|torch|cupy|jax|keras|ml_dtypes|mypy|ray|skimage|FRAMEWORKS|gpu\.frameworks)\b")
+_FRAMEWORKS = r"tensorflow|torch|cupy|jax|keras|tf_keras|FRAMEWORKS|gpu\.frameworks"
+_LIBRARIES = (
+    "absl|attrs|flax|gin|hydra|joblib|lightning|loguru|loky|matplotlib|ml_dtypes|mlflow|multiprocess|mypy|omegaconf|"
+    "optax|optuna|pandas|PIL|pydantic|ray|scipy|skimage|sklearn|structlog|tensorboard|transformers|yaml"
+)
+ABSENT = re.compile(rf"\b({_FRAMEWORKS}|{_LIBRARIES})\b")
 #: Tests whose frameworks are named in another file.
 INDIRECT_USERS = ("test_the_manuals_examples_run", "test_config_init_writes_budgets_that_fit_and_replaces_nothing")
 

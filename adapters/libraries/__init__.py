@@ -1,0 +1,1 @@
+"""The adapters of libraries that are no frameworks, one module for each."""
