@@ -18,6 +18,7 @@ _FRAMEWORK_GROUP = "coexist.adapters"
 _LIBRARY_GROUP = "coexist.libraries"
 
 _owners: weakref.WeakKeyDictionary[type, Adapter | None] = weakref.WeakKeyDictionary()
+_library_modules: weakref.WeakKeyDictionary[type, tuple[str, ...]] = weakref.WeakKeyDictionary()
 
 
 class _PlainLibrary(Adapter):
@@ -103,6 +104,16 @@ def owner_of(cls: type) -> Adapter | None:
         owner = next(filter(None, map(package_owners().get, packages)), None)
         _owners[cls] = owner
         return owner
+
+
+def libraries_of(cls: type) -> list[LibraryAdapter]:
+    """Return the adapters of the imported libraries whose packages define `cls` or a base of it, nearest first."""
+    modules = _library_modules.get(cls)
+    if modules is None:
+        packages = dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__)
+        modules = tuple(each for name in packages for each in library_entries() if each.partition(".")[0] == name)
+        _library_modules[cls] = modules
+    return [library_adapter(module) for module in modules if module in sys.modules] if modules else []
 
 
 def is_installed(module: str) -> bool:

@@ -131,7 +131,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return bool, ()
         if owner := registry.owner_of(cls):
             return self._reduce_framework_value(value, owner)
-        return numpy_versions.reduce(value) or super().reducer_override(value)
+        return _reduce_by_library(value) or numpy_versions.reduce(value) or super().reducer_override(value)
 
     def _reduce_array(self, array: Array) -> Any:
         if array.dtype.hasobject or not array.dtype.itemsize:
@@ -145,7 +145,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         gpu_allowed = not self.destination.is_caller
         if value is self._wrapped:
             self._wrapped = None
-            return owner.reduce(value, gpu_allowed)
+            return _reduce_by_library(value) or owner.reduce(value, gpu_allowed)
 
         framework = owner.backend()
         is_tensor = owner.is_tensor(value)
@@ -165,7 +165,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         # An outermost model is wrapped even inside another framework object, so that the receiver can list it.
         is_outermost_model = is_model and not self._is_in_model[-1]
         if is_tensor or (is_enclosed and not is_outermost_model):
-            return owner.reduce(value, gpu_allowed)
+            return _reduce_by_library(value) or owner.reduce(value, gpu_allowed)
         return self._reduce_unconverted(value, owner, check=None)
 
     def _reduce_foreign_tensor(self, tensor: Any, owner: Adapter) -> Any:
@@ -185,6 +185,15 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._is_in_model.append(is_model or self._is_in_model[-1])
         self._wrapped = value
         return _unwrap, (check, value, _EndMarker())
+
+
+def _reduce_by_library(value: Any) -> Any:
+    """Return the reduction that the adapter of the value's library gives, or None."""
+    for library in registry.libraries_of(type(value)):
+        reduction = library.reduce(value)
+        if reduction is not NotImplemented:
+            return reduction
+    return None
 
 
 # In the receiver
