@@ -21,6 +21,7 @@ from coexist.adapter.tensors import (
     needs_ml_dtypes,
     no_such_dtype,
 )
+from coexist.base.isolation import warn as warn_of_isolation
 from coexist.errors import TransferError
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "needs_ml_dtypes",
     "no_such_dtype",
     "versions",
+    "warn_of_isolation",
 ]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from coexist.base import lifecycle, locks, waits
+from coexist.base import isolation, lifecycle, locks, waits
 from coexist.base.lifecycle import Phase
 from coexist.base.tracebacks import hide_own_frames
 from coexist.channels import transfers
@@ -116,6 +116,8 @@ class CallQueue:
 
     def submit(self, call: PackedCall, keep_alive: object) -> CallFuture[Any]:
         """Put the call at the end of the queue."""
+        if call.site is None:  # Only this thread can see the user's line.
+            call = call._replace(site=isolation.call_site())
         future: CallFuture[Any] = CallFuture(_Pending(self, call, keep_alive))
         self.pending[future] = call
         try:

@@ -194,7 +194,7 @@ class Worker(Executor):
         key = call_cache.key_of(fn)
         if packed := self._client.packer.pack_cached(key, args, kwargs):
             return packed
-        return self._pack_uncached(key, fn, CallArgs(fn, args, kwargs), name_of(fn))
+        return self._client.cache_and_pack(key, fn, CallArgs(fn, args, kwargs), name_of(fn))
 
     def _apply(self, label: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a proxy's action. `args` are those of `objects.apply`, whose first four name the target."""
@@ -203,11 +203,10 @@ class Worker(Executor):
         key = (root._coexist_ref.key, path, action)
         packed = self._client.packer.pack_cached(key, args[4:], kwargs)
         if packed is None:
-            packed = self._pack_uncached(key, cls, CallArgs(objects.apply, args, kwargs, first_user_arg=4), label)
+            packed = self._client.cache_and_pack(
+                key, cls, CallArgs(objects.apply, args, kwargs, first_user_arg=4), label
+            )
         return self._run(packed)
-
-    def _pack_uncached(self, key: Any, code: Any, call: CallArgs, label: str) -> PackedCall:
-        return self._client.packer.cache_and_pack(key, code, call, label) or self._client.pack(call, label)
 
     def _run(self, call: PackedCall) -> Any:
         queue = self._queue

@@ -6,10 +6,11 @@ Logging takes locks, so finalisers, signal handlers and fork hooks use none of t
 import logging
 import sys
 import warnings
+from types import FrameType
 
 logger = logging.getLogger("coexist")
 
-_NOT_THE_USERS = ("coexist", "coexist_adapters", "contextlib", "importlib")
+_NOT_THE_USERS = ("coexist", "coexist_adapters", "contextlib", "importlib", "concurrent")
 
 
 class ignoring:
@@ -38,11 +39,16 @@ class ignoring:
         return True
 
 
+def is_own_frame(frame: FrameType) -> bool:
+    """Return whether the frame is coexist's, or of a standard module through which the user's code calls coexist."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_USERS
+
+
 def warn(message: str) -> None:
     """Give a `UserWarning` that points at the nearest line of the user's code."""
     level = 1
     frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_USERS:
+    while frame.f_back and is_own_frame(frame):
         if "importlib._bootstrap" not in frame.f_code.co_filename:  # `warnings` does not count those frames.
             level += 1
         frame = frame.f_back

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from coexist.base.isolation import CallSite
 from coexist.channels.transfers import HandleTransfer
 from coexist.ipc.connection import Payload
 from coexist.protocol.messages import ThreadSpec
@@ -35,6 +36,8 @@ class PackedCall(NamedTuple):
     meters: list[MeterRow] | None = None
     #: Kept alive, or their objects could be dropped while the call is still queued.
     proxies: list[Any] | None = None
+    #: The user's line, for warnings. A call that runs on the thread that made it needs none.
+    site: CallSite | None = None
 
     def discard(self) -> None:
         """Let go of its memory and channels, once it has run or never will. A traceback would keep them."""

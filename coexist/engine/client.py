@@ -6,10 +6,11 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NoReturn
 
-from coexist.base import lifecycle, locks, log, signals, waits
+from coexist.base import isolation, lifecycle, locks, log, signals, waits
+from coexist.base.isolation import WithNotices
 from coexist.base.lifecycle import Phase
 from coexist.channels import transfers
 from coexist.channels.channel import Channel
@@ -20,12 +21,13 @@ from coexist.engine.base import Engine, Stop, Supervisor
 from coexist.engine.calls import Failure, PackedCall, Startup, name_of
 from coexist.engine.packing import CallArgs, CallPacker, read_settings
 from coexist.engine.spec import WorkerSpec, detect_frameworks, with_fixed_engine, with_frameworks
-from coexist.errors import OutOfMemory, TransferError
+from coexist.errors import IsolationWarning, OutOfMemory, TransferError
 from coexist.ipc.connection import Payload
 from coexist.pickling import exceptions, payloads
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
 from coexist.process.worker_process import EXIT_SECONDS
+from coexist.worker import callees
 from coexist.worker.objects import run_setup
 
 # How long `stop_calls` goes on killing, unless it is told to wait for the end.
@@ -109,11 +111,24 @@ class Client:
             tensor_frameworks = spec.frameworks
             queue_id = self._queue_id
         destination = Destination(spec.frameworks, tensor_frameworks=tensor_frameworks)
-        packed, channels = self.packer.pack(spec, call, label, subject, destination)
+        with _collecting_notices(call) as notices:
+            packed, channels = self.packer.pack(spec, call, label, subject, destination)
+        site = isolation.call_site()
+        self._give_before_call(notices, site, packed)
         handles = self._transfer_channels(channels.values(), label, tensor_frameworks, queue_id)
         if persistent:
             self.persistent_channels.update(channels)
-        return packed._replace(transfers=tuple(handles), persistent=persistent)
+        return packed._replace(transfers=tuple(handles), persistent=persistent, site=site)
+
+    def cache_and_pack(self, key: Hashable, code: Any, call: CallArgs, label: str) -> PackedCall:
+        """Pack a call, and cache its function under `key` if that is possible. See `CallPacker.cache_and_pack`."""
+        with _collecting_notices(call) as notices:
+            packed = self.packer.cache_and_pack(key, code, call, label)
+        if packed is None:
+            return self.pack(call, label)
+        if notices:
+            self._give_before_call(notices, isolation.call_site(), packed)
+        return packed
 
     def run(self, call: PackedCall) -> Any:
         """Run a packed call, and return its result or raise its exception."""
@@ -132,7 +147,9 @@ class Client:
             if not self.spec.frameworks:
                 self._adopt_frameworks()
         if isinstance(outcome, Failure):
-            _raise(outcome)
+            _raise(_give_with_failure(outcome, call))
+        if type(outcome.data) is WithNotices:
+            outcome = _give_with_result(outcome, call)
         return payloads.unpack(outcome, f"{call.label}'s result")
 
     def interrupt(self, call: PackedCall) -> None:
@@ -170,6 +187,14 @@ class Client:
         """End the worker without taking a lock or waiting."""
         if self._supervisor is not None and not self._supervisor.close_without_locks():
             waits.run_from_finaliser(self.close)
+
+    def _give_before_call(self, notices: list[isolation.Notice], site: isolation.CallSite, call: PackedCall) -> None:
+        try:
+            isolation.give(notices, site)
+        except IsolationWarning:
+            call.discard()
+            self.packer.clear_cache()  # So that the next call is packed in full, and raises too.
+            raise
 
     def _detect_frameworks(self, call: CallArgs, built: Any) -> None:
         with self._spec_lock:
@@ -259,6 +284,28 @@ def stop_calls(
 
     kill_timeout = math.inf if wait_for_end else _KILL_SECONDS
     waits.interrupt_then_kill(interrupt, kill, have_ended, grace=grace, kill_timeout=kill_timeout)
+
+
+def _collecting_notices(call: CallArgs) -> isolation.collecting:
+    return isolation.collecting(callees.identify(callees.callee_of(call.function, call.args).function))
+
+
+def _give_with_result(payload: Payload, call: PackedCall) -> Payload:
+    """Give the warnings that came with a payload, and return the payload without them."""
+    isolation.give(payload.data.notices, call.site or isolation.call_site())
+    return payload._replace(data=payload.data.data)
+
+
+def _give_with_failure(failure: Failure, call: PackedCall) -> Failure:
+    """Like `_give_with_result`. A warning that a filter makes an error becomes a note, so as not to hide the failure."""
+    first, *others = failure.payloads
+    if type(first.data) is not WithNotices:
+        return failure
+    try:
+        _give_with_result(first, call)
+    except IsolationWarning as warning:
+        failure = failure._replace(note=f"{failure.note}\nIsolationWarning: {warning}".strip())
+    return failure._replace(payloads=[first._replace(data=first.data.data), *others])
 
 
 def _raise(failure: Failure) -> NoReturn:

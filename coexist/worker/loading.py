@@ -4,16 +4,22 @@ Unpickling may import modules, so both ways of loading end by applying the setti
 """
 
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from coexist.ipc.connection import Payload
+from coexist.base import isolation
+from coexist.ipc.connection import Constant, Payload
 from coexist.pickling import fastpath, identities, payloads
 from coexist.pickling.values import arriving_models
 from coexist.state.settings import Receiver
+from coexist.worker import callees
 
 #: A function, its positional arguments and its keyword arguments.
 LoadedCall = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
+
+# By the token of each cached function's constant: the function's identity, for warnings.
+_identities: dict[bytes, str] = {}
 
 
 def load_calls(label: str, incoming: list[Payload], settings: Receiver) -> tuple[list[LoadedCall], list[Any]]:
@@ -25,7 +31,9 @@ def load_calls(label: str, incoming: list[Payload], settings: Receiver) -> tuple
     try:
         identities.updated_by_this_call.clear()
         for payload in incoming:
+            isolation.set_running(isolation.LOADING)
             calls.append(payloads.unpack(payload, f"{label} or its arguments"))
+            isolation.set_running(identify(calls[-1]))
     finally:
         arriving_models.reset(token)
         incoming.clear()
@@ -39,7 +47,11 @@ def load_cached_call(label: str, incoming: list[Payload], settings: Receiver) ->
     payload = incoming.pop()
     module_count = len(sys.modules)
     try:
-        function, keywords = payload.attachments[-1].value  # type: ignore[union-attr]
+        constant: Any = payload.attachments[-1]
+        isolation.running = _identities.get(constant.token) or _load_constant(constant)
+        if isolation.unsent:
+            isolation.set_running(isolation.running)
+        function, keywords = constant.value
         values = fastpath.unpack(payload, ())
     except (Exception, SystemExit) as error:
         payloads.raise_unpack_error(error, f"{label} or its arguments")
@@ -49,3 +61,17 @@ def load_cached_call(label: str, incoming: list[Payload], settings: Receiver) ->
         return function, values, {}
     positional_count = len(values) - len(keywords)
     return function, values[:positional_count], dict(zip(keywords, values[positional_count:], strict=True))
+
+
+def identify(call: LoadedCall) -> str:
+    """Return the identity of the user's function in a call, for warnings."""
+    return callees.identify(callees.callee_of(*call).function)
+
+
+def _load_constant(constant: Constant) -> str:
+    """Unpickle a cached function, and return its identity."""
+    isolation.set_running(isolation.LOADING)
+    function, _ = constant.value
+    identity = _identities[constant.token] = identify((function, (), {}))
+    weakref.finalize(constant, _identities.pop, constant.token, None).atexit = False
+    return identity

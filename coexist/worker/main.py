@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from coexist import registry
 from coexist.adapter import Adapter, versions
+from coexist.base import isolation
 from coexist.channels import channel, transfers
 from coexist.channels.transfers import CallHandles
 from coexist.ipc import slabs
@@ -98,7 +99,6 @@ class _Worker:
         self._imported: list[Adapter] = []
         #: They go to the caller with the next reply.
         self._warnings: list[str] = []
-        self._has_warned_of_training = False
         self._calls_with_limits = 0
         versions.report_to(lambda message: self._warnings.append(message))  # Each reply replaces the list.
         allocators.call_after_imports(self._on_import)
@@ -118,6 +118,7 @@ class _Worker:
         else:
             header = CallHeader(*plain_header)
             label = header.label
+            isolation.set_running(isolation.LOADING)
             self._streams.set_forwarding(*header.forwarded)
             call_handles = _take_channel_handles(header, fds, function_count=len(incoming))
 
@@ -145,6 +146,8 @@ class _Worker:
             failure, outgoing = self._pack_failure(error)
             incoming.clear()
 
+        if isolation.unsent and label != "setup":  # Nobody unpacks the reply to that, so they wait for the next.
+            outgoing[0] = outgoing[0]._replace(data=isolation.WithNotices(outgoing[0].data, isolation.take_unsent()))
         if header or failure or self._warnings or self._limits:
             return self._reply_header(header, failure), outgoing
         return None, outgoing
@@ -174,7 +177,7 @@ class _Worker:
         """Load a call that is not cached, and return its result. In partition mode, that is a tuple of results."""
         calls, models = loading.load_calls(header.label, incoming, self._settings)
         copies = None
-        if models and not (header.persistent or self._has_warned_of_training):
+        if models and not header.persistent:
             copies = ModelCopies(models)
 
         if header.thread_specs:
@@ -185,8 +188,7 @@ class _Worker:
         if copies:
             results = result if header.thread_specs else [result]
             if warning := copies.lost_training_warning(header.label, results):
-                self._has_warned_of_training = True
-                self._warnings.append(warning)
+                isolation.warn("trained a copy", warning)
         return result
 
     def _run_on_threads(
@@ -197,6 +199,7 @@ class _Worker:
 
         def run(function: Any, args: Any, kwargs: Any) -> Any:
             self._settings.apply_thread_settings(thread_settings)
+            isolation.running_on_thread.set(loading.identify((function, args, kwargs)))
             return function(*args, **kwargs)
 
         functions = [functools.partial(run, *call) for call in calls]
