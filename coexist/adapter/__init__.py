@@ -21,6 +21,7 @@ from coexist.adapter.tensors import (
     needs_ml_dtypes,
     no_such_dtype,
 )
+from coexist.base import caller
 from coexist.base.isolation import warn as warn_of_isolation
 from coexist.errors import TransferError
 
@@ -37,6 +38,7 @@ __all__ = [
     "address_of",
     "aligned_copy",
     "aligned_empty",
+    "caller",
     "dtype_named",
     "fallbacks",
     "keep_off_gpu",

@@ -57,13 +57,14 @@ class defer_sigint:
 
     def allow(self, wait: Callable[[float], T], how_long: float) -> T:
         """Call `wait(how_long)` with the signal let through, a pending one too."""
+        was_allowed = self._is_allowed  # A callback that runs with the signal allowed may wait too.
         try:
             self._is_allowed = True
             if self._is_pending:
                 self._deliver()
             return wait(how_long)
         finally:
-            self._is_allowed = False
+            self._is_allowed = was_allowed
 
     def _deliver(self) -> None:
         self._is_pending = False

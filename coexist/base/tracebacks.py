@@ -36,6 +36,13 @@ def hide_own_frames(function: F) -> F:
     return cast(F, call)
 
 
+def skip_own_frames(entry: TracebackType | None) -> TracebackType | None:
+    """Return the traceback from its first frame that is not coexist's."""
+    while entry is not None and str(entry.tb_frame.f_globals.get("__name__")).startswith("coexist."):
+        entry = entry.tb_next
+    return entry
+
+
 def _trim(error: BaseException | None, seen: set[int]) -> None:
     """Remove coexist's frames from the exception, and from those that it is chained to."""
     while error is not None and id(error) not in seen:

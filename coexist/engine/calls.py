@@ -10,6 +10,7 @@ from coexist.channels.transfers import HandleTransfer
 from coexist.ipc.connection import Payload
 from coexist.protocol.messages import ThreadSpec
 from coexist.protocol.meters import MeterRow
+from coexist.protocol.requests import Serve
 from coexist.state.settings import Seeds, Settings
 
 
@@ -62,6 +63,8 @@ class Startup(NamedTuple):
     count_cpu_sharers: Callable[[], int]
     #: The call of the user's `setup`, if there is one.
     setup: PackedCall | None
+    #: Runs what the worker asks of its caller.
+    serve: Serve
 
 
 class Failure(NamedTuple):

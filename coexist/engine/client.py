@@ -18,6 +18,7 @@ from coexist.channels.transfers import HandleTransfer
 from coexist.config.options import RAY
 from coexist.engine import selection
 from coexist.engine.base import Engine, Stop, Supervisor
+from coexist.engine.callbacks import CallbackRunner
 from coexist.engine.calls import Failure, PackedCall, Startup, name_of
 from coexist.engine.packing import CallArgs, CallPacker, read_settings
 from coexist.engine.spec import WorkerSpec, detect_frameworks, with_fixed_engine, with_frameworks
@@ -60,6 +61,7 @@ class Client:
         #: The tokens of the channels that were given to its objects, or to `setup`.
         self.persistent_channels: set[bytes] = set()
         self.packer = CallPacker(reducers or {})
+        self.callbacks = CallbackRunner(reducers or {}, self.packer.clear_cache)
         self._supervisor = supervisor
         self._is_in_group = supervisor is not None
         self._own_engine: Engine[Any] | None = None
@@ -178,6 +180,7 @@ class Client:
         """End the worker, and return once its process has been reaped."""
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.packer.close)
+            cleanup.callback(self.callbacks.close)
             if self._own_engine is not None:
                 cleanup.callback(self._own_engine.close)
             if self._supervisor is not None:
@@ -228,7 +231,9 @@ class Client:
         if (function := self.spec.options.setup) is not None:
             setup = self.pack(CallArgs(run_setup, [function], first_user_arg=1), "setup", builder=function)
         try:
-            startup = Startup(self.packer.first_settings, self.packer.take_seeds, self._count_cpu_sharers, setup)
+            startup = Startup(
+                self.packer.first_settings, self.packer.take_seeds, self._count_cpu_sharers, setup, self.callbacks.serve
+            )
             outcome = supervisor.run(call, startup)
         finally:
             if setup is not None:

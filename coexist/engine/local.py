@@ -178,6 +178,7 @@ class LocalSupervisor(Supervisor):
             self._warn(f"The watchdog stopped the worker between two calls, because {self._watchdog_reasons.pop()}")
         if self._headers.has_started:
             return self._run_call(process, call, None)
+        process.serve_requests(startup.serve)
         if startup.setup is None and self._assignment is None:
             return self._run_call(process, call, startup)
         if failure := self._set_up(process, call, startup):

@@ -60,6 +60,11 @@ class OutputForwarder:
                     _forwarders[pipe.fileno()] = self
             own_ends.pop_all()
 
+    @property
+    def context(self) -> contextvars.Context:
+        """That of the child's latest call."""
+        return self._context
+
     def set_context(self, context: contextvars.Context) -> None:
         """Write the output in this context from now on. A notebook tells by it which cell the output belongs to."""
         self._context = context

@@ -1,7 +1,8 @@
 """The caller's handle on one worker process: it starts the worker, exchanges messages with it, and ends it.
 
     WorkerProcess <-- status socket --> fork server    the pid and the exit code; interrupts and the kill
-                  <== connection =====> worker         requests and replies
+                  <== connection =====> worker         calls and replies, and the requests of a call's thread
+                  <-- requests socket - worker         a connection for the requests of each other thread
                   --- caps socket ----> worker         new caps, if it has no budget
                   <-- two pipes ------- worker         output
 
@@ -16,7 +17,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from coexist.base import lifecycle, linux, locks, signals
+from coexist.base import lifecycle, linux, locks, signals, waits
 from coexist.base.lifecycle import Phase
 from coexist.base.log import logger
 from coexist.base.waits import Countdown
@@ -26,7 +27,9 @@ from coexist.ipc.sockets import MessageSocket, SpinPoller
 from coexist.ledger.ledger_files import LedgerFile
 from coexist.process import fork_servers, output
 from coexist.process.output import OutputForwarder
+from coexist.process.requests import RequestServer
 from coexist.protocol.forking import ForkRequest, Interrupt, StartFailed, WorkerFds
+from coexist.protocol.requests import RequestHeader, Serve
 from coexist.state.interpreters import Interpreter
 
 #: How long a worker may take over its threads and exit handlers before it is killed.
@@ -67,7 +70,7 @@ class WorkerProcess:
         self.exit_code: int | None = None
         #: Whether it has been reaped, and this handle closed.
         self.ended = False
-        #: Whether it died before it read its last request, which another process can therefore take.
+        #: Whether it died before it read its last call, which another process can therefore take.
         self.died_idle = False
         #: Whether it was killed because its threads or exit handlers took more than `EXIT_SECONDS`.
         self.exit_timed_out = False
@@ -84,11 +87,13 @@ class WorkerProcess:
         with contextlib.ExitStack() as child_ends, contextlib.ExitStack() as own_ends:
             self._status, status_fd = _socket_pair(own_ends, child_ends)
             connection_socket, connection_fd = _socket_pair(own_ends, child_ends)
+            requests_socket, requests_fd = _socket_pair(own_ends, child_ends)
             self._caps_socket, caps_fd = _socket_pair(own_ends, child_ends)
             self._forwarder = own_ends.enter_context(contextlib.closing(OutputForwarder(child_ends)))
             self._crash_log = self._forwarder.crash_log
             fds = WorkerFds(
                 connection=connection_fd,
+                requests=requests_fd,
                 caps=caps_fd,
                 stdout=output.fd_or_devnull(1, child_ends),
                 stderr=output.fd_or_devnull(2, child_ends),
@@ -104,6 +109,7 @@ class WorkerProcess:
             self.fork_server = fork_servers.request_worker(frameworks, environment, python, request)
             own_ends.pop_all()
         self._connection = Connection(connection_socket)
+        self._requests = RequestServer(self._connection, requests_socket, self._forwarder)
         self._poll = SpinPoller([connection_socket, self._status]).wait
         self._status_fd = self._status.fileno()
         self.streams = output.CallerStreams()
@@ -132,6 +138,10 @@ class WorkerProcess:
         """Return whether the process is known to be gone. Do not wait."""
         return self.ended or (self.pid is not None and self._status.wait(0))
 
+    def serve_requests(self, serve: Serve) -> None:
+        """Pass the worker's requests to `serve`. Call this once, before the first `exchange`."""
+        self._requests.start(serve)
+
     def exchange(
         self,
         header: object,
@@ -141,10 +151,11 @@ class WorkerProcess:
         countdown: Countdown | None,
         context: contextvars.Context,
     ) -> Message:
-        """Send a request and return its reply. The channels' sockets are sent too, and are then closed here.
+        """Send a call and return its reply. The channels' sockets are sent too, and are then closed here.
 
-        The call's output is forwarded in `context`. If the countdown or Ctrl-C ends the wait, the call is interrupted.
-        After any exception, either the process is ready for another call, or it has been reaped.
+        The call's output is forwarded, and its requests are served, in `context`. If the countdown or Ctrl-C ends the
+        wait, the call is interrupted. After any exception, either the process is ready for another call, or it has
+        been reaped.
         """
         self._forwarder.set_context(context)
         is_reusable = False
@@ -162,24 +173,29 @@ class WorkerProcess:
             self._connection.send(header, payloads, fds, keep=True)  # Another process may need the payloads.
             for each in channel_sockets:
                 each.close()
-            try:
-                events = None
-                while not events:
-                    milliseconds = _next_slice(countdown) if countdown else _SLICE_MILLISECONDS
-                    events = signals.allow_sigint(self._poll, milliseconds)
-                if events[0][0] == self._status_fd:
-                    raise EOFError  # The worker is dead, but a child that native code forked keeps its socket open.
-            except EOFError:
-                raise
-            except BaseException as error:
-                is_reusable = self._interrupt_and_wait()
-                stacks = self._crash_log.take_stacks()
-                if isinstance(error, TimeoutError):
-                    error.args = (f"{error}{stacks}",)
-                raise
-            reply = self._connection.receive()
-            is_reusable = True
-            return reply
+            message = None
+            while True:
+                try:
+                    if message:
+                        self._requests.serve_for_call(message, countdown, self._is_gone)
+                    events = None
+                    while not events:
+                        milliseconds = _next_slice(countdown) if countdown else _SLICE_MILLISECONDS
+                        events = signals.allow_sigint(self._poll, milliseconds)
+                    if events[0][0] == self._status_fd:
+                        raise EOFError  # The worker is dead, but a child that native code forked keeps its socket open.
+                except EOFError:
+                    raise
+                except BaseException as error:
+                    is_reusable = self._interrupt_and_wait()
+                    stacks = self._crash_log.take_stacks()
+                    if isinstance(error, TimeoutError):
+                        error.args = (f"{error}{stacks}",)
+                    raise
+                message = self._connection.receive()
+                if type(message[0]) is not RequestHeader:
+                    is_reusable = True
+                    return message
         except EOFError:
             can_resend = not (self._is_killed or channel_sockets)
             self.died_idle = can_resend and self._crash_log.last_call_begun() < self._call_number
@@ -279,12 +295,18 @@ class WorkerProcess:
     def _interrupt_and_wait(self) -> bool:
         """Interrupt the call, discard its reply, and return whether that came within the grace period."""
         self.interrupt()
-        has_replied = signals.allow_sigint(self._connection.socket.wait, self._timeouts.grace)
-        with contextlib.suppress(EOFError):
-            if has_replied:
-                self._connection.receive()
-                return True
+        countdown = waits.countdown(self._timeouts.grace, TimeoutError)
+        with contextlib.suppress(EOFError, TimeoutError):
+            self._requests.abandon_unanswered()
+            while signals.allow_sigint(self._connection.socket.wait, countdown()):
+                message = self._connection.receive()
+                if type(message[0]) is not RequestHeader:
+                    return True
+                self._requests.serve_for_call(message, countdown, self._is_gone)  # From a `finally` block, perhaps.
         return False
+
+    def _is_gone(self) -> bool:
+        return self._is_killed or self.has_died()
 
     def _request_kill(self) -> None:
         self._is_killed = True  # First, so that a pid that is arriving now leads to no call.
@@ -306,6 +328,7 @@ class WorkerProcess:
             self.ended = True
             self._status.close()
             self._caps_socket.close()
+            self._requests.close()
             self._forwarder.close()
             # Through a channel, it may have passed this process's blocks on to another.
             self._connection.close(peer_may_hold_blocks=self._has_had_channels)

@@ -38,8 +38,10 @@ class ForkServerFds(NamedTuple):
 class WorkerFds(NamedTuple):
     """The descriptors that a worker is started with."""
 
-    #: The socket for requests and replies.
+    #: The socket for calls and replies.
     connection: int
+    #: The socket on which its threads send the caller the connections for their requests.
+    requests: int
     #: The socket on which a worker with no budget gets new caps.
     caps: int
     #: The caller's own stdout and stderr, to write to directly.

@@ -25,6 +25,8 @@ class Interrupts:
     """
 
     def __init__(self, crash_log: CrashLog) -> None:
+        #: Whether the caller is waiting for a reply.
+        self.is_in_call = False
         self._shared_numbers = crash_log.map_call_numbers()
         self._worker_pid = os.getpid()
         self._call_number = 0
@@ -36,11 +38,16 @@ class Interrupts:
         sys.unraisablehook = self._on_unraisable
 
     def begin_call(self) -> None:
-        """Count a request that has just been read, and let the caller see that."""
+        """Count a call that has just been read, and let the caller see that."""
         if native_signal.getsignal(native_signal.SIGINT) in _STANDARD_HANDLERS:
             signal.signal(signal.SIGINT, self._on_signal)  # Some trainers leave one of those after an interrupt.
         self._call_number += 1
         self._shared_numbers[LAST_CALL_BEGUN] = self._call_number
+        self.is_in_call = True
+
+    def end_call(self) -> None:
+        """Record that the reply is about to be sent."""
+        self.is_in_call = False
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call the user's function, and let an interrupt reach it.
@@ -50,7 +57,7 @@ class Interrupts:
         try:
             self._is_interruptible = True
             if self._shared_numbers[CALL_TO_INTERRUPT] == self._call_number:  # The signal came during the loading.
-                self._interrupt()
+                self.interrupt()
             result = function(*args, **kwargs)
         except BaseException as error:
             self._is_interruptible = False
@@ -62,17 +69,18 @@ class Interrupts:
             exiting.exit_forked_child(None)
         return result
 
+    def interrupt(self) -> NoReturn:
+        """Raise the call's `KeyboardInterrupt`. No signal raises a second one."""
+        self._is_interruptible = False  # Now, since the end of `run` may be what is interrupted.
+        raise KeyboardInterrupt
+
     def _on_signal(self, *_: object) -> None:
         target = self._shared_numbers[CALL_TO_INTERRUPT]
         # If the target has not changed since the last signal, this one is not from the caller, and so is not late.
         is_late = target not in (self._call_number, self._last_target)
         self._last_target = target
         if self._is_interruptible and not is_late:
-            self._interrupt()
-
-    def _interrupt(self) -> NoReturn:
-        self._is_interruptible = False  # Now, since the end of `run` may be what is interrupted.
-        raise KeyboardInterrupt
+            self.interrupt()
 
     def _on_unraisable(self, unraisable: Any) -> None:
         """Send the caller's interrupt again if it has hit a finaliser, where Python discards exceptions."""

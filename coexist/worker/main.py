@@ -3,7 +3,8 @@
     receive -> apply updates -> load -> run -> pack -> reply
     `_serve`   `_Worker.answer` .....................  `_serve`
 
-Only `_serve` uses the connection. protocol/messages.py describes what it carries.
+Only `_serve` uses the connection, but for the requests that a call makes of its caller. protocol/messages.py describes
+what it carries.
 """
 
 import functools
@@ -12,12 +13,12 @@ import os
 import signal
 import traceback
 from collections.abc import Sequence
-from types import TracebackType
 from typing import Any, NamedTuple, NoReturn
 
 from coexist import registry
 from coexist.adapter import Adapter, versions
-from coexist.base import isolation
+from coexist.base import caller, isolation
+from coexist.base.tracebacks import skip_own_frames
 from coexist.channels import channel, transfers
 from coexist.channels.transfers import CallHandles
 from coexist.ipc import slabs
@@ -36,6 +37,7 @@ from coexist.worker.gpu_limits import GpuLimits
 from coexist.worker.interrupts import Interrupts
 from coexist.worker.loading import LoadedCall
 from coexist.worker.model_copies import ModelCopies
+from coexist.worker.requests import Requester
 from coexist.worker.stdio import Streams
 
 
@@ -53,7 +55,9 @@ def main(fds: WorkerFds) -> NoReturn:
         spawning.replace_main_module()
         spawning.send_definitions_to_children()
         worker = _Worker(interrupts, streams, MessageSocket(fds.caps))
-        _serve(connection, worker, interrupts, streams)
+        requester = Requester(connection, MessageSocket(fds.requests), interrupts, lambda: worker.frameworks)
+        caller.connect(requester)
+        _serve(connection, worker, requester, interrupts, streams)
     except EOFError:  # The caller has finished with this worker.
         pass
     except BaseException:
@@ -62,7 +66,13 @@ def main(fds: WorkerFds) -> NoReturn:
     exiting.exit_worker(exit_code, streams, exit_now)
 
 
-def _serve(connection: Connection[MessageSocket], worker: "_Worker", interrupts: Interrupts, streams: Streams) -> None:
+def _serve(
+    connection: Connection[MessageSocket],
+    worker: "_Worker",
+    requester: Requester,
+    interrupts: Interrupts,
+    streams: Streams,
+) -> None:
     """Receive each call and send its reply, until the connection raises `EOFError`."""
     poller = SpinPoller([connection.socket])
     while True:
@@ -71,6 +81,9 @@ def _serve(connection: Connection[MessageSocket], worker: "_Worker", interrupts:
         interrupts.begin_call()
         reply_header, outgoing = worker.answer(header, incoming, fds)
         streams.flush()
+        interrupts.end_call()
+        if requester.is_unsettled:
+            requester.settle()
         connection.send(reply_header, outgoing)
         del reply_header, outgoing  # An idle worker must not keep the result.
         slabs.unmap_dropped()
@@ -103,6 +116,11 @@ class _Worker:
         versions.report_to(lambda message: self._warnings.append(message))  # Each reply replaces the list.
         allocators.call_after_imports(self._on_import)
         allocators.watch_imports()
+
+    @property
+    def frameworks(self) -> tuple[str, ...]:
+        """Those that the caller has named or, with none, the first that a call has used."""
+        return self._frameworks or self._first_framework_used()
 
     def answer(
         self, plain_header: Any, incoming: list[Payload], fds: list[int]
@@ -207,7 +225,7 @@ class _Worker:
 
     def _pack_failure(self, error: BaseException) -> tuple[_Failure, list[Payload]]:
         """Pack the exception for the caller, and free the values in its frames."""
-        error = error.with_traceback(_skip_own_frames(error.__traceback__))
+        error = error.with_traceback(skip_own_frames(error.__traceback__))
         oom_framework = ""
         if self._limits:
             error, oom_framework = self._limits.diagnose(error, self._frameworks)
@@ -217,7 +235,7 @@ class _Worker:
 
     def _reply_header(self, header: CallHeader | None, failure: _Failure | None) -> tuple[Any, ...] | None:
         """Return the `ReplyHeader` as a plain tuple, or None if only a label came and there is nothing to report."""
-        frameworks = self._frameworks or self._first_framework_used()
+        frameworks = self.frameworks
         sticky_cuda_error = ""
         pool_sizes: tuple[int | None, ...] = ()
         if self._limits:
@@ -260,10 +278,3 @@ def _take_channel_handles(header: CallHeader, fds: list[int], function_count: in
     if not (fds or header.thread_specs):
         return []
     return [CallHandles(header.handles, fds, index, header.persistent) for index in range(function_count)]
-
-
-def _skip_own_frames(entry: TracebackType | None) -> TracebackType | None:
-    """Return the traceback from its first frame that is not coexist's."""
-    while entry is not None and str(entry.tb_frame.f_globals.get("__name__")).startswith("coexist."):
-        entry = entry.tb_next
-    return entry

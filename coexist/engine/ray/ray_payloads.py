@@ -15,6 +15,7 @@ from coexist.ipc.connection import Attachment, Constant, Payload
 from coexist.ipc.pool import Pool
 from coexist.ipc.shared import shared_block_of
 from coexist.protocol import meters
+from coexist.protocol.requests import abandon
 from coexist.state.settings import Settings
 
 _MAX_CONSTANTS = 4096
@@ -72,6 +73,7 @@ def export_startup(startup: Startup) -> Startup:
         take_seeds=functools.partial(dict, startup.take_seeds()),
         count_cpu_sharers=functools.partial(int, startup.count_cpu_sharers()),
         setup=None if startup.setup is None else export_call(startup.setup, {}),
+        serve=abandon,
     )
 
 

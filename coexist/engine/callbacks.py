@@ -1,0 +1,81 @@
+"""Runs, in the caller, the functions that a worker asks for. protocol/requests.py describes the messages."""
+
+import contextvars
+import functools
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+from coexist.base import log, signals, stoppable
+from coexist.base.tracebacks import skip_own_frames
+from coexist.pickling import exceptions, fastpath, payloads
+from coexist.pickling.code import Reducers
+from coexist.pickling.values import Destination
+from coexist.protocol.requests import ABANDONED, Answer, AnswerHeader, CallWatch, Request, flush_real_streams
+
+
+class CallbackRunner:
+    """Unpacks and runs the requests of one client's worker, and packs the answers. Any thread may use it."""
+
+    def __init__(self, reducers: Reducers, on_pickle: Callable[[], None]) -> None:
+        """`on_pickle` is called for each answer that may carry code, and so rebind the worker's globals."""
+        self._reducers = reducers
+        self._on_pickle = on_pickle
+        self._helper = stoppable.HelperThread("coexist-callback")
+
+    def serve(self, request: Request) -> Answer:
+        """Run the request in the current context, and return its answer."""
+        run = functools.partial(contextvars.copy_context().run, self._answer, request)
+        if request.watch is None:
+            return run()
+        try:
+            return self._run_watching(run, request.watch)
+        except stoppable.Stopped:
+            return ABANDONED
+
+    def close(self) -> None:
+        """End its thread, if it has one."""
+        self._helper.close()
+
+    def _run_watching(self, run: Callable[[], Answer], watch: CallWatch) -> Answer:
+        """Run a request of the call's thread on this one, unless that could keep the call from being stopped."""
+        thread = threading.current_thread()
+        if thread is threading.main_thread():
+            if watch.has_timeout:
+                run = functools.partial(stoppable.run_on_main_thread, run, watch.is_stopped)
+            return signals.allow_sigint(lambda _: run(), 0)
+        # Nothing can interrupt any other thread, and coexist's own are there to be waited for.
+        if watch.has_timeout or thread.name.startswith("coexist-"):
+            return self._helper.run(run, watch.is_stopped)
+        return run()
+
+    def _answer(self, request: Request) -> Answer:
+        try:
+            function, args, kwargs = payloads.unpack(request.payloads.pop(), "what the worker sent to the caller")
+            result = function(*args, **kwargs)
+            if not request.header.wants_result:
+                return Answer(AnswerHeader(), [])
+            payload = fastpath.pack(result, request.pool, with_tensors=False)
+            if payload is None:
+                self._on_pickle()
+                destination = Destination(request.header.frameworks)
+                labels = {"the caller's answer": result}
+                payload = payloads.pack(result, request.pool, destination, labels, self._reducers)
+            return Answer(AnswerHeader(), [payload])
+        except Exception as error:
+            if not request.header.wants_result:
+                _report(error)
+                return Answer(AnswerHeader(), [])
+            self._on_pickle()
+            records, packed = exceptions.pack(error.with_traceback(skip_own_frames(error.__traceback__)), request.pool)
+            return Answer(AnswerHeader(records), packed)
+        finally:
+            flush_real_streams()  # The worker may write to the same files directly.
+
+
+def _report(error: Exception) -> None:
+    """Print an exception for which nobody waits, as Python does for one in a thread."""
+    with log.ignoring("printing the exception of a worker's request", Exception):
+        print("Exception in a function that a worker ran in its caller:", file=sys.stderr)
+        traceback.print_exception(error)
