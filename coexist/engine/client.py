@@ -302,7 +302,7 @@ def _give_with_result(payload: Payload, call: PackedCall) -> Payload:
 
 
 def _give_with_failure(failure: Failure, call: PackedCall) -> Failure:
-    """Like `_give_with_result`. A warning that a filter makes an error becomes a note, so as not to hide the failure."""
+    """Like `_give_with_result`. A warning that a filter makes an error becomes a note on the exception."""
     first, *others = failure.payloads
     if type(first.data) is not WithNotices:
         return failure
