@@ -102,6 +102,11 @@ class CuPy(Adapter):
             return True
         return isinstance(error, cuda.runtime.CUDARuntimeError) and "cudaErrorMemoryAllocation" in str(error)
 
+    def out_of_memory_error(self, message: str) -> Any:
+        error = sys.modules["cupy"].cuda.memory.OutOfMemoryError(0, 0)
+        error.args = (f"Out of memory. {message}",)  # Its constructor takes only sizes.
+        return error
+
     def reaches_gpu(self) -> bool:
         try:
             return bool(sys.modules["cupy"].cuda.runtime.getDeviceCount())

@@ -135,6 +135,9 @@ class Jax(Adapter):
         kinds = (_runtime_error(), ValueError)
         return isinstance(error, kinds) and str(error).startswith("RESOURCE_EXHAUSTED") and self.holds_gpu()
 
+    def out_of_memory_error(self, message: str) -> Any:
+        return _runtime_error()(f"RESOURCE_EXHAUSTED: Out of memory. {message}")
+
     def reaches_gpu(self) -> bool | None:
         return bool(_gpus()) if self.started() else None
 

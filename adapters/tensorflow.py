@@ -97,6 +97,9 @@ class TensorFlow(Adapter):
         is_on_host = "allocator cpu" in text or "allocator mklcpu" in text or "open files" in text
         return isinstance(error, errors.ResourceExhaustedError) and not is_on_host
 
+    def out_of_memory_error(self, message: str) -> Any:
+        return sys.modules["tensorflow"].errors.ResourceExhaustedError(None, None, f"OOM. {message}")
+
     def reaches_gpu(self) -> bool:
         return bool(sys.modules["tensorflow"].config.list_physical_devices("GPU"))
 

@@ -117,6 +117,9 @@ class Torch(Adapter):
         # The driver's own error, as when there is no room for the context.
         return isinstance(error, RuntimeError) and str(error).startswith("CUDA error: out of memory")
 
+    def out_of_memory_error(self, message: str) -> Any:
+        return sys.modules["torch"].cuda.OutOfMemoryError(f"CUDA out of memory. {message}")
+
     def reaches_gpu(self) -> bool:
         return bool(sys.modules["torch"].cuda.is_available())
 

@@ -35,8 +35,9 @@ class WorkerDied(Error):
 class OutOfMemory(Error):
     """A worker ran out of GPU memory, whichever framework it used, or the watchdog killed it for exceeding its budget.
 
-    The message gives the budget and the GPU's other users. The framework's own error, if there is one, is the cause.
-    Raise `memory`, or make the function use less, as with a smaller batch.
+    If the caller has imported the framework, this is also an instance of the framework's own error, with its
+    attributes, so a handler for either catches it. The message is the framework's, and then gives the budget, the GPU's
+    other users and the fix. The function's own exception, if there is one, is the cause.
     """
 
     __module__ = "coexist"
@@ -78,7 +79,8 @@ class RemoteError(Error):
     """The function raised `SystemExit`, or an exception that cannot be rebuilt in the caller.
 
     That includes one whose class would import a framework into the caller. This error has the original's text and
-    traceback. Tell the originals apart by `type_name`, or catch them inside the function.
+    traceback, and is also an instance of each of the original's classes that the caller has, such as `RuntimeError` or
+    `SystemExit`. It is never a `KeyboardInterrupt`. Tell other originals apart by `type_name`.
 
     Attributes:
         type_name: The name of the original exception's class.

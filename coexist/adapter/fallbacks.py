@@ -28,6 +28,7 @@ _FALLBACKS: dict[str, tuple[str, Callable[[], Any]]] = {
     "reaches_gpu": ("tell whether it reaches the GPU", lambda: None),
     "holds_gpu": ("tell whether it holds the GPU", lambda: False),
     "is_out_of_memory": ("recognise its out-of-memory errors", lambda: False),
+    "out_of_memory_error": ("raise its own out-of-memory error after a kill", lambda: None),
     "takes_from_gpu": ("give it tensors without a copy through the host", lambda: False),
     "dtype_name": ("take its tensors without a copy through the host", lambda: ""),
     "is_tensor": ("recognise its tensors", lambda: False),

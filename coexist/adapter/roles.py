@@ -1,5 +1,6 @@
 """The members of `Adapter`, with their defaults, in one base class for each role. Subclass `Adapter`, not these."""
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -130,6 +131,21 @@ class MemoryLimits:
         A worker asks this of a function's exception and of its causes, in order to raise `OutOfMemory`.
         """
         return False
+
+    def out_of_memory_error(self, message: str) -> Exception | None:
+        """Return the framework's own out-of-memory error with this message, or None if it has no such class.
+
+        The caller asks this when it has no original, as after the watchdog's kill. The default looks among the
+        framework's exception classes for one that `is_out_of_memory` accepts.
+        """
+        classes = [Exception]
+        for cls in classes:  # The list grows as subclasses are found.
+            classes += type.__subclasses__(cls)
+            if str(cls.__module__).partition(".")[0] in getattr(self, "modules", ()):
+                with contextlib.suppress(Exception):  # Its constructor may take other arguments.
+                    if self.is_out_of_memory(error := cls(message)):
+                        return error
+        return None
 
     def reaches_gpu(self) -> bool | None:
         """Return whether the framework can use a GPU, or None if only making a context would tell."""

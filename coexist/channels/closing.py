@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from coexist.errors import RemoteError, WorkerDied
+from coexist.pickling.error_types import exhausted_framework, with_framework_types
 
 #: The two roles. The other one is always `1 - role`.
 WRITER = 0
@@ -25,6 +26,8 @@ class CloseReason(NamedTuple):
     type_name: str = ""
     #: A reader may yet come, so the writer fails only once the channel is full.
     only_if_full: bool = False
+    #: The framework that ran out of GPU memory, if that is why it has raised.
+    exhausted: str = ""
 
     def error_for(self, role: int) -> Exception:
         """Return the exception that the end with this role should raise."""
@@ -39,7 +42,8 @@ class CloseReason(NamedTuple):
         elif self.kind == "stuck":
             error = RuntimeError(f"Nobody can write to the channel: {self.text}.")
         else:
-            error = RemoteError(f"The channel was cut short: {self.text}")
+            text = f"The channel was cut short: {self.text}"
+            error = with_framework_types(RemoteError, text, [self.exhausted]) if self.exhausted else RemoteError(text)
             error.type_name = self.type_name
         if self.kind in ("failed", "died"):
             vars(error)[_SECONDARY_MARK] = True
@@ -56,7 +60,7 @@ def close_reason(name: str, error: BaseException | None) -> CloseReason:
         message = ""
     type_name = type(error).__qualname__
     summary = f"{type_name}: {message}" if message else type_name
-    return CloseReason("failed", f"{name} raised {summary}", type_name)
+    return CloseReason("failed", f"{name} raised {summary}", type_name, exhausted=exhausted_framework(error))
 
 
 def is_secondary_error(error: BaseException) -> bool:

@@ -24,7 +24,7 @@ from coexist.engine.packing import CallArgs, CallPacker, read_settings
 from coexist.engine.spec import WorkerSpec, detect_frameworks, with_fixed_engine, with_frameworks
 from coexist.errors import IsolationWarning, OutOfMemory, TransferError
 from coexist.ipc.connection import Payload
-from coexist.pickling import exceptions, payloads
+from coexist.pickling import error_types, exceptions, payloads
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
 from coexist.process.worker_process import EXIT_SECONDS
@@ -141,6 +141,8 @@ class Client:
             outcome = supervisor.run(call, None) if supervisor is not None and supervisor.is_warm else None
             if outcome is None:
                 outcome = self._run_in_new_process(call)
+        except OutOfMemory as error:  # The watchdog has killed the worker.
+            raise error_types.with_framework_types(OutOfMemory, str(error), self.spec.frameworks) from None
         finally:
             self.running = self.running_thread = None  # First, since Ctrl-C can land in any function call.
             call.discard()
@@ -316,7 +318,7 @@ def _give_with_failure(failure: Failure, call: PackedCall) -> Failure:
 def _raise(failure: Failure) -> NoReturn:
     # The exception is in no variable, since it refers to this frame.
     if failure.oom_message:
-        raise OutOfMemory(failure.oom_message) from exceptions.unpack(failure.records, failure.payloads)
+        raise error_types.out_of_memory(exceptions.unpack(failure.records, failure.payloads), failure.oom_message)
     raise exceptions.with_note(exceptions.unpack(failure.records, failure.payloads), failure.note)
 
 

@@ -21,6 +21,8 @@ The rest each do one job:
 
     tensors         which framework's type a tensor arrives as
     identities      tokens that make a function or class the same object in every message
+    error_types     an exception's state, and errors that are both coexist's and the original's type
+    frames          a traceback as plain data
     diagnosis       the message that says which part of a value could not be pickled
     hints, generics annotations, type aliases and type parameters
     nesting         how deep a value may be

@@ -1,45 +1,52 @@
 """Carries an exception from a worker to its caller, with its traceback, its causes and its members.
 
-    worker, for each exception               caller takes the first that works
-    its own pickle                      -->  1. that, if its message is unchanged
-    its class, arguments and attributes -->  2. an instance made without its constructor
-    a record of plain data              -->  3. a `RemoteError`
+    worker, for each exception          caller takes the first that works
+    its own pickle, and its state  -->  1. that, with the state on top, if its message is unchanged
+    its class, and its state       -->  2. an instance made without its constructor
+    a record of plain data         -->  3. a `RemoteError` that is also each of its classes that the caller has
 
 The record also has the frames and the links to other exceptions, which are restored in all three cases.
 """
 
-import traceback
-from collections.abc import Callable, Iterator
-from types import FunctionType, TracebackType
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from coexist import registry
-from coexist.analysis import detection
+from coexist.analysis import detection, origins
 from coexist.base import log
-from coexist.base.log import logger
 from coexist.errors import RemoteError
 from coexist.ipc.connection import Payload
 from coexist.ipc.pool import Pool
-from coexist.pickling import payloads
+from coexist.pickling import error_types, frames, payloads
+from coexist.pickling.error_types import ErrorState, safe_text, set_attribute
+from coexist.pickling.frames import Frame
 from coexist.pickling.values import CALLER, CallOnLoad
 
 _MAX_EXCEPTIONS = 200
-# In a code object's line table: one instruction with no columns, whose change of line follows.
-_LINE_ONLY_ENTRY = 0xE8
-
-# These bypass a subclass's own: a frozen dataclass forbids assignment, and `args` may have been redefined.
-_set_attribute = BaseException.__setattr__
-_ARGS_SLOT = vars(BaseException)["args"]
+# These stop whatever they are raised in, and a worker's must not be taken for the caller's own.
+_INTERRUPTS = {"builtins.KeyboardInterrupt", "builtins.GeneratorExit", "asyncio.exceptions.CancelledError"}
+_NO_PAYLOAD = Payload(b"", [])
 
 
-class _Frame(NamedTuple):
-    """One entry of a traceback."""
+class _Payloads(NamedTuple):
+    """The payloads of one exception. Each is empty if it could not be pickled."""
 
-    file: str
-    function: str
-    #: The line on which the function starts.
-    first_line: int
-    line: int
+    whole: Payload
+    cls: Payload
+    #: A `_SentState` with the parts that import no framework.
+    plain_state: Payload
+    #: One with all the parts, if any of them imports a framework.
+    full_state: Payload
+
+
+class _SentState(NamedTuple):
+    """An exception's state, less the parts that stayed behind."""
+
+    state: ErrorState
+    #: Its `args`, with text in place of those that stayed behind.
+    printable_args: tuple[Any, ...] | None
+    missing_attributes: list[str]
 
 
 class _Record(NamedTuple):
@@ -48,9 +55,12 @@ class _Record(NamedTuple):
     type_name: str
     text: str
     notes: list[str]
-    frames: list[_Frame]
-    #: The frameworks that unpickling it would import.
+    frames: list[Frame]
+    #: The module and qualified name of its class, and of each base.
+    classes: list[tuple[str, str]]
+    #: The frameworks that unpickling it would import, and those that its class alone would.
     frameworks: set[str]
+    class_frameworks: set[str]
     cause: int | None
     context: int | None
     suppress_context: bool
@@ -61,7 +71,7 @@ class _Record(NamedTuple):
 def with_note(error: BaseException, note: str) -> BaseException:
     """Add a note to the exception, unless the note is empty, and return the exception."""
     if note:
-        _set_attribute(error, "__notes__", [*_notes_of(error), note])
+        set_attribute(error, "__notes__", [*_notes_of(error), note])
     return error
 
 
@@ -69,16 +79,13 @@ def with_note(error: BaseException, note: str) -> BaseException:
 
 
 def pack(error: BaseException, pool: Pool) -> tuple[list[Any], list[Payload]]:
-    """Return a record of each exception that `error` leads to, itself first, and two payloads for each."""
+    """Return a record of each exception that `error` leads to, itself first, and the `_Payloads` of each in turn."""
     errors = [error]
     records = []
-    packed = []
+    packed: list[Payload] = []
     for each in errors:  # The list grows as causes and members are found.
-        # A group is rebuilt around its members, which have records of their own.
-        whole = (type(each), each.message) if isinstance(each, BaseExceptionGroup) else each
-        in_parts = _in_parts(each, pool)
-        packed += [_try_pack(whole, pool), _try_pack(in_parts, pool)]
         records.append(_make_record(each, errors))
+        packed += _pack_one(each, records[-1], pool)
     return records, packed
 
 
@@ -94,10 +101,12 @@ def _make_record(error: BaseException, errors: list[BaseException]) -> _Record:
             notes.append(f"{len(indexes) - len(members)} more of its exceptions stayed in the worker.")
     return _Record(
         type_name=f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.").removeprefix("__main__."),
-        text=_safe_text(error),
+        text=safe_text(error),
         notes=notes,
-        frames=_frames_of(error),
-        frameworks=detection.loaded_by(cls if members else error, frameworks=None),
+        frames=frames.of(error),
+        classes=[(str(base.__module__), base.__qualname__) for base in cls.__mro__[:-1]],
+        frameworks=_frameworks_of([cls, ErrorState.of(error)]),
+        class_frameworks=_frameworks_of(cls),
         cause=_index_in(errors, error.__cause__),
         context=_index_in(errors, error.__context__),
         suppress_context=error.__suppress_context__,
@@ -122,21 +131,38 @@ def _notes_of(error: BaseException) -> list[str]:
     notes = vars(error).get("__notes__", ())
     if not isinstance(notes, list | tuple):
         notes = [notes]
-    return [_safe_text(note) for note in notes]
+    return [safe_text(note) for note in notes]
 
 
-def _frames_of(error: BaseException) -> list[_Frame]:
-    return [
-        _Frame(frame.f_code.co_filename, frame.f_code.co_name, frame.f_code.co_firstlineno, line or 0)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
+def _frameworks_of(value: Any) -> set[str]:
+    return detection.loaded_by(value, frameworks=None)
 
 
-def _in_parts(error: BaseException, pool: Pool) -> CallOnLoad:
-    """Return what unpickles as the exception, with no call of its constructor and no part that cannot be pickled."""
-    args = tuple(arg if _can_pack(arg, pool) else _Repr(_safe_text(arg, repr)) for arg in _ARGS_SLOT.__get__(error))
-    attributes = {name: value if _can_pack(value, pool) else None for name, value in vars(error).items()}
-    return CallOnLoad(_from_parts, type(error), args, attributes)
+def _pack_one(error: BaseException, record: _Record, pool: Pool) -> _Payloads:
+    cls: Any = type(error)
+    if error_types.is_combined(cls):
+        cls = CallOnLoad(error_types.combined_class, *cls.__bases__)
+    can_pack = functools.partial(_can_pack, pool=pool)
+    plain_state = _select_state(error, lambda part: not _frameworks_of(part) and can_pack(part))
+    return _Payloads(
+        # A group is rebuilt around its members, which have records of their own.
+        whole=_try_pack((cls, error.message) if isinstance(error, BaseExceptionGroup) else error, pool),
+        cls=_try_pack(cls, pool),
+        plain_state=_try_pack(plain_state, pool),
+        full_state=_try_pack(_select_state(error, can_pack), pool) if record.frameworks else _NO_PAYLOAD,
+    )
+
+
+def _select_state(error: BaseException, may_send: Callable[[Any], bool]) -> _SentState:
+    args, attributes, slots = ErrorState.of(error)
+    printable_args = args and tuple(arg if may_send(arg) else _Repr(safe_text(arg, repr)) for arg in args)
+    state = ErrorState(
+        None if _Repr in map(type, printable_args or ()) else args,
+        {name: value for name, value in attributes.items() if may_send(value)},
+        {name: value for name, value in slots.items() if may_send(value)},
+    )
+    missing = [name for name in attributes if name not in state.attributes]
+    return _SentState(state, printable_args, missing + [name for name in slots if name not in state.slots])
 
 
 class _Repr(str):
@@ -153,15 +179,7 @@ def _try_pack(value: Any, pool: Pool) -> Payload:
     """Return the value's payload, or an empty one if it cannot be pickled."""
     with log.ignoring("pickling an exception", BaseException):  # A `__reduce__` method may raise anything.
         return payloads.pack(value, pool, CALLER, {"the exception": value})
-    return Payload(b"", [])
-
-
-def _safe_text(value: object, to_text: Callable[[object], str] = str) -> str:
-    """Return the value's text as a plain `str`, whatever its own methods do."""
-    try:
-        return str.__str__(to_text(value))
-    except BaseException:
-        return "(its text cannot be read)"
+    return _NO_PAYLOAD
 
 
 # In the caller
@@ -170,88 +188,92 @@ def _safe_text(value: object, to_text: Callable[[object], str] = str) -> str:
 def unpack(records: list[_Record], packed: list[Payload]) -> BaseException:
     """Return the exception that `pack` packed, linked to the others."""
     errors: dict[int, BaseException] = {}
+    count = len(_Payloads._fields)
 
     def error_at(index: int) -> BaseException:
         if index not in errors:
             record = records[index]
             members = None if record.members is None else [error_at(member) for member in record.members]
-            errors[index] = _rebuild(record, packed[2 * index : 2 * index + 2], members)
+            errors[index] = _rebuild(record, _Payloads(*packed[count * index : count * (index + 1)]), members)
         return errors[index]
 
     for index, record in enumerate(records):
         error = error_at(index)
-        _set_attribute(error, "__cause__", None if record.cause is None else error_at(record.cause))
-        _set_attribute(error, "__context__", None if record.context is None else error_at(record.context))
-        _set_attribute(error, "__suppress_context__", record.suppress_context)
-        if record.notes:
-            _set_attribute(error, "__notes__", record.notes)
+        set_attribute(error, "__cause__", None if record.cause is None else error_at(record.cause))
+        set_attribute(error, "__context__", None if record.context is None else error_at(record.context))
+        set_attribute(error, "__suppress_context__", record.suppress_context)
+        if record.notes:  # Those that its constructor has added again are among these.
+            set_attribute(error, "__notes__", record.notes)
         if record.frames:
-            error.with_traceback(_make_traceback(record.frames))
+            error.with_traceback(frames.make_traceback(record.frames))
     first = errors[0]
     errors.clear()  # `error_at` refers to itself and to this, which would keep the exceptions until a collection.
     return first
 
 
-def _rebuild(record: _Record, candidates: list[Payload], members: list[BaseException] | None) -> BaseException:
-    """Return the exception from the first payload that gives a usable one, or else a `RemoteError`."""
-    if not all(registry.adapter_for(name).imported() for name in record.frameworks):
-        logger.debug("Not rebuilding a %s, since that would import a framework.", record.type_name)
-        return _remote_error(record)
-    for payload in candidates:
-        with log.ignoring(f"rebuilding a {record.type_name}", Exception, SystemExit):
-            error = payload.load()
-            if members is not None:
-                cls, message = error
-                error = BaseExceptionGroup.__new__(cls, message, members)
-            if not isinstance(error, Exception):  # `SystemExit` and the like would end the caller.
-                continue
+def _rebuild(record: _Record, packed: _Payloads, members: list[BaseException] | None) -> BaseException:
+    """Return the exception itself if that is possible and safe, or else a `RemoteError`."""
+    has_frameworks = _are_imported(record.frameworks)
+    sent: _SentState | None = _try_load(packed.full_state, record) if has_frameworks else None
+    sent = sent or _try_load(packed.plain_state, record)
+    if has_frameworks and (error := _from_own_pickle(record, packed.whole, sent, members)) is not None:
+        return error
+
+    cls = _try_load(packed.cls, record) if _are_imported(record.class_frameworks) else None
+    state = ErrorState(None, {}, {})
+    if sent:
+        missing = dict.fromkeys(sent.missing_attributes)
+        state = ErrorState(sent.printable_args, missing | sent.state.attributes, missing | sent.state.slots)
+        if missing and cls:
+            record.notes.append(f"These of its attributes stayed in the other process, and are None: {list(missing)}.")
+    if cls and has_frameworks and members is None and issubclass(cls, Exception):
+        with log.ignoring(f"rebuilding a {record.type_name}", Exception):
+            error = error_types.blank(cls)
+            state.apply_to(error)
+            return error
+    return _remote_error(record, cls.__mro__[:-1] if cls else _find_classes(record), state)
+
+
+def _from_own_pickle(
+    record: _Record, payload: Payload, sent: _SentState | None, members: list[BaseException] | None
+) -> BaseException | None:
+    error = _try_load(payload, record)
+    with log.ignoring(f"rebuilding a {record.type_name}", Exception):
+        if members is not None:
+            cls, message = error
+            error = BaseExceptionGroup.__new__(cls, message, members)
+        if isinstance(error, Exception):
+            if sent:  # Most `__reduce__` methods pass on only the constructor's arguments.
+                sent.state.apply_to(error)
             # Another text means that its constructor lost or changed its arguments.
-            if _safe_text(error) == record.text or members or payload is candidates[-1]:
+            if members or safe_text(error) == record.text:
                 return error
-    return _remote_error(record)
+    return None
 
 
-def _remote_error(record: _Record) -> RemoteError:
-    error = RemoteError(f"{record.type_name}: {record.text}" if record.text else record.type_name)
-    error.type_name = record.type_name
+def _remote_error(record: _Record, classes: Iterable[type], state: ErrorState) -> RemoteError:
+    text = f"{record.type_name}: {record.text}" if record.text else record.type_name
+    is_interrupt = any(".".join(name) in _INTERRUPTS for name in record.classes)
+    error = error_types.combine(RemoteError, text, () if is_interrupt or record.members else classes, [state])
+    set_attribute(error, "type_name", record.type_name)
     return error
 
 
-def _from_parts(cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
-    builtin_base = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    error: BaseException = builtin_base.__new__(cls, *args)
-    _ARGS_SLOT.__set__(error, args)
-    vars(error).update(attributes)
-    return error
+def _find_classes(record: _Record) -> Iterator[type]:
+    """Yield those of the exception's classes that this process has already imported."""
+    for module_name, qualname in record.classes:
+        if module := origins.loaded(module_name):
+            found = origins.namespace(module).get(qualname)
+            if isinstance(found, type) and issubclass(found, BaseException):
+                yield found
 
 
-def _make_traceback(frames: list[_Frame]) -> TracebackType | None:
-    """Return a real traceback, so that every tool shows the worker's lines."""
-    entry = None
-    for frame in reversed(frames):
-        code = _empty_generator.__code__.replace(
-            co_filename=frame.file, co_name=frame.function, co_qualname=frame.function, co_firstlineno=frame.first_line
-        )
-        # IPython needs a real instruction, and on the right line.
-        line_table = _make_line_table(frame.line - frame.first_line, instruction_count=len(code.co_code) // 2)
-        generator = FunctionType(code.replace(co_linetable=line_table), {})()
-        entry = TracebackType(entry, generator.gi_frame, tb_lasti=0, tb_lineno=frame.line)
-    return entry
+def _are_imported(frameworks: set[str]) -> bool:
+    return all(registry.adapter_for(name).imported() for name in frameworks)
 
 
-def _empty_generator() -> Iterator[None]:
-    """Python code cannot construct a frame, but a generator that has not been started has one."""
-    yield
-
-
-def _make_line_table(offset: int, instruction_count: int) -> bytes:
-    """Return a line table that puts every instruction `offset` lines below the function's first."""
-    # A signed varint: the sign is the lowest bit, and each byte has six bits and a flag for "more follow".
-    number = abs(offset) << 1 | (offset < 0)
-    varint = []
-    while number >= 64:
-        number, low_bits = divmod(number, 64)
-        varint.append(64 | low_bits)
-    varint.append(number)
-    same_line = [_LINE_ONLY_ENTRY, 0]
-    return bytes([_LINE_ONLY_ENTRY, *varint] + same_line * (instruction_count - 1))
+def _try_load(payload: Payload, record: _Record) -> Any:
+    if payload.data:
+        with log.ignoring(f"rebuilding a {record.type_name}", Exception, SystemExit):
+            return payload.load()
+    return None

@@ -16,6 +16,7 @@ from coexist.errors import BudgetError
 from coexist.ipc import slabs
 from coexist.ipc.sockets import MessageSocket
 from coexist.limits import allocators, cap_reports
+from coexist.pickling import error_types
 from coexist.protocol.messages import GpuAssignment
 
 _UUID_PREFIX_LENGTH = len("GPU-")  # Or "MIG-".
@@ -115,7 +116,7 @@ class GpuLimits:
         """Find out whether a framework has run out of GPU memory. For a guest, that becomes a `BudgetError`."""
         if not self._assignment.uuids:
             return Diagnosis(error)
-        causes = _with_causes(error)
+        causes = error_types.own_causes(error)
         for name, grant in allocators.grants.items():
             adapter = registry.adapter_for(name)
             if adapter.imported() and any(map(adapter.is_out_of_memory, causes)):
@@ -177,14 +178,6 @@ def _pool_size(device: int) -> int | None:
         else:
             return None
     return total
-
-
-def _with_causes(error: BaseException) -> list[BaseException]:
-    """Return the exception, its `__cause__`, and so on. The chain may be a circle."""
-    chain = [error]
-    while (cause := chain[-1].__cause__) is not None and cause not in chain:
-        chain.append(cause)
-    return chain
 
 
 def _without_prefixes(uuids: list[str]) -> list[str]:

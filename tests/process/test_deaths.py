@@ -125,7 +125,7 @@ def test_each_failure_in_each_phase(phase, failure, tmp_path):
 
         if failure not in DEATHS:
             own = ValueError if failure is throw else coexist.RemoteError
-            assert type(error) is (own if phase in ("start-up", "running") else coexist.TransferError)
+            assert isinstance(error, own if phase in ("start-up", "running") else coexist.TransferError)
             assert ("no good" if failure is throw else "SystemExit: 4") in str(error)
         elif in_caller:
             assert error is None
