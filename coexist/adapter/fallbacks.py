@@ -38,6 +38,7 @@ _FALLBACKS: dict[str, tuple[str, Callable[[], Any]]] = {
     "is_model": ("recognise its models", lambda: False),
     "fingerprint": ("notice that a worker trained only a copy of a model", lambda: None),
     "read_settings": ("carry its settings to a worker", dict),
+    "settings_key": ("notice changes in its settings", lambda: None),
     "apply_settings": ("carry its settings to a worker", lambda: None),
     "draw_seed": ("seed a worker from its generator", lambda: None),
     "seed": ("seed it in a worker", lambda: None),

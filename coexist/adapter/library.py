@@ -30,6 +30,9 @@ class LibraryAdapter:
 
     #: The oldest supported version, as in "2.6".
     oldest_version = ""
+    #: Whether the settings are entries of a table that other libraries add to as they are imported. An entry that
+    #: holds such a library's code, and none of the user's, is then not sent, so that no worker imports it for nothing.
+    is_registry = False
 
     def __init__(self, name: str) -> None:
         #: The library's module, which is the entry point's name.
@@ -50,11 +53,22 @@ class LibraryAdapter:
     # Settings
 
     def read_settings(self) -> dict[str, Any]:
-        """Return the process-wide settings that a script may have made."""
+        """Return the settings that a script may have made, as this thread sees them.
+
+        The values may hold the script's functions and classes, and each is sent by itself. They are compared by `==`,
+        so return the same objects while nothing has changed. A worker calls this too, to see what differs.
+        """
         return {}
 
+    def settings_key(self) -> object:
+        """Return a value that compares unequal once `read_settings` would, if that is too slow to call for each call.
+
+        It may hold the library's own dicts, lists and sets, which coexist copies.
+        """
+        return self.read_settings()
+
     def apply_settings(self, changed: Mapping[str, Any]) -> None:
-        """Apply, in a worker, those of the caller's settings that differ."""
+        """Apply, in a worker, those of the caller's settings that differ. One that the caller has lost is None."""
 
     # Objects
 

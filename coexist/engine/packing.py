@@ -19,6 +19,7 @@ from coexist.pickling.call_cache import CallCache
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
 from coexist.state import settings
+from coexist.state.libraries import LibrarySettings
 from coexist.state.settings import Seeds, Settings
 
 
@@ -42,6 +43,7 @@ class CallPacker:
         #: Those of every framework, as of the first call. Each new process starts from them.
         self.first_settings: Settings = {}
         self._seeds: Seeds | None = None
+        self._libraries = LibrarySettings()
         # Both are set by the first call for which the frameworks are known. Only later calls can be cached.
         self._frameworks: tuple[str, ...] = ()
         self._settings_cache: settings.SettingsCache | None = None
@@ -73,7 +75,7 @@ class CallPacker:
         if payload is None:
             return None
         payload.attachments.append(cached.constant)
-        now = self._settings_cache.read()
+        now = self._settings_cache.read(cached.code)
         return PackedCall(cached.label, [payload], now, self._frameworks, contextvars.copy_context(), True)
 
     def cache_and_pack(self, key: Hashable, code: Any, call: CallArgs, label: str) -> PackedCall | None:
@@ -119,8 +121,8 @@ class CallPacker:
         if spec.frameworks and self._settings_cache is None:
             self._frameworks = spec.frameworks
             read = functools.partial(read_settings, spec, spec.frameworks)
-            self._settings_cache = settings.SettingsCache(read, spec.frameworks)
-        return now
+            self._settings_cache = settings.SettingsCache(read, spec.frameworks, self._libraries)
+        return now | self._libraries.read(spec.frameworks, is_remote=spec.engine == RAY)
 
 
 def read_settings(spec: WorkerSpec, frameworks: tuple[str, ...] | None) -> Settings:

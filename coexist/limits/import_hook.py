@@ -1,6 +1,5 @@
 """Notices when a framework is imported in this process, whoever imports it."""
 
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -10,6 +9,7 @@ from typing import Any
 
 from coexist import registry
 from coexist.adapter import Adapter
+from coexist.base import loaders
 from coexist.errors import BudgetError
 
 
@@ -27,12 +27,10 @@ class ImportHook(MetaPathFinder):
         """For a framework, return the spec that the later finders give, with its loader wrapped."""
         if name not in self._adapters_by_module:
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                if spec.loader is not None:
-                    spec.loader = _WrappedLoader(spec.loader, self._execute)
-                return spec
-        return None
+        spec = loaders.find_later_spec(self, name, path, target)
+        if spec is not None and spec.loader is not None:
+            spec.loader = loaders.WrappedLoader(spec.loader, self._execute)
+        return spec
 
     def _execute(self, loader: Loader, module: ModuleType) -> None:
         """Run the framework's module with its real loader, and then call `on_import`."""
@@ -52,22 +50,3 @@ class ImportHook(MetaPathFinder):
         except BudgetError as error:
             self._budget_errors[adapter.name] = str(error)
             raise
-
-
-class _WrappedLoader(Loader):
-    """Acts as the real loader, except that it leaves running the module to `execute`."""
-
-    def __init__(self, loader: Loader, execute: Callable[[Loader, ModuleType], None]) -> None:
-        self._loader = loader
-        self._execute = execute
-
-    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        return self._loader.create_module(spec)
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self._loader  # The module must see no sign of the wrapper.
-        self._execute(self._loader, module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)

@@ -1,4 +1,4 @@
-"""Copies what a script has set, in Python and in its frameworks, to a worker.
+"""Copies what a script has set, in Python, in its frameworks and in other libraries, to a worker.
 
     caller                                                 worker
     draw_seeds() ─────────────────────── first call ──>    Receiver.seed()
@@ -22,6 +22,8 @@ from coexist.adapter import Adapter, versions
 from coexist.base.log import logger
 from coexist.errors import ConfigError
 from coexist.state import logging_state, python_state, sources
+from coexist.state.libraries import LibrarySettings
+from coexist.state.library_receiver import LibraryReceiver
 from coexist.state.logging_state import LEVEL_PREFIX
 
 #: Settings by group: "environment", "python", "logging", one for each adapter, and the groups below.
@@ -35,6 +37,8 @@ CPU_SHARE = "share"
 SOURCES = "sources"
 #: The group with the warnings about versions that the caller has given, and that a worker need not repeat.
 _WARNINGS_GIVEN = "warnings given"
+#: In `thread_settings`, the group that holds those of all the libraries.
+_LIBRARIES = "libraries"
 
 #: The adapters' setting that is lowered to a worker's share of the cores.
 _THREADS = "threads"
@@ -69,28 +73,30 @@ def read(env: Mapping[str, str | None], path: list[str], frameworks: tuple[str, 
 class SettingsCache:
     """A cache of the settings for one worker, which is checked before every call and so must be fast."""
 
-    def __init__(self, read: Callable[[], Settings], frameworks: tuple[str, ...]) -> None:
+    def __init__(self, read: Callable[[], Settings], frameworks: tuple[str, ...], libraries: LibrarySettings) -> None:
         self._read = read
+        self._libraries = libraries
         # Another framework matters only if its adapter can add to the environment.
         self._adapters = [
             adapter
             for adapter in registry.adapters().values()
             if adapter.backend() in frameworks or type(adapter).environment is not Adapter.environment
         ]
-        # A fingerprint and its settings, in one field so that another thread never sees a mismatched pair.
-        self._cached: tuple[Any, Settings] | None = None
+        # A fingerprint, the libraries' groups and all the settings, in one field so that no thread sees a mismatch.
+        self._cached: tuple[Any, Settings, Settings] | None = None
 
-    def read(self) -> Settings:
-        """Return the current settings. While nothing has changed, this is the same object."""
+    def read(self, function: Any) -> Settings:
+        """Return the current settings for a cached function. While nothing has changed, this is the same object."""
+        groups = self._libraries.read_for(function)
         fingerprint = python_state.fingerprint()
         cached = self._cached
         for adapter in self._adapters:
             if adapter.modules[0] in sys.modules and adapter.imported():  # The first test only saves a call.
                 fingerprint += (adapter.environment(), adapter.read_settings())
-        if cached is None or cached[0] != fingerprint:
-            cached = (tuple(map(copy.copy, fingerprint)), self._read())
+        if cached is None or cached[0] != fingerprint or cached[1] is not groups:
+            cached = (tuple(map(copy.copy, fingerprint)), groups, self._read() | groups)
             self._cached = cached
-        return cached[1]
+        return cached[2]
 
 
 def changes(old: Settings, new: Settings) -> Settings:
@@ -137,6 +143,7 @@ class Receiver:
     """Applies the caller's settings in a worker. Those of a framework wait until it has been imported."""
 
     def __init__(self) -> None:
+        self.libraries = LibraryReceiver()
         #: The settings of frameworks that are not imported yet.
         self._pending: Settings = {}
         #: The logging levels of packages that are not imported yet. A library sets its own when it is imported.
@@ -165,6 +172,7 @@ class Receiver:
         python_state.apply_python(changed.pop("python", {}))
         if modules := changed.pop(SOURCES, {}):
             sources.install(modules)
+        self.libraries.receive(changed)
         if share := changed.pop(CPU_SHARE, {}):
             self._cores = share["cores"]
             if os.environ.keys().isdisjoint(_BLAS_VARIABLES):
@@ -194,15 +202,20 @@ class Receiver:
             if is_new:
                 self._seeded_frameworks.add(adapter.name)
                 adapter.seed(self._seeds.get(adapter.name))
+        self.libraries.apply_pending()
 
     def thread_settings(self) -> Settings:
-        """Return the frameworks' settings as this thread sees them. Some, such as Keras's policy, are thread-local."""
-        return {adapter.name: adapter.read_settings() for adapter in registry.adapters().values() if adapter.imported()}
+        """Return the settings as this thread sees them. Some, such as Keras's policy, are thread-local."""
+        found = {each.name: each.read_settings() for each in registry.adapters().values() if each.imported()}
+        return found | {_LIBRARIES: self.libraries.thread_settings()}
 
     def apply_thread_settings(self, settings: Settings) -> None:
         """Apply another thread's `thread_settings` in this one."""
-        for framework, wanted in settings.items():
-            _apply_to(registry.adapter_for(framework), wanted)
+        for group, wanted in settings.items():
+            if group == _LIBRARIES:
+                self.libraries.apply_thread_settings(wanted)
+            else:
+                _apply_to(registry.adapter_for(group), wanted)
 
     def _pop_levels_of_imported(self) -> dict[str, Any]:
         """Remove and return the pending levels of the packages that are imported by now."""

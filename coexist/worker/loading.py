@@ -37,7 +37,7 @@ def load_calls(label: str, incoming: list[Payload], settings: Receiver) -> tuple
     finally:
         arriving_models.reset(token)
         incoming.clear()
-    if len(sys.modules) != module_count:
+    if len(sys.modules) != module_count or settings.libraries.is_due:
         settings.apply_pending()
     return calls, models
 
@@ -55,7 +55,7 @@ def load_cached_call(label: str, incoming: list[Payload], settings: Receiver) ->
         values = fastpath.unpack(payload, ())
     except (Exception, SystemExit) as error:
         payloads.raise_unpack_error(error, f"{label} or its arguments")
-    if len(sys.modules) != module_count:
+    if len(sys.modules) != module_count or settings.libraries.is_due:
         settings.apply_pending()
     if not keywords:
         return function, values, {}

@@ -1,0 +1,164 @@
+"""Reads, in the caller, the settings of the libraries that the script uses. `library_receiver` is the worker's side.
+
+Each group of settings has a `LibraryAdapter` as its source. The group "library NAME" waits for the module NAME.
+"""
+
+import sys
+from collections.abc import Callable
+from operator import call
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from coexist import registry
+from coexist.adapter import LibraryAdapter
+from coexist.analysis import program
+from coexist.analysis.bytecode import facts_of
+from coexist.state import packed
+from coexist.state.packed import Packed, Unsendable
+from coexist.state.process_state import ProcessState
+
+ADAPTER_PREFIX = "library "
+#: The group of `ProcessState`.
+PROCESS = ADAPTER_PREFIX + "sys"
+#: The group that lists the packages, and the user's modules, that the script has imported.
+IMPORTED = "imported"
+
+# The only groups that operators on numbers, text and arrays depend on.
+_OPERATOR_GROUPS = (PROCESS, ADAPTER_PREFIX + "numpy")
+# A registry may refer to these, since every worker has them at no cost.
+_CHEAP_PACKAGES = sys.stdlib_module_names | {"cloudpickle", "coexist", "coexist_adapters", "numpy"}
+_UNREAD = object()
+
+Groups = dict[str, dict[Any, Any]]
+
+
+class _Reading(NamedTuple):
+    """One group of settings, as it was at one moment."""
+
+    #: A snapshot of the adapter's `settings_key`.
+    key: object
+    values: dict[Any, Any]
+    #: The values in the form in which they are sent.
+    sent: dict[Any, Any]
+    has_user_code: bool = False
+
+
+class _Check(NamedTuple):
+    """The `settings_key` of several adapters, and their results for as long as nothing has to be sent."""
+
+    readers: list[Callable[[], object]]
+    keys: object
+
+
+class _State(NamedTuple):
+    """All that is known of the settings. It is replaced whole, since any thread may pack a call."""
+
+    program_version: int | None
+    adapters: dict[str, LibraryAdapter]
+    readings: dict[str, _Reading]
+    groups: Groups
+    check_all: _Check = _Check([], _UNREAD)
+    check_operators: _Check = _Check([], _UNREAD)
+
+
+class LibrarySettings:
+    """The libraries' settings for one worker, ready to send. Only those that have changed are packed again."""
+
+    def __init__(self) -> None:
+        self._state = _State(None, {}, {}, {})
+        #: Whether the worker may be on another machine.
+        self._is_remote = False
+        self._frameworks: tuple[str, ...] = ()
+
+    def read(self, frameworks: tuple[str, ...], *, is_remote: bool) -> Groups:
+        """Return the settings by group, for a worker with these frameworks."""
+        self._frameworks, self._is_remote = frameworks, is_remote
+        return self.read_for(None)
+
+    def read_for(self, function: Any) -> Groups:
+        """Return the settings again, before a cached call. While nothing has changed, this is the same object.
+
+        Those that the function cannot depend on may be out of date.
+        """
+        state = self._state
+        if state.program_version == program.version():
+            readers, keys = state.check_operators if _has_only_operators(function) else state.check_all
+            try:
+                if [*map(call, readers)] == keys:
+                    return state.groups
+            except Exception:  # `_read_group` reports it.
+                pass
+        self._state = state = self._update(state)
+        return state.groups
+
+    def _update(self, state: _State) -> _State:
+        adapters, imported = state.adapters, state.groups.get(IMPORTED, {})
+        if state.program_version != program.version():
+            adapters = self._find_adapters()
+            packages = [name for name in list(sys.modules) if "." not in name]
+            imported = {"modules": frozenset([*packages, *program.own_modules()])}
+        version = program.version()
+        readings = {
+            name: _read_group(adapter, state.readings.get(name, _Reading(_UNREAD, {}, {})), self._frameworks)
+            for name, adapter in adapters.items()
+        }
+        groups = {name: reading.sent for name, reading in readings.items()} | {IMPORTED: imported}
+
+        def check(names: list[str]) -> _Check:
+            keys = [_UNREAD if readings[name].has_user_code else readings[name].key for name in names]
+            return _Check([adapters[name].settings_key for name in names], keys)
+
+        checks = check(list(adapters)), check([name for name in _OPERATOR_GROUPS if name in adapters])
+        return _State(version, adapters, readings, state.groups if groups == state.groups else groups, *checks)
+
+    def _find_adapters(self) -> dict[str, LibraryAdapter]:
+        names = frozenset().union(*(unit.names for unit in program.units()))
+        found: dict[str, LibraryAdapter] = {PROCESS: ProcessState(names, is_remote=self._is_remote)}
+        for adapter in registry.imported_libraries():
+            if type(adapter).read_settings is not LibraryAdapter.read_settings:
+                found[ADAPTER_PREFIX + adapter.name] = adapter
+        return found
+
+
+def _has_only_operators(function: Any) -> bool:
+    """Return whether the function names nothing, and so can only apply operators to its arguments."""
+    if type(function) is not FunctionType or function.__closure__ or function.__defaults__ or function.__kwdefaults__:
+        return False
+    return not facts_of(function.__code__).names
+
+
+def _read_group(adapter: LibraryAdapter, earlier: _Reading, frameworks: tuple[str, ...]) -> _Reading:
+    """Read an adapter's settings, and pack those that may differ from the earlier ones."""
+    key, values = earlier.key, earlier.values
+    try:
+        if not packed.is_same(adapter.settings_key(), key):
+            key = packed.snapshot(adapter.settings_key())
+            values = packed.snapshot(dict(adapter.read_settings()))
+        elif not earlier.has_user_code:
+            return earlier
+    except Exception as error:
+        return _Reading(_UNREAD, {}, earlier.sent | {"all": Unsendable(f"Reading them raised {error!r}.")})
+
+    sent = {}
+    for name, value in values.items():
+        form = earlier.sent.get(name, _UNREAD)
+        if type(value) is Unsendable:
+            form = value
+        elif form is _UNREAD or not packed.is_same(value, earlier.values.get(name, _UNREAD)):
+            form = packed.pack(value, frameworks)
+        elif _has_user_code(form):
+            form = packed.pack(value, frameworks, form)
+        if not (adapter.is_registry and _is_another_librarys(form, adapter)):
+            sent[name] = form
+    return _Reading(key, values, sent, any(map(_has_user_code, sent.values())))
+
+
+def _has_user_code(form: Any) -> bool:
+    return type(form) is Packed and form.has_user_code
+
+
+def _is_another_librarys(form: Any, adapter: LibraryAdapter) -> bool:
+    """Return whether an entry of a registry holds another library's code, and none of the user's."""
+    if type(form) is Unsendable:
+        return bool(form.library_type)
+    return type(form) is Packed and not form.has_user_code and not form.packages <= {*adapter.modules, *_CHEAP_PACKAGES}
