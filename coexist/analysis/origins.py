@@ -5,6 +5,7 @@ A *library* is a module that is installed or built in. Any other module is the u
 """
 
 import functools
+import glob
 import os
 import site
 import sys
@@ -115,12 +116,36 @@ def _adapter_names_by_package() -> dict[str, str]:
 
 @functools.cache
 def is_installed_at(path: str) -> bool:
-    """Return whether this path is in the standard library, or in a folder of installed packages."""
+    """Return whether this path is in the standard library, in a folder of installed packages, or was installed."""
     if not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep)):
         return True
     folders = [sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), *site.getsitepackages()]
     real_path = os.path.realpath(path)
-    return any(real_path.startswith(os.path.realpath(folder) + os.sep) for folder in folders)
+    if any(real_path.startswith(os.path.realpath(folder) + os.sep) for folder in folders):
+        return True
+    # As after `pip install --target`. The user's own modules may be in the same folder.
+    for entry in sys.path:
+        folder = os.path.join(os.path.realpath(entry), "")
+        if real_path.startswith(folder) and _first_name(real_path.removeprefix(folder)) in _installed_in(folder):
+            return True
+    return False
+
+
+def _installed_in(folder: str) -> set[str]:
+    """Return the top-level modules of the distributions that have a `.dist-info` in this folder."""
+    found = set()
+    for info in glob.glob("*.dist-info", root_dir=folder):
+        try:
+            with open(os.path.join(folder, info, "RECORD"), errors="replace") as record:
+                files = [line for line in record if not line.startswith(info)]
+        except OSError:
+            files = []
+        found |= set(map(_first_name, files or [info.partition("-")[0]]))
+    return found
+
+
+def _first_name(relative_path: str) -> str:
+    return relative_path.partition(os.sep)[0].partition(".")[0]
 
 
 @functools.cache

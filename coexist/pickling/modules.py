@@ -19,13 +19,14 @@ from coexist.analysis import origins, references
 from coexist.analysis.bytecode import facts_of
 from coexist.ipc.connection import Constant
 from coexist.pickling import namespaces, rebuild
-from coexist.pickling.bindings import BindingVersion, Missing
+from coexist.pickling.bindings import BindingVersion, Missing, stamp_of
 from coexist.pickling.guests import GuestFilter
 from coexist.pickling.namespaces import Namespace
 from coexist.pickling.values import Attachments, CallOnLoad, Destination
 
 # The globals that a shadow module starts with.
 _HEADER = ("__name__", "__package__", "__file__", "__path__")
+_ADDED_BUILTINS = {"display", "_", "gettext", "ngettext", "pgettext", "npgettext"}
 
 # For each module, the pickled set of its members' names, and how many globals it had when that was made.
 _member_names: weakref.WeakKeyDictionary[ModuleType, tuple[int, Constant]] = weakref.WeakKeyDictionary()
@@ -76,6 +77,8 @@ class ModuleReducer:
         used = references.used_globals(function)
         unread = namespaces.lazy_values_in(function.__globals__)
         bindings: dict[str, Any] = {name: unread[name] for name in facts.globals if name in unread}
+        for name in _added_builtins() & (facts.globals.keys() - used.keys()):
+            used[name] = vars(builtins)[name]
         bindings |= self._bindings(used, facts.names, owner=function.__qualname__)
         for name in facts.globals:
             if name not in bindings and name not in vars(builtins):
@@ -129,13 +132,15 @@ class ModuleReducer:
 
     def _bindings(self, values: dict[str, Any], names: Iterable[str], owner: str) -> dict[str, Any]:
         """Return what to send for each of these globals: a module with its members, and a guest lazily."""
-        bindings = {}
+        bindings: dict[str, Any] = {}
         for name, value in values.items():
             steps = self._member_steps(value, names, seen=set())
             sent = CallOnLoad(rebuild.after_steps, value, *steps) if steps else value
             if self._guests.is_imported_by(value):
                 sent = self._guests.lazy(sent, f"the global {name!r} of {owner}")
             bindings[name] = sent
+        if not self._destination.may_be_caller:
+            bindings[namespaces.STAMPS] = {name: stamp_of(value) for name, value in values.items()}
         return bindings
 
     def _member_steps(self, module: Any, names: Iterable[str], seen: set[int]) -> list[Any]:
@@ -162,8 +167,15 @@ class ModuleReducer:
             if self._guests.is_imported_by(member):
                 sent = self._guests.lazy(sent, f"{module_name}.{name}")
             bindings[name] = sent
+        if module not in origins.shadow_modules:  # That has only some of its members.
+            bindings |= {name: Missing for name in names if name not in members and not references.is_dunder(name)}
         namespace = self.namespace_for(origins.namespace(module), module)
         return [CallOnLoad(Namespace.bind, namespace, bindings, self._version)]
+
+
+def _added_builtins() -> set[str]:
+    """Return the builtins that a shell or `gettext` has added here, and that a worker lacks."""
+    return _ADDED_BUILTINS & vars(builtins).keys()
 
 
 def _key_of(module_globals: dict[str, Any]) -> bytes:

@@ -14,6 +14,9 @@ from coexist.base.log import logger
 from coexist.ipc.connection import Constant
 from coexist.pickling.bindings import BindingTracker, BindingVersion, LazyValue, Missing
 
+#: Among the values for `Namespace.bind`, the key of a dictionary with the sender's `stamp_of` each.
+STAMPS = "<stamps>"
+
 # By the module's name or, for globals that belong to no module, by a random key.
 _namespaces: dict[object, "Namespace"] = {}
 
@@ -57,8 +60,9 @@ class Namespace:
 
         `augmented` are the names that the function will update with `+=` or the like.
         """
+        stamps = values.get(STAMPS, {})
         for name, value in values.items():
-            if not self._tracker.accepts(name, value, self.globals, version):
+            if name == STAMPS or not self._tracker.accepts(name, value, self.globals, version, stamps.get(name)):
                 continue
             self._lazy_values.pop(name, None)
             if value is Missing:
