@@ -1,5 +1,6 @@
 """Words the error for a value that could not be pickled: which object failed, the path to it, and what to do."""
 
+import pickle
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType
@@ -9,25 +10,56 @@ from coexist import registry
 from coexist.analysis import origins, references
 from coexist.analysis.graph import ATOMS
 from coexist.errors import TransferError
-from coexist.pickling.nesting import TOO_DEEP
-from coexist.pickling.values import Destination
+from coexist.pickling.nesting import TOO_DEEP, safe_recursion_limit
+from coexist.pickling.values import Destination, ValuePickler
 
 _MAX_PATH_LENGTH = 300
+# The pickler written in C does not call `reducer_override` for these.
+_CONTAINERS = (dict, frozenset, list, set, tuple)
 
 
-def explain(error: BaseException, recent: Sequence[Any], labels: Mapping[str, Any], destination: Destination) -> str:
-    """Return the message for a pickler's error. `recent` are the last objects that it met, and `labels` the roots."""
+class _Tracer(pickle._Pickler):
+    """Visits what a pickler would, and knows which objects it is inside. The pickler written in C does not tell."""
+
+    def __init__(self, pickler: ValuePickler) -> None:
+        super().__init__(_Nowhere(), protocol=5)
+        #: After a failure, the objects that lead to it, outermost first.
+        self.enclosing: list[Any] = []
+        self.dispatch_table = pickler.dispatch_table
+        self._pickler = pickler
+
+    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+        if type(obj) not in ATOMS and type(obj) is not pickle.PickleBuffer:
+            self.enclosing.append(obj)
+            super().save(obj, save_persistent_id)  # type: ignore[misc]  # It is missing from the stubs.
+            self.enclosing.pop()
+
+    def reducer_override(self, value: Any) -> Any:
+        return NotImplemented if type(value) in _CONTAINERS else self._pickler.reducer_override(value)
+
+
+class _Nowhere:
+    """A file that keeps nothing."""
+
+    write = staticmethod(len)
+
+
+def explain(error: BaseException, value: Any, labels: Mapping[str, Any], pickler: ValuePickler) -> str:
+    """Return the message for an error in pickling `value`, whose parts `labels` names. `pickler` must be unused."""
+    destination = pickler.destination
     verb = "return" if destination.is_caller else "send"
     if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
         return f"Cannot {verb} {' or '.join(labels)}. {TOO_DEEP}"
 
-    path, failed_object = _locate(recent, labels)
+    enclosing = _find_enclosing(error, value, pickler)
+    path, failed_object = _locate(enclosing, labels)
     if len(path) > _MAX_PATH_LENGTH:
         half = _MAX_PATH_LENGTH // 2
         path = f"{path[:half]} ... {path[-half:]}"
-    cls = type(failed_object)
-    type_name = f"{cls.__module__.removeprefix('builtins')}.{cls.__qualname__}"
-    summary = f"Cannot {verb} {path}, a {type_name}".replace(" .", " ")  # A builtin's name now starts with the dot.
+    summary = f"Cannot {verb} {path}"
+    if failed_object is not None:
+        cls = type(failed_object)
+        summary += ", a " + f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
     if isinstance(error, TransferError):
         return f"{summary}. {error}"
     return f"{summary} ({type(error).__name__}: {error}). {_advice_for(destination)}"
@@ -38,22 +70,37 @@ def _advice_for(destination: Destination) -> str:
         return "Return plain data or arrays, or keep it in the worker with `Worker.create`."
     if destination.is_unknown:
         return "Pass on plain data, arrays or tensors."
-    return "Create it inside the function, in `setup=`, or with `Worker.create`."
+    return (
+        "Create it inside the function, in `setup=`, or with `Worker.create`. "
+        "Or leave it in the caller, with `coexist.by_reference`."
+    )
 
 
-def _locate(recent: Sequence[Any], labels: Mapping[str, Any]) -> tuple[str, Any]:
-    """Return the shortest path to the latest of `recent` that has one, and that object.
+def _find_enclosing(error: BaseException, value: Any, pickler: ValuePickler) -> list[Any]:
+    """Pickle the value again, and return the objects that lead to this error, or none if it does not recur."""
+    tracer = _Tracer(pickler)
+    try:
+        with safe_recursion_limit():
+            tracer.dump(value)
+    except (Exception, SystemExit) as again:
+        if type(again) is type(error) or isinstance(again, pickle.PicklingError):
+            return tracer.enclosing
+    return []
 
-    Some have none, because a `__reduce__` method made them while it was pickled.
+
+def _locate(enclosing: Sequence[Any], labels: Mapping[str, Any]) -> tuple[str, Any]:
+    """Return a path to the innermost of `enclosing` that has one, and that object.
+
+    Some have none, because a `__reduce__` method made them, or took them from where no attribute leads.
     """
-    ranks = {id(value): rank for rank, value in enumerate(recent)}
+    ranks = {id(value): rank for rank, value in enumerate(enclosing)}
     best_rank = -1
     best_path = " or ".join(labels)
-    best_object = recent[-1] if recent else None
+    best_object = None
 
-    queue = deque(labels.items())
+    queue = deque(sorted(labels.items(), key=lambda item: id(item[1]) not in ranks))
     seen = {id(value): value for value in labels.values()}
-    while queue and best_rank < len(recent) - 1:
+    while queue and best_rank < len(enclosing) - 1:
         path, value = queue.popleft()
         rank = ranks.get(id(value), -1)
         if rank > best_rank:
@@ -63,7 +110,8 @@ def _locate(recent: Sequence[Any], labels: Mapping[str, Any]) -> tuple[str, Any]
         for part_path, part in _parts_of(value, path):
             if type(part) not in ATOMS and id(part) not in seen:
                 seen[id(part)] = part
-                queue.append((part_path, part))
+                # The pickler's own route comes first. Another may go by an attribute that is never sent.
+                (queue.appendleft if id(part) in ranks else queue.append)((part_path, part))
     return best_path, best_object
 
 

@@ -59,8 +59,10 @@ def pack(
                 payload = pickler.pack(CallOnLoad(_last, framework_objects, value))
         return payload
     except (Exception, SystemExit) as error:
-        message = diagnosis.explain(error, list(pickler.recent), labels, destination)
-        cause = None if isinstance(error, TransferError) else error.with_traceback(None)
+        pickler = new_pickler()
+        error.with_traceback(None)  # It refers to the first pickler, whose blocks must be free for a second try.
+        message = diagnosis.explain(error, value, labels, pickler)
+        cause = None if isinstance(error, TransferError) else error
     del pickler  # The new exception refers to this frame, and would keep the pickler's blocks alive.
     raise TransferError(message) from cause
 
