@@ -2,13 +2,18 @@
 
 import os
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from coexist.adapter import Grant, versions
+from coexist.base import cuda, lifecycle
+from coexist.base.lifecycle import Phase
 from coexist.limits import allocators
 
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+# The command samples the GPU ten times a second.
+_LINGER_SECONDS = 0.25
 
 
 # The script may have another release of coexist than the command has. Then one release's sitecustomize.py imports
@@ -23,6 +28,13 @@ def take_up(instructions: dict[str, Any]) -> None:
     versions.report_to(_warn)
     for warning in allocators.apply_grants(grants):
         _warn(warning)
+    lifecycle.hook(Phase.INTERRUPT_CALLS)(_stay_for_a_sample)
+
+
+def _stay_for_a_sample() -> None:
+    """Let the command see what the pools hold at the end, which for a short script is the only sign of its peak."""
+    if cuda.has_started():
+        time.sleep(_LINGER_SECONDS)
 
 
 def _check_gpu_choice(variables: Mapping[str, str]) -> list[int] | None:

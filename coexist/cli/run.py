@@ -81,7 +81,7 @@ def supervise(command: list[str], flags: dict[str, Any], *, as_json: bool) -> in
         budget = max(reservation.entry.budget.values(), default=None)
         _print_line(json.dumps({"exit_code": exit_code, "peak": monitor.peak, "budget": budget, "stopped": stopped}))
     else:
-        _print_summary(monitor, reservation)
+        _print_summary(monitor, reservation, exit_code, was_capped=bool(watched and watched.inbox.read()))
     return exit_code
 
 
@@ -145,26 +145,34 @@ def _start(command: list[str], environment: dict[str, str], reservation: Reserva
     return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=linux.die_with_parent)
 
 
-def _print_summary(monitor: Monitor, reservation: Reservation) -> None:
-    """Print any reason that the watchdog gave, and the peak use."""
+def _print_summary(monitor: Monitor, reservation: Reservation, exit_code: int, *, was_capped: bool) -> None:
+    """Print any reason that the watchdog gave, the peak use, and what that says about --memory."""
     if monitor.stop_reason:
-        reason = monitor.stop_reason.replace("`memory`", "--memory")
+        reason = monitor.stop_reason.replace("`memory`", "--memory").replace("`device`", "--device")
         if monitor.was_killed:
             _print_message(f"out of GPU memory. The command was stopped, because {reason}")
         else:
             _print_message(f"it had ended before it could be stopped, but {reason}")
-    _print_message(_describe_peak(monitor.peak, reservation))
-
-
-def _describe_peak(peak: int | None, reservation: Reservation) -> str:
     if not reservation.placement.gpus:
-        return "it ran with no GPU."
-    if peak is None:
-        return "its peak use is unknown: NVML does not say which process holds what."
-    if not peak:
-        return "it was not seen to use the GPU."
+        _print_message("it ran with no GPU.")
+    elif monitor.peak is None:
+        _print_message("its peak use is unknown: NVML does not say which process holds what.")
+    elif not monitor.peak:
+        _print_message(
+            f"no sample found it on the GPU. Use that lasts less than {watchdog.PERIOD_SECONDS:g} s can be missed."
+        )
+    else:
+        advice = _advise(monitor.peak, has_failed=bool(exit_code), was_capped=was_capped)
+        _print_message(f"its peak use was {format_size(monitor.peak)}, context included. {advice}")
+
+
+def _advise(peak: int, *, has_failed: bool, was_capped: bool) -> str:
+    """Say what budget covers the peak. An allocation that was refused is in no peak, so a failure shows nothing."""
+    if has_failed:
+        return "It failed, so it may need more. If it ran out of GPU memory, give it more with --memory."
     enough = math.ceil(peak / _SUGGESTION_STEP) * _SUGGESTION_STEP
-    return f"its peak use was {format_size(peak)}, context included. --memory {enough // MiB}MiB covers that."
+    proviso = ", unless it caught an out-of-memory error" if was_capped else ""
+    return f"--memory {enough // MiB}MiB covers that{proviso}."
 
 
 def _print_message(text: str) -> None:

@@ -37,7 +37,8 @@ def test_run_passes_arguments_input_and_exit_codes_through(simgpu, tmp_path):
     done = command(
         "run", "--", "sh", "-c", 'cat; echo "$@"; exit 7', "sh", "--json", "$HOME; x", input="typed\n", code=7
     )
-    assert (done.stdout, done.stderr) == ("typed\n--json $HOME; x\n", "coexist: it was not seen to use the GPU.\n")
+    assert done.stdout == "typed\n--json $HOME; x\n"
+    assert done.stderr == "coexist: no sample found it on the GPU. Use that lasts less than 0.1 s can be missed.\n"
     assert command("run", "echo", "--memory").stdout == "--memory\n"
     command("run", "sh", "-c", "kill -SEGV $$", code=-signal.SIGSEGV)
     assert "cannot run no-such?program" in command("run", "no-such\x1bprogram", code=127).stderr
@@ -63,12 +64,25 @@ def test_run_goes_by_the_name_that_it_is_given(simgpu):
 def test_run_reports_a_programs_peak_and_stops_it_past_its_budget(simgpu, toycaffe):
     gpu = simgpu(4096, 4096)
     train = toycaffe / "toycaffe-train"
-    done = command("run", "--memory", "1GiB", "--device", "1", train, 640, 3, code=3)
+    done = command("run", "--memory", "1GiB", "--device", "1", train, 640, 0)
     assert done.stderr == "coexist: its peak use was 940 MiB, context included. --memory 960MiB covers that.\n"
     done = command("run", "--memory", "256MiB", "--json", "sh", "-c", f"{train} 3500 0; echo after", code=137)
     report = json.loads(done.stderr)
     assert not done.stdout and "past its budget of 256 MiB" in report["stopped"] and gpu.used() == [0, 0]
     assert report["budget"] == 256 * MiB and 768 * MiB < report["peak"] < 3500 * MiB
+
+
+def test_run_suggests_a_budget_only_from_a_run_that_got_what_it_asked_for(simgpu):
+    simgpu()
+
+    def run(mib, code):
+        source = f"import toyflow; kept = toyflow.allocate(200 << 20); toyflow.allocate({mib} << 20)"
+        return command("run", "--memory", "1GiB", sys.executable, "-c", source, code=code).stderr.splitlines()[-1]
+
+    refused = run(2048, code=1)
+    assert "may need more" in refused
+    assert "covers" not in refused
+    assert re.search(r"peak use was [5-9]\d\d MiB.*covers that, unless it caught", run(1, code=0))
 
 
 def test_run_caps_an_unchanged_scripts_framework_as_it_is_imported(gpu, framework, tmp_path):
