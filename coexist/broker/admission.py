@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from coexist.broker import planner
 from coexist.broker.capacity import usable
-from coexist.broker.explanations import add_to_cause
+from coexist.broker.explanations import RELEASE_OWN, add_to_cause
 from coexist.broker.planner import DoesNotFitNow
 from coexist.broker.plans import Plan
 from coexist.broker.requests import Request, joined_name
@@ -78,7 +78,7 @@ def _admit_to_host(
     except DoesNotFitNow:
         holder = "this program, or one that is waiting for this one," if blocked else "this program itself"
         message = add_to_cause(reason, f"Waiting cannot help, because {holder} holds what is missing.")
-        raise BudgetError(message) from None
+        raise BudgetError(f"{message}\n{RELEASE_OWN}" if host.own_workers() else message) from None
     raise MustWait(reason, _needed_by(best_case, host, config))
 
 

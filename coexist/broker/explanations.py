@@ -18,6 +18,12 @@ from coexist.broker.devices import Gpu
 from coexist.broker.nvml import GpuProcess
 from coexist.config.units import format_size
 
+#: The fix where this program's own workers hold the memory.
+RELEASE_OWN = (
+    "If this program has an earlier Worker that it no longer needs, as when a notebook's cell runs again, call its "
+    "`shutdown()` first. A pipeline has `close()`."
+)
+
 
 class Shortfall(NamedTuple):
     """Why a request does not fit, and what the user can do about it, if anything."""

@@ -12,7 +12,7 @@ from coexist.base.log import logger
 from coexist.broker import devices
 from coexist.broker.claims import unreserved_used, with_estimated_graphics
 from coexist.broker.devices import Inventory
-from coexist.broker.explanations import describe_other_holders
+from coexist.broker.explanations import RELEASE_OWN, describe_other_holders
 from coexist.broker.plans import Placement
 from coexist.broker.snapshots import HostSnapshot
 from coexist.config.units import format_size
@@ -94,7 +94,10 @@ class Reservation(OwnEntry):
         host = snapshot()
         gpus = [gpu for gpu in host.inventory.gpus if gpu.uuid in self.entry.reserved]
         holders = [describe_other_holders(gpu, host.claims(), self.entry.pid) for gpu in gpus]
-        return " ".join([*holders, *describe_uncapped_frameworks()])
+        # With a budget, what others hold is not what it lacks.
+        neighbours = [each for each in host.own_workers() if each.reserved.keys() & self.entry.reserved.keys()]
+        fixes = [RELEASE_OWN] if len(neighbours) > 1 and not self.entry.budget else []
+        return " ".join([*holders, *describe_uncapped_frameworks(), *fixes])
 
 
 def snapshot(inventory: Inventory | None = None, besides: OwnEntry | None = None) -> HostSnapshot:

@@ -108,6 +108,10 @@ class HostSnapshot:
 
     # What a program holds, and so must not wait for.
 
+    def own_workers(self) -> list[LedgerEntry]:
+        """Return this program's entries for other processes than itself, on a GPU."""
+        return [entry for entry in self.own if entry.reserved and entry.pid != os.getpid()]
+
     def held_by_this_program(self) -> list[LedgerEntry]:
         """Return this program's reservations, with those of its `multiprocessing` parent and of what it runs in."""
         multiprocessing = sys.modules.get("multiprocessing")
