@@ -1,0 +1,9 @@
+import dataclasses
+
+
+@dataclasses.dataclass
+class Decay:
+    rate: float
+
+    def at(self, step):
+        return self.rate / (step + 1)

@@ -1,0 +1,5 @@
+import settings
+
+
+def rate_at(epoch):
+    return settings.RATE / (1 + epoch)

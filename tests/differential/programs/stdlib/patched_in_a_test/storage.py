@@ -1,0 +1,6 @@
+def download(name):
+    return f"real {name}"
+
+
+def load(name):
+    return download(name).upper()

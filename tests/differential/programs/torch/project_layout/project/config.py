@@ -1,0 +1,3 @@
+import types
+
+options = types.SimpleNamespace(words=4, width=8)

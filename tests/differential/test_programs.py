@@ -1,0 +1,42 @@
+"""The quick part of the differential suite. every_program.py has the whole."""
+
+import ast
+import importlib.metadata
+import sys
+import tomllib
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from differential import harness
+from differential.program import find_all, package_of
+from testkit import support
+
+QUICK = [
+    "numpy/spawned_seeds",
+    "stdlib/memoised_helpers",
+]
+PROGRAMS = {repr(program): program for program in find_all()}
+
+
+@harness.for_each(PROGRAMS[name] for name in QUICK)
+def test_the_same_answer_or_a_word(launcher, program, tmp_path):
+    launcher.check(program, tmp_path)
+
+
+def test_every_library_that_a_program_imports_is_declared():
+    project = tomllib.loads((support.ROOT / "pyproject.toml").read_text())
+    groups = [project["dependency-groups"][name] for name in ("demo", "bench", "libraries", "test-tools", "test")]
+    requirements = [each for group in (project["project"]["dependencies"], *groups) for each in group]
+    declared = {canonicalize_name(Requirement(each).name) for each in requirements if isinstance(each, str)}
+    providers = importlib.metadata.packages_distributions()
+
+    libraries = set().union(*map(imported_libraries, PROGRAMS.values()))
+    assert libraries > {"flax", "lightning", "mlflow", "pandas", "transformers"}
+    assert {name for name in libraries if declared.isdisjoint(map(canonicalize_name, providers[name]))} == set()
+
+
+def imported_libraries(program):
+    trees = [ast.parse(text) for name, text in program.sources.items() if name.endswith(".py")]
+    packages = {package_of(node) for tree in trees for node in tree.body}
+    return packages - {None, "coexist", *program.own_packages, *sys.stdlib_module_names}
