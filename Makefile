@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHONS := $(abspath $(VENV))/pythons
 
-.PHONY: demo bench bench-release test test-main lint simgpu clean
+.PHONY: demo bench bench-release test test-main test-differential lint simgpu clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -27,6 +27,10 @@ endif
 # Three processes keep two cores busy, since tests spend much of their time waiting.
 test-main: lint simgpu build/wheels/.fetched
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+# Every program, where `test-main` runs only the quick ones.
+test-differential: simgpu
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(wildcard tests/differential/every_*.py tests/gpu/differential/every_*.py) $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
