@@ -23,6 +23,7 @@ _MODULES = {
     "Proxy": "api.proxy",
     "Task": "api.task",
     "Worker": "api.worker",
+    "by_reference": "pickling.by_reference",
     "convert": "pickling.convert",
     "empty": "ipc.shared",
     "launch": "api.launch",
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from coexist.broker.plans import Plan
     from coexist.channels.channel import Channel
     from coexist.ipc.shared import empty
+    from coexist.pickling.by_reference import by_reference
     from coexist.pickling.convert import convert
 else:
 
@@ -75,6 +77,7 @@ __all__ = [
     "TransferError",
     "Worker",
     "WorkerDied",
+    "by_reference",
     "convert",
     "empty",
     "launch",

@@ -34,6 +34,7 @@ _FALLBACKS: dict[str, tuple[str, Callable[[], Any]]] = {
     "is_tensor": ("recognise its tensors", lambda: False),
     "plain": ("convert its shapes and dtypes", lambda: NotImplemented),
     "reduce": ("send some of its objects except by their own pickles", lambda: NotImplemented),
+    "stays_in_caller": ("keep its objects in the caller", lambda: False),
     "registration": ("register the script's classes with it in a worker", lambda: None),
     "is_model": ("recognise its models", lambda: False),
     "fingerprint": ("notice that a worker trained only a copy of a model", lambda: None),

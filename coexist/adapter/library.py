@@ -72,6 +72,10 @@ class LibraryAdapter:
 
     # Objects
 
+    def stays_in_caller(self, value: Any) -> bool:
+        """Return whether a call gets this instance of one of the library's classes as if from `by_reference`."""
+        return False
+
     def reduce(self, value: Any) -> Any:
         """Return a `__reduce__` tuple for an instance of one of the library's classes, or `NotImplemented`."""
         return NotImplemented

@@ -103,11 +103,17 @@ class CallQueue:
 
     @property
     def in_call(self) -> bool:
-        """Whether this thread is in the middle of a call, and so has come here by a signal handler or a finaliser."""
-        return self.client.running_thread == threading.get_ident()
+        """Whether this thread is in the middle of a call, as a callback, a signal handler or a finaliser may be."""
+        return self.client.running_thread == threading.get_ident() or self.client.callbacks.is_in_callback
 
     def refuse_to_reenter(self) -> None:
         """Raise if this thread would wait for the call that it is in."""
+        if self.client.callbacks.is_in_callback:
+            raise RuntimeError(
+                "A callback cannot wait for the worker that called it, because that worker is busy and is waiting for "
+                "the callback. Pass the callback what it needs as arguments, use another worker, or `submit` the call "
+                "and read its result afterwards."
+            )
         if self.in_call:
             raise RuntimeError(
                 "A signal handler or a finaliser cannot wait for a worker while its thread is in a call of that "

@@ -9,6 +9,7 @@ from typing import Any
 from coexist.analysis.references import is_dunder
 from coexist.base.tracebacks import hide_own_frames
 from coexist.errors import TransferError
+from coexist.pickling import exports
 from coexist.worker import objects
 
 
@@ -25,6 +26,8 @@ class RemoteRef:
     owner: object
     #: Runs `objects.apply` in that worker, given a label and the arguments.
     apply: Callable[[str, tuple[Any, ...], dict[str, Any]], Any]
+    #: Holds what the object has been given by reference.
+    scope: exports.Scope
     _proxy: Callable[[], "Proxy | None"] = lambda: None
 
     def proxy(self) -> "Proxy":
@@ -39,9 +42,9 @@ class RemoteRef:
 class Proxy:
     """Stands for an object in a worker, or for a callable attribute of one. `Worker.create` returns it.
 
-    Calls run in the worker. Other attributes, and items, are fetched as copies and can be assigned. Passed to a call
-    of the same worker, it arrives as the object itself. It has no public attribute of its own, since that would hide
-    one of the object's.
+    Calls run in the worker. Other attributes, and items, are fetched as copies and can be assigned and deleted.
+    Passed to a call of the same worker, it arrives as the object itself. It has no public attribute of its own, since
+    that would hide one of the object's.
     """
 
     __module__ = "coexist"
@@ -72,12 +75,20 @@ class Proxy:
         _apply(self, setattr, (name, value))
 
     @hide_own_frames
+    def __delattr__(self, name: str) -> None:
+        _apply(self, delattr, (name,))
+
+    @hide_own_frames
     def __getitem__(self, key: Any) -> Any:
         return _apply(self, operator.getitem, (key,))
 
     @hide_own_frames
     def __setitem__(self, key: Any, value: Any) -> None:
         _apply(self, operator.setitem, (key, value))
+
+    @hide_own_frames
+    def __delitem__(self, key: Any) -> None:
+        _apply(self, operator.delitem, (key,))
 
     @hide_own_frames
     def __contains__(self, item: Any) -> bool:
@@ -108,6 +119,8 @@ def reduce_proxy(owner: object, proxy: Proxy) -> Any:
     ref = proxy._coexist_ref
     if ref.owner is not owner:
         raise TransferError("Its object is in another worker. Fetch what you need from that one, and send that.")
+    if collector := exports.current_collector():
+        collector.keepers.append(ref.scope)
     return objects.find, (ref.key, proxy._coexist_path)
 
 

@@ -21,7 +21,7 @@ from coexist.engine.client import Client
 from coexist.engine.packing import CallArgs
 from coexist.engine.spec import RecyclePolicy, resolve_spec
 from coexist.errors import ConfigError
-from coexist.pickling import call_cache
+from coexist.pickling import call_cache, exports
 from coexist.worker import objects
 
 P = ParamSpec("P")
@@ -151,13 +151,17 @@ class Worker(Executor):
         key = next(_object_keys)
         call = CallArgs(objects.create, (key, factory, *args), kwargs, first_user_arg=2)
         packed = self._client.pack(call, name_of(factory), builder=factory)
+        scope = exports.Scope(self._client.packer.scopes)
+        if packed.scope:
+            packed.scope.share_with(scope)
         try:
             class_name, methods = self._run(packed)
         except BaseException:
             self._client.release_object(key)  # An interrupt may come just after it was built.
+            scope.close()
             raise
         known_class = factory if isinstance(factory, type) else None
-        ref = RemoteRef(key, class_name, known_class, methods, owner=self._identity, apply=self._apply)
+        ref = RemoteRef(key, class_name, known_class, methods, owner=self._identity, apply=self._apply, scope=scope)
         weakref.finalize(ref, self._client.release_object, key).atexit = False
         return ref.proxy()
 

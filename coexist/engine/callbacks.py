@@ -14,6 +14,9 @@ from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
 from coexist.protocol.requests import ABANDONED, Answer, AnswerHeader, CallWatch, Request, flush_real_streams
 
+# Identifies each request that the present code is part of. There are several if a callback calls another worker.
+_enclosing: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("enclosing_requests", default=())
+
 
 class CallbackRunner:
     """Unpacks and runs the requests of one client's worker, and packs the answers. Any thread may use it."""
@@ -23,10 +26,16 @@ class CallbackRunner:
         self._reducers = reducers
         self._on_pickle = on_pickle
         self._helper = stoppable.HelperThread("coexist-callback")
+        self._running: set[object] = set()
+
+    @property
+    def is_in_callback(self) -> bool:
+        """Whether the code that asks is part of a request that is still running."""
+        return any(request in self._running for request in _enclosing.get())
 
     def serve(self, request: Request) -> Answer:
         """Run the request in the current context, and return its answer."""
-        run = functools.partial(contextvars.copy_context().run, self._answer, request)
+        run = functools.partial(contextvars.copy_context().run, functools.partial(self._answer, request))
         if request.watch is None:
             return run()
         try:
@@ -51,7 +60,10 @@ class CallbackRunner:
         return run()
 
     def _answer(self, request: Request) -> Answer:
+        identity = object()
+        _enclosing.set((*_enclosing.get(), identity))
         try:
+            self._running.add(identity)
             function, args, kwargs = payloads.unpack(request.payloads.pop(), "what the worker sent to the caller")
             result = function(*args, **kwargs)
             if not request.header.wants_result:
@@ -71,6 +83,7 @@ class CallbackRunner:
             records, packed = exceptions.pack(error.with_traceback(skip_own_frames(error.__traceback__)), request.pool)
             return Answer(AnswerHeader(records), packed)
         finally:
+            self._running.discard(identity)
             flush_real_streams()  # The worker may write to the same files directly.
 
 

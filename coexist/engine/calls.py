@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from coexist.base.isolation import CallSite
 from coexist.channels.transfers import HandleTransfer
 from coexist.ipc.connection import Payload
+from coexist.pickling.exports import Scope
 from coexist.protocol.messages import ThreadSpec
 from coexist.protocol.meters import MeterRow
 from coexist.protocol.requests import Serve
@@ -39,6 +40,8 @@ class PackedCall(NamedTuple):
     proxies: list[Any] | None = None
     #: The user's line, for warnings. A call that runs on the thread that made it needs none.
     site: CallSite | None = None
+    #: Holds the objects that it has references to, if there are any.
+    scope: Scope | None = None
 
     def discard(self) -> None:
         """Let go of its memory and channels, once it has run or never will. A traceback would keep them."""

@@ -68,6 +68,7 @@ class Client:
         self._is_request_final = self._is_in_group
         self._count_cpu_sharers = count_cpu_sharers
         self._queue_id = os.urandom(8)
+        self._setup_scope: object = None  # Keeps what `setup` was given by reference.
         self._stop = Stop.NO
         self._spec_lock = locks.rlock()
         self._running_lock = locks.lock()
@@ -134,6 +135,13 @@ class Client:
 
     def run(self, call: PackedCall) -> Any:
         """Run a packed call, and return its result or raise its exception."""
+        try:
+            return self._run(call)
+        finally:
+            if call.scope:  # Only now, since the result may hold references.
+                call.scope.close()
+
+    def _run(self, call: PackedCall) -> Any:
         try:
             self.running_thread = threading.get_ident()
             self.running = call
@@ -232,6 +240,7 @@ class Client:
         setup = None
         if (function := self.spec.options.setup) is not None:
             setup = self.pack(CallArgs(run_setup, [function], first_user_arg=1), "setup", builder=function)
+            self._setup_scope = setup.scope
         try:
             startup = Startup(
                 self.packer.first_settings, self.packer.take_seeds, self._count_cpu_sharers, setup, self.callbacks.serve

@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -14,7 +15,7 @@ from coexist.engine.ray import node_settings
 from coexist.engine.spec import WorkerSpec
 from coexist.ipc.connection import Constant
 from coexist.ipc.pool import Pool
-from coexist.pickling import fastpath, payloads
+from coexist.pickling import exports, fastpath, payloads
 from coexist.pickling.call_cache import CallCache
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
@@ -40,6 +41,8 @@ class CallPacker:
         self._reducers = reducers
         self._pool = Pool()
         self._cache = CallCache()
+        #: Those of the worker's calls and created objects.
+        self.scopes: weakref.WeakSet[exports.Scope] = weakref.WeakSet()
         #: Those of every framework, as of the first call. Each new process starts from them.
         self.first_settings: Settings = {}
         self._seeds: Seeds | None = None
@@ -56,12 +59,12 @@ class CallPacker:
         proxies: list[Any] = []
         reducers = {cls: functools.partial(_record, proxies, reducer) for cls, reducer in self._reducers.items()}
         value = (call.function, call.args, call.kwargs)
-        with transfers.collecting() as channels:
+        with transfers.collecting() as channels, exports.collecting(self.scopes) as exported:
             payload = payloads.pack(value, self._pool, destination, _labels(call, label, subject), reducers)
         packed = PackedCall(
             label, [payload], self._read_settings(spec), spec.frameworks, contextvars.copy_context(), proxies=proxies
         )
-        return packed, channels
+        return packed._replace(scope=exported.scope), channels
 
     def pack_cached(self, key: Hashable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> PackedCall | None:
         """Pack only the arguments of a function that is cached under `key`. None if that is not possible."""
@@ -110,7 +113,8 @@ class CallPacker:
         self._cache.clear()
 
     def close(self) -> None:
-        """Give up the shared memory that is kept for reuse."""
+        """Give up the shared memory that is kept for reuse, and the objects that were sent by reference."""
+        exports.close_all(self.scopes)
         self._pool.abandon()
 
     def _read_settings(self, spec: WorkerSpec) -> Settings:

@@ -16,7 +16,7 @@ from coexist.base import cuda
 from coexist.errors import TransferError
 from coexist.ipc.connection import Attachment, Payload
 from coexist.ipc.pool import Pool
-from coexist.pickling import arrays, numpy_versions
+from coexist.pickling import arrays, by_reference, numpy_versions
 from coexist.pickling.tensors import arrival_framework
 
 #: While it is set, this list collects the models in the payloads that are unpickled.
@@ -129,6 +129,10 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._enclosing_frameworks.pop()
             self._is_in_model.pop()
             return bool, ()
+        if by_reference.always_stays(value):
+            to = self.destination
+            if reduction := by_reference.reduce(value, to_caller=to.is_caller, to_channel=to.is_unknown):
+                return reduction
         if owner := registry.owner_of(cls):
             return self._reduce_framework_value(value, owner)
         return _reduce_by_library(value) or numpy_versions.reduce(value) or super().reducer_override(value)

@@ -71,6 +71,12 @@ class Requester:
             self.is_unsettled = self._has_unconfirmed_requests = False
             self._for_call.skip_withdrawn_answer()
 
+    def forget_parents_threads(self) -> None:
+        """In a forked child, have every thread make a connection of its own."""
+        self._call_thread = 0
+        self._has_unconfirmed_requests = False
+        self._local = threading.local()
+
     def _header(self, waits: bool, wants_result: bool) -> RequestHeader:
         return RequestHeader(waits, wants_result, self._frameworks())
 

@@ -1,0 +1,258 @@
+"""`by_reference`: an object stays in the caller, and a worker gets a proxy that sends each operation back.
+
+    caller                                               worker
+    `reduce`: an `Export`, in the call's scope  ------>  `_arrive`: a `Reference` whose target is a `_Remote`
+    `_serve`: runs the operation  <--- `caller.ask` ---  `_Remote.apply`
+    a copy of the result, or more references  ------->
+
+A worker that passes a reference on to a worker of its own exports the proxy, as it would any object.
+"""
+
+import functools
+import operator
+import threading
+import weakref
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, NamedTuple, TypeVar, cast
+
+from coexist import registry
+from coexist.analysis import origins, references
+from coexist.base import caller, isolation, locks
+from coexist.errors import TransferError
+from coexist.pickling import exports, identities, reference_proxy
+from coexist.pickling.exports import Export
+from coexist.pickling.reference_proxy import Reference, is_reference, itself, target_of
+from coexist.pickling.sharing import Splitter
+
+T = TypeVar("T")
+
+_lock = locks.rlock()
+_proxies: weakref.WeakValueDictionary[bytes, Reference] = weakref.WeakValueDictionary()  # In a worker, by key.
+
+
+def by_reference(obj: T) -> T:
+    """Keep `obj` in the caller, and give a function that runs in a worker a proxy for it.
+
+    Calls, attributes, items, operators, iteration and `with` go to the caller, and exceptions come back. A mutable
+    part of the object arrives as another proxy, and `copy.deepcopy` fetches a copy. The proxy lasts as long as the
+    call, or the created object, that got it, and then raises `ReferenceError`. Sent back, it arrives as `obj` itself.
+
+    Returns:
+        A wrapper to use in place of `obj`. In the caller, it behaves as `obj` does.
+
+    Example:
+        >>> losses = []
+        >>> @coexist.task
+        ... def train(report):
+        ...     for epoch in (1, 2):
+        ...         report(1 / epoch)
+        >>> train(coexist.by_reference(losses.append))
+        >>> losses
+        [1.0, 0.5]
+    """
+    if is_reference(obj):
+        return obj
+    special_names = reference_proxy.special_names_of(type(obj)) | {"__eq__"}
+    if type(obj).__hash__ is not None:
+        special_names |= {"__hash__"}
+    return cast(T, reference_proxy.make(exports.export_of(obj), special_names))
+
+
+class _Description(NamedTuple):
+    """What a worker needs to know of an object's class. It never imports the class, nor is it sent it."""
+
+    special_names: frozenset[str]
+    #: The module, name and token of the class and of each base.
+    classes: tuple[tuple[str, str, bytes], ...]
+
+
+# In the caller
+
+
+def reduce(value: Any, *, to_caller: bool, to_channel: bool) -> Any:
+    """Return the reduction of a value that `always_stays`, or None if it must go by its own pickle after all."""
+    target = target_of(value) if is_reference(value) else None
+    if to_caller:
+        if type(target) is _Remote:
+            return _original, (target.key,)
+        return None if target is None else (itself, (target.obj,))
+    if collector := exports.current_collector():
+        export = _export_of(value)
+        collector.add(export)
+        return _Sent(export).__reduce__()
+    if target is not None:
+        raise TransferError(
+            "It is passed by reference, so only a call can carry it. Give it to the function that uses it, as an "
+            "argument, a global or with `functools.partial`, or send `copy.deepcopy` of it."
+        )
+    if to_channel:
+        name = type(value).__qualname__
+        isolation.warn(
+            f"copied {name}",
+            f"A channel or a pipeline carries only a copy of a {name}, so what its reader does with that is lost. "
+            "Pass it as the argument of a call, which gets it by reference.",
+        )
+    return None
+
+
+def always_stays(value: Any) -> bool:
+    """Return whether this is a proxy, or an object that its library's adapter keeps in the caller."""
+    if is_reference(value):
+        return True
+    libraries = registry.libraries_of(type(value))
+    return bool(libraries) and any(library.stays_in_caller(value) for library in libraries)
+
+
+class _Sent:
+    """Unpickles as the worker's proxy for an export."""
+
+    def __init__(self, export: Export) -> None:
+        self._export = export
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self._export.key, *_describe(self._export.obj))
+
+
+class _IsMethod:
+    """Takes the place of an attribute that is a method of the object, and so can be called by its name."""
+
+
+def _export_of(value: Any) -> Export:
+    target = target_of(value) if is_reference(value) else None
+    return target if type(target) is Export else exports.export_of(value)
+
+
+def _describe(obj: Any) -> _Description:
+    if is_reference(obj):
+        description: _Description = target_of(obj).description
+        return description
+    cls = type(obj)
+    classes = tuple((str(base.__module__), base.__qualname__, identities.token_of(base)) for base in cls.__mro__[:-1])
+    return _Description(reference_proxy.special_names_of(cls), classes)
+
+
+def _original(key: bytes) -> Any:
+    return exports.find(key).obj
+
+
+def _serve(key: bytes, dropped: list[tuple[bytes, int]], operation: list[Any], *, wants_copy: bool) -> Any:
+    """Run a worker's operation on an export. `operation` holds the action, its arguments and its keyword arguments."""
+    exports.release(dropped)
+    parent = exports.find(key)
+    action = operation[0]
+    results = [action(parent.obj, *operation[1], **operation[2])]
+    operation.clear()  # Or an argument that comes back would count as shared.
+    if wants_copy or (action in (operator.call, _call_method) and _is_library_function(results[0])):
+        return results[0]
+
+    def send(value: Any) -> _Sent:
+        export = _export_of(value)
+        export.mark_sent(parent.scopes)
+        return _Sent(export)
+
+    return send(parent.obj) if results[0] is parent.obj else Splitter(send, always_stays).split(results)[0]
+
+
+def _is_library_function(value: Any) -> bool:
+    """Return whether this is a function such as `torch.relu`, which a call may have chosen for the worker to use."""
+    is_function = type(value) in (FunctionType, BuiltinFunctionType)
+    return is_function and origins.is_library(value.__module__) and references.import_path(value) is not None
+
+
+def _get_attribute(obj: Any, name: str) -> Any:
+    value = getattr(obj, name)
+    is_bound = type(value) in (MethodType, BuiltinFunctionType) and value.__self__ is obj
+    return _IsMethod if is_bound and value.__name__ == name else value
+
+
+def _call_method(obj: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(obj, name)(*args, **kwargs)
+
+
+# In the worker
+
+
+class _Dropped(threading.local):
+    """The keys of the proxies that have died on this thread, each with how often it had arrived.
+
+    Only the same thread reports them, so that no report overtakes a message that still names one.
+    """
+
+    def __init__(self) -> None:
+        self.counts: list[tuple[bytes, int]] = []
+
+    def take(self) -> list[tuple[bytes, int]]:
+        return [self.counts.pop() for _ in range(len(self.counts))]
+
+
+_dropped = _Dropped()
+
+
+class _Remote:
+    """The target of a proxy whose object is in the caller."""
+
+    def __init__(self, key: bytes, description: _Description) -> None:
+        self.key = key
+        self.description = description
+        self._arrivals = 0
+        self._methods: set[str] = set()
+
+    def __str__(self) -> str:
+        return self.description.classes[0][1] if self.description.classes else "object"
+
+    def __del__(self, dropped: _Dropped = _dropped) -> None:
+        dropped.counts.append((self.key, self._arrivals))
+
+    def count_arrival(self) -> None:
+        self._arrivals += 1
+
+    def known_class(self) -> type:
+        for module_name, qualname, token in self.description.classes:
+            module = origins.loaded(module_name)
+            cls = identities.find(token) or (module and origins.namespace(module).get(qualname))
+            if issubclass(type(cls), type):
+                return cast(type, cls)
+        return object
+
+    def attribute(self, proxy: Reference, name: str) -> Any:
+        if name not in self._methods:
+            value = self.apply(proxy, _get_attribute, name)
+            if value is not _IsMethod:
+                return value
+            self._methods.add(name)
+        method = functools.partial(_call_through, proxy, name)
+        vars(method)["__name__"] = name
+        return method
+
+    def apply(self, _proxy: Reference, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if action is setattr or action is delattr:
+            self._methods.discard(args[0])
+        return caller.ask(_serve, self.key, _dropped.take(), [action, args, kwargs], wants_copy=False)
+
+    def fetch(self, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return caller.ask(_serve, self.key, _dropped.take(), [action, args, kwargs], wants_copy=True)
+
+
+def report_dropped() -> None:
+    """Let the caller release the objects whose proxies this thread has dropped."""
+    if _dropped.counts:
+        caller.tell(exports.release, _dropped.take())
+
+
+def _arrive(key: bytes, special_names: frozenset[str], classes: tuple[tuple[str, str, bytes], ...]) -> Reference:
+    """Return the proxy for a key: the same one each time, for as long as anyone has it."""
+    with _lock:
+        proxy = _proxies.get(key)
+        if proxy is None:
+            remote = _Remote(key, _Description(special_names, classes))
+            proxy = _proxies[key] = reference_proxy.make(remote, special_names)
+        target_of(proxy).count_arrival()
+        return proxy
+
+
+def _call_through(proxy: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a method of the proxy's object. If the bound method has been sent back, `proxy` is the object itself."""
+    if not is_reference(proxy):
+        return _call_method(proxy, name, *args, **kwargs)
+    return target_of(proxy).apply(proxy, _call_method, name, *args, **kwargs)

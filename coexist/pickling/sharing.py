@@ -1,0 +1,112 @@
+"""Decides which parts of a result go back to a worker as copies, after it has used a reference.
+
+A copy is exact if the object cannot change, or if nothing in the caller still refers to it, as with a list that a
+method has just built. Anything else goes as another reference, so that `ref.history.append(x)` reaches the caller's
+list. Python's reference counts tell the two apart. Arrays and tensors are always copied, since no framework takes a
+proxy for one.
+"""
+
+import datetime
+import enum
+import gc
+import numbers
+import pathlib
+import re
+import sys
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from coexist import registry
+from coexist.analysis.graph import ATOMS
+from coexist.base import log
+
+_IMMUTABLE_ATOMS = ATOMS - {bytearray}
+_IMMUTABLE = (
+    *(type, str, bytes, frozenset, slice, type(...), type(NotImplemented), numbers.Number, enum.Enum, re.Pattern),
+    *(np.generic, np.dtype, pathlib.PurePath, uuid.UUID, datetime.date, datetime.time, datetime.timedelta),
+    datetime.tzinfo,
+)
+
+
+class Splitter:
+    """Replaces the parts of a result that must stay in the caller."""
+
+    def __init__(self, export: Callable[[Any], Any], always_stays: Callable[[Any], bool]) -> None:
+        """`export` returns what is sent in the place of such a part."""
+        self._export = export
+        self._always_stays = always_stays
+
+    def split(self, items: Iterable[Any], *, are_shared: bool = False) -> list[Any]:
+        """Return what to send for each item. One is shared if anything but their container refers to it."""
+        return [self._split_one(item, are_shared or count > _ONE_OWNER) for item, count in _with_counts(items)]
+
+    def _split_one(self, value: Any, is_shared: bool) -> Any:
+        cls = type(value)
+        if _is_immutable(value) or is_array(value):
+            return value
+        if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_make")):
+            return tuple.__new__(cls, self.split(value, are_shared=is_shared))
+        if is_shared:
+            return self._export(value)
+        if cls is list:
+            return self.split(value)
+        if cls is dict:
+            return dict(zip(value, self.split(value.values()), strict=True))
+        return value if self._is_self_contained(value) else self._export(value)
+
+    def _is_self_contained(self, root: Any) -> bool:
+        """Return whether an object that is not shared can be pickled, and holds nothing that is."""
+        unshared = [root]
+        for value in unshared:  # The list grows as parts are found.
+            if self._always_stays(value) or _is_active(type(value)):
+                return False
+            if hasattr(type(value), "__array__"):  # A table, such as a DataFrame, shares only what is immutable.
+                continue
+            for part, count in _with_counts(gc.get_referents(value)):
+                if _is_constant(part) or is_array(part):
+                    continue
+                if count > _ONE_OWNER + 1:  # The list of referents is one more.
+                    return False
+                unshared.append(part)
+        return all(map(_has_pickle, unshared))
+
+
+def is_array(value: Any) -> bool:
+    """Return whether this is an array or a tensor."""
+    owner = registry.owner_of(type(value))
+    return issubclass(type(value), np.ndarray) or (owner is not None and owner.is_tensor(value))
+
+
+def _is_immutable(value: Any) -> bool:
+    cls = type(value)
+    if cls in _IMMUTABLE_ATOMS or issubclass(cls, _IMMUTABLE):
+        return True
+    owner = registry.owner_of(cls)
+    return owner is not None and owner.plain(value) is not NotImplemented
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else _is_immutable(value)
+
+
+def _is_active(cls: type) -> bool:
+    """Return whether its instances are there for what they do, which must happen in the caller."""
+    return any(name in vars(base) for base in cls.__mro__ for name in ("__call__", "__enter__", "__del__"))
+
+
+def _has_pickle(value: Any) -> bool:
+    with log.ignoring("asking whether a result can be copied", Exception):
+        value.__reduce_ex__(5)
+        return True
+    return False
+
+
+def _with_counts(items: Iterable[Any]) -> list[tuple[Any, int]]:
+    return [(item, sys.getrefcount(item)) for item in items]
+
+
+# What `_with_counts` gives for an item that only its container refers to. It depends on the version of Python.
+_ONE_OWNER = max(count for box in [[object()]] for _, count in _with_counts(box))
