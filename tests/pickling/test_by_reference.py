@@ -86,7 +86,7 @@ def use_everything(tracker):
         seen.append(error.args)
     history = tracker.history
     copy.deepcopy(history).clear()
-    seen += [hasattr(tracker, "extra"), len(history), 2 in history, history == [], [0] + history, f"{history}"]  # noqa: RUF005
+    seen += [hasattr(tracker, "extra"), len(history), 2 in history, history == [], history * 2, f"{history}"]
     seen += [list(reversed(history)), [(n, tracker.count) for n in tracker.countdown()], sorted(vars(tracker))]
     seen += [json.dumps(dataclasses.asdict(tracker.summarise()["last"])), pickle.loads(pickle.dumps(history))]
     return seen
