@@ -1,15 +1,18 @@
 """Runs code that may block, in such a way that whoever waits for it can still give it up."""
 
 import contextlib
+import math
 import queue
 import signal
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from coexist.base import waits
+from coexist.base import lifecycle, locks, waits
+from coexist.base.lifecycle import Phase
 
 T = TypeVar("T")
 
@@ -17,46 +20,78 @@ _CHECK_SECONDS = 0.05
 # Ends a blocking call on the main thread. SIGINT would also reach an event loop's handler, and SIGALRM is the user's.
 _STOP_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 8
 
-# For each function that the main thread is running: whether it must stop.
-_stop_flags: list[threading.Event] = []
+_lock = locks.rlock()  # Also held while a function is checked, so that none is checked after its end.
+_watched: list["_Watched"] = []
+_is_watching = False
 
 
 class Stopped(BaseException):
     """The function was given up before it had ended."""
 
 
-def run_on_main_thread(function: Callable[[], T], is_stopped: Callable[[], bool]) -> T:
-    """Call the function, and raise `Stopped` in it once `is_stopped`, which another thread calls, says so."""
-    must_stop = threading.Event()
-    has_ended = waits.Latch()
-    main_thread = threading.get_ident()
+class _Watched:
+    """A function that the main thread is running."""
 
-    def watch() -> None:
-        while not has_ended.wait(_CHECK_SECONDS):
-            if is_stopped():
-                must_stop.set()
-                signal.pthread_kill(main_thread, _STOP_SIGNAL)
-                return
+    def __init__(self, is_stopped: Callable[[], bool], first_check: float) -> None:
+        self._is_stopped = is_stopped
+        self._next_check = first_check
+        self._must_stop = False
+        self._has_ended = False
 
-    signal.signal(_STOP_SIGNAL, _on_stop_signal)  # It stays, since a late signal would otherwise end the process.
-    watcher = threading.Thread(target=watch, name="coexist-timeout", daemon=True)
-    try:
-        _stop_flags.append(must_stop)
-        watcher.start()
-        return function()
-    finally:
+    def check(self) -> None:
+        """Signal the main thread, once, if the function must stop."""
+        if time.monotonic() >= self._next_check and not self._has_ended and self._is_stopped():
+            self._next_check = math.inf
+            self._must_stop = True
+            signal.pthread_kill(threading.main_thread().ident or 0, _STOP_SIGNAL)
+
+    def stop_if_due(self) -> None:
+        if self._must_stop and not self._has_ended:
+            self._must_stop = False
+            raise Stopped
+
+    def run(self, function: Callable[[], T]) -> T:
         try:
-            _stop_flags.remove(must_stop)
+            with _lock:
+                _watched.append(self)
+                _start_watching()
+            return function()
         finally:
-            has_ended.set()
-            watcher.join()
+            self._has_ended = True  # First, since the signal can land in any function call.
+            with _lock, contextlib.suppress(ValueError):
+                _watched.remove(self)
+
+
+def run_on_main_thread(function: Callable[[], T], is_stopped: Callable[[], bool], grace: float) -> T:
+    """Call the function. After `grace` seconds, raise `Stopped` in it once `is_stopped` says so on another thread."""
+    return _Watched(is_stopped, time.monotonic() + grace).run(function)
+
+
+def _start_watching() -> None:
+    global _is_watching
+    if not _is_watching:
+        signal.signal(_STOP_SIGNAL, _on_stop_signal)  # It stays, since a late signal would otherwise end the process.
+        with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+            threading.Thread(target=_watch, name="coexist-watcher", daemon=True).start()
+            _is_watching = True
+
+
+def _watch() -> None:
+    """Check the functions until there are none. Many short ones in a row thus share one thread."""
+    global _is_watching
+    while True:
+        time.sleep(_CHECK_SECONDS)
+        with _lock:
+            if not _watched:
+                _is_watching = False
+                return
+            for watched in _watched:
+                watched.check()
 
 
 def _on_stop_signal(*_: object) -> None:
-    for flag in _stop_flags:
-        if flag.is_set():
-            flag.clear()
-            raise Stopped
+    for watched in _watched:
+        watched.stop_if_due()
 
 
 class HelperThread:
@@ -67,14 +102,19 @@ class HelperThread:
         self._jobs: queue.SimpleQueue[Any] | None = None
         self._end: Callable[[], object] = lambda: None
 
-    def run(self, function: Callable[[], T], is_stopped: Callable[[], bool]) -> T:
-        """Return the function's result, or raise `Stopped` and leave it running, once `is_stopped` says so."""
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        """Queue the function, and return the future of its outcome."""
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
             self._end = weakref.finalize(self, self._jobs.put, None)
             threading.Thread(target=_run_jobs, args=(self._jobs,), name=self._name, daemon=True).start()
         future: Future[T] = Future()
         self._jobs.put((future, function))
+        return future
+
+    def run(self, function: Callable[[], T], is_stopped: Callable[[], bool]) -> T:
+        """Return the function's result, or raise `Stopped` and leave it running, once `is_stopped` says so."""
+        future = self.submit(function)
         while not future.done():
             with contextlib.suppress(TimeoutError):
                 future.exception(_CHECK_SECONDS)
@@ -93,3 +133,10 @@ def _run_jobs(jobs: "queue.SimpleQueue[Any]") -> None:
     while job := jobs.get():
         waits.run_into(*job)
         del job  # Or its result would stay until the next.
+
+
+@lifecycle.hook(Phase.FORGET_PARENT)
+def _forget_parents_watcher() -> None:
+    global _is_watching
+    _is_watching = False
+    _watched.clear()

@@ -14,6 +14,9 @@ from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
 from coexist.protocol.requests import ABANDONED, Answer, AnswerHeader, CallWatch, Request, flush_real_streams
 
+# With no timeout, a request may run for this long even if its worker has died. It may be writing a file.
+_GRACE_SECONDS = 2.0
+
 # Identifies each request that the present code is part of. There are several if a callback calls another worker.
 _enclosing: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("enclosing_requests", default=())
 
@@ -51,9 +54,8 @@ class CallbackRunner:
         """Run a request of the call's thread on this one, unless that could keep the call from being stopped."""
         thread = threading.current_thread()
         if thread is threading.main_thread():
-            if watch.has_timeout:
-                run = functools.partial(stoppable.run_on_main_thread, run, watch.is_stopped)
-            return signals.allow_sigint(lambda _: run(), 0)
+            grace = 0 if watch.has_timeout else _GRACE_SECONDS
+            return signals.allow_sigint(lambda _: stoppable.run_on_main_thread(run, watch.is_stopped, grace), 0)
         # Nothing can interrupt any other thread, and coexist's own are there to be waited for.
         if watch.has_timeout or thread.name.startswith("coexist-"):
             return self._helper.run(run, watch.is_stopped)
