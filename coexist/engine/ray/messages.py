@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 from coexist.engine.calls import PackedCall, Startup
+from coexist.engine.ray.ray_payloads import RayPayload
+from coexist.protocol.requests import RequestHeader
 
 #: The slot in which the actor reserves. The others are numbered as the plan's placements are.
 RESERVING_SLOT = -1
@@ -16,6 +18,18 @@ class RunRequest(NamedTuple):
     startup: Startup | None
     #: The keys of objects whose proxies have died.
     released_keys: list[int]
+
+
+class RelayedRequest(NamedTuple):
+    """A worker's request, on its way from the node to the caller."""
+
+    #: Its answer goes back with this.
+    number: int
+    header: RequestHeader
+    payload: RayPayload
+    #: The node's thread that waits for the answer. There is one for each thread of the worker.
+    thread: int
+    has_timeout: bool
 
 
 class PollResult(NamedTuple):
@@ -35,3 +49,5 @@ class PollResult(NamedTuple):
     #: Each with its row, as of `now` on the node's `time.monotonic`.
     meters: tuple[tuple[int, bytes], ...] = ()
     now: float = 0
+    #: From the thread that runs the call.
+    request: RelayedRequest | None = None

@@ -32,8 +32,8 @@ from coexist.process.worker_process import startup_timeout_text
 # Even on an idle cluster, and with `wait` at 0, Ray needs a moment.
 _PLACING_SECONDS = 3.0
 _RETRY_SECONDS = 1.0
-# Each slot and each bridge keeps one of the actor's threads waiting.
-_THREADS_PER_WORKER = 4
+# Each slot keeps two of the actor's threads waiting, and each bridge one.
+_THREADS_PER_WORKER = 5
 # The most shares that are held at once, on the way to a GPU that will do.
 _MAX_TRIES = 64
 

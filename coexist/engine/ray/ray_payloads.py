@@ -55,6 +55,14 @@ def export_payload(payload: Payload, label: str, meter_table: Array | None = Non
     return RayPayload(payload.data, list(map(export, payload.attachments)))
 
 
+def export_if_possible(payload: Payload) -> Any:
+    """Convert one way of rebuilding an exception. Its receiver skips an empty one, and tries the next."""
+    try:
+        return export_payload(payload, "an exception")
+    except TransferError:
+        return RayPayload(b"", [])
+
+
 def export_call(call: PackedCall, settings: Settings) -> PackedCall:
     """Convert a call for Ray, with these settings in place of its own. `ShmImporter.import_call` converts it back."""
     rows = call.meters or []
@@ -68,7 +76,7 @@ def export_call(call: PackedCall, settings: Settings) -> PackedCall:
 
 
 def export_startup(startup: Startup) -> Startup:
-    """Convert a `Startup` for Ray. The node cannot call back, so its two functions are called now."""
+    """Convert a `Startup` for Ray. Its two functions are called now, and the node puts in a `serve` of its own."""
     return startup._replace(
         take_seeds=functools.partial(dict, startup.take_seeds()),
         count_cpu_sharers=functools.partial(int, startup.count_cpu_sharers()),
@@ -89,8 +97,8 @@ def import_payload(payload: RayPayload) -> Payload:
 class ShmImporter:
     """Converts payloads back into shared memory, for other processes of this machine to unpack."""
 
-    def __init__(self) -> None:
-        self._pool = Pool()
+    def __init__(self, pool: Pool | None = None) -> None:
+        self._pool = pool or Pool()
         # The same object each time, so that a worker is sent it, and loads it, only once.
         self._constants: dict[bytes, Constant] = {}
 

@@ -15,6 +15,7 @@ from coexist.engine.ray import connection, ray_payloads
 from coexist.engine.ray.actors import ActorHandle
 from coexist.engine.ray.messages import PollResult, RunRequest
 from coexist.engine.ray.remote_calls import RemoteCall
+from coexist.engine.ray.requests import RayRequestServer
 from coexist.engine.spec import WorkerSpec, for_ray_node
 from coexist.errors import WorkerDied
 from coexist.ipc.connection import Payload
@@ -48,6 +49,7 @@ class RaySupervisor(Supervisor):
         self._sent_settings: Settings = {}
         self._sources = sources.SourceCache()
         self._meter_table: Array | None = None
+        self._requests = RayRequestServer(self._actor, self._slot)
         # As of the last poll.
         self._pid: int | None = None
         self._is_warm = False
@@ -92,6 +94,7 @@ class RaySupervisor(Supervisor):
         try:
             self.is_busy = True
             self._meter_table = call.meters[0].table if call.meters else None
+            self._requests.begin_call(call.context, startup.serve if startup else None)
             # In the call's context, by which a notebook tells whose output it is.
             outcome = call.context.copy().run(self._send, call, startup)
         except WorkerDied as error:
@@ -119,6 +122,7 @@ class RaySupervisor(Supervisor):
             self._is_closed = True
             with log.ignoring("ending a worker on a Ray node", WorkerDied):
                 self._call("close")
+            self._requests.close()
 
     def close_without_locks(self) -> bool:
         return self._is_closed
@@ -158,3 +162,5 @@ class RaySupervisor(Supervisor):
                 table[row].data[:] = bytes(meter)
         for warning in result.warnings:
             self._warn(warning)
+        if result.request:
+            self._requests.serve_for_call(result.request, lambda: self._stop)

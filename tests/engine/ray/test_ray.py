@@ -416,3 +416,51 @@ def test_the_leak_check_sees_an_actor_its_fork_server_and_its_worker(cluster):
         found = clusters.coexists_processes(cluster)
         assert pid in found
         assert sorted(found.values()) == ["actor", "fork server", "fork server"]
+
+
+def test_a_worker_reaches_objects_that_stay_in_the_caller(cluster):
+    def use(state, scale, fail):
+        print("before")
+        state["seen"].append(scale(np.ones(100_000)).sum())
+        thread = threading.Thread(target=lambda: state["seen"].append("thread"))
+        thread.start()
+        thread.join()
+        with pytest.raises(ZeroDivisionError):
+            fail()
+        return state["seen"]
+
+    def scale(values):
+        print("callback")
+        return values * 2
+
+    class Later:
+        def __init__(self, go, done):
+            threading.Thread(target=lambda: (go.wait(), done.set())).start()
+
+    def interrupted():
+        signal.raise_signal(signal.SIGINT)
+
+    state = {"seen": []}
+    go, done, never = threading.Event(), threading.Event(), threading.Event()
+    ref = coexist.by_reference
+    with coexist.Worker("numpy", engine="ray", timeout=5) as worker:
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            assert worker.call(use, ref(state), ref(scale), ref(lambda: 1 / 0)) is state["seen"]
+        assert state["seen"] == [200_000, "thread"]
+        assert printed.getvalue() == "before\ncallback\n"
+
+        _later = worker.create(Later, ref(go), ref(done))
+        go.set()
+        assert done.wait(60)
+
+        pid = worker.pid
+        with pytest.raises(RuntimeError, match="cannot wait for the worker that called it"):
+            worker.submit(ref(lambda: worker.call(int))).result()
+        with pytest.raises(coexist.TransferError, match="no memory is shared"):
+            worker.call(ref(coexist.empty), 3, "int8")
+        with pytest.raises(KeyboardInterrupt):
+            worker.call(ref(interrupted))
+        with pytest.raises(TimeoutError):
+            worker.call(ref(never.wait))
+        assert worker.call(os.getpid) == pid
+    assert support.eventually(lambda: "coexist-request" not in [thread.name for thread in threading.enumerate()])

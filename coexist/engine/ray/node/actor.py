@@ -23,10 +23,11 @@ from coexist.config import load_config
 from coexist.engine.base import Stop
 from coexist.engine.ray import shares
 from coexist.engine.ray.endpoints import ChannelEndpoint
-from coexist.engine.ray.messages import RESERVING_SLOT, PollResult
+from coexist.engine.ray.messages import RESERVING_SLOT, PollResult, RelayedRequest
 from coexist.engine.ray.node import slots
 from coexist.engine.ray.ray_payloads import RayPayload
 from coexist.engine.spec import WorkerSpec
+from coexist.protocol.requests import Answer
 
 
 class NodeActor:
@@ -76,6 +77,21 @@ class NodeActor:
         """Build the supervisor for that placement of the plan."""
         spec = dataclasses.replace(spec, config=self._config)
         self._slots[slot] = slots.WorkerSlot(spec, self._reservations[slot], self._take_transfer)
+
+    # The workers' requests
+
+    def next_request(self, slot: int) -> RelayedRequest | None:
+        """Wait for a request from a thread other than the call's. Return None once the slot is closed."""
+        return self._slots[slot].relay.wait_for_threads()
+
+    def is_waiting(self, slot: int, number: int, stop: Stop) -> bool:
+        """Return whether a request's answer is still wanted, after passing on any request to stop."""
+        self._slots[slot].pass_on(stop)
+        return self._slots[slot].relay.is_waiting(number)
+
+    def answer(self, slot: int, number: int, answer: Answer) -> None:
+        """Pass the caller's answer to the worker."""
+        self._slots[slot].relay.answer(number, answer)
 
     # Channels
 

@@ -21,10 +21,9 @@ from coexist.engine.calls import Failure
 from coexist.engine.local import LocalSupervisor
 from coexist.engine.ray import node_settings, ray_payloads
 from coexist.engine.ray.messages import PollResult, RunRequest
+from coexist.engine.ray.node.relay import RequestRelay
 from coexist.engine.ray.ray_payloads import RayPayload, ShmImporter
 from coexist.engine.spec import WorkerSpec
-from coexist.errors import TransferError
-from coexist.ipc.connection import Payload
 from coexist.protocol.meters import MeterRow
 from coexist.state.settings import Settings
 
@@ -45,6 +44,7 @@ class Slot:
         self._has_news = threading.Event()
         self._output: deque[tuple[str, str]] = deque(maxlen=2 * _MAX_PIECES)
         self._warnings: deque[str] = deque()
+        self.relay = RequestRelay(self._has_news.set)
 
     def begin(self, function: Callable[[], Any]) -> PollResult:
         """Start the call, and poll it once."""
@@ -55,13 +55,18 @@ class Slot:
 
     def poll(self, stop: Stop) -> PollResult:
         """Wait a moment for news, and return all that there is."""
-        self._stop = max(self._stop, stop)
+        self.pass_on(stop)
         self._has_news.wait(_POLL_SECONDS)
         self._has_news.clear()
         is_done, value, error = self._take_outcome()  # First, so that all of its output goes with it.
+        request = self.relay.take_for_call()
         by_stream = itertools.groupby(_drain(self._output), operator.itemgetter(0))
         output = [(stream, "".join(text for _, text in pieces)) for stream, pieces in by_stream]
-        return PollResult(output, _drain(self._warnings), is_done, value, error)
+        return PollResult(output, _drain(self._warnings), is_done, value, error, request=request)
+
+    def pass_on(self, stop: Stop) -> None:
+        """Act on the caller's request to stop the present call, if it has made one."""
+        self._stop = max(self._stop, stop)
 
     def stop_requested(self) -> Stop:
         """Return how far the caller has gone in asking the present call to stop."""
@@ -103,12 +108,15 @@ class WorkerSlot(Slot):
         self._settings: Settings = {}
         self._meters: list[MeterRow] = []
 
+    def pass_on(self, stop: Stop) -> None:
+        super().pass_on(stop)
+        if stop == Stop.KILL:
+            self._supervisor.kill()
+        elif stop == Stop.INTERRUPT:
+            self._supervisor.interrupt()
+
     def poll(self, stop: Stop) -> PollResult:
         supervisor = self._supervisor
-        if stop == Stop.KILL:
-            supervisor.kill()
-        elif stop == Stop.INTERRUPT:
-            supervisor.interrupt()
         result = super().poll(stop)  # First, so that the rest is at least as new as its outcome.
         return result._replace(
             pid=supervisor.last_known_pid,
@@ -140,7 +148,7 @@ class WorkerSlot(Slot):
                 if startup.setup is not None:
                     setup = self._importer.import_call(startup.setup, settings, self._transfer_for)
                 first_settings = node_settings.merge_with_node(startup.settings, self._spec)
-                startup = startup._replace(settings=first_settings, setup=setup)
+                startup = startup._replace(settings=first_settings, setup=setup, serve=self.relay.serve)
             outcome = self._supervisor.run(call, startup)
         finally:
             call.discard()
@@ -149,13 +157,14 @@ class WorkerSlot(Slot):
         if outcome is None:
             return None
         if isinstance(outcome, Failure):
-            return outcome._replace(payloads=list(map(_export_if_possible, outcome.payloads)))
+            return outcome._replace(payloads=list(map(ray_payloads.export_if_possible, outcome.payloads)))
         return ray_payloads.export_payload(outcome, f"{call.label}'s result")
 
     def close(self) -> None:
         try:
             self._supervisor.close()
         finally:
+            self.relay.close()
             self._importer.close()
 
 
@@ -185,11 +194,3 @@ def capture_output() -> None:
 def _drain(items: deque[Any]) -> list[Any]:
     """Take the items that are there now, while other threads add more."""
     return [items.popleft() for _ in range(len(items))]
-
-
-def _export_if_possible(payload: Payload) -> Any:
-    """Convert one way of rebuilding an exception. The caller skips an empty one, and tries the next."""
-    try:
-        return ray_payloads.export_payload(payload, "an exception")
-    except TransferError:
-        return RayPayload(b"", [])
