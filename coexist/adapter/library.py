@@ -33,6 +33,8 @@ class LibraryAdapter:
     #: Whether the settings are entries of a table that other libraries add to as they are imported. An entry that
     #: holds such a library's code, and none of the user's, is then not sent, so that no worker imports it for nothing.
     is_registry = False
+    #: What `apply_settings` is given for a setting that the caller no longer has. Use a string if None is a value.
+    lost: str | None = None
 
     def __init__(self, name: str) -> None:
         #: The library's module, which is the entry point's name.
@@ -68,7 +70,7 @@ class LibraryAdapter:
         return self.read_settings()
 
     def apply_settings(self, changed: Mapping[str, Any]) -> None:
-        """Apply, in a worker, those of the caller's settings that differ. One that the caller has lost is None."""
+        """Apply, in a worker, those of the caller's settings that differ."""
 
     # Objects
 

@@ -22,6 +22,8 @@ ADAPTER_PREFIX = "library "
 PROCESS = ADAPTER_PREFIX + "sys"
 #: The group that lists the packages, and the user's modules, that the script has imported.
 IMPORTED = "imported"
+#: The key under which a failure to read a group is reported.
+ALL_SETTINGS = "any of them"
 
 # The only groups that operators on numbers, text and arrays depend on.
 _OPERATOR_GROUPS = (PROCESS, ADAPTER_PREFIX + "numpy")
@@ -137,9 +139,9 @@ def _read_group(adapter: LibraryAdapter, earlier: _Reading, frameworks: tuple[st
         elif not earlier.has_user_code:
             return earlier
     except Exception as error:
-        return _Reading(_UNREAD, {}, earlier.sent | {"all": Unsendable(f"Reading them raised {error!r}.")})
+        return _Reading(_UNREAD, {}, earlier.sent | {ALL_SETTINGS: Unsendable(f"Reading them raised {error!r}.")})
 
-    sent = {}
+    sent: dict[Any, Any] = dict.fromkeys(earlier.sent.keys() - values.keys(), adapter.lost)
     for name, value in values.items():
         form = earlier.sent.get(name, _UNREAD)
         if type(value) is Unsendable:

@@ -19,7 +19,7 @@ from coexist.adapter import LibraryAdapter
 from coexist.analysis import origins
 from coexist.base import isolation, loaders, log
 from coexist.state import packed
-from coexist.state.libraries import ADAPTER_PREFIX, IMPORTED, PROCESS, Groups
+from coexist.state.libraries import ADAPTER_PREFIX, ALL_SETTINGS, IMPORTED, PROCESS, Groups
 from coexist.state.packed import Packed, Unsendable
 from coexist.state.process_state import ProcessState
 
@@ -135,10 +135,11 @@ class LibraryReceiver(MetaPathFinder):
                     value = value.load()
                 except Exception as error:
                     value = Unsendable(f"Unpickling it raised {error!r}.")
-            if type(value) is not Unsendable:
+            if type(value) is Unsendable:
+                if value.library_type != packed.type_name(self._read(group).get(name, _ABSENT)):
+                    _warn(self._adapter(group), [name], value.reason)
+            elif name != ALL_SETTINGS:
                 values[name] = value
-            elif value.library_type != packed.type_name(self._read(group).get(name, _ABSENT)):
-                _warn(self._adapter(group), [name], value.reason)
         self._apply(group, values)
         self._applied[group] = self._applied.get(group, {}) | packed.snapshot(values)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from coexist.analysis import graph, origins, references
+from coexist.analysis import origins, references
 from coexist.base import isolation
 from coexist.errors import TransferError
 from coexist.ipc.connection import Constant, Payload
@@ -112,10 +112,11 @@ class _Pickler(code.CodePickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is FunctionType:
-            module = value.__globals__.get("__name__") if references.is_from_library(value) else None
-        else:
+            module, is_users = value.__globals__.get("__name__"), not references.is_from_library(value)
+        else:  # A class that is written in C may name a module that does not exist.
             module = (value if isinstance(value, type) else type(value)).__module__
-        self._packages.add(str(module).partition(".")[0] if module and origins.is_library(module) else None)
+            is_users = origins.loaded(module) is not None and not origins.is_library(module)
+        self._packages.add(None if is_users else str(module).partition(".")[0])
         return super().reducer_override(value)
 
 
@@ -130,5 +131,4 @@ def _pickle(value: Any, frameworks: tuple[str, ...], version: BindingVersion) ->
             payload = payloads.pack(value, pool, Destination(frameworks), {"it": value}, None, version, pickler)
             return Packed(payload, version, packages)
         except TransferError as error:
-            is_users = None in packages or isinstance(value, graph.CODE)
-            return Unsendable(str(error).partition("\n")[0], "" if is_users else type_name(value))
+            return Unsendable(str(error).partition("\n")[0], "" if None in packages else type_name(value))
