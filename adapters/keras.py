@@ -42,6 +42,8 @@ def _dtype_policy() -> str | None:
 _VALUE_SETTINGS = ("floatx", "epsilon", "image_data_format", "x64_mode", "max_epochs", "max_steps_per_epoch")
 # Each of these has `is_NAME_enabled`, `enable_NAME` and `disable_NAME`.
 _SWITCH_SETTINGS = ("interactive_logging", "traceback_filtering")
+# The private names under which `enable_unsafe_deserialization` and `disable_flash_attention` keep their settings.
+_GLOBAL_ATTRIBUTES = ("safe_mode_saving", "flash_attention")
 
 
 class Keras(Adapter):
@@ -114,6 +116,7 @@ class Keras(Adapter):
 @functools.cache
 def _settings_table() -> settings.Table:
     config = sys.modules["keras"].config
+    state = sys.modules["keras.src.backend.common.global_state"]
 
     def set_switch(name: str, enabled: bool) -> None:
         verb = "enable" if enabled else "disable"
@@ -126,6 +129,11 @@ def _settings_table() -> settings.Table:
     for name in _SWITCH_SETTINGS:
         table[name] = (getattr(config, f"is_{name}_enabled"), functools.partial(set_switch, name))
     table["dtype_policy"] = (_dtype_policy, lambda name: config.set_dtype_policy(name or config.floatx()))
+    for name in _GLOBAL_ATTRIBUTES:
+        table[name] = (
+            functools.partial(state.get_global_attribute, name),
+            functools.partial(state.set_global_attribute, name),
+        )
     return table
 
 

@@ -231,6 +231,8 @@ class TensorFlow(Adapter):
 
     # Settings
 
+    followed_setters = tensorflow_settings.FOLLOWED_SETTERS
+
     def read_settings(self) -> dict[str, Any]:
         return settings.read(self, tensorflow_settings.table())
 

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from . import settings, tf_keras
 from . import tensorflow_private as private
 
+#: The setters that few scripts call. Their settings are read only in a script that names them.
+FOLLOWED_SETTERS = ("enable_check_numerics", "enable_debug_mode", "enable_dump_debug_info")
+
 
 @functools.cache
 def table() -> settings.Table:

@@ -252,6 +252,8 @@ class Torch(Adapter):
 
     # Settings
 
+    followed_setters = torch_settings.FOLLOWED_SETTERS
+
     def read_settings(self) -> dict[str, Any]:
         return settings.read(self, torch_settings.table(self))
 

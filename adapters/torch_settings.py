@@ -7,6 +7,12 @@ from coexist.adapter import Adapter
 
 from . import settings, torch_private
 
+#: The setters that few scripts call. Their settings are read only in a script that names them.
+FOLLOWED_SETTERS = (
+    *("add_safe_globals", "set_default_load_endianness", "set_dir", "set_flush_denormal", "set_printoptions"),
+    *("set_sharing_strategy", "set_swap_module_params_on_conversion", "set_warn_always"),
+)
+
 # The settings that the oldest supported version lacks, each with the version that added it.
 _ADDED_IN = {"cublas_allow_fp16_accumulation": "2.7", "fp32 precision": "2.9"}
 

@@ -10,6 +10,7 @@ from coexist.adapter import LibraryAdapter
 class Joblib(LibraryAdapter):
     """Sends the calling thread's configuration. A backend is made anew, since the caller's may hold a pool."""
 
+    followed_setters = ("register_parallel_backend",)
     lost = "the default"
 
     def settings_key(self) -> dict[str, Any]:

@@ -35,6 +35,10 @@ class LibraryAdapter:
     is_registry = False
     #: What `apply_settings` is given for a setting that the caller no longer has. Use a string if None is a value.
     lost: str | None = None
+    #: The names of those functions whose settings `read_settings` leaves out, for coexist to find as it does in a
+    #: library that has no adapter. If it finds none, a script that has called the function gets a warning.
+    #: None stands for every function if the adapter has no `read_settings`, and otherwise for none.
+    followed_setters: tuple[str, ...] | None = None
 
     def __init__(self, name: str) -> None:
         #: The library's module, which is the entry point's name.

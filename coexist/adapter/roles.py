@@ -261,6 +261,10 @@ class Settings:
     These are called only once the framework is imported, and must not start CUDA.
     """
 
+    #: The names of those functions whose settings `read_settings` leaves out, for coexist to find as it does in a
+    #: library that has no adapter. If it finds none, a script that has called the function gets a warning.
+    followed_setters: tuple[str, ...] = ()
+
     def read_settings(self) -> dict[str, Any]:
         """Return the process-wide settings that a script may have made, as plain data.
 

@@ -4,19 +4,22 @@ import ast
 import dis
 import functools
 import linecache
+import re
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
-from coexist.analysis import origins
+from coexist.analysis import origins, references
 from coexist.base import log
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
+# A function with such a name exists to make settings.
+_HELPER_NAME = re.compile("_?(set|init|config|seed)")
 
 
 class Unit:
@@ -29,6 +32,25 @@ class Unit:
         self.codes = list(nested(code))
         #: The names of its globals, attributes and imports.
         self.names = frozenset(name for each in self.codes for name in each.co_names)
+
+
+class Calls:
+    """The lines of the user's code that call a function by this name, or a helper such as `configure` that does."""
+
+    def __init__(self, name: str) -> None:
+        self._lines = list(_lines_naming(name))
+        for helper in {code.co_name for code, _ in self._lines if _HELPER_NAME.match(code.co_name)}:
+            self._lines += _lines_naming(helper)
+        self._have_run = False
+
+    def have_run(self) -> bool:
+        """Return whether the script has passed one of them. Any other function that has returned leaves no sign."""
+        if not self._have_run:
+            running = {(frame.f_code.co_filename, frame.f_code.co_name): frame.f_lineno for frame in frames()}
+            for code, line in self._lines:
+                now = running.get((code.co_filename, code.co_name))
+                self._have_run |= line < now if now else any(code is cell.code for cell in cells())
+        return self._have_run
 
 
 # By a module's name, with its `__spec__`, which a reload replaces.
@@ -91,6 +113,29 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
+def names_in(function: Any) -> frozenset[str]:
+    """Return the names in a function or class of the user's, and in the code that it uses. A library's has its own."""
+    found: set[str] = set()
+    queue = [function]
+    for each in queue:  # The list grows as functions are found.
+        parts: list[Any] = []
+        if type(each) is functools.partial:
+            parts = [each.func, *each.args]
+        elif type(each) is MethodType:
+            parts = [each.__func__]
+        elif isinstance(each, type):
+            parts = [] if origins.is_library(each.__module__) else [*vars(each).values(), *each.__bases__]
+        elif type(each) is FunctionType and not references.is_from_library(each):
+            found.update(name for code in nested(each.__code__) for name in code.co_names)
+            parts = [*references.used_globals(each).values(), *references.closure(each).values()]
+            modules = [part for part in parts if references.is_module(part)]
+            parts += [member for module in modules for member in references.members(module, found).values()]
+        elif isinstance(each, FunctionType | type(len)):
+            found.add(each.__name__)
+        queue += [part for part in parts if callable(part) and not any(part is other for other in queue)]
+    return frozenset(found)
+
+
 def chains(code: CodeType) -> Iterator[tuple[list[str], list[dis.Instruction]]]:
     """Yield each dotted name that the code reads, such as `a.b.c`, with the two instructions that follow it."""
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
@@ -104,6 +149,14 @@ def chains(code: CodeType) -> Iterator[tuple[list[str], list[dis.Instruction]]]:
         # From Python 3.13, one instruction may load two variables.
         name = each.argval[-1] if type(each.argval) is tuple and each.argval else each.argval
         chain = [name] if each.opname.startswith(_VARIABLE_LOADS) else []
+
+
+def _lines_naming(name: str) -> Iterator[tuple[CodeType, int]]:
+    for code in (code for unit in units() for code in unit.codes if name in code.co_names):
+        for each in dis.get_instructions(code):
+            is_use = each.opname.startswith(_ATTRIBUTE_LOADS + _VARIABLE_LOADS) and each.argval == name
+            if is_use and each.positions and each.positions.lineno:
+                yield code, each.positions.lineno
 
 
 def _scan_modules() -> None:

@@ -62,7 +62,12 @@ class CallPacker:
         with transfers.collecting() as channels, exports.collecting(self.scopes) as exported:
             payload = payloads.pack(value, self._pool, destination, _labels(call, label, subject), reducers)
         packed = PackedCall(
-            label, [payload], self._read_settings(spec), spec.frameworks, contextvars.copy_context(), proxies=proxies
+            label,
+            [payload],
+            self._read_settings(spec, subject),
+            spec.frameworks,
+            contextvars.copy_context(),
+            proxies=proxies,
         )
         return packed._replace(scope=exported.scope), channels
 
@@ -99,6 +104,7 @@ class CallPacker:
 
         if not self._cache.add((key, *kwargs) if kwargs else key, code, label, self._frameworks, pack_function):
             return None
+        self._libraries.note_function(code)
         return self.pack_cached(key, user_args, kwargs)
 
     def take_seeds(self) -> Seeds:
@@ -117,7 +123,7 @@ class CallPacker:
         exports.close_all(self.scopes)
         self._pool.abandon()
 
-    def _read_settings(self, spec: WorkerSpec) -> Settings:
+    def _read_settings(self, spec: WorkerSpec, subject: Any) -> Settings:
         if self._seeds is None:
             self.first_settings = read_settings(spec, None)
             self._seeds = settings.draw_seeds()
@@ -126,7 +132,7 @@ class CallPacker:
             self._frameworks = spec.frameworks
             read = functools.partial(read_settings, spec, spec.frameworks)
             self._settings_cache = settings.SettingsCache(read, spec.frameworks, self._libraries)
-        return now | self._libraries.read(spec.frameworks, is_remote=spec.engine == RAY)
+        return now | self._libraries.read(subject, spec.frameworks, spec.options.setup, is_remote=spec.engine == RAY)
 
 
 def read_settings(spec: WorkerSpec, frameworks: tuple[str, ...] | None) -> Settings:

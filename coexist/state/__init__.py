@@ -3,6 +3,7 @@
 settings             reads the script's settings and seeds, and applies the changes in a worker
 python_state         Python's own part of those, with `logging_state` for logging, and `memo` to read them cheaply
 libraries            the settings of other libraries, with `library_receiver` to apply them, and `packed` to send them
+found_settings       those of libraries that have no adapter, with `received_settings` to apply them
 process_state        the interpreter's and the process's own switches
 sources              the user's modules, for a worker on another machine
 interpreters         a worker's Python and its module path, with `interpreter_probe` and `folders`

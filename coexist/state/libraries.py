@@ -1,8 +1,11 @@
 """Reads, in the caller, the settings of the libraries that the script uses. `library_receiver` is the worker's side.
 
-Each group of settings has a `LibraryAdapter` as its source. The group "library NAME" waits for the module NAME.
+Each group of settings has a `LibraryAdapter` as its source. A group waits for the module NAME, and is called
+"library NAME" if that has an adapter, or else "module NAME".
 """
 
+import dataclasses
+import functools
 import sys
 from collections.abc import Callable
 from operator import call
@@ -11,13 +14,16 @@ from typing import Any, NamedTuple
 
 from coexist import registry
 from coexist.adapter import LibraryAdapter
-from coexist.analysis import program
+from coexist.analysis import program, setters
 from coexist.analysis.bytecode import facts_of
+from coexist.base import log
 from coexist.state import packed
+from coexist.state.found_settings import FoundSettings, WorkersCode
 from coexist.state.packed import Packed, Unsendable
 from coexist.state.process_state import ProcessState
 
 ADAPTER_PREFIX = "library "
+MODULE_PREFIX = "module "
 #: The group of `ProcessState`.
 PROCESS = ADAPTER_PREFIX + "sys"
 #: The group that lists the packages, and the user's modules, that the script has imported.
@@ -71,11 +77,26 @@ class LibrarySettings:
         #: Whether the worker may be on another machine.
         self._is_remote = False
         self._frameworks: tuple[str, ...] = ()
+        self._workers_code = WorkersCode(None)
+        #: The names of the setters that have been found in libraries that have no adapter.
+        self._setters: frozenset[str] = frozenset()
 
-    def read(self, frameworks: tuple[str, ...], *, is_remote: bool) -> Groups:
-        """Return the settings by group, for a worker with these frameworks."""
+    def read(self, function: Any, frameworks: tuple[str, ...], setup: Any, *, is_remote: bool) -> Groups:
+        """Return the settings by group, for a call of the function in a worker with these frameworks and `setup`."""
+        if not self._state.adapters:
+            self._workers_code = WorkersCode(setup)
         self._frameworks, self._is_remote = frameworks, is_remote
+        self.note_function(function)
         return self.read_for(None)
+
+    def note_function(self, function: Any) -> None:
+        """Take account of the setters that a function calls in the worker."""
+        if self._state.program_version != program.version():
+            self._state = self._update(self._state)
+        if self._setters and (new := (program.names_in(function) & self._setters) - self._workers_code.names):
+            self._workers_code.names.update(new)
+            readings = {name: each._replace(key=_UNREAD) for name, each in self._state.readings.items()}
+            self._state = self._update(self._state._replace(readings=readings))
 
     def read_for(self, function: Any) -> Groups:
         """Return the settings again, before a cached call. While nothing has changed, this is the same object.
@@ -114,12 +135,25 @@ class LibrarySettings:
         return _State(version, adapters, readings, state.groups if groups == state.groups else groups, *checks)
 
     def _find_adapters(self) -> dict[str, LibraryAdapter]:
-        names = frozenset().union(*(unit.names for unit in program.units()))
+        units = program.units()
+        names = frozenset().union(*(unit.names for unit in units))
         found: dict[str, LibraryAdapter] = {PROCESS: ProcessState(names, is_remote=self._is_remote)}
         for adapter in registry.imported_libraries():
             if type(adapter).read_settings is not LibraryAdapter.read_settings:
                 found[ADAPTER_PREFIX + adapter.name] = adapter
+        findings = _find_setters(tuple(units), len(sys.modules))
+        self._setters = frozenset(each.setter for each in findings)
+        for module in dict.fromkeys(each.place.module for each in findings):
+            own = [each for each in findings if each.place.module == module]
+            found[MODULE_PREFIX + module] = FoundSettings(module, own, self._workers_code)
         return found
+
+
+@functools.lru_cache(maxsize=1)
+def _find_setters(units: tuple[program.Unit, ...], _module_count: int) -> list[setters.Finding]:
+    with log.ignoring("looking for the settings that the script makes", Exception):
+        return setters.find(units)
+    return []
 
 
 def _has_only_operators(function: Any) -> bool:
@@ -150,6 +184,8 @@ def _read_group(adapter: LibraryAdapter, earlier: _Reading, frameworks: tuple[st
             form = packed.pack(value, frameworks)
         elif _has_user_code(form):
             form = packed.pack(value, frameworks, form)
+        if type(form) is Unsendable and isinstance(adapter, FoundSettings):
+            form = dataclasses.replace(form, is_repeated=name in adapter.repeated)
         if not (adapter.is_registry and _is_another_librarys(form, adapter)):
             sent[name] = form
     return _Reading(key, values, sent, any(map(_has_user_code, sent.values())))

@@ -19,9 +19,10 @@ from coexist.adapter import LibraryAdapter
 from coexist.analysis import origins
 from coexist.base import isolation, loaders, log
 from coexist.state import packed
-from coexist.state.libraries import ADAPTER_PREFIX, ALL_SETTINGS, IMPORTED, PROCESS, Groups
+from coexist.state.libraries import ADAPTER_PREFIX, ALL_SETTINGS, IMPORTED, MODULE_PREFIX, PROCESS, Groups
 from coexist.state.packed import Packed, Unsendable
 from coexist.state.process_state import ProcessState
+from coexist.state.received_settings import ReceivedSettings
 
 _ABSENT = object()
 
@@ -53,7 +54,7 @@ class LibraryReceiver(MetaPathFinder):
         self._scripts_modules = changed.pop(IMPORTED, {}).get("modules", self._scripts_modules)
         if PROCESS in changed:
             self._load_and_apply(PROCESS, changed.pop(PROCESS))
-        for group in [group for group in changed if group.startswith(ADAPTER_PREFIX)]:
+        for group in [group for group in changed if group.startswith((ADAPTER_PREFIX, MODULE_PREFIX))]:
             self._pending.setdefault(group, {}).update(changed.pop(group))
             self.is_due = True
 
@@ -128,6 +129,9 @@ class LibraryReceiver(MetaPathFinder):
             self._this_thread.is_busy = was_busy
 
     def _load_and_apply(self, group: str, changed: dict[Any, Any]) -> None:
+        adapter = self._adapter(group)
+        if isinstance(adapter, ReceivedSettings):
+            adapter.follow(changed)
         values = {}
         for name, value in changed.items():
             if type(value) is Packed:
@@ -136,8 +140,9 @@ class LibraryReceiver(MetaPathFinder):
                 except Exception as error:
                     value = Unsendable(f"Unpickling it raised {error!r}.")
             if type(value) is Unsendable:
-                if value.library_type != packed.type_name(self._read(group).get(name, _ABSENT)):
-                    _warn(self._adapter(group), [name], value.reason)
+                is_default = value.library_type == packed.type_name(self._read(group).get(name, _ABSENT))
+                if not (is_default or value.is_repeated):
+                    _warn(adapter, [name], value.reason)
             elif name != ALL_SETTINGS:
                 values[name] = value
         self._apply(group, values)
@@ -159,7 +164,8 @@ class LibraryReceiver(MetaPathFinder):
 
     def _adapter(self, group: str) -> LibraryAdapter:
         if group not in self._adapters:
-            self._adapters[group] = registry.library_adapter(_module_of(group))
+            make = ReceivedSettings if group.startswith(MODULE_PREFIX) else registry.library_adapter
+            self._adapters[group] = make(_module_of(group))
         return self._adapters[group]
 
 
@@ -171,7 +177,7 @@ def _is_imported(group: str, just_imported: str) -> bool:
     """Return whether the group's module is there, and no other thread is still importing it or its package."""
     name = _module_of(group)
     for each in (name, name.partition(".")[0]):
-        if (module := origins.loaded(each)) is None:
+        if (module := origins.loaded(each)) is None or module in origins.shadow_modules:
             return False
         if each != just_imported and getattr(origins.namespace(module).get("__spec__"), "_initializing", False):
             return False

@@ -29,6 +29,8 @@ class Unsendable:
     reason: str = dataclasses.field(compare=False)
     #: The value's type, if it holds none of the user's code, and so may be the library's own default.
     library_type: str = ""
+    #: Whether the worker's own code makes this setting too.
+    is_repeated: bool = False
 
 
 class Packed:

@@ -1,0 +1,207 @@
+"""The settings of a library that has no adapter arrive, or are named in a warning."""
+
+import contextvars
+import importlib
+import sys
+import warnings
+
+import pytest
+
+import coexist
+from testkit import support
+
+SOURCE = """
+import contextlib, contextvars, os, random, sqlite3, threading
+
+_precision = 32
+_quiet = False
+OPTIONS = {"display": {"rows": 10}}
+HOOKS = []
+_registry = {}
+_local = threading.local()
+_scope = contextvars.ContextVar("scope", default="outer")
+_cache = {}
+_ready = False
+_database = None
+_generator = random.Random()
+
+def _prepare():
+    global _ready
+    _ready = os.getpid()
+
+def set_precision(bits):
+    global _precision
+    _prepare()
+    _cache.clear()
+    _precision = bits
+
+def quiet(flag):
+    global _quiet
+    _quiet = flag
+
+def set_option(group, name, value):
+    OPTIONS[group][name] = value
+
+def register(name):
+    def add(function):
+        if name in _registry:
+            raise ValueError(name)
+        _registry[name] = function
+        return function
+    return add
+
+@contextlib.contextmanager
+def use_backend(name):
+    _local.backend = name
+    yield
+    del _local.backend
+
+class scope:
+    def __init__(self, name):
+        self.name = name
+    def __enter__(self):
+        self.token = _scope.set(self.name)
+    def __exit__(self, *_):
+        _scope.reset(self.token)
+
+class _Config:
+    level = 0
+    def update(self, **values):
+        self.__dict__.update(values)
+
+config = _Config()
+
+def load(name):
+    _cache[name] = os.getpid()
+    return name
+
+def configure(path):
+    global _database
+    _database = sqlite3.connect(path)
+
+def seed(value):
+    global _generator
+    _generator = random.Random(value)
+
+def state():
+    backend = getattr(_local, "backend", None)
+    results = {name: function() for name, function in _registry.items()}
+    return _precision, _quiet, OPTIONS, HOOKS, results, backend, _scope.get(), config.level
+"""
+
+
+@pytest.fixture
+def knobs(tmp_path, monkeypatch):
+    """An installed library."""
+    folder = support.write(tmp_path / "site-packages" / "knobs.py", SOURCE).parent
+    monkeypatch.syspath_prepend(folder)
+    warnings.simplefilter("error", coexist.IsolationWarning)
+    yield importlib.import_module("knobs")
+    sys.modules.pop("knobs", None)
+
+
+def test_settings_arrive_and_follow_the_script(knobs, worker):
+    before = knobs.state()
+    assert worker.call(knobs.state) == before
+    knobs.set_precision(16)
+    knobs.quiet(True)
+    knobs.set_option("display", "rows", None)
+    knobs.HOOKS.append(len)
+    knobs.register("answer")(lambda: 42)
+    knobs.config.update(level=3)
+    with knobs.use_backend("fast"), knobs.scope("inner"):
+        expected = (16, True, {"display": {"rows": None}}, [len], {"answer": 42}, "fast", "inner", 3)
+        assert worker.call(knobs.state) == coexist.task(knobs.state)() == expected
+    assert worker.call(knobs.state) == knobs.state()
+
+
+def test_caches_and_the_state_of_one_process_stay_behind(knobs, worker):
+    knobs.set_precision(16)
+    knobs.load("weights")
+    assert worker.call(lambda: (knobs._precision, knobs._cache, knobs._ready)) == (16, {}, False)
+
+
+def test_a_handle_is_named_unless_the_worker_makes_its_own(knobs):
+    def prepare():
+        knobs.configure(":memory:")
+
+    prepare()
+    assert coexist.task(lambda: "knobs" in sys.modules)() is False
+    with pytest.raises(coexist.IsolationWarning, match=r"knobs \(_database\).*`setup=`"):
+        coexist.task(knobs.state)()
+    assert coexist.task(setup=prepare)(lambda: knobs._database is not None)()
+    coexist.task(lambda: prepare())()
+    knobs._database.close()
+
+
+def test_a_seed_is_named_once_it_has_been_set(knobs, worker):
+    worker.call(knobs.state)
+    knobs.seed(0)
+    with pytest.raises(coexist.IsolationWarning, match=r"knobs \(seed\)"):
+        worker.call(knobs.state)
+
+
+def test_setup_may_repeat_a_registration(knobs):
+    def prepare():
+        knobs.register("answer")(lambda: 42)
+        knobs.set_precision(16)
+
+    prepare()
+    with coexist.Worker("numpy", setup=prepare) as worker:
+        assert worker.call(knobs.state) == knobs.state()
+        knobs.set_precision(8)
+        assert worker.call(knobs.state) == knobs.state()
+
+
+def test_the_scripts_setting_is_newer_than_that_of_its_module(knobs, user_module, worker):
+    user_module("defaults", "import knobs\nknobs.set_precision(16)")
+    knobs.set_precision(8)
+    assert worker.call(knobs.state)[0] == 8
+    assert worker.call(lambda: __import__("de" + "faults").knobs.state()[0]) == 8
+
+
+def test_a_context_variable_of_the_users_module(user_module, worker):
+    source = "import contextvars\nphase = contextvars.ContextVar('phase')\ndef read():\n    return phase.get(None)"
+    phases = user_module("phases", source)
+
+    def in_training():
+        phases.phase.set("train")
+        return worker.call(phases.read)
+
+    assert contextvars.Context().run(in_training) == "train"
+    assert worker.call(phases.read) is None
+
+
+def test_real_libraries(script):
+    script("""
+        import calendar, warnings, xml.etree.ElementTree as tree
+        import attrs, coexist, scipy.fft, scipy.special, torch
+
+        def state():
+            return (
+                calendar.firstweekday(), tree.tostring(tree.Element("{urn:a}b")), attrs.validators.get_disabled(),
+                scipy.fft.get_workers(), scipy.special.geterr()["singular"], str(torch.ones(1) / 3),
+                torch.hub.get_dir(), range in torch.serialization.get_safe_globals(),
+            )
+
+        warnings.simplefilter("error", coexist.IsolationWarning)
+        before = state()
+        calendar.setfirstweekday(6)
+        tree.register_namespace("a", "urn:a")
+        attrs.validators.set_disabled(True)
+        scipy.special.seterr(singular="raise")
+        torch.set_printoptions(precision=1)
+        torch.hub.set_dir("models")
+        torch.serialization.add_safe_globals([range])
+        with scipy.fft.set_workers(3):
+            assert all(old != new for old, new in zip(before, state()))
+            assert coexist.task(state)() == state()
+
+        torch.set_flush_denormal(True)
+        try:
+            coexist.task(state)()
+        except coexist.IsolationWarning as warning:
+            assert "set_flush_denormal" in str(warning)
+        else:
+            raise AssertionError
+    """)
