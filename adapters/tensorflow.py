@@ -10,7 +10,14 @@ import numpy as np
 from coexist.adapter import Adapter, Array, Exported, Grant
 from coexist.errors import BudgetError, TransferError
 
-from . import settings, tensorflow_functions, tensorflow_settings, tensorflow_tensors
+from . import (
+    settings,
+    tensorflow_functions,
+    tensorflow_objects,
+    tensorflow_settings,
+    tensorflow_tensors,
+    tf_keras_models,
+)
 from . import tensorflow_private as private
 
 _ALLOCATOR = "TF_GPU_ALLOCATOR"
@@ -21,7 +28,6 @@ _UNIFIED_MEMORY = "TF_FORCE_UNIFIED_MEMORY"  # NVML charges such memory to no pr
 # Its kernels expect int32 on the host, and it has no GPU copy for the smaller or unsigned integers.
 _GPU_DTYPES = {"bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int64"}
 
-_BOUND_TO_RUNTIME = "It lives in this process's TensorFlow runtime. Build it inside the function that uses it."
 _DEVICES_LISTED = (
     "`tf.test.is_gpu_available`, `tf.test.gpu_device_name` or `device_lib.list_local_devices` has set up its devices"
 )
@@ -139,7 +145,7 @@ class TensorFlow(Adapter):
         if tf.is_symbolic_tensor(tensor):
             raise TransferError("It is a node of a graph, and has no values. Run the graph, and send the result.")
         if tensor.dtype in (tf.resource, tf.variant):
-            raise TransferError(_BOUND_TO_RUNTIME)
+            raise TransferError(tensorflow_objects.BOUND_TO_RUNTIME)
         # A lone string needs the dtype, or NumPy would drop its trailing NULs.
         dtype = object if tensor.dtype == tf.string else None
         with self.optional("read its tensors without a copy"):
@@ -204,21 +210,27 @@ class TensorFlow(Adapter):
         import tensorflow as tf
 
         if isinstance(value, tf.Variable):
-            options = {
-                "trainable": value.trainable,
-                "name": value.name.rpartition(":")[0],
-                "shape": value.shape,
-                "constraint": value.constraint,
-            }
-            return _rebuild_variable, (self.to_numpy(value), options)
+            return self._reduce_variable(value, gpu_allowed)
         if isinstance(value, tf.Tensor):
             return _rebuild_tensor, (self.to_numpy(value), self.on_gpu(value) and gpu_allowed)
-        if isinstance(value, tf.types.experimental.PolymorphicFunction):
+        if isinstance(value, tf.Module):
+            return tf_keras_models.reduce(value)
+        if isinstance(value, tf.types.experimental.PolymorphicFunction) and not private.is_from_saved_model(value):
             return tensorflow_functions.reduce(value)
-        bound_to_runtime = (tf.data.Dataset, tf.data.Iterator, tf.Graph, tf.Operation, tf.compat.v1.Session)
-        if isinstance(value, (*bound_to_runtime, tf.types.experimental.ConcreteFunction)):
-            raise TransferError(_BOUND_TO_RUNTIME)
-        return NotImplemented
+        return tensorflow_objects.reduce(value)
+
+    def _reduce_variable(self, variable: Any, gpu_allowed: bool) -> Any:
+        if (reduction := tf_keras_models.rewrap(variable)) is not NotImplemented:
+            return reduction
+        if gpu_allowed and isinstance(variable, sys.modules["tensorflow"].distribute.DistributedValues):
+            tensorflow_objects.warn_of_strategy("A variable was made under")
+        options = {
+            "trainable": variable.trainable,
+            "name": variable.name.rpartition(":")[0],
+            "shape": variable.shape,
+            "constraint": variable.constraint,
+        }
+        return _rebuild_variable, (self.to_numpy(variable), options), private.variable_identity(variable)
 
     def is_model(self, value: object) -> bool:
         import tensorflow as tf
@@ -227,13 +239,19 @@ class TensorFlow(Adapter):
 
     def fingerprint(self, model: Any) -> object:
         """Return hashes of the last two trainable variables."""
-        return [hash(self.to_numpy(variable).tobytes()) for variable in model.trainable_variables[-2:]]
+        try:
+            variables = model.trainable_variables
+        except ValueError:  # A model of tf-keras that has not been built.
+            return None
+        return [hash(self.to_numpy(variable).tobytes()) for variable in variables[-2:]]
 
     # Settings
 
     followed_setters = tensorflow_settings.FOLLOWED_SETTERS
 
     def read_settings(self) -> dict[str, Any]:
+        if private.is_in_strategy_scope():
+            tensorflow_objects.warn_of_strategy("This call is in the scope of")
         return settings.read(self, tensorflow_settings.table())
 
     def apply_settings(self, changed: Mapping[str, Any]) -> None:

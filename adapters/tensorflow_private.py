@@ -12,6 +12,7 @@ from typing import Any
 
 _CONFIG = "tensorflow.python.framework.config"
 _CONTEXT = "tensorflow.python.eager.context"
+_DISTRIBUTE = "tensorflow.python.distribute.distribute_lib"
 _OPS = "tensorflow.python.framework.ops"
 _SESSION = "tensorflow.python.client.session"
 
@@ -76,6 +77,43 @@ def weak_instance(function: Any) -> Any:
         return None
     cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
     return cells["weak_instance"].cell_contents
+
+
+# Other objects
+
+#: Returns what a mutable lookup table gives for a missing key.
+table_default = operator.attrgetter("_default_value")
+#: Returns a vocabulary table's own static table, or None, and its number of buckets for other keys.
+vocabulary_table_parts = operator.attrgetter("_table", "_num_oov_buckets")
+
+
+def variable_identity(variable: Any) -> dict[str, Any] | None:
+    """Return the attribute by which tf-keras's optimizers know the variable, if it has one."""
+    return {"_unique_id": variable._unique_id} if "_unique_id" in vars(variable) else None
+
+
+def is_from_saved_model(value: Any) -> bool:
+    """Return whether `tf.saved_model.load` made this object or function."""
+    cls = type(value)
+    if cls.__name__ in ("_UserObject", "_SignatureMap", "RestoredFunction", "_WrapperFunction", "RestoredResource"):
+        return True
+    return cls.__name__ == "AutoTrackable" and "graph_debug_info" in vars(value)  # It was saved by TensorFlow 1.
+
+
+def is_strategy(value: Any) -> bool:
+    """Return whether this is a distribution strategy, of TensorFlow 1 or 2."""
+    return isinstance(value, sys.modules[_DISTRIBUTE].StrategyBase)
+
+
+def is_default_strategy(strategy: Any) -> bool:
+    """Return whether this is the strategy that is in effect outside any scope."""
+    return strategy is sys.modules[_DISTRIBUTE]._get_default_strategy()
+
+
+def is_in_strategy_scope() -> bool:
+    """Return whether this thread is in a strategy's scope. Before each call, `has_strategy` would take too long."""
+    graph = sys.modules[_OPS]._default_graph_stack._global_default_graph
+    return graph is not None and bool(getattr(graph._thread_local, "_distribution_strategy_stack", None))
 
 
 # Settings
