@@ -12,7 +12,9 @@ import numpy as np
 from coexist.adapter import DLPACK_DTYPES, Adapter, Array, Exported, Grant, aligned_copy, no_such_dtype, versions
 from coexist.errors import BudgetError, TransferError
 
-# Private names. Check these after a new release of JAX.
+from . import jax_objects
+
+# Private names. Check these, and jax_objects.py, after a new release of JAX.
 
 # This module says whether the backends have started.
 _XLA_BRIDGE = "jax._src.xla_bridge"
@@ -27,12 +29,6 @@ def _runtime_error() -> Any:
     """Return the class of XLA's errors, which has no public name in early versions."""
     jax = sys.modules["jax"]
     return getattr(jax.errors, "JaxRuntimeError", None) or jax.lib.xla_client.XlaRuntimeError
-
-
-def _pytree_functions(cls: Any) -> tuple[Any, Any] | None:
-    """Return the functions that flatten and unflatten a class, or None if it is not registered as a pytree node."""
-    entry = sys.modules["jax._src.tree_util"]._registry.get(cls)
-    return None if entry is None else (entry.to_iter, entry.from_iter)
 
 
 def _key_implementation(key: Any) -> str:
@@ -218,14 +214,13 @@ class Jax(Adapter):
         import jax
 
         if not isinstance(value, jax.Array):
-            return NotImplemented
+            return jax_objects.reduce(value)
         if _is_key(value):
             return _rebuild_key, (jax.random.key_data(value), _key_implementation(value))
         return _rebuild_array, (self.to_numpy(value), value.weak_type)
 
     def registration(self, definition: Any) -> tuple[Any, ...] | None:
-        functions = _pytree_functions(definition)
-        return None if functions is None else (_register_pytree, *functions)
+        return jax_objects.registration(definition)
 
     # Settings
 
@@ -326,14 +321,6 @@ def _narrow_exactly(array: Array, dtype: np.dtype[Any]) -> Array:
         f"JAX would turn these {array.dtype} values into {dtype}, which cannot hold them exactly. "
         "Cast them yourself, or set `jax.config.update('jax_enable_x64', True)`."
     )
-
-
-def _register_pytree(cls: type, flatten: Any, unflatten: Any) -> None:
-    """Register a class as a pytree node in a worker, unless it already is one."""
-    import jax
-
-    if _pytree_functions(cls) is None:
-        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
 
 def _rebuild_key(data: Any, implementation: str) -> Any:

@@ -211,11 +211,8 @@ class Torch(Adapter):
     def reduce(self, value: Any, gpu_allowed: bool) -> Any:
         import torch
 
-        if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-            return torch_objects.reduce_script(value, gpu_allowed=gpu_allowed)
         if not isinstance(value, torch.Tensor):
-            is_operator = type(value).__name__ == torch_private.OPERATOR_CLASS
-            return torch_objects.reduce_operator(value) if is_operator else NotImplemented
+            return torch_objects.reduce(value, gpu_allowed=gpu_allowed)
         if why_not_dense(value) or numpy_dtype(value.dtype) is None:
             if value.is_cuda and not gpu_allowed:
                 raise TransferError("It would start CUDA in the caller. Move it with `.cpu()` first.")
@@ -234,6 +231,13 @@ class Torch(Adapter):
             hooks = [list((kind or {}).values()) for kind in torch_private.gradient_hooks(value)]
         state = (value.grad if value.is_leaf else None, vars(value), *hooks)
         return _rebuild_tensor, arguments, state, None, None, torch_objects.set_tensor_state
+
+    def after_load(self, value: Any) -> tuple[Any, ...] | None:
+        return torch_objects.after_load(value)
+
+    def registration(self, definition: Any) -> tuple[Any, ...] | None:
+        arguments = torch_private.pytree_registration(definition)
+        return None if arguments is None else (torch_private.register_pytree, *arguments)
 
     def is_model(self, value: object) -> bool:
         import torch

@@ -4,10 +4,13 @@ Each name is looked up when it is used, so that a missing one costs only the fea
 """
 
 import ctypes
+import importlib
 import operator
 import sys
 from collections.abc import Callable
 from typing import Any
+
+_PYTREE = "torch.utils._pytree"
 
 # Memory limits
 
@@ -42,6 +45,36 @@ OPERATOR_CLASS = "OpOverloadPacket"
 def make_subclass(cls: type, tensor: Any, *, requires_grad: bool) -> Any:
     """Return the tensor as an instance of `cls` that, unlike the result of `as_subclass`, is not a view."""
     return sys.modules["torch"].Tensor._make_subclass(cls, tensor, requires_grad)
+
+
+def blank_parametrized(cls: Any, names: list[str]) -> Any:
+    """Return a module with no state yet, in which the tensors of these names are parametrized."""
+    from torch.nn.utils import parametrize
+
+    module = cls.__new__(cls)
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
+    return module
+
+
+def pytree_registration(cls: Any) -> tuple[Any, ...] | None:
+    """Return the arguments of `register_pytree` for a class that is registered as a pytree node, or else None."""
+    pytree = sys.modules[_PYTREE]
+    node = pytree.SUPPORTED_NODES.get(cls)
+    if node is None:
+        return None
+    serialized = pytree.SUPPORTED_SERIALIZED_TYPES[cls]
+    names = ("serialized_type_name", "to_dumpable_context", "from_dumpable_context")
+    options = {name: getattr(serialized, name) for name in names} | {"flatten_with_keys_fn": node.flatten_with_keys_fn}
+    return node.flatten_fn, node.unflatten_fn, options
+
+
+def register_pytree(cls: type, flatten: Any, unflatten: Any, options: dict[str, Any]) -> None:
+    """Register a class as a pytree node, unless it already is one."""
+    pytree = importlib.import_module(_PYTREE)
+    if cls not in pytree.SUPPORTED_NODES:
+        pytree.register_pytree_node(cls, flatten, unflatten, **options)
 
 
 # Settings

@@ -35,6 +35,7 @@ _FALLBACKS: dict[str, tuple[str, Callable[[], Any]]] = {
     "plain": ("convert its shapes and dtypes", lambda: NotImplemented),
     "reduce": ("send some of its objects except by their own pickles", lambda: NotImplemented),
     "stays_in_caller": ("keep its objects in the caller", lambda: False),
+    "after_load": ("complete some of its objects after their own pickles", lambda: None),
     "registration": ("register the script's classes with it in a worker", lambda: None),
     "is_model": ("recognise its models", lambda: False),
     "fingerprint": ("notice that a worker trained only a copy of a model", lambda: None),

@@ -85,3 +85,10 @@ class LibraryAdapter:
     def reduce(self, value: Any) -> Any:
         """Return a `__reduce__` tuple for an instance of one of the library's classes, or `NotImplemented`."""
         return NotImplemented
+
+    def after_load(self, value: Any) -> tuple[Any, ...] | None:
+        """Return what the receiver must do once the value's usual pickle has rebuilt it, or None if nothing.
+
+        The result is `(function, *arguments)`, and the receiver calls `function(value, *arguments)`.
+        """
+        return None

@@ -236,6 +236,13 @@ class Objects:
         """
         return NotImplemented
 
+    def after_load(self, value: Any) -> tuple[Any, ...] | None:
+        """Return what the receiver must do once the value's usual pickle has rebuilt it, or None if nothing.
+
+        The result is `(function, *arguments)`, and the receiver calls `function(value, *arguments)`.
+        """
+        return None
+
     def registration(self, definition: Any) -> tuple[Any, ...] | None:
         """Return how to register this class or function in a worker, or None if the script did not register it.
 

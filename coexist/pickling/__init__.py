@@ -19,6 +19,12 @@ Two shortcuts make a warm call quick. `fastpath` packs numbers, text, arrays and
 
 The rest each do one job:
 
+    class_hooks     creating a class without running its metaclass and `__init_subclass__` again
+    enums           an enum's members
+    registrations   making the receiver's libraries know a class, by `registries` and by adapters
+    registries      the entries that a class or an object has in a library's containers
+    instances       what an object's own pickle leaves out, after `trials` has shown that it can be sent
+    subclasses      subclasses of scalars and arrays
     tensors         which framework's type a tensor arrives as
     identities      tokens that make a function or class the same object in every message
     error_types     an exception's state, and errors that are both coexist's and the original's type

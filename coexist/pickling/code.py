@@ -6,7 +6,9 @@ both parts call.
 """
 
 import dataclasses
+import enum
 import functools
+import importlib
 import itertools
 import linecache
 import marshal
@@ -19,28 +21,47 @@ from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from coexist.analysis import origins, references
 from coexist.analysis.bytecode import CodeFacts, facts_of
+from coexist.base import log
 from coexist.ipc.connection import Constant
 from coexist.ipc.pool import Pool
-from coexist.pickling import arrays, classes, generics, hints, identities, namespaces, rebuild, values
+from coexist.pickling import (
+    arrays,
+    class_hooks,
+    classes,
+    enums,
+    generics,
+    hints,
+    identities,
+    namespaces,
+    rebuild,
+    registrations,
+    subclasses,
+    values,
+)
 from coexist.pickling.bindings import BindingVersion, LazyValue
 from coexist.pickling.guests import GuestFilter, LazyReduce, PackSeparately
+from coexist.pickling.instances import InstanceReducer
 from coexist.pickling.modules import ModuleReducer
 from coexist.pickling.namespaces import Namespace
+from coexist.pickling.trials import Trials
 from coexist.pickling.values import CallOnLoad, Destination, ValuePickler
 
 #: Reducers for the types that higher layers define, such as proxies.
 Reducers = Mapping[type, Callable[[Any], Any]]
 
 # Most of the functions in any pickle are the ones in these modules that rebuild its contents. They go by name at once.
-_REBUILDERS = tuple(module.__name__ for module in (rebuild, namespaces, values, arrays))
+_REBUILDERS = tuple(module.__name__ for module in (rebuild, namespaces, values, arrays, class_hooks, registrations))
 _LRU_CACHE_WRAPPER = type(functools.cache(len))
 _HEAP_TYPE_FLAG = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 # `dataclasses` compares these by identity.
 _DATACLASS_SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY")}
 
-_message_serials = itertools.count()
+#: Numbers the messages of this process, for their `BindingVersion`.
+message_serials = _message_serials = itertools.count()
 # A code object's facts live as long as it does. It cannot be the key itself: those from different files can be equal.
 _pickled_code: weakref.WeakKeyDictionary[CodeFacts, Constant] = weakref.WeakKeyDictionary()
 
@@ -68,9 +89,11 @@ class CodePickler(ValuePickler):
         #: The last objects met. When pickling fails, the one that caused it is among them.
         self.recent: deque[Any] = deque(maxlen=32)
         self._reducers = reducers
-        self._version = version or BindingVersion(next(_message_serials), is_lazy=False)
+        self._version = version or BindingVersion(next(message_serials), is_lazy=False)
         self._guests = GuestFilter(destination, self._attachments, self._version, pack_separately)
         self._modules = ModuleReducer(destination, self._attachments, self._version, self._guests)
+        self._trials = Trials(self._guests, pack_separately)
+        self._instances = InstanceReducer(destination, self._trials)
         self._generics = generics.GenericsReducer()
         # By the cell's `id`, which stays its own while it is held here.
         self._cells: dict[int, tuple[CellType, CallOnLoad]] = {}
@@ -112,12 +135,23 @@ class CodePickler(ValuePickler):
             return getattr, (dataclasses, _DATACLASS_SENTINELS[id(value)])
         if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
             return self._reduce_decorated(value)
-        return super().reducer_override(value)
+        if cls is weakref.ref:
+            return self._instances.reduce_weak_reference(value)
+        if isinstance(cls, enum.EnumType) and self.destination.needs_by_value(cls.__module__):
+            return enums.reduce_member(value)
+        return self._reduce_instance(value)
+
+    def _reduce_instance(self, value: Any) -> Any:
+        """Reduce an object as its adapter says, or else by its own pickle, with what that would lose."""
+        reduction = super().reducer_override(value)
+        if reduction is NotImplemented and issubclass(type(value), np.ndarray | np.generic):
+            reduction = subclasses.reduce_numpy(value)
+        return self._instances.reduce(value) if reduction is NotImplemented else reduction
 
     def _reduce_by_reference(self, value: Any) -> Any:
         """Return a reduction that does not copy the function or class, or None if it must go by value."""
         if not self.destination.needs_by_value(value.__module__):
-            path = references.import_path(value)
+            path = references.import_path(value) or _path_in_lazy_module(value)
             if path and path.decorators:
                 return rebuild.imported, tuple(path)
             if path:
@@ -141,7 +175,7 @@ class CodePickler(ValuePickler):
             return rebuild.imported, tuple(path)
         if type(wrapper) is _LRU_CACHE_WRAPPER:
             return rebuild.lru_cached, (identities.token_of(wrapper), wrapper.__wrapped__, wrapper.cache_parameters())
-        return super().reducer_override(wrapper)
+        return self._reduce_instance(wrapper)
 
     def _reduce_class(self, cls: type) -> Any:
         is_written_in_c = not cls.__flags__ & _HEAP_TYPE_FLAG or cls.__module__ == "builtins"
@@ -150,8 +184,11 @@ class CodePickler(ValuePickler):
         by_reference = self._reduce_by_reference(cls)
         if by_reference is not None:
             return by_reference
+        if self._trials.is_owner(cls):
+            return object, ()
         make, arguments, steps = classes.disassemble(cls, self._guests, self._version)
         steps += self._modules.registration_steps(cls)
+        steps += registrations.steps(cls, self.destination, self._trials)
         return rebuild.with_steps(make, arguments, steps)
 
     def _reduce_function(self, function: FunctionType) -> Any:
@@ -199,6 +236,15 @@ class CodePickler(ValuePickler):
         """Return what unpickles as the cell's copy: the same each time, so that closures go on sharing a variable."""
         _, copy = self._cells.setdefault(id(cell), (cell, CallOnLoad(rebuild.new_cell)))
         return copy
+
+
+def _path_in_lazy_module(value: Any) -> references.ImportPath | None:
+    """Return the path of a library's function or class whose module, such as `numpy.rec`, has not been imported."""
+    if not origins.loaded(value.__module__) and origins.loaded(value.__module__.partition(".")[0]):
+        with log.ignoring(f"importing {value.__module__}", ImportError):
+            importlib.import_module(value.__module__)
+            return references.import_path(value)
+    return None
 
 
 def _pickle_code(code: CodeType) -> Constant:

@@ -30,8 +30,6 @@ def reduce(value: Any) -> Any:
     cls = type(value)
     if isinstance(value, tuple) and str(cls.__module__).startswith("numpy.linalg"):
         return _rebuild_linalg_result, (cls.__name__, *value)
-    if cls is np.recarray:
-        return _rebuild_recarray, (value.view((np.void, value.dtype), np.ndarray),)
     if not str(cls.__module__).startswith("numpy.random."):
         return None
     if cls is np.random.Generator:
@@ -51,10 +49,6 @@ def reduce(value: Any) -> Any:
 def _rebuild_linalg_result(name: str, *fields: Any) -> Any:
     module = vars(np.linalg).get("_linalg") or vars(np.linalg)["linalg"]  # NumPy 2 made it private.
     return getattr(module, name)(*fields)
-
-
-def _rebuild_recarray(array: Any) -> Any:
-    return array.view(np.recarray)
 
 
 def _rebuild_bit_generator(cls: Any, seed: dict[str, Any] | None, state: dict[str, Any]) -> Any:

@@ -6,19 +6,18 @@ original, which has come back to the process that defined it, is never changed.
 """
 
 import abc
-import contextlib
-import enum
 import functools
 import linecache
 import marshal
 import pkgutil
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+from coexist.analysis.references import is_dunder
 from coexist.errors import TransferError
 from coexist.ipc.connection import Constant
-from coexist.pickling import identities
+from coexist.pickling import class_hooks, identities
 from coexist.pickling.bindings import CHANNEL_VERSION, BindingTracker, BindingVersion, LazyValue
 from coexist.pickling.namespaces import Namespace
 
@@ -138,12 +137,12 @@ class _ClassTracker(BindingTracker):
 
     def __init__(self) -> None:
         super().__init__()
-        self._sender_ids: dict[str, int] = {}
+        self._last_stamps: dict[str, object] = {}
 
-    def update_sender_id(self, name: str, sender_id: int) -> bool:
-        """Record the `id` that the attribute's value has in the sender, and return whether it has changed."""
-        has_changed = self._sender_ids.get(name) != sender_id
-        self._sender_ids[name] = sender_id
+    def update_stamp(self, name: str, stamp: object) -> bool:
+        """Record the stamp that the attribute's value has in the sender, and return whether it has changed."""
+        has_changed = self._last_stamps.get(name) != stamp
+        self._last_stamps[name] = stamp
         return has_changed
 
 
@@ -166,40 +165,11 @@ def class_skeleton(token: bytes, metaclass: type, name: str, bases: tuple[type, 
     cls: type | None = identities.find(token)
     if cls is not None:
         return cls
-    if metaclass.__name__ == "_TypedDictMeta":  # It accepts only the bases that a class statement shows.
-        return _register_class(token, type.__new__(metaclass, name, bases, body))
-    with _without_subclass_hooks(bases):
-        cls = types.new_class(name, bases, {"metaclass": metaclass}, lambda namespace: namespace.update(body))
-    return _register_class(token, cls)
+    return track_class(token, class_hooks.create(metaclass, name, bases, body))
 
 
-def enum_skeleton(
-    token: bytes, metaclass: Any, name: str, bases: tuple[type, ...], body: dict[str, Any], members: dict[str, Any]
-) -> type:
-    """Return the enum with this token, or a new one with its members and no methods yet."""
-    known: type | None = identities.find(token)
-    if known is not None:
-        return known
-
-    def new_member(cls: Any, values: tuple[Any, Any]) -> Any:
-        value, mixed_in_value = values
-        mixed_in = cls._member_type_
-        member = object.__new__(cls) if mixed_in is object else mixed_in.__new__(cls, mixed_in_value)
-        member._value_ = value
-        return member
-
-    # The user's own `__new__` and `__init__` took arguments that are gone. `finish_class` copies in what they set.
-    namespace = metaclass.__prepare__(name, bases)
-    for key, value in {**body, "__new__": new_member, "__init__": lambda *_: None}.items():
-        namespace[key] = value
-    for key, values in members.items():
-        namespace[key] = (values,)  # `enum` passes a tuple's items as arguments.
-    options = {"boundary": enum.KEEP} if issubclass(bases[-1], enum.Flag) else {}
-    return _register_class(token, metaclass(name, bases, namespace, **options))
-
-
-def set_attribute(cls: type, name: str, value: Any, sender_id: int, version: BindingVersion) -> None:
-    """Give a class attribute the sender's value, unless it was assigned here. `sender_id` is the value's `id` there."""
+def set_attribute(cls: type, name: str, value: Any, stamp: object, version: BindingVersion) -> None:
+    """Give a class attribute the sender's value, unless it was assigned here. `stamp` is its `stamp_of` there."""
     if version != CHANNEL_VERSION:
         identities.updated_by_this_call.add(cls)
     elif cls in identities.updated_by_this_call:  # The call's own definition takes precedence over a channel's.
@@ -207,10 +177,11 @@ def set_attribute(cls: type, name: str, value: Any, sender_id: int, version: Bin
     if identities.is_original(cls):
         return
     tracker: _ClassTracker = vars(cls)[TRACKER_ATTRIBUTE]
-    if not tracker.accepts(name, value, vars(cls), version):
+    # `__annotations__` and the like are new objects in each pickle.
+    if not tracker.accepts(name, value, vars(cls), version, None if is_dunder(name) else stamp):
         return
 
-    has_changed = tracker.update_sender_id(name, sender_id)
+    has_changed = tracker.update_stamp(name, stamp)
     # A descriptor such as a `tf.function` holds state for each instance, which a fresh copy would lose.
     is_stateful = hasattr(type(value), "__get__") and not isinstance(value, _STATELESS_DESCRIPTORS)
     if is_stateful and not has_changed and name in vars(cls):
@@ -220,40 +191,30 @@ def set_attribute(cls: type, name: str, value: Any, sender_id: int, version: Bin
     _bind_attribute(cls, name, value)
 
 
-def finish_class(cls: Any, virtual_subclasses: list[type], enum_members: dict[str, dict[str, Any]]) -> None:
-    """Register an abstract class's virtual subclasses, and set the attributes of an enum's members."""
-    if identities.is_original(cls):
-        return
-    for subclass in virtual_subclasses:
-        abc.ABCMeta.register(cls, subclass)
-    for name, attributes in enum_members.items():
-        vars(cls[name]).update(attributes)
+def remove_attributes(cls: type, names: set[str], version: BindingVersion) -> None:
+    """Delete the attributes that the sender once sent, and that are no longer among its `names`."""
+    if version != CHANNEL_VERSION and not identities.is_original(cls):
+        for name in vars(cls)[TRACKER_ATTRIBUTE].removed(names, vars(cls), version):
+            class_hooks.delete(cls, name)
 
 
-def _register_class(token: bytes, cls: type) -> type:
+def add_virtual_subclasses(cls: Any, subclasses: list[type]) -> None:
+    """Repeat the calls of an abstract class's `register`."""
+    if not identities.is_original(cls):
+        for subclass in subclasses:
+            abc.ABCMeta.register(cls, subclass)
+
+
+def track_class(token: bytes, cls: type) -> type:
     """Give a new class its tracker and its token, and return it."""
     tracker = _ClassTracker()
     for name, value in vars(cls).items():
         tracker.record(name, value)
-    type.__setattr__(cls, TRACKER_ATTRIBUTE, tracker)
+    class_hooks.assign(cls, TRACKER_ATTRIBUTE, tracker)
     identities.register_copy(token, cls)
     return cls
 
 
 def _bind_attribute(cls: type, name: str, value: Any) -> None:
-    type.__setattr__(cls, name, value)
+    class_hooks.assign(cls, name, value)
     vars(cls)[TRACKER_ATTRIBUTE].record(name, vars(cls).get(name))
-
-
-@contextlib.contextmanager
-def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
-    """Disable the user's `__init_subclass__`. It has run in the sender, and what it did there is sent too."""
-    rebuilt_ancestors = {cls for base in bases for cls in base.__mro__ if TRACKER_ATTRIBUTE in vars(cls)}
-    hooks = {cls: vars(cls)["__init_subclass__"] for cls in rebuilt_ancestors if "__init_subclass__" in vars(cls)}
-    for cls in hooks:
-        type.__delattr__(cls, "__init_subclass__")
-    try:
-        yield
-    finally:
-        for cls, hook in hooks.items():
-            type.__setattr__(cls, "__init_subclass__", hook)
