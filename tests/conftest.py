@@ -23,6 +23,7 @@ def pytest_configure(config):
     """The machine's own GPUs and config file must not decide a result."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     os.environ.pop("COEXIST_CONFIG", None)
+    os.environ.pop("COEXIST_INLINE", None)
     os.environ["XDG_CONFIG_HOME"] = os.devnull
     coexist.config.loader.SYSTEM_FILE = os.path.join(os.devnull, "coexist.toml")
     if not config.getoption("--real-gpu"):

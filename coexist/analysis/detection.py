@@ -55,10 +55,17 @@ def used_by(
 
 def reaches(cls: type, *roots: Any) -> bool:
     """Return whether running `roots` may use an instance of `cls`."""
+    return bool(instances(cls, *roots))
+
+
+def instances(cls: type | tuple[type, ...], *roots: Any, every_method_of: Any = None) -> list[Any]:
+    """Return the instances of `cls` that running `roots` may use. `every_method_of` is as for `used_by`."""
     search = _UsageSearch(is_available=lambda _: False)
     search.add(roots)
+    if isinstance(every_method_of, type):
+        search.add_members(every_method_of, even_unnamed=True)
     search.run()
-    return any(type(value) is cls for value in search.seen.values())
+    return [value for value in search.seen.values() if issubclass(type(value), cls)]
 
 
 def loaded_by(value: Any, frameworks: tuple[str, ...] | None) -> set[str]:

@@ -1,22 +1,26 @@
 """Functions that run at the same time, in a process each or all in one. `launch` and `pipeline` are built on this."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from coexist.base import log, waits
-from coexist.broker import plans
 from coexist.broker.plans import Plan
 from coexist.channels.channel import Channel
 from coexist.config import Config
+from coexist.config.options import Options
 from coexist.engine import selection
 from coexist.engine.base import Engine, never_stop
 from coexist.engine.calls import PackedCall
 from coexist.engine.client import Client, stop_calls
+from coexist.engine.inline import InlineClient
+from coexist.engine.local import LocalEngine
 from coexist.engine.packing import CallArgs
 from coexist.engine.spec import WorkerSpec, merge_specs
+from coexist.engine.turns import Turns
 from coexist.protocol.messages import ThreadSpec
 from coexist.protocol.meters import MeterRow
 
@@ -61,6 +65,8 @@ class WorkerGroup:
         self.processes: list[GroupProcess] = []
         #: One for each process, which has been reaped by the time that its future has a result.
         self.futures: list[Future[Any]] = []
+        #: The calls that run in the caller. Those that take turns wait for its `run`.
+        self.inline = Turns()
         self._warnings: list[str] = []
         self._grace = config.grace
         with contextlib.ExitStack() as cleanup:
@@ -71,7 +77,8 @@ class WorkerGroup:
                 here = {index: _with_timeout(functions[index], spec) for index, spec in resolved.items()}
                 parts.append(self._reserve(engine, here, mode, cleanup))
                 placed |= here
-            self.plan = plans.combine(parts)
+            placed |= self._add_inline(functions, config, cleanup)
+            self.plan = selection.combine_plans(parts, specs)
             self.processes.sort(key=lambda process: process.functions[-1])
             for warning in self.plan.warnings:
                 log.warn(warning)
@@ -79,7 +86,10 @@ class WorkerGroup:
             calls = [(process.client, _pack(process, placed, cleanup)) for process in self.processes]
             cleanup.callback(self._stop, calls)
             for client, call in calls:
-                self.futures.append(waits.run_in_thread(functools.partial(_run, client, call), "coexist-launch"))
+                if client.spec.is_inline:
+                    self.futures.append(self.inline.add(client, call))
+                else:
+                    self.futures.append(waits.run_in_thread(functools.partial(_run, client, call), "coexist-launch"))
             self._cleanup = cleanup.pop_all()
 
     def close(self, cause: BaseException | None = None) -> None:
@@ -120,11 +130,31 @@ class WorkerGroup:
             self.processes.append(GroupProcess(client, engine, indices, is_shared))
         return plan
 
-    def _stop(self, calls: list[tuple[Client, PackedCall]]) -> None:
-        def have_ended() -> bool:  # Not `Thread.join`, which takes a thread for finished once Ctrl-C has hit it.
-            return all(future.done() for future in self.futures)
+    def _add_inline(
+        self, functions: Sequence[FunctionSpec], config: Config, cleanup: contextlib.ExitStack
+    ) -> dict[int, FunctionSpec]:
+        """Add a client for each function that runs in the caller, and return those functions by index."""
+        inline = {index: function for index, function in enumerate(functions) if function.spec.is_inline}
+        for index, function in inline.items():
+            options = function.spec.options.over(Options(timeout=function.timeout))  # For the client to warn of.
+            client = InlineClient(dataclasses.replace(function.spec, options=options))
+            cleanup.callback(client.close)
+            self.processes.append(GroupProcess(client, LocalEngine(config), [index], is_shared=False))
+        return inline
 
-        stop_calls(calls, have_ended, self._grace, wait_for_end=True)
+    def _stop(self, calls: list[tuple[Client, PackedCall]]) -> None:
+        in_workers = [(client, call) for client, call in calls if not client.spec.is_inline]
+        started = zip(self.processes, self.futures, strict=False)
+        futures = [future for process, future in started if not process.client.spec.is_inline]
+
+        def have_ended() -> bool:  # Not `Thread.join`, which takes a thread for finished once Ctrl-C has hit it.
+            return all(future.done() for future in futures)
+
+        try:
+            stop_calls(in_workers, have_ended, self._grace, wait_for_end=True)
+        finally:
+            for name in self.inline.stop(self._grace):
+                self.warn_later(f"{name} still runs inline, on a thread. Only a function in a worker can be killed.")
 
 
 def _with_timeout(function: FunctionSpec, spec: WorkerSpec) -> FunctionSpec:

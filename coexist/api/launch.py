@@ -56,7 +56,7 @@ def plan(*fns: Callable[[], Any], mode: str | None = None, engine: str | None = 
     """
     config = load_config()
     mode = check_mode(mode)
-    return selection.plan([function.spec for function in _resolve(fns, engine, config, None)], config, mode)
+    return selection.plan([function.spec for function in _resolve(fns, engine, mode, config, None)], config, mode)
 
 
 @overload
@@ -85,7 +85,7 @@ def launch(
     Args:
         *fns: Functions that take no arguments. Use `functools.partial` for arguments, and `task` for options.
         mode: "isolate" gives each function a process, and "partition" runs all in one. "auto" isolates wherever the
-            GPU allows it. The default is the config file's.
+            GPU allows it. "inline" runs them in the caller, for a debugger. The default is the config file's.
         timeout: The seconds that each function may take, start-up aside. A task's own limit holds too.
         engine: "local" or "ray", for the functions that name none.
 
@@ -108,8 +108,9 @@ def launch(
     config = load_config()
     mode = check_mode(mode)
     limit = None if timeout is None else parse_named("timeout", parse_timeout, timeout)
-    group = WorkerGroup(_resolve(fns, engine, config, limit), config, mode)
+    group = WorkerGroup(_resolve(fns, engine, mode, config, limit), config, mode)
     try:
+        group.inline.run()
         results = _wait_for_results(group.futures)
     except BaseException as error:
         group.close(error)
@@ -123,10 +124,12 @@ def launch(
     return tuple(by_function[index] for index in range(len(fns)))
 
 
-def _resolve(fns: Sequence[Any], engine: str | None, config: Config, timeout: float | None) -> list[FunctionSpec]:
+def _resolve(
+    fns: Sequence[Any], engine: str | None, mode: str | None, config: Config, timeout: float | None
+) -> list[FunctionSpec]:
     functions = []
     for given in fns:
-        spec, function = resolve_task(given, engine, config)
+        spec, function = resolve_task(given, engine, mode, config)
         has_channel = bool(channel.known) and detection.reaches(channel.Channel, function, spec.options.setup)
         functions.append(FunctionSpec(spec.with_request(needs_slabs=has_channel), CallArgs(function), timeout))
     return functions

@@ -62,7 +62,8 @@ class PipelineRun:
         first = 1 if source_is_in_caller else 0
         in_workers = dict(list(enumerate([source, *steps]))[first:])
         try:
-            self.group = WorkerGroup(self._resolve(in_workers, table, engine, config), config, mode, self._channels)
+            functions = self._resolve(in_workers, table, engine, mode, config)
+            self.group = WorkerGroup(functions, config, mode, self._channels)
         except BaseException:
             self._leave_channels()
             raise
@@ -124,10 +125,12 @@ class PipelineRun:
                         "The pipeline is closed, but its source is still fetching an item, which is lost."
                     )
 
-    def _resolve(self, steps: dict[int, Any], table: Array, engine: str | None, config: Config) -> list[FunctionSpec]:
+    def _resolve(
+        self, steps: dict[int, Any], table: Array, engine: str | None, mode: str | None, config: Config
+    ) -> list[FunctionSpec]:
         """Resolve the spec and the call of each step that runs in a worker. `steps` is by index."""
         resolved = {
-            index: resolve_task(step, engine, config, built=stages.class_in(split_options(step)[0]))
+            index: resolve_task(step, engine, mode, config, built=stages.class_in(split_options(step)[0]))
             for index, step in steps.items()
         }
         functions = []

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from coexist.base.tracebacks import hide_own_frames
-from coexist.config import Config, load_config
+from coexist.config import Config, inline, load_config
 from coexist.config.options import Options, TaskOptions
 from coexist.engine.calls import name_of
-from coexist.engine.client import Client
+from coexist.engine.inline import client_class
 from coexist.engine.packing import CallArgs
 from coexist.engine.spec import WorkerSpec, detect_frameworks, resolve_spec, with_frameworks
 
@@ -36,8 +36,9 @@ class Task(Generic[P, R]):
 
     @hide_own_frames
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        spec = resolve_spec(name_of(self.__wrapped__), self.options, load_config())
-        with contextlib.closing(Client(spec)) as client:
+        config = load_config()
+        spec = resolve_spec(name_of(self.__wrapped__), inline.settle(self.options, config), config)
+        with contextlib.closing(client_class(spec)(spec)) as client:
             result: R = client.run(client.pack(CallArgs(self.__wrapped__, args, kwargs), spec.name))
             return result
 
@@ -65,7 +66,7 @@ def task(fn: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
     Args:
         fn: The function. Without it, `task` returns a decorator.
         **options: `framework`, `memory`, `per_process_gpu_memory_fraction`, `allow_growth`, `device`, `python`, `env`,
-            `setup`, `timeout`, `engine` and `name`. docs/api.md describes each.
+            `setup`, `timeout`, `engine`, `mode` and `name`. docs/api.md describes each.
 
     Returns:
         A `Task` with the function's signature. A call of it raises what the function raises, and otherwise the same
@@ -92,13 +93,16 @@ def task(fn: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
     return Task(function, parsed.over(inner))
 
 
-def resolve_task(given: Any, engine: str | None, config: Config, *, built: Any = None) -> tuple[WorkerSpec, Any]:
-    """Resolve the spec for a function or task, and return it with the plain function. A task's own engine wins.
+def resolve_task(
+    given: Any, engine: str | None, mode: str | None, config: Config, *, built: Any = None
+) -> tuple[WorkerSpec, Any]:
+    """Resolve the spec for a function or task, and return it with the plain function. A task's own options win.
 
     `built` is a class that the worker will instantiate, as for `detect_frameworks`.
     """
     function, options = split_options(given)
-    spec = resolve_spec(name_of(function), options.over(Options.parse({"engine": engine})), config)
+    options = inline.settle(options.over(Options.parse({"engine": engine})), config, mode)
+    spec = resolve_spec(name_of(function), options, config)
     if not spec.frameworks:
         spec = with_frameworks(spec, detect_frameworks(spec, function, built=built))
     return spec, function

@@ -13,11 +13,13 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 from coexist.api.futures import SHUT_DOWN, CallQueue
 from coexist.api.proxy import Proxy, RemoteRef, reduce_proxy
 from coexist.api.task import split_options
+from coexist.base import waits
 from coexist.base.tracebacks import hide_own_frames
-from coexist.config import load_config, units
-from coexist.config.options import LOCAL, Options, WorkerOptions, parse_named
+from coexist.config import inline, load_config, units
+from coexist.config.options import INLINE, LOCAL, Options, WorkerOptions, parse_named
+from coexist.engine import turns
 from coexist.engine.calls import PackedCall, name_of
-from coexist.engine.client import Client
+from coexist.engine.inline import client_class, for_another_thread, is_connected
 from coexist.engine.packing import CallArgs
 from coexist.engine.spec import RecyclePolicy, resolve_spec
 from coexist.errors import ConfigError
@@ -27,7 +29,8 @@ from coexist.worker import objects
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_object_keys = itertools.count()
+# An inline worker in a worker keeps its objects beside those of the outer one, so their keys must differ.
+_object_keys = itertools.count(int.from_bytes(os.urandom(7)))
 _workers: weakref.WeakSet["Worker"] = weakref.WeakSet()
 
 
@@ -66,10 +69,13 @@ class Worker(Executor):
         **options: Unpack[WorkerOptions],
     ) -> None:
         recycle = _parse_recycle_policy(max_calls, max_host_memory)
-        spec = resolve_spec("a Worker", Options.parse({"framework": framework, **options}), load_config(), recycle)
+        config = load_config()
+        parsed = inline.settle(Options.parse({"framework": framework, **options}), config)
+        spec = resolve_spec("a Worker", parsed, config, recycle)
+        self._is_inline = spec.is_inline
         # Neither the client nor the reducer may refer to this object, which must be free to die.
         self._identity = object()
-        self._client = Client(
+        self._client = client_class(spec)(
             spec,
             reducers={Proxy: functools.partial(reduce_proxy, self._identity)},
             count_cpu_sharers=functools.partial(_count_cpu_sharers, weakref.ref(self)),
@@ -123,7 +129,14 @@ class Worker(Executor):
             >>> [future.result() for future in futures]
             [1, 2]
         """
-        return self._queue.submit(self._pack(fn, args, kwargs), self)
+        call = self._pack(fn, args, kwargs)
+        if not self._is_inline:
+            return self._queue.submit(call, self)
+        has_turn = not (self._queue.pending or is_connected(call))
+        future = self._queue.submit(for_another_thread(call), self)
+        if has_turn:
+            turns.give_turn(future)
+        return future
 
     @hide_own_frames
     def create(self, cls: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Any:
@@ -185,6 +198,8 @@ class Worker(Executor):
         name = f"{spec.name!r} " if spec.options.name else ""
         if self._is_closed:
             state = "shut down"
+        elif self._is_inline:
+            state = "inline"
         elif pid := self._client.pid:
             state = f"pid {pid}"
         else:
@@ -214,6 +229,11 @@ class Worker(Executor):
 
     def _run(self, call: PackedCall) -> Any:
         queue = self._queue
+        if self._is_inline:
+            if not (queue.in_call or queue.in_callback):
+                waits.until_done(list(queue.pending))
+            self._check_open()
+            return queue.run_in_turn(call)
         if self._client.running:
             queue.refuse_to_reenter()
         # Going through the queue's thread costs more than the call itself, so do it only to keep the order.
@@ -251,7 +271,8 @@ class Worker(Executor):
             spec = self._client.spec
             ours = vars(spec.options) | {"framework": spec.frameworks, "engine": spec.engine}
             for name, value in options.given().items():
-                if name != "name" and value != ours[name]:
+                is_binding = name != "name" and (name != "mode" or value == INLINE)
+                if is_binding and value != ours[name]:
                     raise ConfigError(
                         f"The task {name_of(function)} asks for {name}={value!r}, but this worker has "
                         f"{ours[name]!r}. Give the option to the Worker, or call the task by itself."

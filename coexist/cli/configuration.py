@@ -21,7 +21,7 @@ from coexist.errors import ConfigError
 
 # The comment above each global key in a new file.
 _COMMENTS = {
-    "mode": "isolate, partition or auto.",
+    "mode": "isolate, partition, auto, or inline for a debugger.",
     "engine": "local, or ray to run on a Ray cluster.",
     "reserve": "Kept out of every budget, on each GPU.",
     "context": "The least that is reserved for each process, on top of its budget.",

@@ -4,6 +4,7 @@
     options.py    checks the options of a task, a worker or a framework's table
     toml_file.py  reads one file, however an editor has saved it
     loader.py     merges the files into a `Config`
+    inline.py     decides whether a function runs inline
     editing.py    sets one key in a file, for `coexist env add`
 
 All but editing.py run in any process. That one needs tomlkit, so only the command imports it.

@@ -17,7 +17,8 @@ from coexist.config.units import Budget
 from coexist.errors import ConfigError
 
 FRACTION = "per_process_gpu_memory_fraction"
-MODES = ("auto", "isolate", "partition")
+INLINE = "inline"
+MODES = ("auto", "isolate", "partition", INLINE)
 LOCAL = "local"
 RAY = "ray"
 ENGINES = (LOCAL, RAY)
@@ -40,6 +41,7 @@ class WorkerOptions(TypedDict, total=False):
     setup: Callable[[], object] | None
     timeout: float | None
     engine: str | None
+    mode: str | None
     name: str | None
 
 
@@ -63,6 +65,7 @@ class Options:
     setup: Callable[[], object] | None = None
     timeout: float | None = None
     engine: str | None = None
+    mode: str | None = None
     name: str | None = None
 
     @classmethod
@@ -125,6 +128,12 @@ def _one_of(choices: Sequence[str], noun: str, value: Any) -> str:
     if choice is None or choice not in choices:
         raise ConfigError(f"Unknown {noun} {value!r}.{registry.suggestion(str(value), list(choices))}")
     return choice
+
+
+def _own_mode(value: Any) -> str:
+    if (mode := parse_mode(value)) == "partition":
+        raise ConfigError("'partition' is for several functions. Give it to `launch` or `pipeline`.")
+    return mode
 
 
 def _several(value: Any) -> list[Any]:
@@ -218,5 +227,6 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "setup": _setup,
     "timeout": parse_timeout,
     "engine": parse_engine,
+    "mode": _own_mode,
     "name": _name,
 }

@@ -11,5 +11,6 @@ It runs in the caller. On Ray, a node's actor also runs the local supervisor, an
     base          the interfaces `Engine` and `Supervisor`
     selection     which engine gets which specs
     local         the engine for this machine, with `assignments` and `headers` for what it tells a worker
+    inline        the client that runs calls in the caller, with `turns` for the order of several
     ray           the engine for a cluster
 """

@@ -1,6 +1,7 @@
 """Gives each spec the engine that will run it: this machine, or a node of a Ray cluster."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from coexist.broker import plans, reservations
 from coexist.broker.plans import Plan
 from coexist.channels.channel import Channel
 from coexist.config import Config
-from coexist.config.options import LOCAL
+from coexist.config.options import INLINE, LOCAL
 from coexist.engine.base import Engine, StopCheck, never_stop
 from coexist.engine.local import LocalEngine
 from coexist.engine.spec import WorkerSpec
@@ -41,7 +42,7 @@ def choose_engines(
         for group in placement.place(remote, mode):
             node = cleanup.enter_context(contextlib.closing(nodes.RayNode(config, bridged)))
             chosen.append(EngineSpecs(node, node.acquire(group, stop)))
-    if local or not remote:
+    if local or not specs:
         chosen.append(EngineSpecs(cleanup.enter_context(contextlib.closing(LocalEngine(config))), local))
     return chosen
 
@@ -54,17 +55,28 @@ def plan(specs: Sequence[WorkerSpec], config: Config, mode: str | None) -> Plan:
         from coexist.engine.ray import placement
 
         parts += [group.fits[0].plan for group in placement.place(remote, mode)]
-    if local or not remote:
+    if local or not specs:
         parts.append(reservations.plan([spec.request for spec in local.values()], config, mode or config.mode))
-    return plans.combine(parts)
+    return combine_plans(parts, specs)
+
+
+def combine_plans(parts: Sequence[Plan], specs: Sequence[WorkerSpec]) -> Plan:
+    """Join the engines' plans for these specs, and say which of the specs run inline and so are in none of them."""
+    joined = plans.combine(parts)
+    reasons = [f"{spec.name} runs inline, with no worker and no budget." for spec in specs if spec.is_inline]
+    return dataclasses.replace(joined, mode=joined.mode if parts else INLINE, reasons=(*joined.reasons, *reasons))
 
 
 def _split_by_engine(
     specs: Sequence[WorkerSpec], mode: str | None
 ) -> tuple[dict[int, WorkerSpec], dict[int, WorkerSpec]]:
-    """Return the local specs and those for Ray, each by its index."""
-    local = {index: spec for index, spec in enumerate(specs) if spec.engine == LOCAL}
-    remote = {index: spec for index, spec in enumerate(specs) if spec.engine != LOCAL}
+    """Return the local specs and those for Ray, each by its index. An inline spec is in neither."""
+    in_workers = {index: spec for index, spec in enumerate(specs) if not spec.is_inline}
+    local = {index: spec for index, spec in in_workers.items() if spec.engine == LOCAL}
+    remote = {index: spec for index, spec in in_workers.items() if spec.engine != LOCAL}
+    for spec in in_workers.values():
+        if mode == "partition" and spec.options.mode == "isolate":
+            raise ConfigError(f"{spec.name} has mode='isolate', so it cannot share a process. Drop one of the modes.")
     if local and remote and mode == "partition":
         names = f"{local[min(local)].name} and {remote[min(remote)].name}"
         raise ConfigError(f"{names} differ in `engine`, so they cannot share a process.")

@@ -13,7 +13,7 @@ from coexist.base.log import logger
 from coexist.broker import requests
 from coexist.broker.requests import Request
 from coexist.config import Config
-from coexist.config.options import LOCAL, RAY, Options
+from coexist.config.options import INLINE, LOCAL, RAY, Options
 from coexist.errors import ConfigError
 from coexist.state.interpreters import Interpreter
 from coexist.worker.objects import run_setup
@@ -47,6 +47,11 @@ class WorkerSpec:
     def name(self) -> str:
         """What messages, plans and `status` call the worker."""
         return self.request.name
+
+    @property
+    def is_inline(self) -> bool:
+        """Whether its calls run in the caller, whatever its engine and its request say."""
+        return self.options.mode == INLINE
 
     @property
     def interpreter(self) -> Interpreter:
@@ -133,11 +138,12 @@ def _resolve(
     name: str, frameworks: tuple[str, ...], options: Options, config: Config, recycle: RecyclePolicy
 ) -> WorkerSpec:
     engine = _choose_engine(name, frameworks, options, config)
-    if engine == LOCAL:
+    is_inline = options.mode == INLINE
+    if engine == LOCAL and not is_inline:
         request = _local_request(name, frameworks, options, config)
-    elif importlib.util.find_spec("ray") is None:
+    elif not is_inline and importlib.util.find_spec("ray") is None:
         raise ConfigError("engine='ray' needs Ray. In coexist's folder, run: pip install \".[ray]\"")
-    else:  # This only checks the options. The node makes the real request.
+    else:  # This only checks the options. A Ray node makes the real request, and inline there is none.
         request = requests.make(name, frameworks, dataclasses.replace(options, python=None), Config())
     spec = WorkerSpec(frameworks, engine, options, config, request, recycle)
     if logger.isEnabledFor(logging.DEBUG):

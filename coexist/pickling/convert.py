@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from coexist.analysis import graph
 from coexist.base.tracebacks import hide_own_frames
 from coexist.errors import TransferError
 from coexist.pickling.nesting import TOO_DEEP
+
+#: Given a value and the adapter of its framework, if any, returns its replacement or the value itself.
+Replace = Callable[[Any, Adapter | None], Any]
 
 
 @hide_own_frames
@@ -46,7 +50,12 @@ def convert(x: Any, framework: str) -> Any:
     """
     target = registry.adapter_for(registry.resolve(framework))
     registry.require_installed(target.name)
-    conversion = _Conversion(target)
+    return replace_parts(x, lambda value, owner: _convert_one(value, owner, target))
+
+
+def replace_parts(x: Any, replace: Replace) -> Any:
+    """Return `x` with each part replaced by what `replace` gives. Only the containers that lead to a change are new."""
+    conversion = _Conversion(replace)
     conversion.convert_tensors_in(x)
     try:
         return copy.deepcopy(x, conversion.make_memo())
@@ -57,8 +66,8 @@ def convert(x: Any, framework: str) -> Any:
 class _Conversion:
     """Converts the tensors that one value holds, and records the containers that lead to them. All keys are `id`s."""
 
-    def __init__(self, target: Adapter) -> None:
-        self._target = target
+    def __init__(self, replace: Replace) -> None:
+        self._replace = replace
         self._seen: dict[int, Any] = {}
         self._converted: dict[int, Any] = {}
         self._parents: dict[int, list[int]] = defaultdict(list)
@@ -73,7 +82,7 @@ class _Conversion:
             value = unvisited.pop()
             owner = registry.owner_of(type(value))
             try:
-                result = _convert_one(value, owner, self._target)
+                result = self._replace(value, owner)
             except TransferError as error:
                 raise TransferError(f"Cannot convert {self._path_to(value)}: {error}") from None
             # A model keeps its own tensors. A framework's named tuple is only a container.

@@ -102,3 +102,15 @@ def test_it_never_imports_the_framework_into_the_caller(simgpu):
         assert "toyflow" not in sys.modules and not isinstance(caught.value, coexist.RemoteError)
     """
     support.python("-c", source)
+
+
+def test_inline_it_is_both_too(simgpu, script):
+    simgpu()
+    script("""
+        import coexist, pytest, toyflow
+
+        coexist.partition(toyflow="64MiB")
+        with pytest.raises(toyflow.Full, match="ran inline") as caught:
+            coexist.task(toyflow.allocate, mode="inline")(1 << 30)
+        assert isinstance(caught.value, coexist.OutOfMemory)
+    """)
