@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import pickle
 import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+from coexist.analysis.graph import ATOMS
 from coexist.base import locks, signals
 from coexist.ipc.connection import Connection, Payload
 from coexist.ipc.pool import Pool
@@ -17,6 +20,9 @@ from coexist.protocol.requests import Answer, RequestHeader, flush_real_streams
 from coexist.worker.interrupts import Interrupts
 
 _SLICE_MILLISECONDS = signals.SLICE_SECONDS * 1000
+_MAX_PLAIN_DEPTH = 5
+# The caller can import their functions.
+_PLAIN_PACKAGES = ("coexist", "coexist_adapters", "builtins", "_operator")
 
 
 class Requester:
@@ -127,9 +133,7 @@ class _Sender:
 
     def send(self, request: Any, header: RequestHeader) -> Answer | None:
         """Send a function with its arguments, and return the answer if the header says to wait for one."""
-        labels = {f"args[{index}] to the caller": value for index, value in enumerate(request[1])}
-        labels |= {f"the argument {name} to the caller": value for name, value in request[2].items()}
-        outgoing = [payloads.pack(request, self._pool, CALLER, labels)]
+        outgoing = [self._pack(request)]
         try:
             self._thread = threading.get_ident()
             with signals.defer_sigint():
@@ -152,6 +156,14 @@ class _Sender:
         if self._is_answer_due:
             self._wait()
             self._receive()
+
+    def _pack(self, request: Any) -> Payload:
+        if _is_plain(request):
+            return Payload(pickle.dumps(request, protocol=5), [])
+        _, args, kwargs = request
+        labels = {f"args[{index}] to the caller": value for index, value in enumerate(args)}
+        labels |= {f"the argument {name} to the caller": value for name, value in kwargs.items()}
+        return payloads.pack(request, self._pool, CALLER, labels)
 
     def _wait(self) -> None:
         while not signals.allow_sigint(self._poll, _SLICE_MILLISECONDS):
@@ -188,3 +200,16 @@ class _ThreadSender(_Sender):
         if os.getpid() == self._pid:  # In a forked child, closing would free memory that the parent uses.
             self._pool.abandon()
             self._connection.close()
+
+
+def _is_plain(value: Any, depth: int = 0) -> bool:
+    """Return whether `pickle` alone packs this as coexist's own pickler would, which takes far longer to set up."""
+    cls = type(value)
+    if cls in ATOMS:
+        return True
+    if cls is tuple or cls is list or cls is dict:
+        parts = (*value, *value.values()) if cls is dict else value
+        return depth < _MAX_PLAIN_DEPTH and all(_is_plain(part, depth + 1) for part in parts)
+    if cls is FunctionType or cls is BuiltinFunctionType:
+        return str(value.__module__).partition(".")[0] in _PLAIN_PACKAGES and value.__qualname__.isidentifier()
+    return False
