@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import ray
 
+from coexist.broker.explanations import RELEASE_OWN
 from coexist.broker.plans import Plan
 from coexist.engine.ray import connection, node_info
 from coexist.engine.ray.connection import AsyncResult
@@ -79,7 +80,7 @@ class _Candidate:
         if gpus and is_short:
             return BudgetError(
                 f"It takes {gpus:g} GPU, and of the {self.gpu_count} there this program itself holds "
-                f"{' and '.join(f'{share:g}' for share in held.values())}, so waiting cannot help."
+                f"{' and '.join(f'{share:g}' for share in held.values())}, so waiting cannot help. {RELEASE_OWN}"
             )
 
         names = ", ".join(placement.request.name for placement in demand.plan.placements)
