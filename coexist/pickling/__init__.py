@@ -33,6 +33,6 @@ The rest each do one job:
     hints, generics annotations, type aliases and type parameters
     nesting         how deep a value may be
     numpy_versions  the objects that need help to cross between NumPy 1 and 2
-    by_reference    the public `by_reference`, with `reference_proxy`, `exports` and `sharing`
+    by_reference    the public `by_reference`, with `reference_proxy`, `exports`, `sharing` and `fetched_arrays`
     convert         the public `convert`, which changes tensors' framework within one process
 """

@@ -10,6 +10,7 @@ A worker that passes a reference on to a worker of its own exports the proxy, as
 
 import functools
 import operator
+import queue
 import threading
 import weakref
 from collections.abc import Callable
@@ -20,12 +21,15 @@ from coexist import registry
 from coexist.analysis import origins, references
 from coexist.base import caller, isolation, locks
 from coexist.errors import TransferError
-from coexist.pickling import exports, identities, reference_proxy
+from coexist.pickling import exports, fetched_arrays, identities, reference_proxy
 from coexist.pickling.exports import Export
 from coexist.pickling.reference_proxy import Reference, is_reference, itself, target_of
-from coexist.pickling.sharing import Splitter
+from coexist.pickling.sharing import Splitter, is_array
 
 T = TypeVar("T")
+
+# A copy of a queue or an event would be of no use.
+_ALWAYS_STAY = (Reference, queue.Queue, queue.SimpleQueue, threading.Event)
 
 _lock = locks.rlock()
 _proxies: weakref.WeakValueDictionary[bytes, Reference] = weakref.WeakValueDictionary()  # In a worker, by key.
@@ -86,7 +90,7 @@ def reduce(value: Any, *, to_caller: bool, to_channel: bool) -> Any:
             "It is passed by reference, so only a call can carry it. Give it to the function that uses it, as an "
             "argument, a global or with `functools.partial`, or send `copy.deepcopy` of it."
         )
-    if to_channel:
+    if to_channel and not issubclass(type(value), _ALWAYS_STAY):  # Those have no pickle, which is an error.
         name = type(value).__qualname__
         isolation.warn(
             f"copied {name}",
@@ -97,8 +101,8 @@ def reduce(value: Any, *, to_caller: bool, to_channel: bool) -> Any:
 
 
 def always_stays(value: Any) -> bool:
-    """Return whether this is a proxy, or an object that its library's adapter keeps in the caller."""
-    if is_reference(value):
+    """Return whether this is a proxy, or an object that a call gets by reference without being told to."""
+    if issubclass(type(value), _ALWAYS_STAY):
         return True
     libraries = registry.libraries_of(type(value))
     return bool(libraries) and any(library.stays_in_caller(value) for library in libraries)
@@ -112,6 +116,16 @@ class _Sent:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, (self._export.key, *_describe(self._export.obj))
+
+
+class _Watched(NamedTuple):
+    """Unpickles as a copy of an array that the caller holds, and to which the worker therefore must not write."""
+
+    array: Any
+    source: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return fetched_arrays.watch, (self.array, self.source)
 
 
 class _IsMethod:
@@ -146,7 +160,9 @@ def _serve(key: bytes, dropped: list[tuple[bytes, int]], operation: list[Any], *
     if wants_copy or (action in (operator.call, _call_method) and _is_library_function(results[0])):
         return results[0]
 
-    def send(value: Any) -> _Sent:
+    def send(value: Any) -> _Sent | _Watched:
+        if is_array(value) and value is not parent.obj:
+            return _Watched(value, str(parent))
         export = _export_of(value)
         export.mark_sent(parent.scopes)
         return _Sent(export)
@@ -228,6 +244,10 @@ class _Remote:
     def apply(self, _proxy: Reference, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if action is setattr or action is delattr:
             self._methods.discard(args[0])
+        if fetched_arrays.watched:
+            if action is setattr or action is operator.setitem:
+                fetched_arrays.forget(args[1])
+            fetched_arrays.check_unused()
         return caller.ask(_serve, self.key, _dropped.take(), [action, args, kwargs], wants_copy=False)
 
     def fetch(self, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

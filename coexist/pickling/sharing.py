@@ -2,8 +2,8 @@
 
 A copy is exact if the object cannot change, or if nothing in the caller still refers to it, as with a list that a
 method has just built. Anything else goes as another reference, so that `ref.history.append(x)` reaches the caller's
-list. Python's reference counts tell the two apart. Arrays and tensors are always copied, since no framework takes a
-proxy for one.
+list. Python's reference counts tell the two apart. No framework takes a proxy for an array or a tensor, so those are
+copied in any case, and `fetched_arrays` watches the shared ones.
 """
 
 import datetime
@@ -32,11 +32,11 @@ _IMMUTABLE = (
 
 
 class Splitter:
-    """Replaces the parts of a result that must stay in the caller."""
+    """Replaces the parts of a result of which a copy would not be exact."""
 
-    def __init__(self, export: Callable[[Any], Any], always_stays: Callable[[Any], bool]) -> None:
-        """`export` returns what is sent in the place of such a part."""
-        self._export = export
+    def __init__(self, replace: Callable[[Any], Any], always_stays: Callable[[Any], bool]) -> None:
+        """`replace` returns what is sent in the place of such a part."""
+        self._replace = replace
         self._always_stays = always_stays
 
     def split(self, items: Iterable[Any], *, are_shared: bool = False) -> list[Any]:
@@ -45,17 +45,19 @@ class Splitter:
 
     def _split_one(self, value: Any, is_shared: bool) -> Any:
         cls = type(value)
-        if _is_immutable(value) or is_array(value):
+        if _is_immutable(value):
             return value
+        if is_array(value):
+            return self._replace(value) if is_shared or _has_shared_base(value) else value
         if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_make")):
             return tuple.__new__(cls, self.split(value, are_shared=is_shared))
         if is_shared:
-            return self._export(value)
+            return self._replace(value)
         if cls is list:
             return self.split(value)
         if cls is dict:
             return dict(zip(value, self.split(value.values()), strict=True))
-        return value if self._is_self_contained(value) else self._export(value)
+        return value if self._is_self_contained(value) else self._replace(value)
 
     def _is_self_contained(self, root: Any) -> bool:
         """Return whether an object that is not shared can be pickled, and holds nothing that is."""
@@ -78,6 +80,14 @@ def is_array(value: Any) -> bool:
     """Return whether this is an array or a tensor."""
     owner = registry.owner_of(type(value))
     return issubclass(type(value), np.ndarray) or (owner is not None and owner.is_tensor(value))
+
+
+def _has_shared_base(array: Any) -> bool:
+    """Return whether this is a NumPy view of an array that something else refers to."""
+    if not (isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray)):
+        return False
+    [(_, count)] = _with_counts([array.base])
+    return count > _ONE_OWNER + 1  # The list is one more.
 
 
 def _is_immutable(value: Any) -> bool:

@@ -4,15 +4,19 @@ import copy
 import dataclasses
 import functools
 import gc
+import io
 import json
 import os
 import pickle
+import queue
 import threading
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 import coexist
 from coexist import by_reference
@@ -259,3 +263,64 @@ def test_the_parts_that_a_long_call_has_dropped_are_released(worker):
 def test_a_channel_refuses_it():
     with pytest.raises(coexist.TransferError, match="only a call can carry it"):
         list(coexist.pipeline([by_reference([])], len))
+
+
+@pytest.mark.filterwarnings("error::coexist.IsolationWarning")
+def test_a_write_to_a_fetched_array_is_reported_unless_it_is_assigned_back(worker):
+    def harmless(ref):
+        ref.weights += 1
+        ref.make()[0] = ref.weights.sum()
+
+    def element(ref):
+        ref.weights[0] = 5
+        ref.make()
+
+    def row(matrix):
+        matrix[0][1] = 5
+
+    holder = types.SimpleNamespace(weights=np.zeros(3), make=lambda: np.arange(6).reshape(2, 3))
+    worker.call(harmless, by_reference(holder))
+    assert holder.weights.tolist() == [1, 1, 1]
+    with pytest.raises(coexist.IsolationWarning, match=r"caller's SimpleNamespace.*Assign it back"):
+        worker.call(element, by_reference(holder))
+    with pytest.raises(coexist.IsolationWarning, match="caller's ndarray"):
+        worker.call(row, by_reference(np.zeros((2, 2))))
+
+
+def test_queues_events_and_progress_bars_stay_in_the_caller(worker):
+    def function(done, bar):
+        results.put(jobs.get() * 2)
+        with pytest.raises(queue.Empty):
+            jobs.get_nowait()
+        bar.update(2)
+        done.set()
+
+    jobs, results, done = queue.SimpleQueue(), queue.Queue(), threading.Event()
+    with tqdm(total=3, file=io.StringIO()) as bar:
+        future = worker.submit(function, done, bar)
+        jobs.put(21)
+        future.result()
+        assert (results.get_nowait(), done.is_set(), bar.n) == (42, True, 2)
+
+
+def test_a_summary_writer_stays_in_the_caller(script, tmp_path):
+    printed = script(f"""
+        import sys, types
+        sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")  # TensorBoard's own switch.
+        import coexist, torch
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+        from torch.utils.tensorboard import SummaryWriter
+
+        with SummaryWriter("{tmp_path}/events") as writer:
+            coexist.task(lambda: writer.add_scalar("loss", torch.tensor(0.5), 3))()
+        print([(each.step, each.value) for each in EventAccumulator("{tmp_path}/events").Reload().Scalars("loss")])
+    """)
+    assert printed == "[(3, 0.5)]\n"
+
+
+def test_items_and_attributes_of_a_created_object_can_be_deleted(worker):
+    table, tracker = worker.create(dict, a=1, b=2), worker.create(Tracker)
+    del table["a"], tracker.count
+    assert (table.copy(), hasattr(tracker, "count")) == ({"b": 2}, False)
+    with pytest.raises(KeyError):
+        del table["a"]
