@@ -22,6 +22,8 @@ class Cell:
     stdout: str = ""
     stderr: str = ""
     errors: list = dataclasses.field(default_factory=list)
+    #: The type and content of each message of output, in order.
+    outputs: list = dataclasses.field(default_factory=list)
 
 
 class Notebook:
@@ -37,13 +39,15 @@ class Notebook:
         self.client.start_channels()
         self.client.wait_for_ready(120)
 
-    def run(self, source, when=None, then=None, fails=False):
-        """Calls `then` as soon as the cell has shown the text `when`."""
+    def run(self, source, when=None, then=None, fails=False, answers=()):
+        """Calls `then` as soon as the cell has shown the text `when`. Its requests for input get `answers`."""
         cell = Cell()
 
         def show(message):
             nonlocal then
             content = message["content"]
+            if message["msg_type"] not in ("status", "execute_input"):
+                cell.outputs.append((message["msg_type"], content))
             if message["msg_type"] == "stream":
                 setattr(cell, content["name"], getattr(cell, content["name"]) + content["text"])
             elif message["msg_type"] == "error":
@@ -52,8 +56,10 @@ class Notebook:
                 then()
                 then = None
 
+        unused = iter(answers)
+        hooks = {"output_hook": show, "stdin_hook": lambda _: self.client.input(next(unused))}
         try:
-            self.client.execute_interactive(textwrap.dedent(source), output_hook=show, timeout=120, stop_on_error=False)
+            self.client.execute_interactive(textwrap.dedent(source), timeout=120, stop_on_error=False, **hooks)
         except TimeoutError:
             pytest.fail(f"{source!r} did not end: {cell}")
         assert bool(cell.errors) == fails and then is None, cell
@@ -130,6 +136,42 @@ def test_every_kind_of_output_appears_live_in_the_calling_cell(notebook):
         )
         assert cell.stdout == "a print\nC stdout\nlast words|after\n"
         assert "a bar: 100%" in cell.stderr and cell.stderr.count("C stderr") == 1
+
+
+def test_rich_output_and_figures_appear_as_in_a_direct_call(notebook):
+    notebook.run("""
+        import matplotlib.pyplot as plt
+        from IPython.display import HTML, clear_output, display
+
+        def present():
+            print("first")
+            handle = display(HTML("<b>0%</b>"), display_id="bar")
+            handle.update(HTML("<b>100%</b>"))
+            clear_output(wait=True)
+            plt.plot([1, 2])
+            plt.show()
+            print("between")
+            plt.bar([1], [2])
+    """)
+    direct = notebook.run("present(); plt.title('later');").outputs
+    assert ["image/png" in content.get("data", {}) for _, content in direct].count(True) == 2
+    for call in ("worker.call(present)", "worker.call(present)", "coexist.launch(present)"):
+        assert notebook.run(f"{call}; plt.title('later');").outputs == direct
+
+    notebook.run("later = worker.submit(lambda: support.eventually(lambda: os.path.exists('gate')) and present())")
+    assert notebook.run("open('gate', 'w').close(); later.result()").outputs == []
+
+
+def test_input_and_the_debugger_ask_the_notebook(notebook):
+    notebook.run("""
+        def work():
+            number = int(input("number? "))
+            breakpoint()
+            return number * 2
+    """)
+    for call in ("worker.call(work)", "*coexist.launch(work)"):
+        cell = notebook.run(f"print({call})", answers=["21", "p number + 100", "continue"])
+        assert cell.stdout.endswith("-> return number * 2\n121\n42\n")
 
 
 def test_a_submitted_call_writes_to_its_own_cell(notebook):

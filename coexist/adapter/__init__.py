@@ -21,7 +21,7 @@ from coexist.adapter.tensors import (
     needs_ml_dtypes,
     no_such_dtype,
 )
-from coexist.base import caller
+from coexist.base import caller, relay
 from coexist.base.isolation import warn as warn_of_isolation
 from coexist.errors import TransferError
 
@@ -44,6 +44,7 @@ __all__ = [
     "keep_off_gpu",
     "needs_ml_dtypes",
     "no_such_dtype",
+    "relay",
     "versions",
     "warn_of_isolation",
 ]

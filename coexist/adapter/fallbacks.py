@@ -42,6 +42,7 @@ _FALLBACKS: dict[str, tuple[str, Callable[[], Any]]] = {
     "read_settings": ("carry its settings to a worker", dict),
     "settings_key": ("notice changes in its settings", lambda: None),
     "apply_settings": ("carry its settings to a worker", lambda: None),
+    "prepare_worker": ("connect its output in a worker to the caller", lambda: None),
     "draw_seed": ("seed a worker from its generator", lambda: None),
     "seed": ("seed it in a worker", lambda: None),
 }

@@ -76,6 +76,11 @@ class LibraryAdapter:
     def apply_settings(self, changed: Mapping[str, Any]) -> None:
         """Apply, in a worker, those of the caller's settings that differ."""
 
+    # Output
+
+    def prepare_worker(self) -> None:
+        """In a worker that has just imported the module, patch it to send its output to the caller, by `relay`."""
+
     # Objects
 
     def stays_in_caller(self, value: Any) -> bool:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from coexist import registry
 from coexist.adapter import Adapter, versions
-from coexist.base import caller, isolation
+from coexist.base import caller, isolation, relay
 from coexist.base.tracebacks import skip_own_frames
 from coexist.channels import channel, transfers
 from coexist.channels.transfers import CallHandles
@@ -32,7 +32,7 @@ from coexist.protocol.crash_log import CrashLog
 from coexist.protocol.forking import WorkerFds
 from coexist.protocol.messages import CallHeader, ReplyHeader, ThreadSpec
 from coexist.state import settings
-from coexist.worker import exiting, loading, objects, spawning, threads
+from coexist.worker import exiting, loading, objects, relays, spawning, threads
 from coexist.worker.gpu_limits import GpuLimits
 from coexist.worker.interrupts import Interrupts
 from coexist.worker.loading import LoadedCall
@@ -55,8 +55,9 @@ def main(fds: WorkerFds) -> NoReturn:
         spawning.replace_main_module()
         spawning.send_definitions_to_children()
         worker = _Worker(interrupts, streams, MessageSocket(fds.caps))
-        requester = Requester(connection, MessageSocket(fds.requests), interrupts, lambda: worker.frameworks)
+        requester = Requester(connection, relays.SharedSocket(fds.requests), interrupts, lambda: worker.frameworks)
         caller.connect(requester)
+        relays.install(requester)
         _serve(connection, worker, requester, interrupts, streams)
     except EOFError:  # The caller has finished with this worker.
         pass
@@ -79,6 +80,8 @@ def _serve(
         poller.wait(0)  # It spins for a moment, in case the next call comes at once.
         header, incoming, fds = connection.receive()
         interrupts.begin_call()
+        if relay.answers:
+            relay.answers.clear()
         reply_header, outgoing = worker.answer(header, incoming, fds)
         streams.flush()
         interrupts.end_call()
@@ -167,6 +170,8 @@ class _Worker:
             failure, outgoing = self._pack_failure(error)
             incoming.clear()
 
+        if relay.pending:
+            relays.finish_call()
         if isolation.unsent and label != "setup":  # Nobody unpacks the reply to that, so they wait for the next.
             outgoing[0] = outgoing[0]._replace(data=isolation.WithNotices(outgoing[0].data, isolation.take_unsent()))
         if header or failure or self._warnings or self._limits:

@@ -1,0 +1,89 @@
+"""Connects a worker's logging, warnings and input to its caller's, and has libraries' adapters do the same."""
+
+import contextlib
+import fcntl
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from coexist import registry
+from coexist.base import lifecycle, loaders, log, relay
+from coexist.base.lifecycle import Phase
+from coexist.ipc.sockets import MessageSocket
+from coexist.state import log_records
+from coexist.worker import stdin, warning_relay
+from coexist.worker.requests import Requester
+
+
+class SharedSocket(MessageSocket):
+    """A socket on which the worker's forked children can send too."""
+
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        self._lock_fd = os.memfd_create("coexist-lock")
+
+    def send(self, message: object, fds: Sequence[int] = ()) -> int:
+        """Send a message, while no other process does."""
+        fcntl.lockf(self._lock_fd, fcntl.LOCK_EX)
+        try:
+            return super().send(message, fds)
+        finally:
+            fcntl.lockf(self._lock_fd, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        """Stay open, since only a fork would call this. The caller learns of the worker's death in another way."""
+
+
+def install(requester: Requester) -> None:
+    """Patch the standard library now, and each library that has an adapter once it is imported."""
+    relay.connect(requester)
+    lifecycle.hook(Phase.FORGET_PARENT)(requester.forget_parents_threads)
+    log_records.install()
+    warning_relay.install()
+    stdin.install()
+
+    patches: dict[str, Callable[[], object]] = {"getpass": stdin.patch_getpass, "pdb": stdin.patch_pdb}
+    patches |= {name: functools.partial(_prepare_library, name) for name in registry.library_entries()}
+    sys.meta_path.insert(0, _ImportHook(patches))
+    for name, patch in patches.items():
+        if sys.modules.get(name) is not None:
+            patch()
+
+
+def finish_call() -> None:
+    """Run what `relay.after_call` has been given."""
+    while relay.pending:
+        function = next(iter(relay.pending))
+        del relay.pending[function]
+        with log.ignoring("finishing a call's output", Exception, KeyboardInterrupt):
+            function()
+
+
+def _prepare_library(name: str) -> None:
+    with contextlib.suppress(relay.CallerGone):
+        registry.library_adapter(name).prepare_worker()
+
+
+class _ImportHook(MetaPathFinder):
+    """Calls a module's function as soon as that module has run."""
+
+    def __init__(self, patches: dict[str, Callable[[], object]]) -> None:
+        self._patches = patches
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        """For one of those modules, return the spec that the later finders give, with its loader wrapped."""
+        if name not in self._patches:
+            return None
+        spec = loaders.find_later_spec(self, name, path, target)
+        if spec is not None and spec.loader is not None:
+            spec.loader = loaders.WrappedLoader(spec.loader, self._execute)
+        return spec
+
+    def _execute(self, loader: Loader, module: ModuleType) -> None:
+        loader.exec_module(module)
+        self._patches[module.__name__]()
