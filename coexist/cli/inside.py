@@ -1,5 +1,6 @@
 """Caps the frameworks of a script under `coexist run`. Runs in that script, just before it imports the first."""
 
+import functools
 import os
 import sys
 import time
@@ -28,12 +29,12 @@ def take_up(instructions: dict[str, Any]) -> None:
     versions.report_to(_warn)
     for warning in allocators.apply_grants(grants):
         _warn(warning)
-    lifecycle.hook(Phase.INTERRUPT_CALLS)(_stay_for_a_sample)
+    lifecycle.hook(Phase.INTERRUPT_CALLS)(functools.partial(_stay_for_a_sample, os.getpid()))
 
 
-def _stay_for_a_sample() -> None:
+def _stay_for_a_sample(pid: int) -> None:
     """Let the command see what the pools hold at the end, which for a short script is the only sign of its peak."""
-    if cuda.has_started():
+    if os.getpid() == pid and cuda.has_started():  # Not in a fork, such as a DataLoader makes for each epoch.
         time.sleep(_LINGER_SECONDS)
 
 

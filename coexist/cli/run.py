@@ -171,7 +171,7 @@ def _advise(peak: int, *, has_failed: bool, was_capped: bool) -> str:
     if has_failed:
         return "It failed, so it may need more. If it ran out of GPU memory, give it more with --memory."
     enough = math.ceil(peak / _SUGGESTION_STEP) * _SUGGESTION_STEP
-    proviso = ", unless it caught an out-of-memory error" if was_capped else ""
+    proviso = ", unless it ran out of memory and carried on" if was_capped else ""
     return f"--memory {enough // MiB}MiB covers that{proviso}."
 
 

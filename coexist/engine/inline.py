@@ -194,8 +194,8 @@ def _as_received(value: Any, frameworks: tuple[str, ...], reducers: Reducers) ->
         if owner is None or not frameworks or owner.backend() in frameworks:
             return part
         if not owner.is_tensor(part):
-            plain = owner.plain(part)
-            return part if plain is NotImplemented else plain
+            plain = owner.plain(part)  # A named tuple still holds its tensors.
+            return part if plain is NotImplemented else convert.replace_parts(plain, replace)
         converted = convert.convert(part, arrival_framework(owner.backend(), frameworks))
         return converted.copy() if isinstance(converted, np.ndarray) and not converted.flags.writeable else converted
 

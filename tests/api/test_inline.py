@@ -261,4 +261,5 @@ def test_the_calling_threads_settings_and_seeds_hold(script):
         expected = draw()
         torch.manual_seed(0)
         assert (coexist.task(draw)() == expected.numpy()).all()
+        assert type(coexist.task(lambda: draw().sort())().values).__name__ == "ndarray"
     """)

@@ -82,7 +82,7 @@ def test_run_suggests_a_budget_only_from_a_run_that_got_what_it_asked_for(simgpu
     refused = run(2048, code=1)
     assert "may need more" in refused
     assert "covers" not in refused
-    assert re.search(r"peak use was [5-9]\d\d MiB.*covers that, unless it caught", run(1, code=0))
+    assert re.search(r"peak use was [5-9]\d\d MiB.*covers that, unless it ran out", run(1, code=0))
 
 
 def test_run_caps_an_unchanged_scripts_framework_as_it_is_imported(gpu, framework, tmp_path):
