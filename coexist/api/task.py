@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import pkgutil
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
+from coexist.analysis import references
 from coexist.base.tracebacks import hide_own_frames
 from coexist.config import Config, inline, load_config
 from coexist.config.options import Options, TaskOptions
@@ -50,6 +53,34 @@ class Task(Generic[P, R]):
     ) -> Callable[Q, T]: ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    # `pickle` finds a function by its name, which `@task` has given to the task. So the state holds a getter instead,
+    # which `pickle` finds through the task, and which cloudpickle and dill send by value.
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_getter"}
+        path = references.import_path(self.__wrapped__)
+        named = path and pkgutil.resolve_name(f"{path.module}:{path.qualname}")
+        if isinstance(named, Task) and named.__wrapped__ is self.__wrapped__:
+            state["_getter"] = named._getter
+            del state["__wrapped__"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_getter" in state:
+            self.__wrapped__ = vars(self).pop("_getter")()
+
+    @functools.cached_property
+    def _getter(self) -> Callable[[], Any]:
+        function = self.__wrapped__
+
+        def get() -> Any:
+            return function
+
+        getter = types.FunctionType(get.__code__, vars(sys.modules[self.__module__]), closure=get.__closure__)
+        getter.__qualname__ = f"{vars(self)['__qualname__']}._getter"
+        return getter
 
     def __repr__(self) -> str:
         return f"<coexist.task {self.__wrapped__!r}, {self.options.given()}>"
