@@ -54,7 +54,7 @@ def disassemble(cls: type, guests: GuestFilter, version: BindingVersion) -> Clas
         steps.append(CallOnLoad(enums.fill_members, cls, enums.member_attributes(cls)))
     if isinstance(cls, abc.ABCMeta):
         steps.append(CallOnLoad(class_hooks.assign, cls, "__abstractmethods__", cls.__abstractmethods__))
-        steps.append(CallOnLoad(rebuild.add_virtual_subclasses, cls, _virtual_subclasses(cls)))
+        steps.append(CallOnLoad(rebuild.add_virtual_subclasses, cls, virtual_subclasses(cls)))
     return ClassParts(make, arguments, steps)
 
 
@@ -93,7 +93,7 @@ def _attribute_steps(
     return [*steps, CallOnLoad(rebuild.remove_attributes, cls, set(attributes), version)]
 
 
-def _virtual_subclasses(cls: abc.ABCMeta) -> list[type]:
+def virtual_subclasses(cls: abc.ABCMeta) -> list[type]:
     """Return the classes that were given to `cls.register`."""
     weak_references = abc._get_dump(cls)[0]  # type: ignore[attr-defined]
     return list(filter(None, (reference() for reference in weak_references)))

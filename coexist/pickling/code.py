@@ -209,6 +209,7 @@ class CodePickler(ValuePickler):
             steps.append(CallOnLoad(Namespace.bind, scope, bindings, self._version, facts_of(code).augmented))
             steps += self._modules.local_module_steps(function, closure)
             steps += self._modules.registration_steps(function)
+            steps += registrations.subclass_steps(function, self.destination, self._trials)
 
         # A closure is a snapshot of its variables, so it has no token, and each message makes a new one.
         is_closure = any(name != "__class__" for name in code.co_freevars)

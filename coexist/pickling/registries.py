@@ -62,17 +62,20 @@ def of_class(cls: type) -> Registries:
 
 
 def entries_of_class(cls: type, registries: Registries) -> list[Entry]:
-    """Return the entries that hold the class, or that have its name."""
+    """Return the entries that hold the class or have its name, and its instances that are kept under a name."""
     names = _names_of(cls)
 
     def is_for_class(part: Any, depth: int) -> bool:
         return part in names if type(part) is str else _holds(part, cls, depth)
 
+    def is_entry(key: Any, item: Any) -> bool:
+        return is_for_class(key, 1) or _holds(item, cls) or (type(key) is str and type(item) is cls)
+
     entries = []
     for location, registry in registries.items():
         if isinstance(registry, _MAPPINGS):
             items = list(_plain_type(registry).items(registry))
-            entries += [Entry(location, *item) for item in items if is_for_class(item[0], 1) or _holds(item[1], cls)]
+            entries += [Entry(location, *item) for item in items if is_entry(*item)]
         else:
             items = list(_plain_type(registry).__iter__(registry))
             entries += [Entry(location, None, item) for item in items if is_for_class(item, 2)]
@@ -96,11 +99,11 @@ def _packages_behind(cls: type) -> set[str]:
 
 
 def _holds(value: Any, target: object, depth: int = 2) -> bool:
-    """Return whether the value is the target, or has it among its parts, as a bound method or a record does."""
+    """Return whether the value is the class, or holds it as a bound method or a record does. An instance does not."""
     cls = type(value)
-    if value is target or cls is target:
+    if value is target:
         return True
-    if not depth or cls in graph.ATOMS or issubclass(cls, type | ModuleType):
+    if not depth or cls is target or cls in graph.ATOMS or issubclass(cls, type | ModuleType):
         return False
     if cls is FunctionType:
         return any(part is target for part in references.closure(value).values())

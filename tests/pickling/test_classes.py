@@ -5,7 +5,7 @@ from testkit import support
 
 def test_the_scripts_own_hooks_act_once(script):
     printed = script("""
-        import abc, dataclasses, itertools, typing
+        import abc, collections.abc, dataclasses, itertools, typing
         from testkit.comparing import same_in_worker
 
         NAMES, SERIALS = [], itertools.count()
@@ -71,7 +71,14 @@ def test_the_scripts_own_hooks_act_once(script):
         def typing_classes():
             return isinstance(Job(), Runs), Box[str]().made, str(Box.__parameters__), Row.__optional_keys__
 
-        same_in_worker(metaclass, descriptors, subclass_hook, typing_classes, framework="numpy")
+        class Loss: pass
+        class Huber(Loss): pass
+        @collections.abc.Sequence.register
+        class Hinge(Loss): pass
+        def unnamed_subclasses():
+            return [(each.__name__, issubclass(each, collections.abc.Sequence)) for each in Loss.__subclasses__()]
+
+        same_in_worker(unnamed_subclasses, metaclass, descriptors, subclass_hook, typing_classes, framework="numpy")
     """)
     assert printed == "created Shape\ncreated Square\n"
 
