@@ -45,6 +45,12 @@ def visible_devices() -> Any:
     return sys.modules[_CONTEXT].context()._visible_device_list
 
 
+def device_choices() -> tuple[Any, Any, str]:
+    """Return the physical devices, the visible ones, and the device that `tf.device` has chosen for this thread."""
+    context = sys.modules[_CONTEXT].context()
+    return context._physical_devices, context._visible_device_list, context.device_name
+
+
 # Tensors and functions
 
 #: Returns an eager tensor's values without the copy that `.numpy()` makes.
