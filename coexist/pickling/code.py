@@ -16,7 +16,6 @@ import os
 import pickle
 import typing
 import weakref
-from collections import deque
 from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -56,6 +55,7 @@ Reducers = Mapping[type, Callable[[Any], Any]]
 # Most of the functions in any pickle are the ones in these modules that rebuild its contents. They go by name at once.
 _REBUILDERS = tuple(module.__name__ for module in (rebuild, namespaces, values, arrays, class_hooks, registrations))
 _LRU_CACHE_WRAPPER = type(functools.cache(len))
+_NUMPY_TYPES = (np.ndarray, np.generic)
 _HEAP_TYPE_FLAG = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 # `dataclasses` compares these by identity.
 _DATACLASS_SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY")}
@@ -86,8 +86,6 @@ class CodePickler(ValuePickler):
         version: BindingVersion | None,
     ) -> None:
         super().__init__(pool, destination)
-        #: The last objects met. When pickling fails, the one that caused it is among them.
-        self.recent: deque[Any] = deque(maxlen=32)
         self._reducers = reducers
         self._version = version or BindingVersion(next(message_serials), is_lazy=False)
         self._guests = GuestFilter(destination, self._attachments, self._version, pack_separately)
@@ -105,7 +103,6 @@ class CodePickler(ValuePickler):
             return value.reduction
         if cls is FunctionType and value.__module__ in _REBUILDERS:
             return NotImplemented
-        self.recent.append(value)
 
         if cls is FunctionType:
             return self._reduce_function(value)
@@ -144,7 +141,7 @@ class CodePickler(ValuePickler):
     def _reduce_instance(self, value: Any) -> Any:
         """Reduce an object as its adapter says, or else by its own pickle, with what that would lose."""
         reduction = super().reducer_override(value)
-        if reduction is NotImplemented and issubclass(type(value), np.ndarray | np.generic):
+        if reduction is NotImplemented and issubclass(type(value), _NUMPY_TYPES):
             reduction = subclasses.reduce_numpy(value)
         return self._instances.reduce(value) if reduction is NotImplemented else reduction
 

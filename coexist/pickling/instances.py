@@ -5,6 +5,7 @@ name it or rebuild it. That is respected, except for hooks. What is sent is the 
 """
 
 import copyreg
+import dis
 import functools
 import re
 import weakref
@@ -21,6 +22,8 @@ from coexist.pickling.values import CallOnLoad, Destination
 
 _HOOK_NAME = re.compile(r"hooks?$|callbacks?$|listeners?$|observers?$|subscribers?$")
 _PROCESS_NAME = re.compile(r"(^|_)(pid|fd|fileno|handle|ptr|pointer|address|ident)($|_)")
+_STORE_ATTR = dis.opmap["STORE_ATTR"]
+_FUNCTION_TYPES = (FunctionType, MethodType, functools.partial)
 _COLLECTIONS = (dict, list, set, tuple)
 
 
@@ -134,8 +137,7 @@ def _facts_of(cls: type) -> _ClassFacts | None:
 def _known_names(cls: type) -> frozenset[str] | None:
     """Return the names that the author of the class's pickle knew of, or None if that is the default one.
 
-    In a library, they are all the names in that class and its bases. In the user's code, they are those in the pickling
-    methods, and the private ones.
+    They are the names in the pickling methods, the private ones and, in a library, those that the class assigns.
     """
     authors = [base for base in cls.__mro__[:-1] if any(name in vars(base) for name in subclasses.PICKLING_METHODS)]
     has_room = cls.__dictoffset__ or (hasattr(cls, "__slots__") and not origins.is_library(cls.__module__))
@@ -153,19 +155,22 @@ def _known_names(cls: type) -> frozenset[str] | None:
     for base in known:
         is_library = origins.is_library(base.__module__)
         for name, member in list(vars(base).items()):
-            words = {name, *_words_in(member)}
-            is_all_known = is_library or name in subclasses.PICKLING_METHODS or isinstance(member, _COLLECTIONS)
-            names |= words if is_all_known else {word for word in words if word.startswith("_")}
+            is_about_pickling = name in subclasses.PICKLING_METHODS or isinstance(member, _COLLECTIONS)
+            for word, is_assigned in [(name, True), *_words_in(member)]:
+                if is_about_pickling or word.startswith("_") or (is_library and is_assigned):
+                    names.add(word)
     return frozenset(names)
 
 
-def _words_in(member: Any) -> Iterator[str]:
-    """Yield the names and strings in a class's member, such as a method or a tuple of attributes to leave out."""
+def _words_in(member: Any) -> Iterator[tuple[str, bool]]:
+    """Yield each name and string in a class's member, with whether it is the name of an attribute that is assigned."""
     cls = type(member)
     if cls is str:
-        yield member
+        yield member, False
     elif cls is CodeType:
-        yield from member.co_names
+        code = member.co_code  # `dis` would take a third of a second for a class of pandas.
+        assigned = {index for operation, index in zip(code[::2], code[1::2], strict=True) if operation == _STORE_ATTR}
+        yield from ((name, index % 256 in assigned) for index, name in enumerate(member.co_names))
         yield from _words_in(member.co_consts)
     elif cls is FunctionType:
         yield from _words_in((member.__code__, vars(member).get("__wrapped__")))
@@ -205,7 +210,9 @@ def _are_hooks(name: str, part: Any) -> bool:
     items = list(part.values() if isinstance(part, dict) else part)
     if not items or not all(map(callable, items)):
         return False
-    return bool(_HOOK_NAME.search(str(name))) or ("cache" not in str(name) and any(map(_is_users_callable, items)))
+    if any(map(_is_users_callable, items)):
+        return "cache" not in str(name)
+    return bool(_HOOK_NAME.search(str(name))) and all(type(item) in _FUNCTION_TYPES for item in items)
 
 
 def _is_users_callable(value: Any) -> bool:

@@ -14,15 +14,16 @@ from coexist.errors import TransferError
 #: A class that defines one of these has a pickle of its own.
 PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 
+_WITH_EXACT_PICKLES = (np.memmap, np.void)
 _IMMUTABLE = (int, float, complex, str, bytes, tuple, frozenset)
 
 
 def reduce_numpy(value: Any) -> Any:
     """Return a reduction for an array or scalar, or `NotImplemented` if its own pickle is exact or is its author's."""
     cls = type(value)
-    if cls is np.ndarray or isinstance(value, np.memmap | np.void) or cls.__name__ in ("MaskedConstant", "mvoid"):
+    if type(vars(cls).get("__new__")) is BuiltinFunctionType:  # It is a plain array or scalar.
         return NotImplemented
-    if isinstance(value, np.generic) and cls is native_base(cls):
+    if isinstance(value, _WITH_EXACT_PICKLES) or cls.__name__ in ("MaskedConstant", "mvoid"):
         return NotImplemented
     others = [base for base in cls.__mro__[:-1] if not base.__module__.startswith(("numpy", "builtins", "ml_dtypes"))]
     if any(name in vars(base) for base in others for name in PICKLING_METHODS):

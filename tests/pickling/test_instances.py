@@ -1,7 +1,9 @@
 """Objects whose own pickles drop state, or whose constructors register something."""
 
+import random
 import threading
 import typing
+import warnings
 import weakref
 
 import pytest
@@ -37,6 +39,23 @@ def test_hooks_that_cannot_be_sent_give_a_warning(worker):
     value.hooks.append(lambda: lock)
     with pytest.warns(coexist.IsolationWarning, match=r"Forgetful\.hooks.*inside the function"):
         assert worker.call(lambda each: each.hooks, value) == []
+
+
+def test_a_subclass_keeps_an_attribute_whose_name_its_base_only_mentions(worker):
+    class Sampler(random.Random):
+        k = 1
+
+    sampler = Sampler()
+    sampler.k = 5
+    assert worker.call(lambda: sampler.k) == 5
+
+
+def test_a_librarys_own_listeners_give_no_warning(worker):
+    import sqlalchemy
+
+    table = sqlalchemy.Table("runs", sqlalchemy.MetaData(), sqlalchemy.Column("loss"))
+    with warnings.catch_warnings(action="error", category=coexist.IsolationWarning):
+        assert worker.call(lambda: str(table.select())) == str(table.select())
 
 
 def test_an_interned_value_returns_as_itself(worker):
