@@ -23,6 +23,7 @@ shadow_modules: weakref.WeakSet[ModuleType] = weakref.WeakSet()
 
 # Libraries keep optional support for frameworks deeper than this, as `scipy._lib.array_api_compat.torch`.
 _MAX_SUBMODULE_DEPTH = 3
+_STANDARD_FOLDER = os.path.join(os.path.dirname(os.__file__), "")
 
 
 class _UserModule(NamedTuple):
@@ -117,7 +118,7 @@ def _adapter_names_by_package() -> dict[str, str]:
 @functools.cache
 def is_installed_at(path: str) -> bool:
     """Return whether this path is in the standard library, in a folder of installed packages, or was installed."""
-    if not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep)):
+    if path.startswith(_STANDARD_FOLDER) or not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep)):
         return True
     folders = [sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), *site.getsitepackages()]
     real_path = os.path.realpath(path)

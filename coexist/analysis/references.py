@@ -9,8 +9,8 @@ from coexist.analysis import graph, origins
 from coexist.analysis.bytecode import facts_of
 from coexist.analysis.graph import Part
 
-# The attributes in which each kind of wrapped method holds its contents.
-_WRAPPERS = {
+#: The attributes in which each kind of wrapped method holds its contents.
+WRAPPERS = {
     MethodType: ("__self__", "__func__"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
@@ -31,7 +31,7 @@ class ImportPath(NamedTuple):
 
 def contents(value: Any) -> Iterator[Part]:
     """Yield the parts of an instance, a container or a wrapped method."""
-    if names := _WRAPPERS.get(type(value)):
+    if names := WRAPPERS.get(type(value)):
         return ((".{}", name, getattr(value, name)) for name in names)
     return graph.parts(value)
 
@@ -89,6 +89,15 @@ def is_from_library(function: FunctionType) -> bool:
     return module is not None and origins.is_library(module.__name__)
 
 
+def is_users_code(value: Any) -> bool:
+    """Return whether this is a function, class or module of the user's."""
+    if type(value) is FunctionType:
+        return not origins.is_library(value.__globals__.get("__name__"))
+    if is_module(value):
+        return not origins.is_library(module_name(value))
+    return issubclass(type(value), type) and not origins.is_library(value.__module__)
+
+
 def is_module(value: object) -> bool:
     """Return whether this is a module. Unlike `isinstance`, this runs none of a lazy object's code."""
     return issubclass(type(value), ModuleType)
@@ -119,8 +128,19 @@ def import_path(value: Any) -> ImportPath | None:
         return None
     for name in qualname.split("."):
         found = getattr(found, name, None)
+    if _is_patch(found, module):  # A fresh import would find the function that it wraps.
+        return None
     for decorators in range(_MAX_DECORATORS):
         if found is value:
             return ImportPath(str(module), qualname, decorators)
         found = getattr(found, "__wrapped__", None)
     return None
+
+
+def _is_patch(value: Any, module: object) -> bool:
+    """Return whether this is the script's function, or any of the user's in a library, named after another's."""
+    if type(value) is not FunctionType or (home := value.__globals__.get("__name__")) == module:
+        return False
+    if origins.is_library(module):
+        return not origins.is_library(home) and origins.loaded(home) is not None
+    return bool(home == "__main__")

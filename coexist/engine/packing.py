@@ -15,12 +15,13 @@ from coexist.engine.ray import node_settings
 from coexist.engine.spec import WorkerSpec
 from coexist.ipc.connection import Constant
 from coexist.ipc.pool import Pool
-from coexist.pickling import exports, fastpath, payloads
+from coexist.pickling import exports, fastpath
 from coexist.pickling.call_cache import CallCache
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
 from coexist.state import settings
 from coexist.state.libraries import LibrarySettings
+from coexist.state.modules.sender import ModuleSender, Snapshot
 from coexist.state.settings import Seeds, Settings
 
 
@@ -47,6 +48,7 @@ class CallPacker:
         self.first_settings: Settings = {}
         self._seeds: Seeds | None = None
         self._libraries = LibrarySettings()
+        self._modules = ModuleSender()
         # Both are set by the first call for which the frameworks are known. Only later calls can be cached.
         self._frameworks: tuple[str, ...] = ()
         self._settings_cache: settings.SettingsCache | None = None
@@ -60,7 +62,9 @@ class CallPacker:
         reducers = {cls: functools.partial(_record, proxies, reducer) for cls, reducer in self._reducers.items()}
         value = (call.function, call.args, call.kwargs)
         with transfers.collecting() as channels, exports.collecting(self.scopes) as exported:
-            payload = payloads.pack(value, self._pool, destination, _labels(call, label, subject), reducers)
+            labels = _labels(call, label, subject)
+            payload, snapshot = self._modules.pack(value, self._pool, destination, labels, reducers)
+        proxies.append(snapshot)  # The worker may ask for its large values.
         packed = PackedCall(
             label,
             [payload],
@@ -96,11 +100,13 @@ class CallPacker:
         if self._settings_cache is None or not fastpath.may_accept((*user_args, *kwargs.values())):
             return None
 
-        def pack_function() -> Constant:
+        def pack_function() -> tuple[Constant, Snapshot]:
             bound = functools.partial(function, *args[:first_user_arg]) if first_user_arg else function
             destination = Destination(self._frameworks)
-            data, parts = payloads.pack((bound, tuple(kwargs)), self._pool, destination, {}, self._reducers)
-            return Constant(data, cast(list[Constant], parts))
+            (data, parts), snapshot = self._modules.pack(
+                (bound, (*kwargs,)), self._pool, destination, {}, self._reducers
+            )
+            return Constant(data, cast(list[Constant], parts)), snapshot
 
         if not self._cache.add((key, *kwargs) if kwargs else key, code, label, self._frameworks, pack_function):
             return None
@@ -121,6 +127,7 @@ class CallPacker:
     def close(self) -> None:
         """Give up the shared memory that is kept for reuse, and the objects that were sent by reference."""
         exports.close_all(self.scopes)
+        self._modules.close()
         self._pool.abandon()
 
     def _read_settings(self, spec: WorkerSpec, subject: Any) -> Settings:

@@ -70,7 +70,7 @@ def _is_empty_container(value: Any) -> bool:
 class BindingTracker:
     """Tracks the names of one module or class.
 
-    Each follows the sender's value. One that is assigned on this side keeps that value until the sender assigns another.
+    Each follows the sender's value. One that is assigned on this side keeps that until the sender assigns another.
     """
 
     def __init__(self) -> None:

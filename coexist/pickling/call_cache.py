@@ -1,7 +1,8 @@
 """Lets a warm call reuse the pickle of a function that has not changed since the last call.
 
 That is safe only if everything that the function reaches is an immutable value, a library's code, or another such
-function or class. The cache keeps a snapshot of each, and checks it by identity before every call.
+function or class. The cache keeps a snapshot of each, and checks it by identity before every call. What it reaches in
+a module that the worker imports is checked by its `ModuleState`.
 """
 
 import functools
@@ -9,7 +10,7 @@ import operator
 import types
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -44,6 +45,14 @@ _get_function_attributes = operator.attrgetter("__code__", "__defaults__", "__na
 Snapshot = tuple[Callable[[], tuple[Any, ...]], tuple[Any, ...]]
 
 
+class ModuleState(Protocol):
+    """The state of modules that a function's pickle carries."""
+
+    @property
+    def is_current(self) -> Callable[[], bool]:
+        """A function that returns whether none of it has changed."""
+
+
 class CachedCall(NamedTuple):
     """A function's pickle, with the means to tell whether it is still valid."""
 
@@ -53,6 +62,8 @@ class CachedCall(NamedTuple):
     #: The function or class. It is kept alive, so that its `id` can be a key.
     code: Any
     snapshots: list[Snapshot]
+    #: What it reaches in the modules that the worker imports.
+    module_state: ModuleState
 
     def is_current(self) -> bool:
         """Return whether everything that the function reaches is still the very same object."""
@@ -63,7 +74,7 @@ class CachedCall(NamedTuple):
                     return False
         except ValueError:  # A closure's variable has been deleted.
             return False
-        return True
+        return self.module_state.is_current()
 
 
 class CallCache:
@@ -77,7 +88,12 @@ class CallCache:
         self.calls: dict[Hashable, CachedCall] = {}
 
     def add(
-        self, key: Hashable, code: Any, label: str, frameworks: tuple[str, ...], pack: Callable[[], Constant]
+        self,
+        key: Hashable,
+        code: Any,
+        label: str,
+        frameworks: tuple[str, ...],
+        pack: Callable[[], tuple[Constant, ModuleState]],
     ) -> bool:
         """Cache the pickle that `pack` makes, and return True, unless `code` reaches something that can change unseen.
 
@@ -86,7 +102,8 @@ class CallCache:
         collector = _SnapshotCollector(frameworks)
         try:
             collector.visit(code)
-            cached = CachedCall(pack(), label, code, collector.snapshots)
+            constant, module_state = pack()
+            cached = CachedCall(constant, label, code, collector.snapshots, module_state)
         except _NotCacheable as reason:
             logger.debug("Pickling %s for each call, since it reaches %s.", label, str(reason))
             return False
@@ -135,8 +152,8 @@ class _SnapshotCollector:
         elif cls in (staticmethod, classmethod, property):
             self._visit_all([part for _, _, part in references.contents(value)])
         elif references.is_module(value):
-            if not origins.is_library(references.module_name(value)):
-                raise _NotCacheable(f"the module {references.module_name(value)}, which is not a library")
+            if origins.travels_by_value(references.module_name(value), self._frameworks):
+                raise _NotCacheable(f"the module {references.module_name(value)}, which is sent by value")
         elif not isinstance(value, _CODE_TYPES):
             raise _NotCacheable(f"an instance of {cls.__qualname__}, which may change in place")
         elif not self._is_sent_by_value(value):
@@ -157,6 +174,8 @@ class _SnapshotCollector:
         facts = facts_of(function.__code__)
         if facts.dynamic_names is not None:
             raise _NotCacheable("code that calls `globals`, `eval` or `exec`")
+        if "__subclasses__" in facts.names:
+            raise _NotCacheable("code that lists subclasses")
         if facts.changes_outer_scope:
             raise _NotCacheable("code that deletes a global or changes a nonlocal variable")
         if references.is_from_library(function):

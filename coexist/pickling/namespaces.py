@@ -5,7 +5,8 @@ import importlib.machinery
 import importlib.util
 import sys
 from collections.abc import Callable, Container, Mapping
-from types import ModuleType
+from contextvars import ContextVar
+from types import MappingProxyType, ModuleType
 from typing import Any
 
 from coexist.analysis import origins
@@ -16,6 +17,9 @@ from coexist.pickling.bindings import BindingTracker, BindingVersion, LazyValue,
 
 #: Among the values for `Namespace.bind`, the key of a dictionary with the sender's `stamp_of` each.
 STAMPS = "<stamps>"
+
+#: While a call is unpickled: the worker's own objects in modules, by the `stamp_of` each in the caller.
+in_modules: ContextVar[Mapping[object, Any]] = ContextVar("in_modules", default=MappingProxyType({}))
 
 # By the module's name or, for globals that belong to no module, by a random key.
 _namespaces: dict[object, "Namespace"] = {}
@@ -62,6 +66,9 @@ class Namespace:
         """
         stamps = values.get(STAMPS, {})
         for name, value in values.items():
+            # After `from settings import CFG`, this global and the module's must be one object.
+            if type(shared := in_modules.get().get(stamps.get(name), Missing)) is type(value) and shared is not Missing:
+                value = shared
             if name == STAMPS or not self._tracker.accepts(name, value, self.globals, version, stamps.get(name)):
                 continue
             self._lazy_values.pop(name, None)

@@ -292,10 +292,10 @@ def test_source_that_is_in_no_file_is_sent(script):
     """)
 
 
-def test_an_ordinary_module_is_imported_anew(user_module):
+def test_an_ordinary_module_is_imported_and_gets_what_the_script_assigned(user_module):
     module = user_module("plain", "import threading\nLOCK = threading.Lock()\nX = 1\ndef f():\n    with LOCK: return X")
     module.X = 2
-    assert coexist.launch(module.f) == (1,)
+    assert coexist.launch(module.f) == (2,)
 
 
 def test_a_task_in_an_ordinary_module_is_imported_too(user_module):

@@ -1,0 +1,235 @@
+"""What the script has assigned or changed in its own modules arrives, and a warm worker follows it."""
+
+import importlib
+import os
+import sqlite3
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import coexist
+from testkit import support
+
+pytestmark = pytest.mark.filterwarnings("error::coexist.IsolationWarning")
+
+SETTINGS = """
+    import collections, dataclasses, functools, logging, pathlib, re, threading
+    import numpy as np
+
+    RATE, DATA, WORDS, UNSET = 0.1, pathlib.Path("data"), {"a"}, object()
+    LOCK, LOG, PATTERN = threading.Lock(), logging.getLogger(__name__), re.compile("a")
+    DEFAULTS = {"lr": 1, "layers": [1, 2], "lock": threading.Lock()}
+    CFG = DEFAULTS
+    MEAN, COUNTS, MODELS = np.zeros(3), collections.Counter(), {}
+
+    @dataclasses.dataclass
+    class Model:
+        depth: int = 1
+    class Config:
+        seed = 0
+        def __init__(self): self.model, self.lock = Model(), threading.Lock()
+        @property
+        def scaled(self): return self.seed * RATE
+        @staticmethod
+        def data(): return DATA
+    cfg = Config()
+
+    def init(rate):
+        global RATE
+        RATE = rate
+    def register(function):
+        MODELS[function.__name__] = function
+        return function
+    @register
+    def small(): return "small", RATE
+    @functools.singledispatch
+    def show(value): return "other"
+    def helper(): return "helper"
+    def look(cfg_=CFG, unset=UNSET):
+        with LOCK, cfg.lock:
+            return repr((
+                RATE, Config.data(), sorted(WORDS), unset is UNSET, [each for each in CFG.items() if each[0] != "lock"],
+                DEFAULTS["lr"], cfg_["lr"], MEAN, COUNTS, cfg.model, cfg.scaled, getattr(Config, "extra", None),
+                [build() for build in MODELS.values()], show(1), helper(), LOG.name, PATTERN,
+            ))
+"""
+
+CHANGES = [
+    "settings.RATE = 0.5",
+    "settings.init(2)",
+    "vars(settings).update(DATA=settings.pathlib.Path('other'))",
+    "settings.WORDS.add('b')",
+    "settings.CFG['lr'] = 3",
+    "settings.CFG['layers'].insert(0, {'width': 7})",
+    "settings.CFG['layers'][0]['width'] = 8",
+    "del settings.CFG['layers']",
+    "settings.CFG = {'momentum': 1, 'lr': 4}",
+    "settings.MEAN[1] = 5",
+    "settings.COUNTS['x'] += 1",
+    "settings.cfg.model.depth = 3",
+    "settings.cfg.model = settings.Model(9)",
+    "settings.Config.seed = 6",
+    "settings.Config.extra = 1",
+    "del settings.Config.extra",
+    "SIZE = 1\n@settings.register\ndef large(): return SIZE",
+    "SIZE = 2",
+    "settings.show.register(int, lambda value: 'int')",
+    "patch = mock.patch('settings.helper', lambda: 'patched'); patch.start()",
+    "patch.stop()",
+]
+
+
+def test_a_warm_worker_and_a_new_one_give_what_a_direct_call_gives(user_module, worker):
+    settings = user_module("settings", SETTINGS)
+    names = {"settings": settings, "mock": mock}
+    for change in CHANGES:
+        exec(change, names)
+        assert [worker.call(settings.look), worker.call(settings.look)] == [settings.look()] * 2, change
+    assert coexist.launch(settings.look) == (settings.look(),)
+
+
+def test_changes_made_before_coexist_is_imported_arrive_by_every_route(script, tmp_path):
+    support.write(tmp_path / "settings.py", "RATE, CFG, SIZE, NAME, GONE = 1, {'lr': 1}, 1, 'a', 1")
+    support.write(
+        tmp_path / "train.py", "from settings import CFG\ndef size():\n import settings\n return settings.SIZE"
+    )
+    script("""
+        import importlib, settings, train
+        from settings import CFG
+        settings.RATE, CFG["lr"], settings.SIZE, settings.NAME = 2, 3, 4, "b"
+        del settings.GONE
+        import coexist
+
+        def routes():
+            return settings.RATE, CFG is settings.CFG is train.CFG, CFG, train.size(), hasattr(settings, "GONE")
+        def computed(): return importlib.import_module("SETTINGS".lower()).NAME
+        assert coexist.launch(routes, computed, train.size) == (routes(), "b", 4)
+    """)
+
+
+def test_what_the_worker_assigned_or_cached_lasts_until_the_script_changes_it(user_module):
+    source = """
+        MODEL, CACHE, RATE = None, {}, 1
+        def setup():
+            global MODEL
+            MODEL = "loaded"
+        def step(key):
+            CACHE[key] = RATE
+            return MODEL, CACHE
+    """
+    module = user_module("serving", source)
+    with coexist.Worker("numpy", setup=module.setup) as worker:
+        worker.call(module.step, "a")
+        module.RATE = 2
+        assert worker.call(module.step, "b") == ("loaded", {"a": 1, "b": 2})
+        module.MODEL, module.CACHE = "another", {}
+        assert worker.call(module.step, "c") == ("another", {"c": 2})
+
+
+def test_queued_calls_get_the_values_from_when_they_were_submitted(user_module, worker):
+    module = user_module("sweep", "import numpy as np\nRATE, MEAN = 0, np.zeros(1)\ndef f(): return RATE, MEAN.item()")
+    futures = []
+    for module.RATE in range(4):
+        module.MEAN[0] = module.RATE
+        futures.append(worker.submit(module.f))
+    assert [each.result() for each in futures] == [(rate, rate) for rate in range(4)]
+
+
+def test_what_cannot_be_sent_stays_the_workers_own_and_is_named_once_replaced(user_module, worker):
+    source = """
+        import sqlite3
+        import numpy as np
+        DATABASE, _lazy, RNG = sqlite3.connect(":memory:"), None, np.random.default_rng()
+        def lazy():
+            global _lazy
+            _lazy = _lazy or sqlite3.connect(":memory:")
+            return _lazy.execute("select 1").fetchone(), RNG.random()
+        def query(): return DATABASE.execute("select 2").fetchone()
+    """
+    module = user_module("storage", source)
+    module.lazy()
+    (one, first), (_, second) = coexist.launch(module.lazy, module.lazy)
+    assert one == (1,)
+    assert first != second
+    assert worker.call(module.query) == (2,)
+    module.DATABASE.close()
+    vars(module).update(DATABASE=sqlite3.connect(":memory:"))
+    with pytest.raises(coexist.IsolationWarning, match=r"storage\.DATABASE .* `setup=`"):
+        worker.call(module.query)
+
+
+def test_a_connection_that_the_script_replaced_before_the_first_call_is_named(script, tmp_path):
+    support.write(tmp_path / "storage.py", "import sqlite3\nDB = sqlite3.connect(':memory:')\ndef f(): return bool(DB)")
+    output = script("""
+        import sqlite3, warnings, coexist, storage
+        storage.DB = sqlite3.connect(":memory:")
+        with warnings.catch_warnings(record=True) as caught:
+            coexist.launch(storage.f)
+        print(*[each.message for each in caught])
+    """)
+    assert "storage.DB has not reached the worker" in output
+
+
+def test_a_large_value_is_sent_only_if_the_workers_differs(user_module, worker):
+    source = """
+        import numpy as np
+        TABLE, INDEX = np.zeros(1 << 20), dict.fromkeys(range(50_000))
+        def look(): return TABLE.sum(), len(INDEX), TABLE.flags.owndata
+    """
+    module = user_module("tables", source)
+    assert worker.call(module.look) == (0, 50_000, True)
+    module.TABLE[12345] = 1
+    module.INDEX[-1] = None
+    assert worker.call(module.look)[:2] == (1, 50_001)
+    module.TABLE = np.ones(1 << 20)
+    assert worker.call(module.look)[0] == 1 << 20
+
+
+def test_another_frameworks_object_is_not_imported_until_it_is_used(user_module):
+    source = """
+        from testkit import support
+        MODELS = {"plain": lambda: 1}
+        def build(name): return MODELS[name](), support.frameworks_here()
+    """
+    module = user_module("zoo", source)
+    module.MODELS["toy"] = importlib.import_module("toyflow").__dict__["Tensor"].__subclasses__
+    with coexist.Worker("numpy") as worker:
+        assert worker.call(module.build, "plain") == (1, set())
+        assert worker.call(module.build, "toy")[1] == {"toyflow"}
+
+
+def test_a_worker_follows_a_reload_and_not_an_edit(user_module, worker, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    source = """
+        import functools
+        SIZE = {0}
+        class Net{0}: pass
+        class Model:
+            def predict(self): return {0}
+        @functools.cache
+        def cached(): return {0}
+        def version(): return {0}, SIZE, Model().predict(), cached(), Net{0}.__name__
+    """
+    module = user_module("model", source.format(1))
+    assert worker.call(module.version) == (1, 1, 1, 1, "Net1")
+    support.write(Path(module.__file__), source.format(22))
+    assert worker.call(module.version) == (1, 1, 1, 1, "Net1")
+    importlib.reload(module)
+    assert worker.call(module.version) == (22, 22, 22, 22, "Net22")
+    support.write(Path(module.__file__), source.format(333).replace("Net333", "Net22"))
+    assert coexist.launch(module.version) == ((22, 22, 22, 22, "Net22"),)
+
+
+def test_a_library_beside_its_dist_info_is_not_the_users_own(script, tmp_path):
+    support.write(tmp_path / "vendor/installed/__init__.py", "import os\nPID = os.getpid()")
+    support.write(tmp_path / "vendor/some_name-1.0.dist-info/RECORD", "installed/__init__.py,,\n")
+    support.write(tmp_path / "vendor/beside.py", "import os\nPID = os.getpid()")
+    script(f"""
+        import os, sys, coexist
+        sys.path.insert(0, {os.fspath(tmp_path / "vendor")!r})
+        import beside, installed
+        assert coexist.launch(lambda: (installed.PID == os.getpid(), beside.PID)) == ((True, os.getpid()),)
+    """)
