@@ -328,7 +328,9 @@ def _raise(failure: Failure) -> NoReturn:
     # The exception is in no variable, since it refers to this frame.
     if failure.oom_message:
         raise error_types.out_of_memory(exceptions.unpack(failure.records, failure.payloads), failure.oom_message)
-    raise exceptions.with_note(exceptions.unpack(failure.records, failure.payloads), failure.note)
+    exceptions.raise_with_context(
+        exceptions.with_note(exceptions.unpack(failure.records, failure.payloads), failure.note)
+    )
 
 
 @lifecycle.hook(Phase.INTERRUPT_CALLS)

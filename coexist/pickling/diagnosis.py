@@ -62,7 +62,7 @@ def explain(error: BaseException, value: Any, labels: Mapping[str, Any], pickler
         summary += ", a " + f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
     if isinstance(error, TransferError):
         return f"{summary}. {error}"
-    return f"{summary} ({type(error).__name__}: {error}). {_advice_for(destination)}"
+    return f"{summary} ({type(error).__name__}: {error}). {_advice_for(destination)}{_advice_on_class(enclosing)}"
 
 
 def _advice_for(destination: Destination) -> str:
@@ -74,6 +74,15 @@ def _advice_for(destination: Destination) -> str:
         "Create it inside the function, in `setup=`, or with `Worker.create`. "
         "Or leave it in the caller, with `coexist.by_reference`."
     )
+
+
+def _advice_on_class(enclosing: Sequence[Any]) -> str:
+    """Return a further sentence if the failure is inside a class that goes by value only because it is the script's."""
+    for each in enclosing:
+        if issubclass(type(each), type) and each.__module__ == "__main__":
+            name = each.__qualname__
+            return f" It is sent with the class {name}, which could instead be imported from a module of its own."
+    return ""
 
 
 def _find_enclosing(error: BaseException, value: Any, pickler: ValuePickler) -> list[Any]:

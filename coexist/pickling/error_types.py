@@ -1,6 +1,8 @@
 """Makes errors that are both one of coexist's and what the direct call would raise, so that either handler works."""
 
 import contextlib
+import copy
+import copyreg
 import functools
 import types
 from collections.abc import Iterable, Sequence
@@ -15,6 +17,7 @@ E = TypeVar("E", bound=Error)
 #: These bypass a subclass's own: a frozen dataclass forbids assignment, and `args` may have been redefined.
 set_attribute = BaseException.__setattr__
 _ARGS_SLOT = vars(BaseException)["args"]
+_PICKLING_METHODS = ("__new__", "__init__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 
 
 class ErrorState(NamedTuple):
@@ -55,6 +58,20 @@ def blank(cls: type[BaseException]) -> BaseException:
         with contextlib.suppress(TypeError):  # Only the base that gave the class its layout may allocate it.
             return base.__new__(cls)
     return last.__new__(cls)
+
+
+def reduce_value(error: Any) -> Any:
+    """Return the reduction of an exception that is an argument or a result, or None if the usual one is right.
+
+    The usual one calls the constructor with `args`, which are seldom what a class's own constructor takes.
+    """
+    cls = type(error)
+    if not issubclass(cls, Exception) or issubclass(cls, BaseExceptionGroup) or cls in copyreg.dispatch_table:
+        return None
+    in_python = {name for name in _PICKLING_METHODS if type(getattr(cls, name)) is types.FunctionType}
+    if in_python != {"__init__"}:
+        return None
+    return blank, (cls,), _state_with_notes(error), None, None, _set_state
 
 
 def combine(own: type[E], text: str, others: Iterable[type], states: Iterable[ErrorState] = ()) -> E:
@@ -154,12 +171,21 @@ def _slots_of(cls: type) -> dict[str, Any]:
 
 
 def _reduce(error: BaseException, _protocol: int = 0) -> tuple[Any, ...]:
-    return _restore, (type(error).__bases__, tuple(ErrorState.of(error)), vars(error).get("__notes__"))
+    return _restore, (type(error).__bases__, _state_with_notes(error))
 
 
-def _restore(bases: tuple[Any, ...], state: tuple[Any, ...], notes: list[str] | None) -> BaseException:
+def _restore(bases: tuple[Any, ...], state: tuple[Any, ...]) -> BaseException:
     error = blank(combined_class(*bases))
-    ErrorState(*state).apply_to(error)
-    if notes:
-        set_attribute(error, "__notes__", list(notes))
+    _set_state(error, state)
     return error
+
+
+def _state_with_notes(error: BaseException) -> tuple[Any, ...]:
+    return *ErrorState.of(error), copy.copy(vars(error).get("__notes__"))
+
+
+def _set_state(error: BaseException, state: tuple[Any, ...]) -> None:
+    *fields, notes = state
+    ErrorState(*fields).apply_to(error)
+    if notes:
+        set_attribute(error, "__notes__", notes)

@@ -9,8 +9,9 @@ The record also has the frames and the links to other exceptions, which are rest
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from coexist import registry
 from coexist.analysis import detection, origins
@@ -73,6 +74,24 @@ def with_note(error: BaseException, note: str) -> BaseException:
     if note:
         set_attribute(error, "__notes__", [*_notes_of(error), note])
     return error
+
+
+def raise_with_context(error: BaseException) -> NoReturn:
+    """Raise the exception. Inside an `except` block, `raise` alone would replace the context that it has."""
+    context = error.__context__
+    chain = [error]
+    while (earlier := chain[-1].__context__) is not None and not any(earlier is each for each in chain):
+        chain.append(earlier)
+    if earlier is None:  # As in a direct call, what the caller is handling comes at the end.
+        set_attribute(chain[-1], "__context__", sys.exception())
+    try:
+        raise error
+    except BaseException:
+        if context is not None:
+            set_attribute(error, "__context__", context)
+        raise
+    finally:
+        del error, context, chain, earlier  # The exception refers to this frame.
 
 
 # In the worker

@@ -16,7 +16,7 @@ from coexist.base import cuda
 from coexist.errors import TransferError
 from coexist.ipc.connection import Attachment, Payload
 from coexist.ipc.pool import Pool
-from coexist.pickling import arrays, by_reference, numpy_versions
+from coexist.pickling import arrays, by_reference, error_types, numpy_versions
 from coexist.pickling.tensors import arrival_framework
 
 #: While it is set, this list collects the models in the payloads that are unpickled.
@@ -135,7 +135,8 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return reduction
         if owner := registry.owner_of(cls):
             return self._reduce_framework_value(value, owner)
-        return _reduce_by_library(value) or numpy_versions.reduce(value) or super().reducer_override(value)
+        reduction = _reduce_by_library(value) or numpy_versions.reduce(value) or error_types.reduce_value(value)
+        return reduction or super().reducer_override(value)
 
     def _reduce_array(self, array: Array) -> Any:
         if array.dtype.hasobject or not array.dtype.itemsize:

@@ -43,3 +43,9 @@ def test_the_global_that_it_names_is_the_one_that_failed(worker, function, blame
     with pytest.raises(coexist.TransferError) as caught:
         worker.call(function)
     assert blamed in str(caught.value)
+
+
+def test_a_class_of_the_script_is_named_with_its_way_round(worker):
+    table = type("Table", (), {"__module__": "__main__", "guard": threading.Lock()})
+    with pytest.raises(coexist.TransferError, match=r"Table\.guard.*class Table, which could instead be imported"):
+        worker.call(table)

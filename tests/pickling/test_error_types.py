@@ -134,3 +134,35 @@ def test_a_class_that_refuses_subclasses_gives_way_to_its_base(worker):
     assert isinstance(error, SystemExit)
     assert error.code == 2
     assert worker.call(lambda: sys.maxsize) == sys.maxsize
+
+
+class Diverged(Exception):
+    def __init__(self, step):
+        super().__init__(f"diverged at step {step}")
+
+
+def test_an_exception_that_is_an_argument_or_a_result_is_whole(worker):
+    noted = Diverged(3)
+    noted.add_note("in the first epoch")
+    noted.itself = noted
+    slotted, unreachable, diverged = worker.call(list, [Slotted(row=3), Unreachable("node"), noted])
+    assert slotted.row == 3
+    assert (unreachable.errno, unreachable.filename) == (errno.EHOSTUNREACH, "node")
+    assert (str(diverged), diverged.__notes__) == ("diverged at step 3", ["in the first epoch"])
+    assert diverged.itself is diverged
+
+
+def test_a_call_from_a_handler_keeps_both_contexts(worker):
+    def fail():
+        try:
+            int("x")
+        except ValueError:
+            {}["key"]
+
+    try:
+        raise OSError("the first try")
+    except OSError:
+        with pytest.raises(KeyError) as caught:
+            worker.call(fail)
+    assert type(caught.value.__context__) is ValueError
+    assert type(caught.value.__context__.__context__) is OSError
