@@ -65,7 +65,7 @@ class Splitter:
         for value in unshared:  # The list grows as parts are found.
             if self._always_stays(value) or _is_active(type(value)):
                 return False
-            if hasattr(type(value), "__array__"):  # A table, such as a DataFrame, shares only what is immutable.
+            if _is_table_or_model(value):  # What these share is their library's own.
                 continue
             for part, count in _with_counts(gc.get_referents(value)):
                 if _is_constant(part) or is_array(part):
@@ -102,9 +102,14 @@ def _is_constant(value: Any) -> bool:
     return all(map(_is_constant, value)) if type(value) is tuple else _is_immutable(value)
 
 
+def _is_table_or_model(value: Any) -> bool:
+    owner = registry.owner_of(type(value))
+    return hasattr(type(value), "__array__") or (owner is not None and owner.is_model(value))
+
+
 def _is_active(cls: type) -> bool:
     """Return whether its instances are there for what they do, which must happen in the caller."""
-    return any(name in vars(base) for base in cls.__mro__ for name in ("__call__", "__enter__", "__del__"))
+    return any(name in vars(base) for base in cls.__mro__ for name in ("__enter__", "__del__"))
 
 
 def _has_pickle(value: Any) -> bool:
