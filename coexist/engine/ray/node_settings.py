@@ -4,7 +4,6 @@ import functools
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from coexist import registry
 from coexist.engine import local
@@ -40,17 +39,7 @@ def merge_with_node(sent: Settings, spec: WorkerSpec) -> Settings:
     return sent | {
         "environment": {**own["environment"], **sent["environment"], **spec.request.env},
         "python": python | {"folder": folder, "path": path},
-        "logging": {key: _with_writable_files(key, value) for key, value in sent["logging"].items()},
     }
-
-
-def _with_writable_files(key: str, value: Any) -> Any:
-    """Return a logging setting with stderr in place of each log file whose folder is not on this machine."""
-    if not key.startswith("handlers "):
-        return value
-    propagates, handlers = value
-    lost = {target for target, *_ in handlers if not os.access(os.path.dirname(target) or "/dev/null", os.W_OK)}
-    return propagates, [("stderr" if target in lost else target, *rest) for target, *rest in handlers]
 
 
 @functools.cache
