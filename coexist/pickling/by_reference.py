@@ -21,7 +21,7 @@ from coexist import registry
 from coexist.analysis import origins, references
 from coexist.base import caller, isolation, locks
 from coexist.errors import TransferError
-from coexist.pickling import exports, fetched_arrays, identities, reference_proxy
+from coexist.pickling import exports, fetched_arrays, identities, reference_proxy, sent_arguments
 from coexist.pickling.exports import Export
 from coexist.pickling.reference_proxy import Reference, is_reference, itself, target_of
 from coexist.pickling.sharing import Splitter, is_array
@@ -154,11 +154,24 @@ def _serve(key: bytes, dropped: list[tuple[bytes, int]], operation: list[Any], *
     """Run a worker's operation on an export. `operation` holds the action, its arguments and its keyword arguments."""
     exports.release(dropped)
     parent = exports.find(key)
-    action = operation[0]
-    results = [action(parent.obj, *operation[1], **operation[2])]
-    operation.clear()  # Or an argument that comes back would count as shared.
-    if wants_copy or (action in (operator.call, _call_method) and _is_library_function(results[0])):
-        return results[0]
+    action, args, kwargs = operation
+    operation.clear()
+    if wants_copy:
+        return action(parent.obj, *args, **kwargs)
+    if action is not operator.call and action is not _call_method:
+        return _answer_for(parent, [action(parent.obj, *args, **kwargs)])
+
+    name = f"{parent}.{args[0]}" if action is _call_method else getattr(parent.obj, "__qualname__", str(parent))
+    before = sent_arguments.state_of((*args, *kwargs.values()))
+    results = [action(parent.obj, *args, **kwargs)]
+    has_changed = sent_arguments.state_of((*args, *kwargs.values())) != before
+    del args, kwargs  # Or an argument that comes back would count as shared.
+    answer = results[0] if _is_library_function(results[0]) else _answer_for(parent, results)
+    return sent_arguments.WithWarning(answer, name) if has_changed else answer
+
+
+def _answer_for(parent: Export, results: list[Any]) -> Any:
+    """Return what to send for the one result of an operation on `parent`. Only the list may refer to it."""
 
     def send(value: Any) -> _Sent | _Watched:
         if is_array(value) and value is not parent.obj:

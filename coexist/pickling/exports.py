@@ -153,6 +153,11 @@ def export_of(obj: Any) -> Export:
         return export
 
 
+def is_exported(obj: Any) -> bool:
+    """Return whether a worker may have a reference to this object."""
+    return id(obj) in _by_id
+
+
 def find(key: bytes) -> Export:
     """Return the export that a worker's reference names, or raise if no scope holds it any more."""
     export = _by_key.get(key)

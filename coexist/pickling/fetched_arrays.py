@@ -23,7 +23,7 @@ watched: dict[int, _Copy] = {}
 
 def watch(array: Any, source: str) -> Any:
     """Begin to watch an array or tensor that has just arrived, and return it."""
-    watched[id(array)] = _Copy(array, _checksum(array), source)
+    watched[id(array)] = _Copy(array, checksum(array), source)
     return array
 
 
@@ -47,7 +47,7 @@ def check_all() -> None:
 
 def _check(key: int) -> None:
     copy = watched.pop(key, None)
-    if copy is not None and _checksum(copy.array) != copy.checksum:
+    if copy is not None and checksum(copy.array) != copy.checksum:
         isolation.warn(
             f"wrote to an array of {copy.source}",
             f"The function changed an array that it had read from the caller's {copy.source}, but that was a copy, so "
@@ -56,8 +56,9 @@ def _check(key: int) -> None:
         )
 
 
-def _checksum(array: Any) -> int | None:
-    with log.ignoring("reading the values of a fetched array", Exception):
+def checksum(array: Any) -> int | None:
+    """Return a checksum of the values of an array or a tensor, or None if they cannot be read."""
+    with log.ignoring("reading the values of an array", Exception):
         owner = registry.owner_of(type(array))
         values = np.asarray(array if owner is None else owner.to_numpy(array))
         return zlib.crc32(values.ravel("K").view(np.uint8).data)

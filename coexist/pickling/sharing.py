@@ -15,12 +15,14 @@ import re
 import sys
 import uuid
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from coexist import registry
-from coexist.analysis.graph import ATOMS
+from coexist.analysis import references
+from coexist.analysis.graph import ATOMS, CODE
 from coexist.base import log
 
 _IMMUTABLE_ATOMS = ATOMS - {bytearray}
@@ -63,10 +65,12 @@ class Splitter:
         """Return whether an object that is not shared can be pickled, and holds nothing that is."""
         unshared = [root]
         for value in unshared:  # The list grows as parts are found.
-            if self._always_stays(value) or _is_active(type(value)):
+            if self._always_stays(value):
                 return False
             if _is_table_or_model(value):  # What these share is their library's own.
                 continue
+            if _is_active(type(value)):
+                return False
             for part, count in _with_counts(gc.get_referents(value)):
                 if _is_constant(part) or is_array(part):
                     continue
@@ -109,7 +113,17 @@ def _is_table_or_model(value: Any) -> bool:
 
 def _is_active(cls: type) -> bool:
     """Return whether its instances are there for what they do, which must happen in the caller."""
-    return any(name in vars(base) for base in cls.__mro__ for name in ("__enter__", "__del__"))
+    members = [member for base in cls.__mro__ for member in vars(base).items()]
+    return any(name in ("__enter__", "__del__") or _uses_outer_state(name, member) for name, member in members)
+
+
+def _uses_outer_state(name: str, method: Any) -> bool:
+    """Return whether this is a method of the user's that names a mutable global, or such a variable of a closure."""
+    is_generated = references.is_dunder(name) and name != "__call__"  # It may be, as by `dataclass`.
+    if type(method) is not FunctionType or is_generated or references.is_from_library(method):
+        return False
+    outer = references.used_globals(method) | references.closure(method)
+    return not all(isinstance(each, CODE) or _is_constant(each) or is_array(each) for each in outer.values())
 
 
 def _has_pickle(value: Any) -> bool:

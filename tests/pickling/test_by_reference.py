@@ -324,3 +324,21 @@ def test_items_and_attributes_of_a_created_object_can_be_deleted(worker):
     assert (table.copy(), hasattr(tracker, "count")) == ({"b": 2}, False)
     with pytest.raises(KeyError):
         del table["a"]
+
+
+@pytest.mark.filterwarnings("error::coexist.IsolationWarning")
+def test_a_callback_that_changes_a_copy_of_its_argument_is_reported(worker):
+    def stop(logs):
+        logs["inner"].losses.append(1)
+
+    def harmless(tracker, extend):
+        tracker.add({"loss": np.ones(2), "more": collections.OrderedDict(a=Summary([]))})
+        extend(tracker.history, [2])
+
+    tracker = Tracker()
+    worker.call(harmless, by_reference(tracker), by_reference(list.extend))
+    assert tracker.history[1] == 2
+    with pytest.raises(coexist.IsolationWarning, match="stop, which ran in the caller, changed one of its arguments"):
+        worker.call(lambda callback: callback(logs={"inner": Summary([])}), by_reference(stop))
+    with pytest.raises(coexist.IsolationWarning, match=r"BytesIO\.readinto"):
+        worker.call(lambda file: file.readinto(bytearray(2)), by_reference(io.BytesIO(b"ab")))
