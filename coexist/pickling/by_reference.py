@@ -81,15 +81,9 @@ def reduce(value: Any, *, to_caller: bool, to_channel: bool) -> Any:
         if type(target) is _Remote:
             return _original, (target.key,)
         return None if target is None else (itself, (target.obj,))
-    if collector := exports.current_collector():
-        export = _export_of(value)
-        collector.add(export)
-        return _Sent(export).__reduce__()
-    if target is not None:
-        raise TransferError(
-            "It is passed by reference, so only a call can carry it. Give it to the function that uses it, as an "
-            "argument, a global or with `functools.partial`, or send `copy.deepcopy` of it."
-        )
+    if target is not None or exports.current_collector():
+        add_to_call(value)
+        return Sent(value).__reduce__()
     if to_channel and not issubclass(type(value), _ALWAYS_STAY):  # Those have no pickle, which is an error.
         name = type(value).__qualname__
         isolation.warn(
@@ -108,11 +102,22 @@ def always_stays(value: Any) -> bool:
     return bool(libraries) and any(library.stays_in_caller(value) for library in libraries)
 
 
-class _Sent:
-    """Unpickles as the worker's proxy for an export."""
+def add_to_call(value: Any) -> None:
+    """Let the call that is being packed use a reference to this value."""
+    collector = exports.current_collector()
+    if collector is None:
+        raise TransferError(
+            "It is passed by reference, so only a call can carry it. Give it to the function that uses it, as an "
+            "argument, a global or with `functools.partial`, or send `copy.deepcopy` of it."
+        )
+    collector.add(_export_of(value))
 
-    def __init__(self, export: Export) -> None:
-        self._export = export
+
+class Sent:
+    """Unpickles as the worker's proxy for a value, which works while some scope holds that."""
+
+    def __init__(self, value: Any) -> None:
+        self._export = _export_of(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, (self._export.key, *_describe(self._export.obj))
@@ -173,12 +178,11 @@ def _serve(key: bytes, dropped: list[tuple[bytes, int]], operation: list[Any], *
 def _answer_for(parent: Export, results: list[Any]) -> Any:
     """Return what to send for the one result of an operation on `parent`. Only the list may refer to it."""
 
-    def send(value: Any) -> _Sent | _Watched:
+    def send(value: Any) -> Sent | _Watched:
         if is_array(value) and value is not parent.obj:
             return _Watched(value, str(parent))
-        export = _export_of(value)
-        export.mark_sent(parent.scopes)
-        return _Sent(export)
+        _export_of(value).mark_sent(parent.scopes)
+        return Sent(value)
 
     return send(parent.obj) if results[0] is parent.obj else Splitter(send, always_stays).split(results)[0]
 
