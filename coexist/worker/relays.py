@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import functools
-import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -12,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from coexist import registry
-from coexist.base import lifecycle, loaders, log, relay
+from coexist.base import lifecycle, linux, loaders, log, relay
 from coexist.base.lifecycle import Phase
 from coexist.ipc.sockets import MessageSocket
 from coexist.state import log_records
@@ -25,7 +24,7 @@ class SharedSocket(MessageSocket):
 
     def __init__(self, fd: int) -> None:
         super().__init__(fd)
-        self._lock_fd = os.memfd_create("coexist-lock")
+        self._lock_fd = linux.anonymous_file("requests-lock")
 
     def send(self, message: object, fds: Sequence[int] = ()) -> int:
         """Send a message, while no other process does."""
