@@ -9,7 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from coexist.adapter import DLPACK_DTYPES, Adapter, Array, Exported, Grant, aligned_copy, no_such_dtype, versions
+from coexist.adapter import (
+    DEVICE_CHOICE,
+    DLPACK_DTYPES,
+    Adapter,
+    Array,
+    Exported,
+    Grant,
+    aligned_copy,
+    no_such_dtype,
+    versions,
+)
 from coexist.errors import BudgetError, TransferError
 
 from . import jax_objects
@@ -226,7 +236,7 @@ class Jax(Adapter):
 
     def read_settings(self) -> dict[str, Any]:
         values = sys.modules["jax"].config.values
-        return {_VERSION_SETTING: self.version()} | {
+        return {_VERSION_SETTING: self.version(), DEVICE_CHOICE: _device_choice(values)} | {
             name: value.value if isinstance(value, enum.Enum) else value
             for name, value in values.items()
             if isinstance(value, int | float | str | enum.Enum | None) and name not in _LOCAL_SETTINGS
@@ -265,6 +275,16 @@ class Jax(Adapter):
     def run_kernel(self) -> bool:
         values = sys.modules["jax"].device_put(np.arange(4, dtype="float32"), _gpus()[0])
         return bool((values + values).tolist() == [0, 2, 4, 6])
+
+
+def _device_choice(values: Mapping[str, Any]) -> str:
+    """Return the flag by which the script has hidden or chosen GPUs. One that a variable has set reaches a worker."""
+    for name in _LOCAL_SETTINGS:
+        if (value := values.get(name)) and value not in ("all", os.environ.get(name.upper())):
+            is_first_gpu = str(value).startswith(("cuda", "gpu")) and not getattr(value, "id", 0)
+            if not is_first_gpu:
+                return f"`{name}` ({value})"
+    return ""
 
 
 def _is_at_most(text: str, limit: float) -> bool:

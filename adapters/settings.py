@@ -31,5 +31,9 @@ def apply(adapter: Adapter, table: Table, changed: Mapping[str, Any]) -> None:
                 setter(changed[name])
 
 
+def never_applied(value: Any) -> None:
+    """Do nothing. This is the setter of a setting that a worker is only told of."""
+
+
 def _feature(name: str) -> str:
     return f"carry its setting {name!r} to a worker"

@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Callable
 
+from coexist.adapter import DEVICE_CHOICE
+
 from . import settings, tf_keras
 from . import tensorflow_private as private
 
@@ -41,7 +43,15 @@ def table() -> settings.Table:
             lambda mode: tf.experimental.numpy.experimental_enable_numpy_behavior(dtype_conversion_mode=mode),
         ),
         "tf-keras": (tf_keras.read_settings, tf_keras.apply_settings),
+        DEVICE_CHOICE: (_device_choice, settings.never_applied),
     }
+
+
+def _device_choice() -> str:
+    physical, visible, scope = private.device_choices()
+    if scope and not scope.endswith("GPU:0"):
+        return f"`tf.device({scope!r})`"
+    return "`tf.config.set_visible_devices`" if physical and len(visible) < len(physical) else ""
 
 
 def _switch(*, on: Callable[[], object], off: Callable[[], object]) -> Callable[[bool], object]:

@@ -300,8 +300,8 @@ class Torch(Adapter):
 
 
 def _cap(grant: Grant | None, device: int) -> int:
-    """Return the cap on this GPU, which is 0 if the grant gives none."""
-    return grant.caps[device] if grant and grant.caps else 0
+    """Return the cap on this GPU, which is 0 if the grant gives none. A function may have chosen more GPUs."""
+    return grant.caps[min(device, len(grant.caps) - 1)] if grant and grant.caps else 0
 
 
 def _rebuild_tensor(array: Array, cls: Any, on_gpu: bool, channels_last: bool, requires_grad: bool) -> Any:

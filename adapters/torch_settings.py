@@ -3,7 +3,7 @@
 import functools
 import sys
 
-from coexist.adapter import Adapter
+from coexist.adapter import DEVICE_CHOICE, Adapter
 
 from . import settings, torch_private
 
@@ -33,6 +33,7 @@ def table(adapter: Adapter) -> settings.Table:
         "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
         "anomaly detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         "determinism": (torch.get_deterministic_debug_mode, _set_determinism),
+        DEVICE_CHOICE: (_device_choice, settings.never_applied),
     }
     for device in ("cpu", "cuda"):
         found[f"{device} autocast"] = (functools.partial(_autocast, device), functools.partial(_set_autocast, device))
@@ -44,6 +45,11 @@ def table(adapter: Adapter) -> settings.Table:
     # After the flags, since setting an old TF32 flag resets these.
     found["fp32 precision"] = (torch_private.fp32_precisions, torch_private.set_fp32_precisions)
     return {name: accessors for name, accessors in found.items() if adapter.is_at_least(_ADDED_IN.get(name, ""))}
+
+
+def _device_choice() -> str:
+    cuda = sys.modules["torch"].cuda
+    return f"`torch.cuda.set_device({index})`" if cuda.is_initialized() and (index := cuda.current_device()) else ""
 
 
 def _autocast(device: str) -> str:

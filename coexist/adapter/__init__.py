@@ -7,7 +7,7 @@ roles.py, one class for each role.
 from coexist.adapter import fallbacks, roles, versions
 from coexist.adapter.grant import Grant
 from coexist.adapter.library import LibraryAdapter
-from coexist.adapter.roles import NEWEST_CUDA
+from coexist.adapter.roles import DEVICE_CHOICE, NEWEST_CUDA
 from coexist.adapter.tensors import (
     ALIGNMENT,
     DLPACK_DTYPES,
@@ -27,6 +27,7 @@ from coexist.errors import TransferError
 
 __all__ = [
     "ALIGNMENT",
+    "DEVICE_CHOICE",
     "DLPACK_DTYPES",
     "NEWEST_CUDA",
     "Adapter",

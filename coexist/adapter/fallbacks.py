@@ -43,6 +43,7 @@ _FALLBACKS: dict[str, tuple[str, Callable[[], Any]]] = {
     "settings_key": ("notice changes in its settings", lambda: None),
     "apply_settings": ("carry its settings to a worker", lambda: None),
     "prepare_worker": ("connect its output in a worker to the caller", lambda: None),
+    "cuda_build": ("tell which CUDA it was built for", lambda: ""),
     "draw_seed": ("seed a worker from its generator", lambda: None),
     "seed": ("seed it in a worker", lambda: None),
 }

@@ -13,6 +13,8 @@ from coexist.adapter.tensors import Array, Exported
 
 #: The newest major version of CUDA that coexist knows. `coexist env add` installs builds for no later one.
 NEWEST_CUDA = 13
+#: The setting that says how the script has kept a framework off the GPU, or chosen one. See `read_settings`.
+DEVICE_CHOICE = "device choice"
 
 
 class Identity:
@@ -276,7 +278,8 @@ class Settings:
         """Return the process-wide settings that a script may have made, as plain data.
 
         The caller calls this before every call, so it must be fast. A worker calls it to see what differs. A setting
-        named "threads" is lowered in a worker that shares the cores, unless the user has set it.
+        named "threads" is lowered in a worker that shares the cores, unless the user has set it. One named
+        `DEVICE_CHOICE` is never applied. It names the call, if any, by which the script has hidden or chosen GPUs.
         """
         return {}
 
@@ -319,6 +322,6 @@ class Installation:
     def run_kernel(self) -> bool | None:
         """Compute something small on the first GPU, and return whether the result is right, or None if not implemented.
 
-        This and `cuda_build` are called in a worker that `coexist doctor` starts.
+        This is called in a worker that `coexist doctor` starts.
         """
         return None

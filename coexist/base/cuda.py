@@ -102,6 +102,14 @@ def has_started() -> bool:
     return library().cuDeviceGetCount(byref(c_int())) in (_SUCCESS, _ERROR_NO_DEVICE)
 
 
+def newest_major_version() -> int:
+    """Return the newest major version of CUDA that the driver supports, or 0. This does not start the driver."""
+    version = c_int()
+    with contextlib.suppress(OSError):
+        library().cuDriverGetVersion(byref(version))
+    return version.value // 1000
+
+
 def has_primary_context(device: int) -> bool:
     """Return whether this process has created the device's primary context."""
     if not has_started():

@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from coexist import registry
-from coexist.adapter import Adapter, versions
+from coexist.adapter import DEVICE_CHOICE, Adapter, versions
 from coexist.base.log import logger
 from coexist.errors import ConfigError
 from coexist.state import logging_state, python_state, sources
@@ -144,6 +144,8 @@ class Receiver:
 
     def __init__(self) -> None:
         self.libraries = LibraryReceiver()
+        #: By framework, the script's setting `DEVICE_CHOICE`.
+        self.device_choices: dict[str, str] = {}
         #: The settings of frameworks that are not imported yet.
         self._pending: Settings = {}
         #: The logging levels of packages that are not imported yet. A library sets its own when it is imported.
@@ -182,6 +184,8 @@ class Receiver:
         self._pending_levels |= {key: level for key, level in logging_changes.items() if key.startswith(LEVEL_PREFIX)}
         self._pop_levels_of_imported()  # No import will overwrite those.
         for framework, values in changed.items():
+            if DEVICE_CHOICE in values:
+                self.device_choices[framework] = values[DEVICE_CHOICE]
             self._pending.setdefault(framework, {}).update(values)
         self.apply_pending()
 
@@ -244,6 +248,7 @@ def _limit_threads(adapter: Adapter, *, default: int, cores: int) -> None:
 def _apply_to(adapter: Adapter, wanted: dict[str, Any]) -> None:
     """Apply those of the framework's settings that differ here, or raise `ConfigError`."""
     changed = _differing(wanted, adapter.read_settings())
+    changed.pop(DEVICE_CHOICE, None)
     try:
         adapter.apply_settings(changed)
     except Exception as error:

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import os
 import threading
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from coexist import driver, registry
@@ -18,8 +20,7 @@ from coexist.ipc.sockets import MessageSocket
 from coexist.limits import allocators, cap_reports
 from coexist.pickling import error_types
 from coexist.protocol.messages import GpuAssignment
-
-_UUID_PREFIX_LENGTH = len("GPU-")  # Or "MIG-".
+from coexist.worker.gpu_choices import GpuChoices
 
 
 class Diagnosis(NamedTuple):
@@ -36,8 +37,9 @@ class GpuLimits:
     In each method, `frameworks` are those that the worker is for. Any other that has no grant is a guest.
     """
 
-    def __init__(self, assignment: GpuAssignment) -> None:
+    def __init__(self, assignment: GpuAssignment, scripts_choices: Mapping[str, str]) -> None:
         self._assignment = assignment
+        self.choices = GpuChoices(assignment, scripts_choices)
         #: The frameworks that are known to be on the GPU or on the CPU, and so are not checked again.
         self._located: set[str] = set()
         #: Those that have been reported for escaping their caps.
@@ -48,6 +50,7 @@ class GpuLimits:
 
         Call this before anything starts the driver, and again whenever the caller's variables have been applied.
         """
+        self.choices.note_scripts_variables()
         os.environ.update(self._assignment.variables)
         if self._assignment.watchdog:
             os.environ.update(cap_reports.variables(self._assignment.watchdog))
@@ -58,9 +61,10 @@ class GpuLimits:
         grants: dict[str, Grant | None] = dict.fromkeys(registry.adapters())
         grants |= self._assignment.grants
         own_grants = {name: grant for name in frameworks if (grant := grants.get(name))}
-        if own_grants and (self._assignment.variables or any(grant.caps for grant in own_grants.values())):
-            devices = cuda.start_and_list()
-            self._check_uuids([device.uuid for device in devices])
+        # Otherwise the driver stays unstarted, so that a function may fork, or choose its GPU, as in a direct call.
+        if own_grants.keys() & self._assignment.required or any(grant.caps for grant in own_grants.values()):
+            devices = self.choices.start_driver()
+            self._check_uuids(devices)
             grants |= {name: allocators.with_totals(grant, devices) for name, grant in own_grants.items()}
         warnings = allocators.apply_grants(grants)
         for name in own_grants.keys() & self._assignment.required:
@@ -96,8 +100,8 @@ class GpuLimits:
                     advice = _how_to_grant(name, frameworks)
                     warnings.append(f"{name} is a guest in this worker, so it ran on the CPU. {advice}")
                     self._located.add(name)
-            elif name in frameworks and (reaches_gpu := adapter.reaches_gpu()) is not None:
-                if not reaches_gpu:
+            elif name in frameworks and self._may_ask(name) and (reaches_gpu := adapter.reaches_gpu()) is not None:
+                if not (reaches_gpu or self.choices.is_kept_off_gpu(name)):
                     warnings.append(f"{allocators.unreachable_text(name)} It runs on the CPU.")
                 self._located.add(name)
         return warnings
@@ -136,10 +140,14 @@ class GpuLimits:
                 return error
         return ""
 
-    def _check_uuids(self, visible: list[str]) -> None:
+    def _may_ask(self, framework: str) -> bool:
+        """Return whether asking the framework if it reaches the GPU would not be what starts the driver."""
+        return self.choices.is_settled or registry.adapter_for(framework).started() or not _suits_driver(framework)
+
+    def _check_uuids(self, devices: list[cuda.CudaDevice]) -> None:
         """Raise `BudgetError` if CUDA shows other GPUs than those in the plan."""
-        planned = list(self._assignment.uuids)
-        if visible and _without_prefixes(visible) != _without_prefixes(planned):
+        if not self.choices.is_as_planned(devices):
+            planned, visible = list(self._assignment.uuids), [device.uuid for device in devices]
             raise BudgetError(
                 f"This worker was planned on {planned}, but CUDA shows it {visible}. "
                 "Set CUDA_VISIBLE_DEVICES to the UUID of the GPU to use."
@@ -180,8 +188,11 @@ def _pool_size(device: int) -> int | None:
     return total
 
 
-def _without_prefixes(uuids: list[str]) -> list[str]:
-    return [uuid[_UUID_PREFIX_LENGTH:] for uuid in uuids]
+@functools.cache
+def _suits_driver(framework: str) -> bool:
+    """Return whether the framework is known to be built for a version of CUDA that the driver has."""
+    major = registry.adapter_for(framework).cuda_build().partition(".")[0]
+    return major.isdigit() and int(major) <= cuda.newest_major_version()
 
 
 def _how_to_grant(guest: str, frameworks: tuple[str, ...]) -> str:

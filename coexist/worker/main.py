@@ -172,6 +172,8 @@ class _Worker:
 
         if relay.pending:
             relays.finish_call()
+        if self._limits and label != "setup":
+            self._warnings += self._limits.choices.check(self.frameworks)
         if isolation.unsent and label != "setup":  # Nobody unpacks the reply to that, so they wait for the next.
             outgoing[0] = outgoing[0]._replace(data=isolation.WithNotices(outgoing[0].data, isolation.take_unsent()))
         if header or failure or self._warnings or self._limits:
@@ -186,7 +188,7 @@ class _Worker:
         if header.seeds:
             self._settings.seed(header.seeds)
         if header.assignment:
-            self._limits = GpuLimits(header.assignment)
+            self._limits = GpuLimits(header.assignment, self._settings.device_choices)
         if header.settings:
             self._settings.apply(header.settings)
             if self._limits:
