@@ -1,9 +1,8 @@
 """The adapter for what has been added to PyYAML's loaders and dumpers."""
 
-import functools
 import sys
 from collections.abc import Mapping
-from operator import call
+from types import MappingProxyType
 from typing import Any
 
 from coexist.adapter import LibraryAdapter
@@ -26,10 +25,11 @@ class Yaml(LibraryAdapter):
         }
         tables = [f"yaml_{table}" for table in _TABLES]
         self._places = [(name, table) for name, cls in self._classes.items() for table in tables if hasattr(cls, table)]
-        self._getters = [functools.partial(vars(self._classes[name]).get, table) for name, table in self._places]
+        self._namespaces = [vars(self._classes[name]) for name, _ in self._places]
+        self._tables = [table for _, table in self._places]
 
     def settings_key(self) -> list[Any]:
-        return [*map(call, self._getters)]
+        return [*map(MappingProxyType.get, self._namespaces, self._tables)]
 
     def read_settings(self) -> dict[Any, Any]:
         found = {}

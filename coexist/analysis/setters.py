@@ -22,17 +22,18 @@ from coexist.analysis.stores import Effects, Place
 
 # All that a function with such a name stores is a setting. Any other must do no more than store its argument.
 _SETTER = re.compile(
-    r"(set|(enable|disable|use|configure|(un)?register|update|add|install|switch|reset|(de)?activate)(_|[A-Z]|$))"
+    r"(set|(enable|disable|use|(re)?configure|(un)?register|update|add|install|switch|reset|(de)?activate)(_|[A-Z]|$))"
     r"|(.*_)?(config|context|options?|mode|seed|errstate)$"
 )
 # Such a name says by itself that a function changes a setting.
 _SURE_SETTER = re.compile(r"(set|enable|disable)(_[a-z]|[A-Z])|seterr|(.*_)?seed$")
-# Calling such a getter could start CUDA, or would give every worker the same random numbers.
-_NOT_TO_ASK = re.compile(r"(?i)device|gpu|cuda|stream|state|seed|rng")
+# Calling such a getter could start CUDA, make what it returns, or give every worker the same random numbers.
+_NOT_TO_ASK = re.compile(r"(?i)device|gpu|cuda|stream|_lock|client|session|connection|pool|executor|state|seed|rng")
 # Such a variable belongs to one process.
 _NO_SETTING = re.compile(r"(?i)(^|_)(cached?|memo|lock|initiali[sz]ed|warned|logger|p?id|counter)$")
 # The rest of the standard library has adapters, or state that belongs to one process.
 _STANDARD_PACKAGES = ("calendar", "gettext", "shutil", "urllib", "xml")
+_STORE_OPCODES = frozenset({dis.opmap["STORE_GLOBAL"], dis.opmap["STORE_ATTR"]})
 
 
 class Variable(NamedTuple):
@@ -92,7 +93,26 @@ def _in_module(module: Any, unit: Unit, seen: set[str]) -> Iterator[Finding]:
         elif not (references.is_dunder(name) or type(member) in graph.ATOMS):
             for place in _callables(Place(module_name, (name,)), member, unit):
                 if followed is None or place.path[-1] in followed:
-                    yield from _made_by(place, is_listed=followed is not None)
+                    found = _made_by(place, is_listed=followed is not None)
+                    yield from found if found and _means(unit, module, name) else ()
+
+
+def _means(unit: Unit, module: Any, name: str) -> bool:
+    """Return whether the code may mean the module's member by this name, and not only some other object's."""
+    member = origins.namespace(module)[name]
+    if any(unit.globals.get(alias) is member for alias in unit.names):
+        return True
+    short_name = references.module_name(module).rpartition(".")[2]
+    for code in (code for code in unit.codes if name in code.co_names):
+        imports_locally = code.co_name != "<module>" and dis.opmap["IMPORT_NAME"] in code.co_code[::2]
+        for chain in (chain for chain, _ in program.chains(code) if name in chain):
+            before = chain[: chain.index(name)]
+            holder = unit.globals.get(chain[0])
+            for step in before[1:]:
+                holder = inspect.getattr_static(holder, step, None)
+            if holder is module or before[-1:] == [short_name] or (imports_locally and chain[0] in code.co_varnames):
+                return True
+    return False
 
 
 def _callables(place: Place, member: Any, unit: Unit) -> Iterator[Place]:
@@ -128,6 +148,8 @@ def _made_by(place: Place, is_listed: bool) -> list[Finding]:
     if issubclass(type(value), type):  # A context manager, perhaps.
         is_named_so |= inspect.getattr_static(value, "__enter__", None) is not None
         functions = [place.child("__init__"), place.child("__enter__")]
+    elif hasattr(type(value), "__enter__") and is_named_so:  # As in `with lib.config(option=value)`.
+        functions = [place.child("__call__"), place.child("__enter__")]
     found: list[Finding] = list(_pair_of(place))
     calls_native = stores.is_native(value)
     for effects in (Effects(each) for each in functions if is_named_so or _may_store(each)):
@@ -144,14 +166,14 @@ def _made_by(place: Place, is_listed: bool) -> list[Finding]:
 
 
 def _may_store(place: Place) -> bool:
-    """Return whether the function assigns a global, or names one that is data. It saves reading most sources."""
+    """Return whether the function assigns a global or an attribute, or names data. It saves reading most sources."""
     function, _ = stores.function_at(place)
     if function is None:
         return False
     code = function.__code__
     values = (function.__globals__.get(name) for name in code.co_names)
     is_data = (not (callable(each) or references.is_module(each) or type(each) in graph.ATOMS) for each in values)
-    return dis.opmap["STORE_GLOBAL"] in code.co_code[::2] or any(is_data)
+    return not _STORE_OPCODES.isdisjoint(code.co_code[::2]) or any(is_data)
 
 
 def _pair_of(place: Place) -> Iterator[Pair]:

@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import textwrap
+from collections.abc import Sequence
 from contextvars import ContextVar
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -66,10 +67,9 @@ class Effects:
         #: Whether it returns anything but a parameter, which a decorator does.
         self.returns_value = False
         self._package = place.package
-        self._read(place, depth=0)
+        self._read(_Scope(place, depth=0))
 
-    def _read(self, place: Place, depth: int) -> None:
-        scope = _Scope(place, depth)
+    def _read(self, scope: "_Scope") -> None:
         if str(scope.module).partition(".")[0] != self._package:
             return
         for node in scope.nodes:
@@ -80,7 +80,7 @@ class Effects:
                     self._read_targets([target], node, scope)
                 case ast.Call():
                     self._read_call(node, scope)
-                case ast.Return(value=ast.expr() as value) if depth == 0:
+                case ast.Return(value=ast.expr() as value) if scope.depth == 0:
                     self.returns_value |= not scope.is_parameter(value) and getattr(value, "value", value) is not None
 
     def _read_targets(self, targets: list[Any], statement: Any, scope: "_Scope") -> None:
@@ -112,7 +112,7 @@ class Effects:
         if place and place.package == self._package and (call.args or call.keywords):
             self.calls_native |= is_native(callee) and str(callee.__module__).startswith(self._package)
             if scope.depth < _MAX_DEPTH:
-                self._read(place, scope.depth + 1)
+                self._read(_Scope(place, scope.depth + 1, [scope.mutable_place(each) for each in call.args]))
         return None
 
     def _record(
@@ -148,9 +148,12 @@ def function_at(place: Place) -> tuple[FunctionType | None, Place | None]:
 
 
 class _Scope:
-    """The syntax tree of the function at a place, and the places that the expressions in it stand for."""
+    """The syntax tree of the function at a place, and the places that the expressions in it stand for.
 
-    def __init__(self, place: Place, depth: int) -> None:
+    `arguments` are the places, where known, of the objects that it is given.
+    """
+
+    def __init__(self, place: Place, depth: int, arguments: Sequence[Place | None] = ()) -> None:
         function, owner = function_at(place)
         self.depth = depth
         self.module = function and function.__globals__.get("__name__")
@@ -170,6 +173,8 @@ class _Scope:
             self._class = owner
         elif owner and self._parameters:
             self._aliases[function.__code__.co_varnames[0]] = owner
+        positional = function.__code__.co_varnames[bool(owner) : function.__code__.co_argcount]
+        self._aliases |= {name: given for name, given in zip(positional, arguments, strict=False) if given}
         self._find_aliases(function)
 
     def _find_aliases(self, function: FunctionType) -> None:
@@ -200,6 +205,11 @@ class _Scope:
             case ast.Attribute(value=ast.Name(id="self"), attr=name) if self._class:
                 return self._class.child(name)
         return None
+
+    def mutable_place(self, node: ast.expr) -> Place | None:
+        """Return the place that an expression stands for, if a dict, list or set is there."""
+        place = self.place(node)
+        return place if place and isinstance(place.peek(), dict | list | set) else None
 
     def container(self, node: ast.expr) -> Place | None:
         """Return the place of the outermost container in an expression such as `options[group][name]`."""

@@ -110,7 +110,7 @@ class CallPacker:
 
         if not self._cache.add((key, *kwargs) if kwargs else key, code, label, self._frameworks, pack_function):
             return None
-        self._libraries.note_function(code)
+        self._libraries.note_cached(code)
         return self.pack_cached(key, user_args, kwargs)
 
     def take_seeds(self) -> Seeds:

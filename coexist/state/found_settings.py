@@ -4,9 +4,9 @@ import itertools
 import logging
 import re
 import sys
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
-from types import FunctionType
+from types import FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 from coexist.adapter import LibraryAdapter
@@ -152,8 +152,8 @@ class FoundSettings(LibraryAdapter):
             items = list(itertools.islice(value.items(), max(0, len(value) - _MAX_ITEMS), None))
             return [(Item(key), item) for key, item in items] if packed.is_plain([key for key, _ in items]) else None
         is_part = self._is_own(type(value)) and not callable(value) and not hasattr(type(value), "__members__")
-        if hasattr(value, "__dict__") and (is_root or is_part):
-            members = ((name, each) for name, each in vars(value).items() if name[:2] != "__")
+        if (is_root or is_part) and (attributes := _attributes(value)) is not None:
+            members = ((name, each) for name, each in attributes.items() if name[:2] != "__")
             return [each for each in members if not (isinstance(value, type) and hasattr(each[1], "__get__"))]
         return None
 
@@ -163,3 +163,11 @@ class FoundSettings(LibraryAdapter):
     def _is_own_code(self, value: Any) -> bool:
         is_definition = isinstance(value, type) or (type(value) is FunctionType and not value.__closure__)
         return is_definition and self._is_own(value)
+
+
+def _attributes(value: Any) -> Mapping[str, Any] | None:
+    """Return an object's own attributes, or None if it can have none."""
+    slots = [name for name, member in vars(type(value)).items() if type(member) is MemberDescriptorType]
+    if isinstance(value, type) or not hasattr(type(value), "__slots__"):
+        return getattr(value, "__dict__", None)
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})

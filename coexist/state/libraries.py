@@ -9,13 +9,12 @@ import functools
 import sys
 from collections.abc import Callable
 from operator import call
-from types import FunctionType
+from types import MethodType
 from typing import Any, NamedTuple
 
 from coexist import registry
 from coexist.adapter import LibraryAdapter
-from coexist.analysis import program, setters
-from coexist.analysis.bytecode import facts_of
+from coexist.analysis import program, reach, setters
 from coexist.base import log
 from coexist.state import packed
 from coexist.state.found_settings import FoundSettings, WorkersCode
@@ -31,10 +30,11 @@ IMPORTED = "imported"
 #: The key under which a failure to read a group is reported.
 ALL_SETTINGS = "any of them"
 
-# The only groups that operators on numbers, text and arrays depend on.
-_OPERATOR_GROUPS = (PROCESS, ADAPTER_PREFIX + "numpy")
+# The only groups that a self-contained function depends on.
+_BASIC_GROUPS = (PROCESS, ADAPTER_PREFIX + "numpy")
 # A registry may refer to these, since every worker has them at no cost.
 _CHEAP_PACKAGES = sys.stdlib_module_names | {"cloudpickle", "coexist", "coexist_adapters", "numpy"}
+_MAX_SELF_CONTAINED = 1000
 _UNREAD = object()
 
 Groups = dict[str, dict[Any, Any]]
@@ -66,7 +66,11 @@ class _State(NamedTuple):
     readings: dict[str, _Reading]
     groups: Groups
     check_all: _Check = _Check([], _UNREAD)
-    check_operators: _Check = _Check([], _UNREAD)
+    check_basic: _Check = _Check([], _UNREAD)
+
+
+# By group and frameworks, the last reading of each adapter. A new worker starts from it, and so packs only changes.
+_latest: dict[tuple[str, tuple[str, ...]], _Reading] = {}
 
 
 class LibrarySettings:
@@ -80,16 +84,28 @@ class LibrarySettings:
         self._workers_code = WorkersCode(None)
         #: The names of the setters that have been found in libraries that have no adapter.
         self._setters: frozenset[str] = frozenset()
+        #: The `id` of each cached function that is self-contained.
+        self._self_contained: set[int] = set()
 
     def read(self, function: Any, frameworks: tuple[str, ...], setup: Any, *, is_remote: bool) -> Groups:
         """Return the settings by group, for a call of the function in a worker with these frameworks and `setup`."""
         if not self._state.adapters:
             self._workers_code = WorkersCode(setup)
         self._frameworks, self._is_remote = frameworks, is_remote
-        self.note_function(function)
+        self._note_setters(function)
         return self.read_for(None)
 
-    def note_function(self, function: Any) -> None:
+    def note_cached(self, function: Any) -> None:
+        """Take account of a function that has just been cached, and so keeps its globals until it is cached again."""
+        self._note_setters(function)
+        if len(self._self_contained) > _MAX_SELF_CONTAINED:
+            self._self_contained.clear()
+        if reach.is_self_contained(function):
+            self._self_contained.add(id(function))
+        else:
+            self._self_contained.discard(id(function))
+
+    def _note_setters(self, function: Any) -> None:
         """Take account of the setters that a function calls in the worker."""
         if self._state.program_version != program.version():
             self._state = self._update(self._state)
@@ -105,7 +121,7 @@ class LibrarySettings:
         """
         state = self._state
         if state.program_version == program.version():
-            readers, keys = state.check_operators if _has_only_operators(function) else state.check_all
+            readers, keys = state.check_basic if id(function) in self._self_contained else state.check_all
             try:
                 if [*map(call, readers)] == keys:
                     return state.groups
@@ -121,17 +137,20 @@ class LibrarySettings:
             packages = [name for name in list(sys.modules) if "." not in name]
             imported = {"modules": frozenset([*packages, *program.own_modules()])}
         version = program.version()
-        readings = {
-            name: _read_group(adapter, state.readings.get(name, _Reading(_UNREAD, {}, {})), self._frameworks)
-            for name, adapter in adapters.items()
-        }
+        readings = {}
+        for name, adapter in adapters.items():
+            earlier = state.readings.get(name) or _latest.get((name, self._frameworks)) or _Reading(_UNREAD, {}, {})
+            readings[name] = _read_group(adapter, earlier, self._frameworks)
+            if name.startswith(ADAPTER_PREFIX) and name != PROCESS:
+                _latest[name, self._frameworks] = readings[name]
         groups = {name: reading.sent for name, reading in readings.items()} | {IMPORTED: imported}
 
         def check(names: list[str]) -> _Check:
             keys = [_UNREAD if readings[name].has_user_code else readings[name].key for name in names]
-            return _Check([adapters[name].settings_key for name in names], keys)
+            # The instance's own method is wrapped, to report a missing name. `_read_group` is enough for that.
+            return _Check([MethodType(type(adapters[name]).settings_key, adapters[name]) for name in names], keys)
 
-        checks = check(list(adapters)), check([name for name in _OPERATOR_GROUPS if name in adapters])
+        checks = check(list(adapters)), check([name for name in _BASIC_GROUPS if name in adapters])
         return _State(version, adapters, readings, state.groups if groups == state.groups else groups, *checks)
 
     def _find_adapters(self) -> dict[str, LibraryAdapter]:
@@ -154,13 +173,6 @@ def _find_setters(units: tuple[program.Unit, ...], _module_count: int) -> list[s
     with log.ignoring("looking for the settings that the script makes", Exception):
         return setters.find(units)
     return []
-
-
-def _has_only_operators(function: Any) -> bool:
-    """Return whether the function names nothing, and so can only apply operators to its arguments."""
-    if type(function) is not FunctionType or function.__closure__ or function.__defaults__ or function.__kwdefaults__:
-        return False
-    return not facts_of(function.__code__).names
 
 
 def _read_group(adapter: LibraryAdapter, earlier: _Reading, frameworks: tuple[str, ...]) -> _Reading:

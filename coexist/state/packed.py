@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from types import FunctionType
 from typing import Any
 
@@ -69,7 +70,7 @@ def pack(value: Any, frameworks: tuple[str, ...], earlier: Packed | None = None)
         return snapshot(value)
     if earlier is not None and _pickle(value, frameworks, earlier.version) == earlier:
         return earlier
-    return _pickle(value, frameworks, BindingVersion(next(code._message_serials), is_lazy=True))
+    return _pickle(value, frameworks, BindingVersion(next(code.message_serials), is_lazy=True))
 
 
 def is_plain(value: Any, depth: int = _MAX_DEPTH) -> bool:
@@ -133,4 +134,5 @@ def _pickle(value: Any, frameworks: tuple[str, ...], version: BindingVersion) ->
             payload = payloads.pack(value, pool, Destination(frameworks), {"it": value}, None, version, pickler)
             return Packed(payload, version, packages)
         except TransferError as error:
-            return Unsendable(str(error).partition("\n")[0], "" if None in packages else type_name(value))
+            cause = re.split(r"(?<=\)\.) |\n", str(error))[0]  # Its advice is for a function's own values.
+            return Unsendable(cause, "" if None in packages else type_name(value))

@@ -234,6 +234,7 @@ def _import_for_workers(frameworks: tuple[str, ...]) -> None:
     for framework in frameworks:
         importlib.import_module(registry.adapter_for(framework).modules[0])
     settings.blas_controller()
+    registry.imported_libraries()
     python_state.keep_import_filters(filters_before)
 
 

@@ -2,6 +2,7 @@
 
 import contextvars
 import importlib
+import os
 import sys
 import warnings
 
@@ -39,8 +40,11 @@ def quiet(flag):
     global _quiet
     _quiet = flag
 
+def _assign(table, group, name, value):
+    table[group][name] = value
+
 def set_option(group, name, value):
-    OPTIONS[group][name] = value
+    _assign(OPTIONS, group, name, value)
 
 def register(name):
     def add(function):
@@ -132,6 +136,22 @@ def test_a_handle_is_named_unless_the_worker_makes_its_own(knobs):
     assert coexist.task(setup=prepare)(lambda: knobs._database is not None)()
     coexist.task(lambda: prepare())()
     knobs._database.close()
+
+
+def test_another_objects_method_is_not_taken_for_a_setter(knobs, script):
+    source = f"""
+        import sys, warnings
+        sys.path.append({os.path.dirname(knobs.__file__)!r})
+        import coexist, knobs, logging.config
+
+        def unused():
+            logging.config.DictConfigurator(dict()).configure(), sys.stdout.configure()
+
+        warnings.simplefilter("error")
+        getattr(knobs, "con" + "figure")(":memory:")  # As the library might, for itself.
+        print(coexist.task(knobs.state)()[0])
+    """
+    assert script(source) == "32\n"
 
 
 def test_a_seed_is_named_once_it_has_been_set(knobs, worker):
