@@ -5,6 +5,7 @@ import contextvars
 import importlib
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from coexist.adapter import LibraryAdapter, caller
@@ -18,6 +19,14 @@ _tokens: dict[contextvars.ContextVar[Any], contextvars.Token[Any]] = {}
 
 class ContextVars(LibraryAdapter):
     """Sends a `ContextVar` with its current value. It is the same variable at each call."""
+
+    def read_settings(self) -> dict[Any, Any]:
+        """Return the values that a worker has received, which in partition mode each function's thread needs."""
+        return {_keys[variable]: variable.get(None) for variable in _tokens} if _tokens else {}
+
+    def apply_settings(self, changed: Mapping[Any, Any]) -> None:
+        for key in changed.keys() & _variables.keys():
+            _variables[key].set(changed[key])
 
     def reduce(self, value: Any) -> Any:
         if type(value) is not contextvars.ContextVar:

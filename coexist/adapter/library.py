@@ -37,7 +37,7 @@ class LibraryAdapter:
     lost: str | None = None
     #: The names of those functions whose settings `read_settings` leaves out, for coexist to find as it does in a
     #: library that has no adapter. If it finds none, a script that has called the function gets a warning.
-    #: None stands for every function if the adapter has no `read_settings`, and otherwise for none.
+    #: None stands for every function if the adapter has no `read_settings` or `prepare_worker`, and else for none.
     followed_setters: tuple[str, ...] | None = None
 
     def __init__(self, name: str) -> None:

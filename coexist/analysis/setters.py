@@ -33,6 +33,7 @@ _NOT_TO_ASK = re.compile(r"(?i)device|gpu|cuda|stream|_lock|client|session|conne
 _NO_SETTING = re.compile(r"(?i)(^|_)(cached?|memo|lock|initiali[sz]ed|warned|logger|p?id|counter)$")
 # The rest of the standard library has adapters, or state that belongs to one process.
 _STANDARD_PACKAGES = ("calendar", "gettext", "shutil", "urllib", "xml")
+_MAX_SHORT_CODE = 1000  # In bytes, which is some 25 lines.
 _STORE_OPCODES = frozenset({dis.opmap["STORE_GLOBAL"], dis.opmap["STORE_ATTR"]})
 
 
@@ -85,21 +86,31 @@ def _in_module(module: Any, unit: Unit, seen: set[str]) -> Iterator[Finding]:
     followed = _followed_setters(module_name.partition(".")[0])
     if followed is not None and unit.names.isdisjoint(followed):
         return
-    members = origins.namespace(module)
-    for name in sorted(unit.names & members.keys()):
-        member = members[name]
+    for home, member in _members(module, unit.names):
         if references.is_module(member):
             yield from _in_module(member, unit, seen)
-        elif not (references.is_dunder(name) or type(member) in graph.ATOMS):
-            for place in _callables(Place(module_name, (name,)), member, unit):
+        elif type(member) not in graph.ATOMS:
+            for place in _callables(home, member, unit):
                 if followed is None or place.path[-1] in followed:
                     found = _made_by(place, is_listed=followed is not None)
-                    yield from found if found and _means(unit, module, name) else ()
+                    yield from found if found and _means(unit, module, home.path[0], member) else ()
 
 
-def _means(unit: Unit, module: Any, name: str) -> bool:
+def _members(module: Any, names: frozenset[str]) -> Iterator[tuple[Place, Any]]:
+    """Yield the module's members that have these names, with their places."""
+    module_name = references.module_name(module)
+    members = references.members(module, sorted(names))
+    yield from ((Place(module_name, (name,)), member) for name, member in members.items())
+    if "__getattr__" in origins.namespace(module):  # It is lazy, and may never keep the functions that it hands out.
+        wanted = sorted(filter(_SETTER.match, names - members.keys()))
+        for home in [each for each in list(sys.modules) if each.startswith(f"{module_name}.")]:
+            for name, member in references.members(sys.modules[home], wanted).items() if origins.loaded(home) else ():
+                if type(member) is FunctionType and member.__module__ == home:
+                    yield Place(home, (name,)), member
+
+
+def _means(unit: Unit, module: Any, name: str, member: Any) -> bool:
     """Return whether the code may mean the module's member by this name, and not only some other object's."""
-    member = origins.namespace(module)[name]
     if any(unit.globals.get(alias) is member for alias in unit.names):
         return True
     short_name = references.module_name(module).rpartition(".")[2]
@@ -147,12 +158,12 @@ def _made_by(place: Place, is_listed: bool) -> list[Finding]:
     functions = [place]
     if issubclass(type(value), type):  # A context manager, perhaps.
         is_named_so |= inspect.getattr_static(value, "__enter__", None) is not None
-        functions = [place.child("__init__"), place.child("__enter__")]
+        functions = [place.child("__init__"), place.child("__enter__")] if is_named_so else []
     elif hasattr(type(value), "__enter__") and is_named_so:  # As in `with lib.config(option=value)`.
         functions = [place.child("__call__"), place.child("__enter__")]
     found: list[Finding] = list(_pair_of(place))
     calls_native = stores.is_native(value)
-    for effects in (Effects(each) for each in functions if is_named_so or _may_store(each)):
+    for effects in (Effects(each, with_helpers=is_named_so) for each in functions if is_named_so or _may_store(each)):
         calls_native |= effects.calls_native
         for store in effects.stores:
             is_setting = is_named_so or (store.is_direct and not effects.returns_value)
@@ -166,9 +177,9 @@ def _made_by(place: Place, is_listed: bool) -> list[Finding]:
 
 
 def _may_store(place: Place) -> bool:
-    """Return whether the function assigns a global or an attribute, or names data. It saves reading most sources."""
+    """Return whether the function is short, and assigns or names some data. It saves reading most sources."""
     function, _ = stores.function_at(place)
-    if function is None:
+    if function is None or len(function.__code__.co_code) > _MAX_SHORT_CODE:
         return False
     code = function.__code__
     values = (function.__globals__.get(name) for name in code.co_names)
@@ -217,7 +228,9 @@ def _followed_setters(package: str) -> tuple[str, ...] | None:
         return framework.followed_setters
     followed = None
     for adapter in (registry.library_adapter(each) for each in _entries_of(package) if each in sys.modules):
-        if adapter.followed_setters is not None or type(adapter).read_settings is not LibraryAdapter.read_settings:
+        hooks = ("read_settings", "prepare_worker")
+        knows_settings = any(getattr(type(adapter), hook) is not getattr(LibraryAdapter, hook) for hook in hooks)
+        if knows_settings or adapter.followed_setters is not None:
             followed = (*(followed or ()), *(adapter.followed_setters or ()))
     return followed
 

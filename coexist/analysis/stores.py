@@ -60,13 +60,14 @@ class Store(NamedTuple):
 class Effects:
     """What a function, with the helpers in its own package that it passes arguments to, does to that package."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, *, with_helpers: bool) -> None:
         self.stores: list[Store] = []
         #: Whether it passes arguments to compiled code of its package.
         self.calls_native = False
         #: Whether it returns anything but a parameter, which a decorator does.
         self.returns_value = False
         self._package = place.package
+        self._max_depth = _MAX_DEPTH if with_helpers else 0
         self._read(_Scope(place, depth=0))
 
     def _read(self, scope: "_Scope") -> None:
@@ -111,7 +112,7 @@ class Effects:
                     return self._record(container, call, call.args, scope, is_in_place=True)
         if place and place.package == self._package and (call.args or call.keywords):
             self.calls_native |= is_native(callee) and str(callee.__module__).startswith(self._package)
-            if scope.depth < _MAX_DEPTH:
+            if scope.depth < self._max_depth:
                 self._read(_Scope(place, scope.depth + 1, [scope.mutable_place(each) for each in call.args]))
         return None
 

@@ -71,7 +71,8 @@ class LibraryReceiver(MetaPathFinder):
 
     def thread_settings(self) -> Groups:
         """Return the libraries' settings as this thread sees them."""
-        return {group: self._read(group) for group in list(self._applied)}
+        groups = [*self._applied, *(ADAPTER_PREFIX + each.name for each in registry.imported_libraries())]
+        return {group: self._read(group) for group in dict.fromkeys(groups)}
 
     def apply_thread_settings(self, settings: Groups) -> None:
         """Apply another thread's `thread_settings` in this one, and later those of each library that is imported."""
@@ -97,7 +98,7 @@ class LibraryReceiver(MetaPathFinder):
         """Run a module with its real loader, and then apply the settings that were waiting."""
         name = module.__name__
         with self._busy():
-            before = self.thread_settings() if name in self._scripts_modules else {}
+            before = {group: self._read(group) for group in list(self._applied) if name in self._scripts_modules}
             loader.exec_module(module)
             for group, earlier in before.items():  # The script's settings are newer than those made by its imports.
                 overwritten = _differing(self._read(group), earlier)
@@ -111,7 +112,7 @@ class LibraryReceiver(MetaPathFinder):
         def import_and_apply(*args: Any, **kwargs: Any) -> Any:
             module = original(*args, **kwargs)
             groups = self._this_thread.groups
-            if groups is not None and len(groups) < len(self._applied) and not self._this_thread.is_busy:
+            if groups is not None and not groups.issuperset(self._applied) and not self._this_thread.is_busy:
                 with self._busy():
                     for group in self._applied.keys() - groups:
                         self._apply(group, self._applied[group])

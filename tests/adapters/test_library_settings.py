@@ -79,6 +79,7 @@ def test_the_standard_library(check):
         phase = contextvars.ContextVar("phase", default="none")
         token = phase.set("train")
         assert same(lambda: phase.get()) == "train"
+        assert coexist.launch(lambda: phase.get(), lambda: phase.get(), mode="partition") == ("train", "train")
         phase.reset(token)
         assert same(lambda: phase.get()) == "none"
     """)
