@@ -29,6 +29,7 @@ def _next_kernel_seed() -> int | None:
 # The adapter
 
 _LIMIT = "CUPY_GPU_MEMORY_LIMIT"
+_SAMPLED_ELEMENTS = 4096
 
 
 class CuPy(Adapter):
@@ -128,6 +129,13 @@ class CuPy(Adapter):
 
     def to_numpy(self, tensor: Any) -> Array:
         return np.asarray(tensor.get(order="A"))
+
+    def tensor_fingerprint(self, tensor: Any) -> object:
+        """Return the values at both ends of a contiguous array, which takes no kernel."""
+        if not tensor.flags.c_contiguous:
+            return None
+        flat = tensor.reshape(-1)
+        return flat[:_SAMPLED_ELEMENTS].get().tobytes(), flat[-_SAMPLED_ELEMENTS:].get().tobytes()
 
     def from_numpy(self, array: Array, on_gpu: bool) -> Any:
         import cupy

@@ -27,6 +27,7 @@ _UNIFIED_MEMORY = "TF_FORCE_UNIFIED_MEMORY"  # NVML charges such memory to no pr
 
 # Its kernels expect int32 on the host, and it has no GPU copy for the smaller or unsigned integers.
 _GPU_DTYPES = {"bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int64"}
+_SAMPLED_ELEMENTS = 4096
 
 _DEVICES_LISTED = (
     "`tf.test.is_gpu_available`, `tf.test.gpu_device_name` or `device_lib.list_local_devices` has set up its devices"
@@ -163,6 +164,26 @@ class TensorFlow(Adapter):
             with tf.device("GPU:0"):
                 return tf.identity(tensor)
         return tensor
+
+    def tensor_fingerprint(self, tensor: Any) -> object:
+        """Return the first values of a variable. A slice from the start of a tensor shares its memory."""
+        import tensorflow as tf
+
+        if not isinstance(tensor, tf.Variable):
+            return None
+        with tf.device(tensor.device):
+            return self.to_numpy(tf.reshape(tensor, [-1])[:_SAMPLED_ELEMENTS]).tobytes()
+
+    def needs_gradient(self, tensor: Any) -> bool:
+        """Return whether a `GradientTape` records the tensor. It records a variable that can be trained once read."""
+        import tensorflow as tf
+
+        record = sys.modules["tensorflow.python.eager.record"]
+        if not record.could_possibly_record():
+            return False
+        if isinstance(tensor, tf.Variable):
+            return bool(tensor.trainable)
+        return isinstance(tensor, tf.Tensor) and bool(record.should_record_backprop([tensor]))
 
     # GPU tensors
 

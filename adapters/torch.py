@@ -23,7 +23,7 @@ from coexist.adapter import (
 )
 from coexist.errors import TransferError
 
-from . import settings, torch_limits, torch_objects, torch_private, torch_settings
+from . import settings, torch_changes, torch_limits, torch_objects, torch_private, torch_settings
 from .torch_tensors import numpy_dtype, torch_dtype, why_not_dense
 
 
@@ -164,6 +164,15 @@ class Torch(Adapter):
             tensor = tensor.view(dtype)
         return tensor.cuda() if on_gpu and torch.cuda.is_available() else tensor
 
+    def tensor_fingerprint(self, tensor: Any) -> object:
+        return torch_changes.of_tensor(tensor, self.to_numpy)
+
+    def needs_gradient(self, tensor: Any) -> bool:
+        return bool(tensor.requires_grad and sys.modules["torch"].is_grad_enabled())
+
+    def is_leaf(self, tensor: Any) -> bool:
+        return bool(tensor.is_leaf)
+
     # GPU tensors
 
     def dtype_name(self, tensor: Any) -> str:
@@ -245,14 +254,10 @@ class Torch(Adapter):
         return isinstance(value, torch.nn.Module)
 
     def fingerprint(self, model: Any) -> object:
-        """Return each parameter's version counter, and a sample of the last two that can be trained."""
-        parameters = list(model.parameters())
-        if any(why_not_dense(parameter) or parameter.is_inference() for parameter in parameters):
-            return None
-        # The counter misses a change through `.data` or by a fused optimizer, which the samples catch.
-        trainable = [parameter for parameter in parameters if parameter.requires_grad and parameter.is_contiguous()]
-        samples = [self.to_numpy(parameter.detach().view(-1)[:64]).tobytes() for parameter in trainable[-2:]]
-        return samples, list(map(torch_private.version_counter, parameters))
+        return torch_changes.of_module(model, self.to_numpy)
+
+    def hidden_parts(self, value: Any) -> dict[str, Any]:
+        return torch_changes.hidden_parts(value)
 
     # Settings
 

@@ -8,6 +8,8 @@ from coexist.adapter import fallbacks, roles, versions
 from coexist.adapter.grant import Grant
 from coexist.adapter.library import LibraryAdapter
 from coexist.adapter.roles import DEVICE_CHOICE, NEWEST_CUDA
+from coexist.adapter.roles import NEWEST_CUDA
+from coexist.adapter.samples import sample
 from coexist.adapter.tensors import (
     ALIGNMENT,
     DLPACK_DTYPES,
@@ -46,6 +48,7 @@ __all__ = [
     "needs_ml_dtypes",
     "no_such_dtype",
     "relay",
+    "sample",
     "versions",
     "warn_of_isolation",
 ]

@@ -97,3 +97,11 @@ class LibraryAdapter:
         The result is `(function, *arguments)`, and the receiver calls `function(value, *arguments)`.
         """
         return None
+
+    def fingerprint(self, value: Any) -> object:
+        """Return a cheap value that compares unequal once this instance has been changed in place.
+
+        A worker takes one before and after a call, in order to warn of a lost write. With None, it compares the
+        instance's public attributes instead.
+        """
+        return None

@@ -9,6 +9,7 @@ import numpy as np
 
 from coexist.adapter import fallbacks, versions
 from coexist.adapter.grant import Grant
+from coexist.adapter.samples import sample
 from coexist.adapter.tensors import Array, Exported
 
 #: The newest major version of CUDA that coexist knows. `coexist env add` installs builds for no later one.
@@ -195,6 +196,21 @@ class HostTensors:
         """
         return array
 
+    def tensor_fingerprint(self, tensor: Any) -> object:
+        """Return a cheap value that compares unequal once the tensor has been changed in place, or None.
+
+        A worker takes one before and after a call. The default samples a writable tensor on the host.
+        """
+        return None if self.immutable or self.on_gpu(tensor) else sample(self.to_numpy(tensor))
+
+    def needs_gradient(self, tensor: Any) -> bool:
+        """Return whether operations on the tensor are being recorded on this thread, for a backward pass."""
+        return False
+
+    def is_leaf(self, tensor: Any) -> bool:
+        """Return whether a tensor that needs a gradient has no history, so that a copy can get that gradient."""
+        return False
+
 
 class GpuTensors:
     """How to pass tensors without leaving the GPU, in `convert` or through a channel.
@@ -262,6 +278,10 @@ class Objects:
         A worker takes one before and after a call, in order to warn when only its own copy of a model was trained.
         """
         return None
+
+    def hidden_parts(self, value: Any) -> dict[str, Any]:
+        """Return, by name, what else a worker should watch in a tensor or a model, such as a gradient or a hook."""
+        return {}
 
 
 class Settings:

@@ -31,6 +31,8 @@ class PackedCall(NamedTuple):
     is_cached: bool = False
     #: Whether what the function is given is meant to live on in the worker.
     persistent: bool = False
+    #: Whether it is for a `Worker`, and not one function of a group.
+    is_warm: bool = True
     #: The handles of the channels that are in the call.
     transfers: tuple[HandleTransfer, ...] = ()
     thread_specs: tuple[ThreadSpec, ...] = ()

@@ -121,7 +121,9 @@ class Client:
         handles = self._transfer_channels(channels.values(), label, tensor_frameworks, queue_id)
         if persistent:
             self.persistent_channels.update(channels)
-        return packed._replace(transfers=tuple(handles), persistent=persistent, site=site)
+        return packed._replace(
+            transfers=tuple(handles), persistent=persistent, is_warm=not self._is_in_group, site=site
+        )
 
     def cache_and_pack(self, key: Hashable, code: Any, call: CallArgs, label: str) -> PackedCall:
         """Pack a call, and cache its function under `key` if that is possible. See `CallPacker.cache_and_pack`."""

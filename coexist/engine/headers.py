@@ -58,6 +58,7 @@ class HeaderBuilder:
             assignment=assignment if startup else None,
             released_keys=[self._released_keys.popleft() for _ in range(len(self._released_keys))],
             persistent=call.persistent,
+            is_warm=call.is_warm,
             thread_specs=call.thread_specs,
             handles=list(map(self._with_slabs, call.transfers)),
             forwarded=forwarded,

@@ -26,6 +26,8 @@ The rest each do one job:
     instances       what an object's own pickle leaves out, after `trials` has shown that it can be sent
     subclasses      subclasses of scalars and arrays
     tensors         which framework's type a tensor arrives as
+    gradients       the warning for a tensor that leaves its graph behind
+    files, memmaps  open files, and arrays that write to a file
     identities      tokens that make a function or class the same object in every message
     error_types     an exception's state, and errors that are both coexist's and the original's type
     frames          a traceback as plain data

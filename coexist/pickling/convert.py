@@ -12,6 +12,7 @@ from coexist.adapter import Adapter, aligned_copy
 from coexist.analysis import graph
 from coexist.base.tracebacks import hide_own_frames
 from coexist.errors import TransferError
+from coexist.pickling import gradients
 from coexist.pickling.nesting import TOO_DEEP
 
 #: Given a value and the adapter of its framework, if any, returns its replacement or the value itself.
@@ -131,6 +132,7 @@ def _convert_one(value: Any, owner: Adapter | None, target: Adapter) -> Any:
     if owner is not None and owner.is_tensor(value):
         if owner is target:
             return value
+        gradients.warn_if_cut(value, owner, f"converted to {target.name}")
         on_gpu = owner.on_gpu(value)
         if on_gpu and target.takes_from_gpu(owner.dtype_name(value)) and all(value.shape):
             # Only the frameworks that queue their work on CUDA's default stream can share without a race.

@@ -87,6 +87,6 @@ def unpack(payload: Payload, frameworks: tuple[str, ...]) -> Any:
 def _host_array_of(value: Any, with_tensors: bool) -> tuple[Array | None, str]:
     """Return a host tensor as an array, with its framework. The array is None for any other value."""
     owner = registry.owner_of(type(value)) if with_tensors else None
-    if owner is None or not owner.is_tensor(value) or owner.on_gpu(value):
+    if owner is None or not owner.is_tensor(value) or owner.on_gpu(value) or owner.needs_gradient(value):
         return None, ""
     return owner.to_numpy(value), owner.backend()

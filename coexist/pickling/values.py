@@ -16,7 +16,7 @@ from coexist.base import cuda
 from coexist.errors import TransferError
 from coexist.ipc.connection import Attachment, Payload
 from coexist.ipc.pool import Pool
-from coexist.pickling import arrays, by_reference, error_types, numpy_versions
+from coexist.pickling import arrays, by_reference, error_types, files, gradients, numpy_versions
 from coexist.pickling.tensors import arrival_framework
 
 #: While it is set, this list collects the models in the payloads that are unpickled.
@@ -136,7 +136,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if owner := registry.owner_of(cls):
             return self._reduce_framework_value(value, owner)
         reduction = _reduce_by_library(value) or numpy_versions.reduce(value) or error_types.reduce_value(value)
-        return reduction or super().reducer_override(value)
+        return reduction or files.reduce(value) or super().reducer_override(value)
 
     def _reduce_array(self, array: Array) -> Any:
         if array.dtype.hasobject or not array.dtype.itemsize:
@@ -155,6 +155,8 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         framework = owner.backend()
         is_tensor = owner.is_tensor(value)
         is_enclosed = framework in self._enclosing_frameworks
+        if is_tensor and not is_enclosed and not self.destination.is_caller:
+            self._warn_if_gradient_is_cut(value, owner)
         if framework not in self._tensor_frameworks and not is_enclosed:
             if is_tensor:
                 self._converted_frameworks.add(framework)
@@ -172,6 +174,14 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_tensor or (is_enclosed and not is_outermost_model):
             return _reduce_by_library(value) or owner.reduce(value, gpu_allowed)
         return self._reduce_unconverted(value, owner, check=None)
+
+    def _warn_if_gradient_is_cut(self, tensor: Any, owner: Adapter) -> None:
+        if self.destination.is_unknown:
+            gradients.warn_if_cut(tensor, owner, "put in a channel")
+        elif owner.backend() not in self._tensor_frameworks:
+            gradients.warn_if_cut(tensor, owner, "sent to another framework")
+        elif not owner.is_leaf(tensor):  # The worker watches what becomes of a leaf.
+            gradients.warn_if_cut(tensor, owner, "sent to a worker")
 
     def _reduce_foreign_tensor(self, tensor: Any, owner: Adapter) -> Any:
         """Reduce a tensor of a framework that the receiver does not have."""

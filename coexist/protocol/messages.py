@@ -59,6 +59,8 @@ class CallHeader(NamedTuple):
     released_keys: list[int]
     #: Whether what the function is given is meant to live on in the worker.
     persistent: bool
+    #: Whether the process is a `Worker`'s, in which a function may keep state for later calls.
+    is_warm: bool
     #: In partition mode, one for each payload. Otherwise there is a single payload.
     thread_specs: tuple[ThreadSpec, ...]
     #: The channel handles: one for each of the message's descriptors.

@@ -1,9 +1,10 @@
 """Finds the user's function inside a call, which one of coexist's own functions may wrap."""
 
 import functools
+import operator
 import types
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from coexist.worker import objects, stages
@@ -15,26 +16,26 @@ class Callee(NamedTuple):
     function: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    #: Whether it builds or uses something that lives on in the worker, and may keep what it is given.
-    is_stateful: bool = False
+    #: Whether it builds something that lives on in the worker, and so may keep what it is given.
+    is_builder: bool = False
+    #: Whether it is a pipeline's source or stage.
+    is_stage: bool = False
 
 
-def callee_of(
-    function: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-) -> Callee:
+def callee_of(function: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Callee:
     """Return the user's function and arguments. This works in the caller too, and uses no proxy."""
     kwargs = kwargs or {}
     while type(function) is functools.partial:
         function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
     if function is objects.create:
-        return callee_of(args[1], args[2:], kwargs)._replace(is_stateful=True)
+        return callee_of(args[1], args[2:], kwargs)._replace(is_builder=True)
     if function is objects.run_setup:
-        return callee_of(args[-1])._replace(is_stateful=True)
+        return callee_of(args[-1])._replace(is_builder=True)
     if function is objects.apply:
         cls, _, path, action = args[:4]
-        return Callee(_Member(cls, path, action), args[4:], kwargs, is_stateful=True)
+        return Callee(_Member(cls, path, action), args[4:], kwargs)
     if function is stages.run_source or function is stages.run_stage:
-        return callee_of(args[0])._replace(is_stateful=stages.class_in(args[0]) is not None)
+        return callee_of(args[0])._replace(is_builder=stages.class_in(args[0]) is not None, is_stage=True)
     return Callee(function, args, kwargs)
 
 
@@ -44,6 +45,16 @@ class _Member(NamedTuple):
     cls: type | None
     path: tuple[str, ...]
     action: Any
+
+
+def code_of(function: Any) -> Any:
+    """Return a callee's function itself or, for a proxy, the unbound method that is called, if that is known."""
+    if type(function) is not _Member:
+        return function
+    if function.cls is None or function.action is not operator.call or len(function.path) > 1:
+        return None
+    name = function.path[0] if function.path else "__call__"
+    return next((vars(base)[name] for base in function.cls.__mro__ if name in vars(base)), None)
 
 
 def identify(function: Any) -> str:

@@ -14,12 +14,13 @@ from coexist.pickling import fastpath, identities, payloads
 from coexist.pickling.values import arriving_models
 from coexist.state.settings import Receiver
 from coexist.worker import callees
+from coexist.worker.lost_writes import CachedFunction
 
 #: A function, its positional arguments and its keyword arguments.
 LoadedCall = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
 
-# By the token of each cached function's constant: the function's identity, for warnings.
-_identities: dict[bytes, str] = {}
+# By the token of each cached function's constant.
+_cached: dict[bytes, CachedFunction] = {}
 
 
 def load_calls(label: str, incoming: list[Payload], settings: Receiver) -> tuple[list[LoadedCall], list[Any]]:
@@ -48,7 +49,8 @@ def load_cached_call(label: str, incoming: list[Payload], settings: Receiver) ->
     module_count = len(sys.modules)
     try:
         constant: Any = payload.attachments[-1]
-        isolation.running = _identities.get(constant.token) or _load_constant(constant)
+        cached = _cached.get(constant.token) or _load_constant(constant)
+        isolation.running = cached.identity
         if isolation.unsent:
             isolation.set_running(isolation.running)
         function, keywords = constant.value
@@ -57,10 +59,13 @@ def load_cached_call(label: str, incoming: list[Payload], settings: Receiver) ->
         payloads.raise_unpack_error(error, f"{label} or its arguments")
     if len(sys.modules) != module_count or settings.libraries.is_due:
         settings.apply_pending()
-    if not keywords:
-        return function, values, {}
-    positional_count = len(values) - len(keywords)
-    return function, values[:positional_count], dict(zip(keywords, values[positional_count:], strict=True))
+    kwargs = {}
+    if keywords:
+        positional_count = len(values) - len(keywords)
+        values, kwargs = values[:positional_count], dict(zip(keywords, values[positional_count:], strict=True))
+    if cached.may_write or payload.data[1]:  # The latter lists the arrays.
+        return cached.run, (label, function, values, kwargs), {}
+    return function, values, kwargs
 
 
 def identify(call: LoadedCall) -> str:
@@ -68,10 +73,10 @@ def identify(call: LoadedCall) -> str:
     return callees.identify(callees.callee_of(*call).function)
 
 
-def _load_constant(constant: Constant) -> str:
-    """Unpickle a cached function, and return its identity."""
+def _load_constant(constant: Constant) -> CachedFunction:
+    """Unpickle a cached function, and return what is kept about it."""
     isolation.set_running(isolation.LOADING)
     function, _ = constant.value
-    identity = _identities[constant.token] = identify((function, (), {}))
-    weakref.finalize(constant, _identities.pop, constant.token, None).atexit = False
-    return identity
+    cached = _cached[constant.token] = CachedFunction(function)
+    weakref.finalize(constant, _cached.pop, constant.token, None).atexit = False
+    return cached

@@ -32,11 +32,10 @@ from coexist.protocol.crash_log import CrashLog
 from coexist.protocol.forking import WorkerFds
 from coexist.protocol.messages import CallHeader, ReplyHeader, ThreadSpec
 from coexist.state import settings
-from coexist.worker import exiting, loading, objects, relays, spawning, threads
+from coexist.worker import exiting, loading, lost_writes, objects, relays, spawning, threads
 from coexist.worker.gpu_limits import GpuLimits
 from coexist.worker.interrupts import Interrupts
 from coexist.worker.loading import LoadedCall
-from coexist.worker.model_copies import ModelCopies
 from coexist.worker.requests import Requester
 from coexist.worker.stdio import Streams
 
@@ -204,20 +203,9 @@ class _Worker:
     def _load_and_run(self, header: CallHeader, incoming: list[Payload], call_handles: Sequence[CallHandles]) -> Any:
         """Load a call that is not cached, and return its result. In partition mode, that is a tuple of results."""
         calls, models = loading.load_calls(header.label, incoming, self._settings)
-        copies = None
-        if models and not header.persistent:
-            copies = ModelCopies(models)
-
         if header.thread_specs:
-            result = self._run_on_threads(calls, header.thread_specs, call_handles)
-        else:
-            result = self._interrupts.run(*calls[0])
-
-        if copies:
-            results = result if header.thread_specs else [result]
-            if warning := copies.lost_training_warning(header.label, results):
-                isolation.warn("trained a copy", warning)
-        return result
+            return self._run_on_threads(calls, header.thread_specs, call_handles)
+        return self._interrupts.run(lost_writes.run, (header.label, *calls[0], models), {"is_warm": header.is_warm})
 
     def _run_on_threads(
         self, calls: list[LoadedCall], specs: Sequence[ThreadSpec], call_handles: Sequence[CallHandles]
@@ -225,12 +213,12 @@ class _Worker:
         """Run the calls at once, each on a thread that has this thread's settings."""
         thread_settings = self._settings.thread_settings()
 
-        def run(function: Any, args: Any, kwargs: Any) -> Any:
+        def run(label: str, function: Any, args: Any, kwargs: Any) -> Any:
             self._settings.apply_thread_settings(thread_settings)
             isolation.running_on_thread.set(loading.identify((function, args, kwargs)))
-            return function(*args, **kwargs)
+            return lost_writes.run(label, function, args, kwargs, is_warm=False)
 
-        functions = [functools.partial(run, *call) for call in calls]
+        functions = [functools.partial(run, spec.label, *call) for spec, call in zip(specs, calls, strict=True)]
         return self._interrupts.run(threads.run_together, (functions, specs, call_handles), {})
 
     def _pack_failure(self, error: BaseException) -> tuple[_Failure, list[Payload]]:

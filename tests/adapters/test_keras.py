@@ -1,11 +1,14 @@
 """Keras's models, optimizers and metrics, sent to a worker and back."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import coexist
+from testkit.isolation import isolation_warnings
 
 X = np.random.default_rng(0).random((8, 4), "float32")
 SHIFT = 3.0
@@ -76,7 +79,7 @@ def test_an_attribute_changed_after_building_is_kept(worker):
 
 
 @pytest.mark.parametrize("build", [custom_model, lambda: Subclassed(4)])
-def test_training_in_a_worker_equals_training_in_the_caller_and_warns(worker, build):
+def test_training_in_a_worker_equals_training_in_the_caller(worker, build):
     model = build()
     model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 5)), quartic, metrics=["mae"])
 
@@ -85,10 +88,40 @@ def test_training_in_a_worker_equals_training_in_the_caller_and_warns(worker, bu
         return model.weights
 
     train()
-    with pytest.warns(UserWarning, match="changed the weights of a S"):
+    with warnings.catch_warnings(action="error", category=coexist.IsolationWarning):
         there = worker.call(train)
+        worker.call(lambda: (model.predict(X, verbose=0), model.evaluate(X, X, verbose=0)))
     for theirs, ours in zip(there, train(), strict=True):
         np.testing.assert_array_equal(theirs, ours.numpy())
+
+
+def test_a_trained_copy_and_a_filled_callback_are_named(worker):
+    class Losses(keras.callbacks.Callback):
+        def __init__(self):
+            super().__init__()
+            self._seen = []
+
+        def on_epoch_end(self, epoch, logs):
+            self._seen.append(logs["loss"])
+
+    class Silent(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            self.model.stop_training = True
+
+    def fit(model, callback):
+        model.fit(X, X, callbacks=[callback], verbose=0)
+        return model
+
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+    model.compile("sgd", "mse")
+    with isolation_warnings() as messages:
+        worker.call(fit, model, Silent())
+        assert not messages
+        worker.call(fit, model, Losses())
+        worker.call(lambda: fit(model, Silent()).name)
+    assert len(messages) == 2
+    assert "changed the list `callback._seen` in" in messages[0]
+    assert "changed the weights of a Sequential (`model`)" in messages[1]
 
 
 @pytest.mark.filterwarnings("ignore:.*changed the weights")

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import coexist
+from testkit.isolation import isolation_warnings
 
 SCALE = tf.Variable(2.0)
 DATASET = tf.data.Dataset.range(3)
@@ -38,6 +39,20 @@ def test_a_tf_function_that_was_called_is_sent_with_current_values(worker):
     for scale in (2.0, 5.0):
         SCALE.assign(scale)
         assert worker.call(scaled, tf.ones(1)) == worker.call(lambda: scaled([1.0])) == scaled([1.0]).numpy() == scale
+
+
+def test_a_variable_that_changes_and_a_tensor_on_a_tape_are_named(worker):
+    total, x = tf.Variable([1.0]), tf.ones(2)
+    with isolation_warnings() as messages:
+        worker.call(lambda total, x: total * x, total, x)
+        assert not messages
+        worker.call(lambda total: total.assign_add([1]) is None, total)
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            worker.call(lambda x: x * x, x)
+    assert len(messages) == 2
+    assert "`total`" in messages[0]
+    assert "needs a gradient" in messages[1]
 
 
 def test_a_module_is_sent_after_use_and_is_traced_once_behind_a_proxy(worker):

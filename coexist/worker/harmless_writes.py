@@ -1,0 +1,247 @@
+"""Recognises the changes to a call's copies that lose nothing: caches, the worker's own state, and what is returned."""
+
+import functools
+import numbers
+import types
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from coexist import registry
+from coexist.analysis import graph, references
+from coexist.base import log
+from coexist.worker import name_uses, objects, readings, snapshots
+from coexist.worker.readings import Kind, Name
+from coexist.worker.snapshots import ABSENT, ATOMS, CACHE_NAME, Change, Node
+
+_CONTAINERS = (dict, list, set, deque, tuple)
+_MAX_REACHED = 20_000
+_MAX_COMPARED_ARRAYS = 8
+
+# The globals and class attributes that are this worker's own, each as its module's name and its own.
+_own_variables: set[tuple[str, str]] = set()
+
+
+class Excuses:
+    """Judges the changes that one call has made. `functions` are the user's that it could reach."""
+
+    def __init__(self, functions: list[types.FunctionType], result: Any, *, is_warm: bool) -> None:
+        self._functions = functions
+        self._result = result
+        self._is_warm = is_warm
+        self._uses_of = functools.cache(functools.partial(name_uses.uses_of, functions=functions))
+
+    def lost_among(self, changes: list[Change]) -> list[Change]:
+        """Return the changes that the caller misses."""
+        changes = [each for each in changes if self._is_real(each) and not self._is_cache(each)]
+        if not changes:
+            return []
+        result = _Reach(self._result)
+        returned = {id(node.value) for node in _holders_of(changes) if result.has(node)}
+        is_model_returned = any(_kind_of(each) is Kind.MODEL for each in result.by_id.values()) or any(
+            each.node.kind is Kind.MODEL and id(each.node.value) in returned for each in changes
+        )
+        kept = _Reach(list(objects.by_key.values()))
+
+        def is_lost(change: Change) -> bool:
+            for node in _data_lineage(change.node):
+                # A proxy for an object's callable attribute, such as its model, arrives as that attribute itself.
+                is_kept = id(node.value) in kept.by_id and callable(node.value)
+                if id(node.value) in returned or is_kept or (is_model_returned and _serves_training(node)):
+                    return False
+            return True
+
+        return list(filter(is_lost, changes))
+
+    def _is_real(self, change: Change) -> bool:
+        """Return whether the change is to the user's data, and not a library's bookkeeping or a lazy import."""
+        node, key, old, new = change
+        if type(key) is not Name:
+            return True
+        if node.kind is Kind.CODE:
+            is_assigned = self._uses_of(_last_name(key)).is_assigned or name_uses.may_assign_any(self._functions)
+            return is_assigned and not (old is ABSENT and isinstance(new, graph.CODE))
+        if node.kind is Kind.PLAIN:
+            return not _is_cached_property(node.value, key)
+        if node.kind is Kind.TENSOR or self._uses_of(key).is_assigned:
+            return True
+        if not snapshots.is_watched_part(node, key, old) or _is_cached_property(node.value, key):
+            return False
+        if node.kind is Kind.MODEL and key in vars(node.value):
+            return old is not ABSENT and _kind_of(new) in (Kind.ARRAY, Kind.TENSOR)
+        if type(old) is bool or type(new) is bool or callable(new):  # Flags, and compiled functions.
+            return False
+        if snapshots.is_private_part(node, key):
+            return old is not ABSENT and old is not None
+        return old is not None or isinstance(new, numbers.Number) or _kind_of(new) in (Kind.ARRAY, Kind.TENSOR)
+
+    def _is_cache(self, change: Change) -> bool:
+        """Return whether the change only fills a cache, or is to state that the worker keeps for itself."""
+        node, key, old, new = change
+        if _own_variables and _variable_of(change) in _own_variables:
+            return True
+        if type(key) is Name and self._fills_cache(node, key, new, was_empty=old is None or old is ABSENT):
+            return True
+        return any(
+            self._fills_cache(each.parent, each.key, each.value, was_empty=_was_empty(each))
+            for each in _data_lineage(node)
+            if each.parent is not None and type(each.key) is Name
+        )
+
+    def _fills_cache(self, holder: Node, key: Name, value: Any, *, was_empty: bool) -> bool:
+        """Return whether the variable or attribute `key`, which now has this value, is a cache."""
+        name = _last_name(key)
+        if CACHE_NAME.search(name):
+            return True
+        if not was_empty or holder.kind is Kind.TENSOR:
+            return False
+        uses = self._uses_of(name)
+        # Counts, and lists of numbers, are what a caller wants back. What is costly to make is an object or an array.
+        is_cache = uses.is_tested and (name.startswith("_") or _holds(value, _is_object_or_array))
+        variable = _variable(holder, key)
+        if variable and self._is_warm and not is_cache:
+            is_used = uses.is_read and isinstance(value, _CONTAINERS) and not uses.is_assigned
+            is_cache = is_used or (not isinstance(value, list | deque) and _holds(value, _is_object))
+        if variable and is_cache:
+            _own_variables.add(variable)  # At the next call it is no longer empty.
+        return is_cache
+
+
+def adopt(changes: Iterable[Change]) -> None:
+    """Take what `setup` or a constructor has assigned or filled as this worker's own state."""
+    for change in changes:
+        variable = _variable_of(change)
+        if variable and (change.node.kind is Kind.CODE or any(map(_was_empty, _data_lineage(change.node)))):
+            _own_variables.add(variable)
+
+
+def tensors_in(value: Any) -> list[Any]:
+    """Return the tensors that a result holds, outside its models."""
+    reach = _Reach(value, enters=lambda each: _kind_of(each) is not Kind.MODEL)
+    return [each for each in reach.by_id.values() if _kind_of(each) is Kind.TENSOR]
+
+
+class _Reach:
+    """The objects that a value holds, at any depth, up to a limit."""
+
+    def __init__(self, root: Any, enters: Callable[[Any], bool] = lambda _: True) -> None:
+        self.by_id = {id(root): root}
+        values = [root]
+        for value in values:  # The list grows.
+            if len(values) > _MAX_REACHED:
+                break
+            if _kind_of(value) in (Kind.UNWATCHED, Kind.CODE, Kind.TENSOR) or not enters(value):
+                continue
+            for _, _, part in graph.parts(value):
+                if type(part) not in ATOMS and id(part) not in self.by_id:
+                    self.by_id[id(part)] = part
+                    values.append(part)
+        self.arrays = [value for value in values if _kind_of(value) in (Kind.ARRAY, Kind.TENSOR)]
+
+    def has(self, node: Node) -> bool:
+        """Return whether this holds the node's object or else its values, such as a model's weights."""
+        if id(node.value) in self.by_id:
+            return True
+        if node.kind is Kind.PLAIN or not self.arrays:
+            return False
+        with log.ignoring("comparing a result with what a call has changed", Exception):
+            if node.kind is Kind.ARRAY and any(_is_view(each, node.value) for each in self.arrays):
+                return True
+            own = _Reach(node.value).arrays
+            if node.kind is Kind.TENSOR:
+                own += [part for part in readings.read(node.value, node.kind, 0).parts if part is not None]
+            return self._has_equal(own)
+        return False
+
+    def _has_equal(self, arrays: list[Any]) -> bool:
+        """Return whether one of its arrays equals one of these. A scalar does not count, as that may be a loss."""
+        common = {tuple(each.shape) for each in arrays} & {tuple(each.shape) for each in self.arrays} - {()}
+        for shape in sorted(common, key=np.prod)[:_MAX_COMPARED_ARRAYS]:
+            ours, theirs = (
+                {snapshots.values_of(each) for each in group if tuple(each.shape) == shape}
+                for group in (self.arrays, arrays)
+            )
+            if ours & theirs:
+                return True
+        return False
+
+
+def _is_view(array: Any, of: Any) -> bool:
+    return isinstance(array, np.ndarray) and bool(np.may_share_memory(array, of))
+
+
+def _data_lineage(node: Node) -> list[Node]:
+    """Return the node and the objects that hold it, as far as the nearest function, method or class."""
+    found = []
+    for each in node.lineage():
+        if each.kind is Kind.CODE:
+            break
+        found.append(each)
+    return found
+
+
+def _holders_of(changes: list[Change]) -> Iterable[Node]:
+    return {id(node.value): node for change in changes for node in _data_lineage(change.node)}.values()
+
+
+def _variable_of(change: Change) -> tuple[str, str] | None:
+    """Return the global or class attribute that has changed, or through which the changed object was reached."""
+    key = change.key
+    for node in change.node.lineage():
+        if node.kind is Kind.CODE:
+            return _variable(node, key)
+        key = node.key
+    return None
+
+
+def _variable(holder: Node, key: Any) -> tuple[str, str] | None:
+    """Return the module and name of this part of a function or class, or None if the next call sends it afresh."""
+    code = holder.value
+    if isinstance(code, type):
+        return code.__module__, key
+    if type(code) is not types.FunctionType or key in code.__code__.co_freevars or key in references.defaults(code):
+        return None
+    prefix, _, name = key.rpartition(".")
+    module: Any = code.__globals__.get(prefix)
+    return (references.module_name(module), name) if references.is_module(module) else (code.__module__, key)
+
+
+def _serves_training(node: Node) -> bool:
+    """Return whether this is a model, a parameter or a framework's helper, such as an optimizer."""
+    owner = registry.owner_of(type(node.value))
+    if owner is None or node.kind is Kind.MODEL:
+        return owner is not None
+    return owner.needs_gradient(node.value) if node.kind is Kind.TENSOR else not readings.facts_of(node.value).is_users
+
+
+def _is_cached_property(instance: Any, name: str) -> bool:
+    """Return whether the class has a descriptor that computes this attribute, until the instance has it."""
+    descriptor = next((vars(cls)[name] for cls in type(instance).__mro__ if name in vars(cls)), None)
+    return hasattr(descriptor, "__get__") and not hasattr(descriptor, "__set__") and not callable(descriptor)
+
+
+def _was_empty(node: Node) -> bool:
+    return isinstance(node.value, _CONTAINERS) and not node.reading.parts
+
+
+def _holds(value: Any, test: Callable[[Any], bool]) -> bool:
+    reach = _Reach(value, enters=lambda each: isinstance(each, _CONTAINERS))
+    return any(test(each) for each in reach.by_id.values() if each is not ABSENT)
+
+
+def _is_object_or_array(value: Any) -> bool:
+    return type(value) not in ATOMS and not isinstance(value, (*_CONTAINERS, np.generic))
+
+
+def _is_object(value: Any) -> bool:
+    return _is_object_or_array(value) and _kind_of(value) not in (Kind.ARRAY, Kind.TENSOR)
+
+
+def _kind_of(value: Any) -> Kind:
+    return readings.facts_of(value).kind
+
+
+def _last_name(key: str) -> str:
+    return key.rpartition(".")[2]
