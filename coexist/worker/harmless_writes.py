@@ -18,7 +18,7 @@ from coexist.worker.snapshots import ABSENT, ATOMS, CACHE_NAME, Change, Node
 
 _CONTAINERS = (dict, list, set, deque, tuple)
 _MAX_REACHED = 20_000
-_MAX_COMPARED_ARRAYS = 8
+_MAX_COMPARED_SHAPES = 3
 
 # The globals and class attributes that are this worker's own, each as its module's name and its own.
 _own_variables: set[tuple[str, str]] = set()
@@ -38,7 +38,9 @@ class Excuses:
         changes = [each for each in changes if self._is_real(each) and not self._is_cache(each)]
         if not changes:
             return []
-        result = _Reach(self._result)
+        result = _Reach(
+            self._result, enters=_is_no_model
+        )  # A model may refer to its trainer, but does not take it along.
         returned = {id(node.value) for node in _holders_of(changes) if result.has(node)}
         is_model_returned = any(_kind_of(each) is Kind.MODEL for each in result.by_id.values()) or any(
             each.node.kind is Kind.MODEL and id(each.node.value) in returned for each in changes
@@ -119,7 +121,7 @@ def adopt(changes: Iterable[Change]) -> None:
 
 def tensors_in(value: Any) -> list[Any]:
     """Return the tensors that a result holds, outside its models."""
-    reach = _Reach(value, enters=lambda each: _kind_of(each) is not Kind.MODEL)
+    reach = _Reach(value, enters=_is_no_model)
     return [each for each in reach.by_id.values() if _kind_of(each) is Kind.TENSOR]
 
 
@@ -144,28 +146,34 @@ class _Reach:
         """Return whether this holds the node's object or else its values, such as a model's weights."""
         if id(node.value) in self.by_id:
             return True
-        if node.kind is Kind.PLAIN or not self.arrays:
+        is_users_object = node.kind is not Kind.MODEL and readings.facts_of(node.value).is_users
+        if node.kind is Kind.PLAIN or is_users_object or not self.arrays:
             return False
         with log.ignoring("comparing a result with what a call has changed", Exception):
+            if node.kind is Kind.MODEL:
+                weights = _Reach(node.value).arrays
+                return self._count_equal(weights) >= max(1, min(2, sum(bool(tuple(each.shape)) for each in weights)))
             if node.kind is Kind.ARRAY and any(_is_view(each, node.value) for each in self.arrays):
                 return True
-            own = _Reach(node.value).arrays
+            own = _Reach(node.value, enters=_is_no_model).arrays
             if node.kind is Kind.TENSOR:
                 own += [part for part in readings.read(node.value, node.kind, 0).parts if part is not None]
-            return self._has_equal(own)
+            return self._count_equal(own) > 0
         return False
 
-    def _has_equal(self, arrays: list[Any]) -> bool:
-        """Return whether one of its arrays equals one of these. A scalar does not count, as that may be a loss."""
+    def _count_equal(self, arrays: list[Any]) -> int:
+        """Count those of these arrays that it has a copy of. A scalar does not count, as that may be a loss."""
         common = {tuple(each.shape) for each in arrays} & {tuple(each.shape) for each in self.arrays} - {()}
-        for shape in sorted(common, key=np.prod)[:_MAX_COMPARED_ARRAYS]:
-            ours, theirs = (
-                {snapshots.values_of(each) for each in group if tuple(each.shape) == shape}
-                for group in (self.arrays, arrays)
-            )
-            if ours & theirs:
-                return True
-        return False
+        shapes = sorted(common, key=np.prod)[:_MAX_COMPARED_SHAPES]
+        ours, theirs = (
+            {snapshots.values_of(each) for each in group if tuple(each.shape) in shapes}
+            for group in (self.arrays, arrays)
+        )
+        return len(ours & theirs)
+
+
+def _is_no_model(value: Any) -> bool:
+    return _kind_of(value) is not Kind.MODEL
 
 
 def _is_view(array: Any, of: Any) -> bool:
