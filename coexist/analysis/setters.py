@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from coexist import registry
@@ -105,7 +105,7 @@ def _members(module: Any, names: frozenset[str]) -> Iterator[tuple[Place, Any]]:
         wanted = sorted(filter(_SETTER.match, names - members.keys()))
         for home in [each for each in list(sys.modules) if each.startswith(f"{module_name}.")]:
             for name, member in references.members(sys.modules[home], wanted).items() if origins.loaded(home) else ():
-                if type(member) is FunctionType and member.__module__ == home:
+                if issubclass(type(member), FunctionType | type) and member.__module__ == home:
                     yield Place(home, (name,)), member
 
 
@@ -116,7 +116,7 @@ def _means(unit: Unit, module: Any, name: str, member: Any) -> bool:
     short_name = references.module_name(module).rpartition(".")[2]
     for code in (code for code in unit.codes if name in code.co_names):
         imports_locally = code.co_name != "<module>" and dis.opmap["IMPORT_NAME"] in code.co_code[::2]
-        for chain in (chain for chain, _ in program.chains(code) if name in chain):
+        for chain in (chain for chain in _dotted_names(code) if name in chain):
             before = chain[: chain.index(name)]
             holder = unit.globals.get(chain[0])
             for step in before[1:]:
@@ -143,7 +143,12 @@ def _callables(place: Place, member: Any, unit: Unit) -> Iterator[Place]:
 def _says(unit: Unit, ending: list[str]) -> bool:
     """Return whether a dotted name in the code ends with these two names."""
     codes = (code for code in unit.codes if set(ending).issubset(code.co_names))
-    return any(chain[-2:] == ending for code in codes for chain, _ in program.chains(code))
+    return any(chain[-2:] == ending for code in codes for chain in _dotted_names(code))
+
+
+@functools.lru_cache(maxsize=64)
+def _dotted_names(code: CodeType) -> list[list[str]]:
+    return [chain for chain, _ in program.chains(code)]
 
 
 @functools.cache

@@ -3,7 +3,8 @@
 import ast
 import functools
 import inspect
-import textwrap
+import linecache
+import tokenize
 from collections.abc import Sequence
 from contextvars import ContextVar
 from types import FunctionType, MethodType
@@ -240,8 +241,12 @@ class _Scope:
 
 @functools.cache
 def _parse(function: FunctionType) -> ast.FunctionDef | None:
+    code = function.__code__
+    # `inspect.getsource` would ask every module for its file, which loads the lazy ones.
+    lines = linecache.getlines(code.co_filename, function.__globals__)[code.co_firstlineno - 1 :]
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
-    except (OSError, SyntaxError, IndexError):
+        source = "".join(inspect.getblock(lines))
+        module = ast.parse(f"if True:\n{source}" if source[:1].isspace() else source)
+    except (SyntaxError, tokenize.TokenError):
         return None
-    return tree if isinstance(tree, ast.FunctionDef) else None
+    return next((node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)), None)
