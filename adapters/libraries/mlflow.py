@@ -1,13 +1,14 @@
-"""The adapter for MLflow's tracking: its URIs, its experiment and its active runs."""
+"""The adapter for MLflow's tracking: its URIs, its experiment, its active runs and automatic logging."""
 
 import atexit
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-from coexist.adapter import LibraryAdapter
+from coexist.adapter import IMPORT_AT_ONCE, LibraryAdapter
 
 # Private names. Check these after a new release of MLflow.
 
@@ -26,6 +27,23 @@ def _active_runs() -> list[Any]:
     return runs
 
 
+def _autolog_options() -> dict[str, dict[str, Any]]:
+    """Return the arguments of each `autolog` that has been called, by flavor. "mlflow" stands for all flavors."""
+    options = sys.modules["mlflow.utils.autologging_utils"].AUTOLOGGING_INTEGRATIONS
+    return {flavor: each for flavor, each in options.items() if each and not each.get("globally_configured")}
+
+
+def _autolog(flavor: str, options: dict[str, Any]) -> None:
+    """Call the flavor's `autolog` once its library is imported, which that call would otherwise do."""
+    if flavor == "mlflow":
+        sys.modules["mlflow"].autolog(**options)
+        return
+    library = importlib.import_module("mlflow.ml_package_versions").FLAVOR_TO_MODULE_NAME.get(flavor, flavor)
+    importlib.import_module("mlflow.utils.import_hooks").register_post_import_hook(
+        lambda _: importlib.import_module(f"mlflow.{flavor}").autolog(**options), library
+    )
+
+
 class MLflow(LibraryAdapter):
     """Lets a function log to the script's active run, and start runs inside it. Only the script ends that run."""
 
@@ -36,11 +54,16 @@ class MLflow(LibraryAdapter):
 
     def read_settings(self) -> dict[str, Any]:
         found = {name: getattr(sys.modules[module], name) for name, module in _GLOBALS.items()}
-        return found | {"runs": list(_active_runs())}
+        autolog = _autolog_options()
+        # A function that is logged automatically never names MLflow.
+        is_logging = any(not options["disable"] for options in autolog.values())
+        return found | {"runs": list(_active_runs()), "autolog": autolog, IMPORT_AT_ONCE: is_logging}
 
     def apply_settings(self, changed: Mapping[str, Any]) -> None:
         for name in changed.keys() & _GLOBALS.keys():
             setattr(sys.modules[_GLOBALS[name]], name, changed[name])
+        for flavor, options in changed.get("autolog", {}).items():
+            _autolog(flavor, options)
         if "runs" in changed:
             if self._received is None:
                 # This must run before MLflow's own exit hook, which ends the active run.

@@ -6,7 +6,7 @@ roles.py, one class for each role.
 
 from coexist.adapter import fallbacks, roles, versions
 from coexist.adapter.grant import Grant
-from coexist.adapter.library import LibraryAdapter
+from coexist.adapter.library import IMPORT_AT_ONCE, LibraryAdapter
 from coexist.adapter.roles import DEVICE_CHOICE, NEWEST_CUDA
 from coexist.adapter.roles import NEWEST_CUDA
 from coexist.adapter.samples import sample
@@ -31,6 +31,7 @@ __all__ = [
     "ALIGNMENT",
     "DEVICE_CHOICE",
     "DLPACK_DTYPES",
+    "IMPORT_AT_ONCE",
     "NEWEST_CUDA",
     "Adapter",
     "Array",

@@ -6,6 +6,9 @@ from typing import Any
 
 from coexist.adapter import fallbacks
 
+#: While a library's setting of this name is true, a worker imports the library without waiting for the function to.
+IMPORT_AT_ONCE = "import at once"
+
 
 class LibraryAdapter:
     """What coexist knows about a library such as Optuna or scikit-learn. Every method is optional.

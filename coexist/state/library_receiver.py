@@ -6,6 +6,7 @@ applied in the middle of an import, or while a call is being unpickled.
 
 import builtins
 import contextlib
+import importlib
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from coexist import registry
-from coexist.adapter import LibraryAdapter
+from coexist.adapter import IMPORT_AT_ONCE, LibraryAdapter
 from coexist.analysis import origins
 from coexist.base import isolation, loaders, log
 from coexist.state import packed
@@ -65,6 +66,9 @@ class LibraryReceiver(MetaPathFinder):
             return
         self.is_due = False
         with self._busy():
+            for group, changed in list(self._pending.items()):
+                if changed.pop(IMPORT_AT_ONCE, False):
+                    self._import(_module_of(group))
             # Applying one group may import the library of another.
             while group := next((each for each in list(self._pending) if _is_imported(each, just_imported)), None):
                 self._load_and_apply(group, self._pending.pop(group, {}))
@@ -128,6 +132,12 @@ class LibraryReceiver(MetaPathFinder):
             yield
         finally:
             self._this_thread.is_busy = was_busy
+
+    def _import(self, module: str) -> None:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            _warn(LibraryAdapter(module), [ALL_SETTINGS], f"Importing it raised {error!r}.")
 
     def _load_and_apply(self, group: str, changed: dict[Any, Any]) -> None:
         adapter = self._adapter(group)

@@ -232,11 +232,18 @@ def test_mlflow(check):
                 pass
             return [each.data.tags.get("mlflow.parentRunId") for each in (child, other)]
 
+        def fit():
+            from sklearn.dummy import DummyRegressor
+            DummyRegressor(strategy="median").fit([[0], [1]], [0, 1])
+
         mlflow.set_tracking_uri(f"file://{os.getcwd()}/runs")
         mlflow.set_experiment("trials")
         with mlflow.start_run() as run:
+            mlflow.sklearn.autolog(log_models=False, log_datasets=False, log_post_training_metrics=False)
+            worker.call(fit)
+            assert mlflow.get_run(run.info.run_id).data.params["strategy"] == "median"
             assert worker.call(log) == [run.info.run_id, None]
             worker.shutdown()
             found = mlflow.get_run(run.info.run_id)
-            assert (found.data.metrics, found.info.status) == ({"loss": 0.5}, "RUNNING")
+            assert (found.data.metrics["loss"], found.info.status) == (0.5, "RUNNING")
     """)
