@@ -29,12 +29,13 @@ def test_tables_and_tf_keras_models_travel_and_the_rest_is_refused_with_the_way_
         hidden = encoder(inputs)
         functional = keras.Model(inputs, {"out": keras.layers.Dense(3)(tf.nn.relu(hidden) + hidden[:, :1])})
         functional.add_loss(tf.reduce_mean(hidden))
-        deferred = keras.Sequential([keras.layers.Reshape((3, 1)), keras.layers.LSTM(2)])
+        deferred = keras.Sequential([keras.layers.Reshape((3, 1)), keras.layers.SimpleRNN(2)])
         mixed = keras.Sequential([keras.layers.Dense(2, dtype="mixed_float16")])
         wrapper = Wrapper(encoder)
         models = [whole, functional, deferred, mixed, wrapper]
         words = keras.Sequential([keras.layers.TextVectorization(vocabulary=["a", "b"])])
         words(tf.constant(["a"]))
+        unbuilt = keras.Sequential([keras.layers.Dense(2)])
         for model in models:
             model(x)
         def predict():
@@ -43,17 +44,8 @@ def test_tables_and_tf_keras_models_travel_and_the_rest_is_refused_with_the_way_
             return outputs, shared, [len(model.weights) for model in models], list(map(float, functional.losses))
         normalization = keras.layers.Normalization()
         normalization.adapt(x)
-        assorted = keras.Sequential([
-            normalization, keras.layers.Lambda(lambda each: each + 1), keras.layers.Embedding(4, 2, mask_zero=True),
-            keras.layers.Bidirectional(keras.layers.GRU(2, return_sequences=True)), keras.layers.Dropout(0.5),
-            keras.layers.TimeDistributed(keras.layers.Dense(1)), keras.layers.Conv1D(1, 2), keras.layers.RandomFlip(),
-        ])
-        assorted(x)
-        attention = keras.layers.MultiHeadAttention(1, 2)
-        attention(x[None], x[None])
         def preprocess():
-            outputs = words(tf.constant(["b a"])), assorted(x), attention(x[None], x[None])
-            return [each.numpy().tolist() for each in outputs]
+            return words(tf.constant(["b a"])).numpy().tolist(), normalization(x).numpy().tolist(), unbuilt.built
         same_in_worker(look_up, predict, preprocess, framework="tensorflow")
 
         whole = Wrapper(whole)

@@ -5,10 +5,10 @@ from testkit import support
 
 def test_the_scripts_own_hooks_act_once(script):
     printed = script("""
-        import abc, collections.abc, dataclasses, itertools, typing
+        import abc, collections.abc, dataclasses, typing
         from testkit.comparing import same_in_worker
 
-        NAMES, SERIALS = [], itertools.count()
+        NAMES = []
 
         class Meta(abc.ABCMeta):
             @classmethod
@@ -19,7 +19,7 @@ def test_the_scripts_own_hooks_act_once(script):
                 return super().__new__(mcs, name, bases, body)
             def __init__(cls, *args, unit):
                 NAMES.append(cls.__name__)
-                cls.serial = next(SERIALS)
+                cls.serial = len(NAMES)
             def __setattr__(cls, name, value):
                 super().__setattr__(name, value + 100 if name == "serial" else value)
 
