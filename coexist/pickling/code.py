@@ -61,7 +61,7 @@ _HEAP_TYPE_FLAG = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _DATACLASS_SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY")}
 
 #: Numbers the messages of this process, for their `BindingVersion`.
-message_serials = _message_serials = itertools.count()
+message_serials = itertools.count()
 # A code object's facts live as long as it does. It cannot be the key itself: those from different files can be equal.
 _pickled_code: weakref.WeakKeyDictionary[CodeFacts, Constant] = weakref.WeakKeyDictionary()
 
