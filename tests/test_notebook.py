@@ -171,7 +171,7 @@ def test_input_and_the_debugger_ask_the_notebook(notebook):
     """)
     for call in ("worker.call(work)", "*coexist.launch(work)"):
         cell = notebook.run(f"print({call})", answers=["21", "p number + 100", "continue"])
-        assert cell.stdout.endswith("-> return number * 2\n121\n42\n")
+        assert re.fullmatch(r"> .*work\(\)\n-> .*(breakpoint|return number).*\n121\n42\n", cell.stdout)
 
 
 def test_a_submitted_call_writes_to_its_own_cell(notebook):

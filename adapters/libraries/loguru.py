@@ -163,6 +163,7 @@ def _send(handler_id: int | None, record: dict[str, Any], *options: Any) -> None
 def _describe() -> dict[str, Any]:
     if "loguru" not in sys.modules:
         return {}
+    _logger().level("INFO")  # If this caller is a worker too, that brings its core up to date.
     core = _logger()._core
     tables = ("levels", "levels_ansi_codes", "levels_lookup")
     return {

@@ -138,6 +138,11 @@ def connect(requester: caller.Requester) -> None:
     _requester = requester
 
 
+def is_connected() -> bool:
+    """Return whether this process is a worker, or a child that one has forked."""
+    return _requester is not None
+
+
 def is_sending() -> bool:
     """Return whether this thread is in the middle of a request."""
     return getattr(_this_thread, "is_sending", False)

@@ -69,6 +69,8 @@ def find(logger_name: str, token: int) -> logging.Handler | None:
 
 
 def _describe_handler(handler: logging.Handler) -> HandlerInfo:
+    if type(handler) is StandIn:  # This worker has workers of its own.
+        return handler.info._replace(token=id(handler), level=handler.level)
     stream = getattr(handler, "stream", None)
     target = ""
     if isinstance(handler, logging.FileHandler):
@@ -128,10 +130,6 @@ class StandIn(logging.Handler):
 
     def __repr__(self) -> str:
         return f"<the caller's {self.info.classes[0][1]} {self.info.target}>"
-
-    def emit(self, record: logging.LogRecord) -> None:
-        """Give the record to the caller's handler. Only code that uses the handler directly comes here."""
-        relay.ask(_call_method, self.logger_name, self.info.token, "handle", record)
 
     @relay.unless_repeated_import
     def setLevel(self, level: int | str) -> None:

@@ -46,6 +46,7 @@ def install() -> None:
     """Patch `logging` in this worker."""
     log_handlers.install()
     logging.Logger.callHandlers = _call_handlers  # type: ignore[method-assign, assignment]
+    StandIn.handle = _handle_directly  # type: ignore[method-assign, assignment]
 
 
 def _call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
@@ -55,16 +56,27 @@ def _call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
     if relay.is_repeated_import():
         return
     try:
-        lineage, is_filtered = relay.ask_once(_describe_lineage, log_handlers.name_of(logger))
-        with _lineage_lock:
-            while lineage:  # Later records of this call find it empty.
-                log_handlers.apply(*lineage.pop())
-        _handle(record, _handlers_for(logger, record), is_filtered)
+        is_filtered = _catch_up(log_handlers.name_of(logger))
+        _handle(record, _handlers_for(logger, record), needs_filters=is_filtered)
     except relay.CallerGone:
         # Its text must stay unseen, since the caller's filters might have removed a secret from it.
         print(f"coexist: a log record of {record.pathname}:{record.lineno} came too late.", file=sys.stderr)
     except RecursionError:  # An argument is nested too deeply to be pickled.
         logging.Handler().handleError(record)
+
+
+def _handle_directly(handler: StandIn, record: logging.LogRecord) -> None:
+    """Take a record that comes from no logger, but from a `QueueListener` or the like."""
+    _handle(record, [handler], needs_filters=False)
+
+
+def _catch_up(name: str) -> bool:
+    """Give this logger and its ancestors the caller's handlers. Return whether the caller filters its records."""
+    lineage, is_filtered = relay.ask_once(_describe_lineage, name)
+    with _lineage_lock:
+        while lineage:  # Later records of this call find it empty.
+            log_handlers.apply(*lineage.pop())
+    return is_filtered
 
 
 def _handlers_for(logger: logging.Logger | None, record: logging.LogRecord) -> list[logging.Handler]:
@@ -83,12 +95,12 @@ def _is_null(handler: logging.Handler) -> bool:
     return type(handler) is logging.NullHandler
 
 
-def _handle(record: logging.LogRecord, handlers: list[logging.Handler], is_filtered: bool) -> None:
-    """Run the handlers in order, with one request for each run of stand-ins."""
+def _handle(record: logging.LogRecord, handlers: list[logging.Handler], *, needs_filters: bool) -> bool:
+    """Run the handlers in order, with one request for each run of stand-ins. Return False if the record is dropped."""
     runs: list[tuple[bool, list[Any]]] = [
         (is_callers, list(run)) for is_callers, run in itertools.groupby(handlers, lambda each: type(each) is StandIn)
     ]
-    if is_filtered and not (runs and runs[0][0]):
+    if needs_filters and not (runs and runs[0][0]):
         runs.insert(0, (True, []))
     for index, (is_callers, run) in enumerate(runs):
         if not is_callers:
@@ -96,11 +108,12 @@ def _handle(record: logging.LogRecord, handlers: list[logging.Handler], is_filte
                 handler.handle(record)
             continue
         tokens = [(each.logger_name, each.info.token) for each in run if each.filter(record)]
-        delivery = (tokens, index == 0, index + 1 < len(runs))
+        delivery = (tokens, needs_filters and index == 0, index + 1 < len(runs))
         edits = relay.ask(_deliver, _fields_of(record), _module_of(record), _context_variables(), delivery)
         if edits is None:
-            return
+            return False
         vars(record).update(edits)
+    return True
 
 
 def _fields_of(record: logging.LogRecord) -> dict[str, Any]:
@@ -142,8 +155,9 @@ def _global_name(variable: contextvars.ContextVar[Any]) -> tuple[str, str] | Non
 
 def _describe_lineage(name: str) -> tuple[list[tuple[str, tuple[Any, ...] | None]], bool]:
     """Describe this logger and its ancestors, and say whether its records are edited before they reach a handler."""
+    is_filtered = relay.is_connected() and _catch_up(name)
     logger = _existing_logger(name)
-    is_filtered = bool(logger and (logger.filters or logger.disabled))
+    is_filtered |= bool(logger and (logger.filters or logger.disabled))
     is_filtered |= logging.getLogRecordFactory() is not logging.LogRecord
     names = ["", *itertools.accumulate(name.split("."), "{}.{}".format)]
     loggers = {each: _existing_logger(each) for each in names}
@@ -168,9 +182,12 @@ def _deliver(
             return None
         if isinstance(verdict, logging.LogRecord):  # Python 3.12 lets a filter replace it.
             record = verdict
-    for logger_name, token in delivery.handlers:
-        if handler := log_handlers.find(logger_name, token):
+    handlers = [handler for each in delivery.handlers if (handler := log_handlers.find(*each))]
+    if not relay.is_connected():
+        for handler in handlers:
             relay.call_from(location, handler.handle, record)
+    elif not _handle(record, handlers, needs_filters=delivery.is_new):  # This caller is a worker too.
+        return None
     return relay.edits(fields, vars(record)) if delivery.is_returned else {}
 
 

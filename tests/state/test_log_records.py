@@ -51,8 +51,8 @@ def test_the_callers_filters_and_handlers_get_each_record_once(tmp_path):
         logging.basicConfig(level="INFO", handlers=handlers)
         logging.setLogRecordFactory(factory)
         logging.addLevelName(25, "NOTICE")
-        logging.Logger.notice = lambda self, message: self.log(25, message)
         logging.getLogger("coexist").setLevel("INFO")
+        logging.Logger.notice = lambda self, message: self.log(25, message)
 
         class Awkward:
             lock = None
@@ -206,6 +206,27 @@ def test_threads_and_forked_children_pass_the_filters_too(worker, caplog, redact
 
     worker.call(speak)
     assert caplog.messages == ["Thread ***"] * 8 + ["ForkProcess ***"] * 8
+
+
+def test_a_workers_own_worker_passes_the_filters_too(worker, caplog, redacted):
+    worker.call(coexist.launch, lambda: (log.warning("nested hunter2"), log.warning("drop this")))
+    assert caplog.messages == ["nested ***"]
+
+
+def test_the_function_can_use_the_callers_handlers_directly(worker, caplog):
+    def speak():
+        record = logging.makeLogRecord({"msg": "%s", "args": (threading.Lock(),), "levelno": logging.ERROR})
+        for handler in logging.root.handlers:
+            handler.handle(record)
+        return record.getMessage()
+
+    assert [worker.call(speak)] == caplog.messages
+
+
+def test_each_record_comes_once_while_the_debug_log_is_on(caplog):
+    caplog.set_level(logging.DEBUG)
+    coexist.launch(lambda: (log.debug("mine"), logging.getLogger("coexist").debug("its own")))
+    assert [message for message in caplog.messages if message in ("mine", "its own")] == ["mine", "its own"]
 
 
 def test_no_record_is_lost_in_a_crash(caplog):

@@ -49,8 +49,8 @@ def test_a_debugger_works_on_the_callers_terminal(tmp_path):
                 terminal.expect_exact(expected)
                 terminal.sendline(line)
 
-        answer("(Pdb) ", "next", "(Pdb) ", "p secret + 100", "121", "continue")
-        answer("(Pdb) ", "next", "(Pdb) ", "next", "(Pdb) ", "next")
+        answer("(Pdb) ", "return", "(Pdb) ", "p secret + 100", "121", "continue")
+        answer("(Pdb) ", "return", "(Pdb) ", "next")
         answer("results (42, 42)\r\nword? ", "hunter2")
         terminal.expect_exact("password 7\r\nnever answered? ")
         assert "hunter2" not in terminal.before
