@@ -169,7 +169,7 @@ class TensorFlow(Adapter):
         """Return the first values of a variable. A slice from the start of a tensor shares its memory."""
         import tensorflow as tf
 
-        if not isinstance(tensor, tf.Variable):
+        if not isinstance(tensor, tf.Variable) or not tf.executing_eagerly():
             return None
         with tf.device(tensor.device):
             return self.to_numpy(tf.reshape(tensor, [-1])[:_SAMPLED_ELEMENTS]).tobytes()

@@ -61,4 +61,4 @@ def hidden_parts(value: Any) -> dict[str, Any]:
 
 
 def _hooks_of(module: Any) -> list[Any]:
-    return [hook for name in _HOOK_TABLES for hook in getattr(module, name).values()]
+    return [hook for name in _HOOK_TABLES for hook in vars(module).get(name, {}).values()]

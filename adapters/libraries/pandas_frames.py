@@ -7,7 +7,7 @@ import numpy as np
 
 from coexist.adapter import LibraryAdapter, sample
 
-_SAMPLE_BYTES = 512 << 10
+_SAMPLE_BYTES = 256 << 10
 _SAMPLED_OBJECTS = 2048
 _MAX_COLUMNS = 256
 
@@ -34,7 +34,7 @@ def _sample_column(column: Any, share: int) -> object:
     """Return a sample of a column, which is one of `share` that divide the cost."""
     dtype = getattr(column.dtype, "numpy_dtype", None) if type(column).__name__.startswith("Numpy") else column.dtype
     if isinstance(dtype, np.dtype) and dtype.kind in "biufc":
-        return dtype, sample(np.asarray(column), _SAMPLE_BYTES // share)
+        return dtype, sample(np.asarray(column), min(_SAMPLE_BYTES // share, 64 << 10))
     return str(column.dtype), _sample_objects(column, _SAMPLED_OBJECTS // share)
 
 

@@ -5,7 +5,7 @@ import math
 from coexist.adapter.tensors import Array
 
 # Each element of a sample costs about as much as copying this many adjacent bytes.
-_BYTES_PER_ELEMENT = 256
+_BYTES_PER_ELEMENT = 64
 _ELEMENTS_AT_EACH_END = 16
 
 

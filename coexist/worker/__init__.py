@@ -7,10 +7,11 @@
     threads         runs several functions at once, in partition mode
     interrupts      raises `KeyboardInterrupt` in the right call
     stdio           routes its output
-    lost_writes     warns when a call changes its copy of something that the caller has, using the next four
+    lost_writes     warns when a call changes its copy of something that the caller has, using the next five
     snapshots       records what a call can reach, and lists the changes to it
     readings        reads the state of one object
     harmless_writes recognises caches, the worker's own state, and what a call returns
+    own_state       records which globals are the worker's own
     name_uses       tells from bytecode how a name is used
     spawning        lets a function use `multiprocessing`
     exiting         how it ends

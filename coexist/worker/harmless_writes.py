@@ -10,18 +10,15 @@ from typing import Any
 import numpy as np
 
 from coexist import registry
-from coexist.analysis import graph, references
+from coexist.analysis import graph
 from coexist.base import log
-from coexist.worker import name_uses, objects, readings, snapshots
+from coexist.worker import name_uses, objects, own_state, readings, snapshots
 from coexist.worker.readings import Kind, Name
-from coexist.worker.snapshots import ABSENT, ATOMS, CACHE_NAME, Change, Node
+from coexist.worker.snapshots import ABSENT, ATOMS, Change, Node
 
 _CONTAINERS = (dict, list, set, deque, tuple)
 _MAX_REACHED = 20_000
 _MAX_COMPARED_SHAPES = 3
-
-# The globals and class attributes that are this worker's own, each as its module's name and its own.
-_own_variables: set[tuple[str, str]] = set()
 
 
 class Excuses:
@@ -63,7 +60,9 @@ class Excuses:
         if type(key) is not Name:
             return True
         if node.kind is Kind.CODE:
-            is_assigned = self._uses_of(_last_name(key)).is_assigned or name_uses.may_assign_any(self._functions)
+            is_assigned = self._uses_of(own_state.last_name(key)).is_assigned or name_uses.may_assign_any(
+                self._functions
+            )
             return is_assigned and not (old is ABSENT and isinstance(new, graph.CODE))
         if node.kind is Kind.PLAIN:
             return not _is_cached_property(node.value, key)
@@ -82,8 +81,6 @@ class Excuses:
     def _is_cache(self, change: Change) -> bool:
         """Return whether the change only fills a cache, or is to state that the worker keeps for itself."""
         node, key, old, new = change
-        if _own_variables and _variable_of(change) in _own_variables:
-            return True
         if type(key) is Name and self._fills_cache(node, key, new, was_empty=old is None or old is ABSENT):
             return True
         return any(
@@ -94,20 +91,20 @@ class Excuses:
 
     def _fills_cache(self, holder: Node, key: Name, value: Any, *, was_empty: bool) -> bool:
         """Return whether the variable or attribute `key`, which now has this value, is a cache."""
-        name = _last_name(key)
-        if CACHE_NAME.search(name):
+        name = own_state.last_name(key)
+        if own_state.CACHE_NAME.search(name):
             return True
         if not was_empty or holder.kind is Kind.TENSOR:
             return False
         uses = self._uses_of(name)
         # Counts, and lists of numbers, are what a caller wants back. What is costly to make is an object or an array.
         is_cache = uses.is_tested and (name.startswith("_") or _holds(value, _is_object_or_array))
-        variable = _variable(holder, key)
+        variable = own_state.variable_at(holder.value, key)
         if variable and self._is_warm and not is_cache:
             is_used = uses.is_read and isinstance(value, _CONTAINERS) and not uses.is_assigned
             is_cache = is_used or (not isinstance(value, list | deque) and _holds(value, _is_object))
         if variable and is_cache:
-            _own_variables.add(variable)  # At the next call it is no longer empty.
+            own_state.add(variable)  # At the next call it is no longer empty.
         return is_cache
 
 
@@ -116,7 +113,7 @@ def adopt(changes: Iterable[Change]) -> None:
     for change in changes:
         variable = _variable_of(change)
         if variable and (change.node.kind is Kind.CODE or any(map(_was_empty, _data_lineage(change.node)))):
-            _own_variables.add(variable)
+            own_state.add(variable)
 
 
 def tensors_in(value: Any) -> list[Any]:
@@ -194,26 +191,14 @@ def _holders_of(changes: list[Change]) -> Iterable[Node]:
     return {id(node.value): node for change in changes for node in _data_lineage(change.node)}.values()
 
 
-def _variable_of(change: Change) -> tuple[str, str] | None:
+def _variable_of(change: Change) -> own_state.Variable | None:
     """Return the global or class attribute that has changed, or through which the changed object was reached."""
     key = change.key
     for node in change.node.lineage():
         if node.kind is Kind.CODE:
-            return _variable(node, key)
+            return own_state.variable_at(node.value, key)
         key = node.key
     return None
-
-
-def _variable(holder: Node, key: Any) -> tuple[str, str] | None:
-    """Return the module and name of this part of a function or class, or None if the next call sends it afresh."""
-    code = holder.value
-    if isinstance(code, type):
-        return code.__module__, key
-    if type(code) is not types.FunctionType or key in code.__code__.co_freevars or key in references.defaults(code):
-        return None
-    prefix, _, name = key.rpartition(".")
-    module: Any = code.__globals__.get(prefix)
-    return (references.module_name(module), name) if references.is_module(module) else (code.__module__, key)
 
 
 def _serves_training(node: Node) -> bool:
@@ -249,7 +234,3 @@ def _is_object(value: Any) -> bool:
 
 def _kind_of(value: Any) -> Kind:
     return readings.facts_of(value).kind
-
-
-def _last_name(key: str) -> str:
-    return key.rpartition(".")[2]

@@ -6,15 +6,19 @@
 A call that raises is not checked, since its exception already says that it did not do its work.
 """
 
+import collections
 import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from coexist import registry
+from coexist.analysis import references
 from coexist.base import isolation, log
 from coexist.pickling import files
-from coexist.worker import callees, harmless_writes, name_uses, objects
+from coexist.worker import callees, harmless_writes, name_uses, objects, readings
 from coexist.worker.callees import Callee
 from coexist.worker.readings import Kind, Name
 from coexist.worker.snapshots import ABSENT, Change, Node, Snapshot
@@ -55,29 +59,28 @@ class Watch:
         callee: The user's part of the call.
         models: Those that came with the call, wherever they are in it.
         is_warm: Whether the function will be called again in this process, and so may keep state in it.
-        with_code: Whether to watch what the function itself reaches, and not only its arguments.
     """
 
-    def __init__(
-        self, label: str, callee: Callee, models: Sequence[Any] = (), *, is_warm: bool, with_code: bool = True
-    ) -> None:
+    def __init__(self, label: str, callee: Callee, models: Sequence[Any] = (), *, is_warm: bool) -> None:
         self._label = label
         self._callee = callee
         self._is_warm = is_warm or callee.is_stage
         roots: list[tuple[Any, Any]] = []
         if not callee.is_builder:
             roots += [*enumerate(callee.args), *callee.kwargs.items()]
-        if with_code:
-            roots.append((_FUNCTION, callees.code_of(callee.function)))
+        roots.append((_FUNCTION, callees.code_of(callee.function)))
         kept = set(map(id, objects.by_key.values()))
-        self.snapshot = Snapshot(roots, kept)
+        self.snapshot = Snapshot(roots, kept, _indexed_values(callee))
         if models and not callee.is_builder:
             kept.update(id(node.value) for node in self.snapshot.nodes)
             self.snapshot.nodes += Snapshot([(_MODEL, model) for model in models], kept).nodes
 
     def finish(self, result: Any) -> bool:
         """Warn of the writes that the call has lost, now that it has returned this. Return whether there are any."""
-        changes = self.snapshot.changes()
+        return self.report(self.snapshot.changes(), result)
+
+    def report(self, changes: list[Change], result: Any) -> bool:
+        """Warn of those changes that are lost, and return whether there are any."""
         with log.ignoring("looking for the writes that a call has lost", Exception):
             if self._callee.is_builder and not self._callee.is_stage:
                 harmless_writes.adopt(changes)
@@ -167,7 +170,7 @@ class CachedFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         #: Identifies the user's function, for warnings.
         self.identity = callees.identify(callees.callee_of(function).function)
-        #: False once it is known that only its arguments can change.
+        #: False once it is known that a sample of its arguments shows all that it can change.
         self.may_write = True
         self._is_large = False
         self._clean_calls = 0
@@ -175,11 +178,12 @@ class CachedFunction:
     def run(self, label: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call the function, and warn of the writes that it loses."""
         is_due = self._clean_calls < _FIRST_CALLS or not self._clean_calls % _CALLS_BETWEEN_CHECKS
-        with_code = self.may_write and (is_due or not self._is_large)
         self._clean_calls += 1
-        watch = Watch(label, callees.callee_of(function, args, kwargs), is_warm=True, with_code=with_code)
-        if with_code:
-            self._is_large = len(watch.snapshot.nodes) > _FEW_OBJECTS
+        if not self.may_write or (self._is_large and not is_due):
+            return _run_watching_arrays(label, function, args, kwargs)
+        watch = Watch(label, callees.callee_of(function, args, kwargs), is_warm=True)
+        nodes = watch.snapshot.nodes
+        self._is_large = len(nodes) > _FEW_OBJECTS or any(node.kind is Kind.MODEL for node in nodes)
         if self._clean_calls == 1:
             self.may_write = _may_write(watch.snapshot)
         result = function(*args, **kwargs)
@@ -188,8 +192,33 @@ class CachedFunction:
         return result
 
 
+def _run_watching_arrays(label: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Like `run`, for a function that can change only its array arguments. This is several times quicker."""
+    before = [(each, readings.read_array(each)) for each in (*args, *kwargs.values()) if type(each) is np.ndarray]
+    result = function(*args, **kwargs)
+    if changed := [id(array) for array, reading in before if readings.read_array(array) != reading]:
+        watch = Watch(label, callees.callee_of(function, args, kwargs), is_warm=True)
+        watch.report([Change(node) for node in watch.snapshot.nodes if id(node.value) in changed], result)
+    return result
+
+
+def _indexed_values(callee: Callee) -> set[int]:
+    """Return the `id` of each variable to whose items the function assigns, since a sample could miss one item."""
+    code = callees.code_of(callee.function)
+    function = code.__func__ if type(code) is types.MethodType else code
+    if type(function) is not types.FunctionType:
+        return set()
+    names = name_uses.names_with_items_assigned(function.__code__)
+    if not names:
+        return set()
+    parameters = function.__code__.co_varnames[function is not callee.function : function.__code__.co_argcount]
+    arguments = dict(zip(parameters, callee.args, strict=False)) | dict(callee.kwargs)
+    variables = collections.ChainMap(arguments, references.closure(function), function.__globals__)
+    return {id(variables[name]) for name in names if name in variables}
+
+
 def _may_write(snapshot: Snapshot) -> bool:
-    """Return whether a function reaches anything that can change, besides its arguments."""
+    """Return whether a function reaches anything that can change besides its arguments, or assigns to their items."""
     nodes = [node for node in snapshot.nodes if node.parent is not None or node.key is _FUNCTION]
     if any(node.kind is not Kind.CODE and type(node.value) not in (tuple, frozenset) for node in nodes):
         return True
@@ -197,7 +226,8 @@ def _may_write(snapshot: Snapshot) -> bool:
     operations = name_uses.operations_in(functions)
     has_attributes = any("." in key for node in nodes if node.kind is Kind.CODE for key in node.reading.keys)
     sets_attributes = has_attributes and "STORE_ATTR" in operations
-    return sets_attributes or bool(operations & _VARIABLE_STORES) or name_uses.may_assign_any(functions)
+    sets_items = any(name_uses.names_with_items_assigned(function.__code__) for function in functions[:1])
+    return sets_attributes or sets_items or bool(operations & _VARIABLE_STORES) or name_uses.may_assign_any(functions)
 
 
 def _is_training(change: Change) -> bool:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from coexist.worker.readings import codes_in
 
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_DEREF", "DELETE_ATTR")
+_ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE")
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_FAST")
 _TESTS = ("CONTAINS_OP", "POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT", "IS_OP")
 _WRITING_METHODS = ("add", "append", "appendleft", "extend", "insert", "update")
@@ -26,6 +27,8 @@ class Uses(NamedTuple):
     is_tested: bool = False
     #: Whether its content is used, apart from adding to it.
     is_read: bool = False
+    #: As in `name[index] = value`.
+    has_item_assigned: bool = False
 
 
 def uses_of(name: str, functions: Iterable[FunctionType]) -> Uses:
@@ -38,6 +41,13 @@ def uses_of(name: str, functions: Iterable[FunctionType]) -> Uses:
             if name in code.co_consts and not {"hasattr", "getattr", "globals"}.isdisjoint(code.co_names):
                 found.add("is_tested")
     return Uses(**dict.fromkeys(found, True))
+
+
+@functools.lru_cache(maxsize=256)
+def names_with_items_assigned(code: CodeType) -> tuple[str, ...]:
+    """Return each `name` for which the code has a statement such as `name[index] = value`."""
+    uses = (item for each in codes_in(code) for item in _uses_in(each).items())
+    return tuple({name for name, fields in uses if "has_item_assigned" in fields})
 
 
 def may_assign_any(functions: Iterable[FunctionType]) -> bool:
@@ -72,6 +82,8 @@ def _uses_in(code: CodeType) -> dict[str, set[str]]:
             applied = [other for other in by_start[_start_of(each)] if other.offset > each.offset]
             if _is_read(instructions[index - 1], applied):
                 uses[name].add("is_read")
+            if any(other.opname in _ITEM_STORES for other in applied):
+                uses[name].add("has_item_assigned")
     return uses
 
 
@@ -89,7 +101,7 @@ def _is_test(following: list[dis.Instruction]) -> bool:
 
 def _is_read(previous: dis.Instruction, applied: list[dis.Instruction]) -> bool:
     """Return whether a load is for reading, given the instruction before it and those that work on its value."""
-    if any(each.opname.startswith("STORE_S") or each.argval in _WRITING_METHODS for each in applied):
+    if any(each.opname in _ITEM_STORES or each.argval in _WRITING_METHODS for each in applied):
         return False
     is_argument = previous.opname == "LOAD_GLOBAL" and previous.argval in _READING_FUNCTIONS
     return is_argument or any(each.opname.startswith(("BINARY_", "LOAD_", "GET_ITER")) for each in applied)

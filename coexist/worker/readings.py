@@ -10,6 +10,7 @@ import itertools
 import sys
 import types
 import weakref
+import zlib
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,11 @@ from coexist.analysis import graph, origins, references
 from coexist.ipc.shared import shared_block_of
 from coexist.pickling import files, memmaps
 from coexist.pickling.reference_proxy import is_reference
+from coexist.worker import own_state
+
+#: The usual size above which an array is only sampled, and the value that asks for all of it to be read.
+SAMPLE_BYTES = 64 << 10
+ALL_BYTES = -1
 
 _MAX_ITEMS = 2048
 _SEQUENCES = (list, tuple, deque)
@@ -95,7 +101,8 @@ def read(value: Any, kind: Kind, sample_bytes: int) -> Reading:
     if kind is Kind.ARRAY:
         return read_array(value, sample_bytes)
     if kind is Kind.CODE:
-        return _named(None, _parts_of_code(value))
+        parts = _parts_of_code(value).items()
+        return _named(None, {key: part for key, part in parts if not own_state.has(value, key, part)})
     if kind is Kind.TENSOR or kind is Kind.MODEL:
         owner = registry.owner_of(type(value))
         assert owner is not None
@@ -109,11 +116,17 @@ def read(value: Any, kind: Kind, sample_bytes: int) -> Reading:
     return _read_instance(value, sample_bytes)
 
 
-def read_array(array: Any, sample_bytes: int) -> Reading:
+def read_array(array: Any, sample_bytes: int = SAMPLE_BYTES) -> Reading:
     """Return the state of a NumPy array. One whose memory the caller shares has none."""
     if shared_block_of(array) or memmaps.is_shared(array):
         return Reading()
-    return Reading((array.shape, sample(np.asarray(array), sample_bytes)))
+    array = np.asarray(array)
+    if sample_bytes != ALL_BYTES:
+        return Reading((array.shape, sample(array, sample_bytes)))
+    is_in_memory_order = array.flags.forc and not array.dtype.hasobject
+    return Reading(
+        (array.shape, zlib.crc32(array.ravel("K").view(np.uint8) if is_in_memory_order else array.tobytes()))
+    )
 
 
 def codes_in(code: types.CodeType) -> list[types.CodeType]:

@@ -1,10 +1,9 @@
 """Records the state of all that some values lead to, and later lists what has changed. `readings` reads each object."""
 
 import operator
-import re
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +12,11 @@ from coexist import registry
 from coexist.adapter import sample
 from coexist.analysis import graph, references
 from coexist.base import log
-from coexist.worker import readings
+from coexist.worker import own_state, readings
 from coexist.worker.readings import Kind, Name, Reading
 
 #: The types whose values never change.
 ATOMS = graph.ATOMS - {bytearray}
-#: Matches the names under which programs keep what they can compute again, or the warnings that they have given.
-CACHE_NAME = re.compile("cache|memo(?!r)|warn", re.IGNORECASE)
 #: In a `Change`, the value of a part that does not exist.
 ABSENT: Any = object()
 
@@ -28,8 +25,8 @@ _MAX_OBJECTS = 1000
 _MAX_FOLLOWED_ITEMS = 100
 # Arrays are read whole or sampled closely until this much has been read, and then only sparsely.
 _CLOSE_BYTES = 1 << 20
-_CLOSE_SAMPLE_BYTES = 256 << 10
-_SPARSE_SAMPLE_BYTES = 8 << 10
+_SPARSE_SAMPLE_BYTES = 4 << 10
+_MAX_EXACT_BYTES = 32 << 20
 _MAX_COMPARED_DEPTH = 6
 
 
@@ -64,10 +61,16 @@ class Change(NamedTuple):
 
 
 class Snapshot:
-    """The state of some values, and of what they lead to, except through the objects whose `id` is `excluded`."""
+    """The state of some values, and of what they lead to.
 
-    def __init__(self, roots: Iterable[tuple[Any, Any]], excluded: Iterable[int] = ()) -> None:
-        """Each root is a key and a value."""
+    Args:
+        roots: The values, each after a key.
+        excluded: The `id`s of objects to leave out.
+        exact: The `id`s of arrays to read in full, unless they are very large.
+    """
+
+    def __init__(self, roots: Iterable[tuple[Any, Any]], excluded: Iterable[int], exact: Container[int] = ()) -> None:
+        self._exact = exact
         self.nodes: list[Node] = []
         self._seen = set(excluded)
         self._close_bytes_left = _CLOSE_BYTES
@@ -97,9 +100,11 @@ class Snapshot:
         kind = readings.facts_of(value).kind
         if kind is Kind.UNWATCHED:
             return None
-        sample_bytes = _CLOSE_SAMPLE_BYTES if self._close_bytes_left > 0 else _SPARSE_SAMPLE_BYTES
+        sample_bytes = readings.SAMPLE_BYTES if self._close_bytes_left > 0 else _SPARSE_SAMPLE_BYTES
         if kind is Kind.ARRAY:
             self._close_bytes_left -= min(value.nbytes, sample_bytes)
+            if id(value) in self._exact and value.nbytes <= _MAX_EXACT_BYTES:
+                sample_bytes = readings.ALL_BYTES
         is_private = parent is not None and kind is not Kind.CODE and is_private_part(parent, key)
         node = Node(value, kind, readings.read(value, kind, sample_bytes), sample_bytes, parent, key, is_private)
         self.nodes.append(node)
@@ -121,7 +126,7 @@ def is_watched_part(node: Node, key: Any, part: Any) -> bool:
     facts = readings.facts_of(node.value)
     if key in facts.user_names:
         return True
-    if CACHE_NAME.search(key):
+    if own_state.CACHE_NAME.search(key) or "warn" in key:  # Libraries also record the warnings that they have given.
         return False
     if node.kind is Kind.MODEL:  # Its settings may change freely. What it collects, as a metric does, may not.
         is_collected = type(part) is list or readings.facts_of(part).kind in (Kind.TENSOR, Kind.ARRAY)
@@ -150,6 +155,8 @@ def _followed_parts(node: Node) -> list[tuple[Any, Any]]:
     if len(followed) > _MAX_FOLLOWED_ITEMS:
         followed = [*followed[:: len(followed) // _MAX_FOLLOWED_ITEMS + 1], followed[-1]]
     followed = [(key, part) for key, part in followed if is_watched_part(node, key, part)]
+    if node.kind is Kind.MODEL:  # Its fingerprint covers its layers.
+        followed = [(key, part) for key, part in followed if readings.facts_of(part).kind is not Kind.MODEL]
     if readings.facts_of(node.value).is_users:
         followed.append((Name("__class__"), type(node.value)))
     return followed

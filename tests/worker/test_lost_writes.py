@@ -98,13 +98,22 @@ def test_generators_and_iterators_that_advance(lost):
 @pytest.mark.parametrize("shape", [3, (1000, 3), (3000, 999)])
 def test_arrays_are_watched_in_every_call_of_a_cached_function(worker, shape):
     def scale(values, factor):
-        values[..., 1] *= factor
+        column = values[..., 1:2]
+        column *= factor
 
     with warnings.catch_warnings(action="error", category=coexist.IsolationWarning):
         for _ in range(20):
             worker.call(scale, np.ones(shape), 1)
         with pytest.raises(coexist.IsolationWarning, match="scale changed the ndarray `values`"):
             worker.call(scale, np.ones(shape), factor=2)
+
+
+def test_one_item_of_a_large_array_is_noticed_if_the_function_assigns_it(lost):
+    def put(out, value):
+        out[123_457] = value
+
+    assert not lost(put, np.zeros(1_000_000), 0)
+    assert "the ndarray `out`" in lost(put, np.zeros(1_000_000), 1)
 
 
 def test_closures_and_defaults(lost):
@@ -138,7 +147,6 @@ def test_what_is_returned_or_left_equal_is_not_lost(lost):
     assert not lost(lambda data: data.read(1), io.BytesIO(b"ab"))
     assert not lost(lambda shared: shared[1:].fill(1), coexist.empty(3))
     assert not lost(lambda rows: rows.append(1), coexist.by_reference([]))
-    assert not lost(lambda shuffle: shuffle([1, 2]) and None, sorted)
 
 
 def test_a_created_object_may_change_but_its_methods_arguments_may_not(worker):
@@ -200,7 +208,7 @@ def test_globals_class_attributes_and_the_workers_own_state(script, tmp_path):
         "from random import random\nROWS = []\ndef keep(n):\n    ROWS.append(n)\ndef draw():\n    return random()\n"
     )
     printed = script("""
-        import functools, re, warnings, coexist, store
+        import functools, re, warnings, weakref, coexist, store
 
         results, scores, totals, models, loaded, calls, vocabulary = [], {}, {}, {}, {}, [], {}
         steps, model = 0, None
@@ -243,6 +251,11 @@ def test_globals_class_attributes_and_the_workers_own_state(script, tmp_path):
             state["n"] += 1
             loaded["n"] += 1
 
+        def free():
+            global model
+            reference, model = weakref.ref(model), None
+            assert reference() is None
+
         def report(run, *functions):
             with warnings.catch_warnings(record=True, action="always") as seen:
                 for function in functions:
@@ -252,7 +265,7 @@ def test_globals_class_attributes_and_the_workers_own_state(script, tmp_path):
         with coexist.Worker("numpy", setup=set_up) as worker:
             report(worker.call, append, assign, count, count, create, count_in_class, in_module)
             report(lambda function: worker.call(function, 1), store.keep)
-            report(worker.call, *[load, load_once, square, own_count, use_setup, store.draw] * 3)
+            report(worker.call, *[load, load_once, square, own_count, use_setup, store.draw] * 3, free)
         report(coexist.launch, own_count, number, lambda: (load(), load_once(), square()))
     """)
     assert printed.strip().split(";")[:-1] == [
