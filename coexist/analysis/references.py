@@ -83,6 +83,13 @@ def module_of(function: FunctionType) -> ModuleType | None:
     return module if module is not None and origins.namespace(module) is function.__globals__ else None
 
 
+def has_only_operators(function: Any) -> bool:
+    """Return whether this is a function that names nothing, and so can only apply operators to its arguments."""
+    if type(function) is not FunctionType or function.__closure__ or function.__defaults__ or function.__kwdefaults__:
+        return False
+    return not facts_of(function.__code__).names
+
+
 def is_from_library(function: FunctionType) -> bool:
     """Return whether the function's globals are those of a library's module."""
     module = module_of(function)
@@ -96,6 +103,17 @@ def is_users_code(value: Any) -> bool:
     if is_module(value):
         return not origins.is_library(module_name(value))
     return issubclass(type(value), type) and not origins.is_library(value.__module__)
+
+
+def users_code_in(value: Any) -> Any:
+    """Return the user's function, class or module that the value is, or that it wraps as a decorator. Else None."""
+    for _ in range(_MAX_DECORATORS):
+        if issubclass(type(value), graph.CODE) and is_users_code(value):
+            return value
+        if not callable(value) or issubclass(type(value), type):
+            break
+        value = graph.attributes(value).get("__wrapped__")
+    return None
 
 
 def is_module(value: object) -> bool:

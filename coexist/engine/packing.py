@@ -4,7 +4,7 @@ import contextvars
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from coexist.channels import transfers
 from coexist.channels.channel import Channel
@@ -88,7 +88,8 @@ class CallPacker:
             return None
         payload.attachments.append(cached.constant)
         now = self._settings_cache.read(cached.code)
-        return PackedCall(cached.label, [payload], now, self._frameworks, contextvars.copy_context(), True)
+        context = contextvars.copy_context()
+        return PackedCall(cached.label, [payload], now, self._frameworks, context, True, proxies=[cached.module_state])
 
     def cache_and_pack(self, key: Hashable, code: Any, call: CallArgs, label: str) -> PackedCall | None:
         """Cache the function under `key`, and pack the call by that. None if it or its arguments do not allow it.
@@ -103,10 +104,7 @@ class CallPacker:
         def pack_function() -> tuple[Constant, Snapshot]:
             bound = functools.partial(function, *args[:first_user_arg]) if first_user_arg else function
             destination = Destination(self._frameworks)
-            (data, parts), snapshot = self._modules.pack(
-                (bound, (*kwargs,)), self._pool, destination, {}, self._reducers
-            )
-            return Constant(data, cast(list[Constant], parts)), snapshot
+            return self._modules.pack_function(bound, tuple(kwargs), self._pool, destination, self._reducers)
 
         if not self._cache.add((key, *kwargs) if kwargs else key, code, label, self._frameworks, pack_function):
             return None

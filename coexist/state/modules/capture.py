@@ -5,6 +5,7 @@ import argparse
 import collections
 import functools
 import marshal
+import re
 import sys
 import types
 import typing
@@ -16,7 +17,7 @@ from coexist.analysis import assignments, graph, origins, references
 from coexist.analysis.assignments import Evidence
 from coexist.pickling.bindings import stamp_of
 from coexist.pickling.values import Destination
-from coexist.state.modules import entries, leaves, records
+from coexist.state.modules import entries, findings, leaves, records, twins
 from coexist.state.modules.entries import Entry
 from coexist.state.modules.findings import Findings
 from coexist.state.modules.leaves import LeafReader
@@ -31,6 +32,7 @@ _MAX_PARTS = 3000
 _MAX_DEPTH = 20
 _MAX_TEXT_LENGTH = 10_000
 
+_LOADER_NAME = re.compile(r"load_model|deserialize|from_json|from_config|registered|^get$")
 _SCALARS = (type(None), bool, int, float, complex)
 _DEFAULT_FACTORIES = (None, dict, list, set, int, float, str)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
@@ -56,7 +58,7 @@ class Capture:
     """The state that is reached from the functions, classes and modules in a call, and from the script's patches."""
 
     def __init__(
-        self, code: Iterable[Any], patches: Patches, findings: Findings, destination: Destination, watch: Watch
+        self, code: Iterable[Any], patches: Patches, found: Findings, destination: Destination, watch: Watch
     ) -> None:
         self.nodes: dict[int, Node] = {}
         self.stamps: dict[object, int] = {}
@@ -64,7 +66,7 @@ class Capture:
         self.roots: dict[int, Entry] = {}
         #: Every entry that was met.
         self.entries: dict[int, Entry] = {}
-        self._findings = findings
+        self._findings = found
         self._destination = destination
         self._reader = LeafReader(destination, patches, watch)
         self._watch = watch
@@ -77,7 +79,7 @@ class Capture:
             self._add_code(value, is_called=True)
         for place, steps in patches.items():
             self._add_patched(place, steps)
-        while self._add_members():
+        while self._add_members() or self._add_registered():
             pass
         self._describe_leaves()
 
@@ -93,7 +95,8 @@ class Capture:
             evidence = self._evidence_for(where, called)
             if node.kind is Kind.PATCHED:  # A standard module is in every worker, whether or not the call needs it.
                 is_standard = node.origin.module.partition(".")[0] in sys.stdlib_module_names
-                evidence = evidence._replace(is_made_by_call=is_standard and step not in self._reach.names)
+                is_optional = node.origin.module == twins.__name__ or (is_standard and step not in self._reach.names)
+                evidence = evidence._replace(is_made_by_call=is_optional)
             node.parts[step] = self._reader.describe(entry, evidence, group=str((where.home or {}).get("__name__")))
             if type(entry.value) not in graph.ATOMS and not issubclass(type(entry.value), graph.CODE):
                 self.stamps[stamp_of(entry.value)] = entry.key
@@ -150,13 +153,31 @@ class Capture:
         entry = self._entry_of(_canonical(place))
         self.nodes[entry.key] = Node(Kind.PATCHED, place, {}, place.label())
         self.roots[entry.key] = entry
+        if place.steps and place.steps[0] in records.attributes(sys.modules[place.module]):
+            self._watch.item(records.attributes(sys.modules[place.module]), place.steps[0])
         for step in steps:
-            if type(step) is str and step in records.attributes(holder):
+            if isinstance(step, tuple) and type(holder) is dict and step[0] in holder:
+                value = self._watch.item(holder, step[0])
+            elif type(step) is str and step in records.attributes(holder):
                 value = self._watch.item(records.attributes(holder), step)
             else:
                 value = records.read_patched(holder, step)
                 self._watch.result(lambda step=step: stamp_of(records.read_patched(holder, step)), stamp_of(value))  # type: ignore[misc]
             self._add_part(entry, step, value, _Where(place.label()))
+
+    def _add_registered(self) -> bool:
+        """If the call may load a model, add what the script has registered with its framework. Return whether it did."""
+        place = _canonical(Place(twins.__name__, ("registered",)))
+        entry = entries.of(place)
+        if entry.key in self.nodes or not any(map(_LOADER_NAME.search, self._reach.names)):
+            return False
+        definitions = findings.registered(self._findings.units, self._destination)
+        if definitions:
+            self.nodes[entry.key] = Node(Kind.PATCHED, place, {}, "the registered")
+            self.roots[entry.key] = self._entry_of(place)
+        for name, definition in definitions.items():
+            self._add_part(entry, (name,), definition, _Where(name))
+        return bool(definitions)
 
     # Nodes
 

@@ -35,6 +35,7 @@ class Digest(pickle.Pickler):
     def __init__(self, value: Any, is_exact: bool, is_by_value: Callable[[object], bool] = lambda _: False) -> None:
         self._checksum = _Checksum()
         super().__init__(self._checksum, protocol=5)
+        self._root = value
         self._is_exact = is_exact
         self._is_by_value = is_by_value
         self._has_met_model = False
@@ -47,6 +48,7 @@ class Digest(pickle.Pickler):
         except Exception:
             self.is_opaque = True
         self.clear_memo()
+        self._root = None
         self.value = self._checksum.value
         #: About how many bytes the value has.
         self.size = self._checksum.size
@@ -85,7 +87,7 @@ class Digest(pickle.Pickler):
             return cls, [part for _, _, part in references.contents(value)]
         if is_generator(value) or str(cls.__module__).startswith("coexist."):
             raise TypeError("Each process has its own.")
-        if cls.__module__ != "builtins" and (name := _name_in_library(value)):
+        if value is self._root and (name := _name_in_library(value)):
             return cls, name
         owner = registry.owner_of(cls)
         return owner and self._summary_in_framework(value, owner)

@@ -1,7 +1,9 @@
 """Describes, in the caller, the values that a worker keeps or replaces whole."""
 
 import contextvars
+import enum
 import functools
+import logging
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
@@ -39,8 +41,8 @@ class RecordingPickler(CodePickler):
     def reducer_override(self, value: Any) -> Any:
         """Return the value's reduction, or `NotImplemented` for the usual one. `pickle` calls this."""
         cls = type(value)
-        if issubclass(cls, graph.CODE) and references.is_users_code(value):
-            self._met[id(value)] = value
+        if (code := references.users_code_in(value)) is not None:
+            self._met[id(code)] = code
         elif issubclass(cls, type | BuiltinFunctionType) and (place := patches.displaced_by(self._patched, value)):
             return twins.displaced, place  # As after `original = print`.
         return super().reducer_override(value)
@@ -73,7 +75,8 @@ class LeafReader:
         is_exact = not is_small and (evidence.is_used or evidence.is_changed)
         digest = self._digest(value, is_exact=True) if is_exact else sample
 
-        if any(map(self._is_by_value, sample.code)) or not _is_immutable(value):
+        is_left_to_worker = sample.is_opaque and not evidence.is_changed
+        if any(map(self._is_by_value, sample.code)) or not (is_left_to_worker or _is_immutable(value)):
             if evidence.is_changed or is_small:
                 self._watch_digest(value, is_exact, digest)
             elif is_exact:
@@ -154,5 +157,9 @@ def _is_immutable(value: Any) -> bool:
         return len(value) > 1000 or all(map(_is_immutable, value))
     if cls in references.WRAPPERS or (callable(value) and "__wrapped__" in records.attributes(value)):
         return True
+    if issubclass(cls, enum.Enum | logging.Logger):
+        return True
+    if owner := registry.owner_of(cls):  # As with a dtype or a device.
+        return not owner.is_tensor(value) and owner.plain(value) is not NotImplemented
     is_standard = str(cls.__module__).partition(".")[0] in _VALUE_PACKAGES
     return is_standard and cls.__hash__ not in (None, object.__hash__)

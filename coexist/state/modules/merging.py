@@ -49,7 +49,7 @@ class Merge:
             return self._done[key]
         node = self._nodes[key]
         twin = twins.get(key)
-        if twin is None:
+        if twin is None or (node.kind is Kind.PATCHED and twin.value is not candidates[0]):
             twin = twins[key] = Twin(self._find_or_make(node, candidates), node.kind)
             if node.kind is not Kind.PATCHED:
                 _by_value[id(twin.value)] = twin

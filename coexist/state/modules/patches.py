@@ -3,7 +3,7 @@
 import dis
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -115,6 +115,8 @@ def _targets(path: list[Any], code: CodeType) -> Iterator[tuple[Place, Step]]:
             return
         if references.is_module(holder) and (own_place := _place_of(holder)):
             place = own_place
+        if isinstance(step, tuple) and not issubclass(type(holder), MutableMapping | list):
+            return
         if step is None:
             yield from _computed_targets(place, holder, code)
             return
@@ -188,6 +190,7 @@ def _is_sent(place: Place, step: Step) -> bool:
     if not origins.is_library(place.module):
         # This covers a module that is imported by a computed name. `capture` finds the rest by itself.
         is_plain = type(records.read(place.find(), step)) in graph.ATOMS - {bytearray}
+        is_plain &= not place.steps or type(place.find()) in (dict, type)
         return is_plain and not origins.travels_by_value(place.module, None)
     is_left_to_adapter = isinstance(step, tuple) and place.module.partition(".")[0] in registry.library_entries()
     return not is_left_to_adapter and place.module in sys.modules

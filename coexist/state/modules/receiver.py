@@ -10,6 +10,7 @@ from coexist.analysis import origins
 from coexist.base import locks, log
 from coexist.ipc.connection import Constant
 from coexist.pickling import namespaces
+from coexist.pickling.values import arriving_models
 from coexist.state.modules import replacing, twins
 from coexist.state.modules.merging import Merge
 from coexist.state.modules.records import Absent, Kind, Node, State
@@ -28,6 +29,7 @@ class _Receiver:
         self._versions: dict[str, int] = {}
         # The keys of the patches, and the plugins, that wait for an import.
         self._waiting_patches: list[int] = []
+        self._patch_state = self.state
         self._waiting_plugins: dict[str, list[str]] = {}
 
     def apply(self, state: State) -> None:
@@ -38,8 +40,9 @@ class _Receiver:
             self._is_busy = True
             try:
                 self.state = state
-                self._waiting_patches = [key for key in state.roots if state.nodes[key].kind is Kind.PATCHED]
-                self._waiting_plugins = dict(state.plugins)
+                if patches := [key for key in state.roots if state.nodes[key].kind is Kind.PATCHED]:
+                    self._patch_state, self._waiting_patches = state, patches
+                self._waiting_plugins |= state.plugins
                 # Every import comes first, since one may change another module, as by filling its registry.
                 modules = {
                     key: self._import(key, node)
@@ -95,10 +98,10 @@ class _Receiver:
         return bool(due)
 
     def _apply_patches(self, just_imported: str) -> bool:
-        nodes = self.state.nodes
+        nodes = self._patch_state.nodes
         due = [key for key in self._waiting_patches if _is_ready(nodes[key].origin.module, just_imported)]
         self._waiting_patches = [key for key in self._waiting_patches if key not in due]
-        merge = Merge(self.state)
+        merge = Merge(self._patch_state)
         for key in due:
             place = nodes[key].origin
             if (holder := place.find()) is not Absent and (twin := self._keep(key, merge.update(key, holder))):
@@ -125,7 +128,11 @@ _receiver = _Receiver()
 
 def load_after(data: bytes, state: Constant, *attachments: Any) -> Any:
     """Apply the state, and then unpickle a call. Pickles call this."""
-    _receiver.apply(state.value)
+    with_no_models = arriving_models.set([])  # A model in a module is the worker's to keep, unlike an argument.
+    try:
+        _receiver.apply(state.value)
+    finally:
+        arriving_models.reset(with_no_models)
     found = ((stamp, twins.twins.get(key)) for stamp, key in state.value.stamps.items())
     token = namespaces.in_modules.set({stamp: twin.value for stamp, twin in found if twin is not None})
     try:

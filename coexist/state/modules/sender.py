@@ -4,9 +4,9 @@ import functools
 import pickle
 from collections.abc import Callable, Mapping
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from coexist.analysis import program
+from coexist.analysis import origins, program, references
 from coexist.ipc.connection import Constant, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import payloads
@@ -46,37 +46,72 @@ class ModuleSender:
         self, value: Any, pool: Pool, destination: Destination, labels: Mapping[str, Any], reducers: Reducers
     ) -> tuple[Payload, Snapshot]:
         """Pack a value as `payloads.pack` does. Unpickling it first brings the worker's modules up to date."""
-        found = findings.current()
-        met: dict[int, Any] = {}
-        pickler = functools.partial(RecordingPickler, met, found.patches)
-        payload = payloads.pack(value, pool, destination, labels, reducers, pickler_class=pickler)
+        return self._pack(value, pool, destination, labels, reducers, may_need_patches=True)
 
-        key = (destination.frameworks, *(id(_identity_of(each)) for each in met.values()))
-        snapshot = self._snapshots.get(key)
-        if snapshot is None or not snapshot.is_current():
-            snapshot = self._capture(list(met.values()), destination, found)
-            self._snapshots = dict([*list(self._snapshots.items())[-_MAX_KEPT:], (key, snapshot)])
-        return (payload if snapshot.constant is None else _after_state(snapshot.constant, payload)), snapshot
+    def pack_function(
+        self, function: Any, keywords: tuple[str, ...], pool: Pool, destination: Destination, reducers: Reducers
+    ) -> tuple[Constant, Snapshot]:
+        """Pack a function for the `CallCache`, with the names of its keyword arguments. Those are all plain values."""
+        may_need_patches = not references.has_only_operators(function)
+        payload, snapshot = self._pack((function, keywords), pool, destination, {}, reducers, may_need_patches)
+        return Constant(payload.data, cast(list[Constant], payload.attachments)), snapshot
 
     def close(self) -> None:
         """Let go of the script's objects."""
         self._snapshots = {}
         self._roots = {}
 
-    def _capture(self, code: list[Any], destination: Destination, found: Findings) -> Snapshot:
-        watch = Watch()
-        capture = Capture(code, patches.find(found.statements), found, destination, watch)
-        watch.result(program.version, found.version)
-        self._roots |= capture.roots
-        extensions = {name: hosts for name, hosts in found.plugins.items() if not destination.needs_by_value(name)}
-        state = State(capture.nodes, capture.ordered_roots(), capture.stamps, extensions)
-        constant = Constant(pickle.dumps(state)) if capture.nodes or extensions else None
-        return Snapshot(constant, watch.is_current, [*capture.entries.values(), *map(_identity_of, code)])
+    def _pack(
+        self,
+        value: Any,
+        pool: Pool,
+        destination: Destination,
+        labels: Mapping[str, Any],
+        reducers: Reducers,
+        may_need_patches: bool,
+    ) -> tuple[Payload, Snapshot]:
+        found = findings.current()
+        met: dict[int, Any] = {}
+        pickler = functools.partial(RecordingPickler, met, found.patches)
+        payload = payloads.pack(value, pool, destination, labels, reducers, pickler_class=pickler)
+
+        held = [part for each in met.values() for part in _identity_of(each)]
+        key = (destination.frameworks, may_need_patches, *map(id, held))
+        snapshot = self._snapshots.get(key)
+        if snapshot is None or not snapshot.is_current():
+            watch = Watch()
+            if may_need_patches:
+                watch.result(program.version, found.version)
+            else:
+                found = found._replace(statements=[], plugins={})
+            capture = Capture(met.values(), patches.find(found.statements), found, destination, watch)
+            self._roots |= capture.roots
+            constant = _pickle_state(capture, found, destination)
+            snapshot = Snapshot(constant, watch.checker(), [*capture.entries.values(), *held])
+            self._snapshots = dict([*list(self._snapshots.items())[-_MAX_KEPT:], (key, snapshot)])
+        return (payload if snapshot.constant is None else _after_state(snapshot.constant, payload)), snapshot
 
 
-def _identity_of(code: Any) -> Any:
-    """Return an object that stands for a function, class or module. A lambda in a loop is a new function each time."""
-    return code.__code__ if type(code) is FunctionType and "<" in code.__qualname__ else code
+def _identity_of(code: Any) -> tuple[Any, ...]:
+    """Return the objects that stand for a function, class or module. A lambda in a loop is a new function each time."""
+    is_local = not references.is_module(code) and "<" in code.__qualname__
+    if type(code) is FunctionType:
+        return code.__code__, code.__globals__ if is_local else code
+    return () if is_local else (code,)  # Such a class goes by value, and so its methods have been met.
+
+
+def _pickle_state(capture: Capture, found: Findings, destination: Destination) -> Constant | None:
+    plugins = {name: hosts for name, hosts in found.plugins.items() if not destination.needs_by_value(name)}
+    plugins = {name: hosts for name, hosts in plugins.items() if _brings_no_guest(name, hosts, destination)}
+    if not (capture.nodes or plugins):
+        return None
+    return Constant(pickle.dumps(State(capture.nodes, capture.ordered_roots(), capture.stamps, plugins)))
+
+
+def _brings_no_guest(plugin: str, hosts: list[str], destination: Destination) -> bool:
+    """Return whether a worker that has imported any of these hosts has all the frameworks of the plugin."""
+    guests = origins.frameworks_of(plugin).difference(destination.frameworks)
+    return all(guests <= origins.frameworks_of(host) for host in hosts)
 
 
 def _after_state(state: Constant, payload: Payload) -> Payload:

@@ -113,6 +113,8 @@ class Twin:
 twins: weakref.WeakValueDictionary[int, Twin] = weakref.WeakValueDictionary()
 #: The twins of the objects that the script has patched, by their places.
 patched: dict[Any, Twin] = {}
+#: Holds the functions and classes that were sent only so that their framework can find them by name.
+registered: dict[str, Any] = {}
 
 
 # Pickles call these.

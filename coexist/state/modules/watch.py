@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Watch:
-    """A list of reads with their results. `is_current` repeats them before every warm call, mostly in C."""
+    """A list of reads with their results. They are repeated before every warm call, mostly in C."""
 
     def __init__(self) -> None:
         self._readers: list[Callable[[Any, Any], Any]] = []
@@ -37,8 +37,11 @@ class Watch:
         self._checks.append(check)
         self._results.append(result)
 
-    def is_current(self) -> bool:
-        """Return whether every read still gives what it gave."""
+    def checker(self) -> Callable[[], bool]:
+        """Return a function that tells whether every read still gives what it gave."""
+        return self._is_current if self._checks or self._containers or self._readers else True.__bool__
+
+    def _is_current(self) -> bool:
         try:
             return (
                 [*map(call, self._checks)] == self._results

@@ -233,3 +233,26 @@ def test_a_library_beside_its_dist_info_is_not_the_users_own(script, tmp_path):
         import beside, installed
         assert coexist.launch(lambda: (installed.PID == os.getpid(), beside.PID)) == ((True, os.getpid()),)
     """)
+
+
+def test_a_model_made_at_import_is_the_callers_and_stays_tied_to_its_optimizer(user_module):
+    source = """
+        import torch
+        MODEL = torch.nn.Linear(2, 1)
+        OPTIMIZER = torch.optim.SGD(MODEL.parameters(), lr=0.1)
+        @torch.no_grad()
+        def predict(): return MODEL(torch.ones(2)).item(), MODEL.training
+        def step():
+            OPTIMIZER.zero_grad()
+            MODEL(torch.ones(2)).backward()
+            OPTIMIZER.step()
+    """
+    module = user_module("trained", source)
+    with coexist.Worker("torch") as worker:
+        assert worker.call(module.predict) == module.predict()
+        worker.call(module.step)
+        trained_there = worker.call(module.predict)
+        module.step()
+        assert trained_there == module.predict()
+        module.MODEL.eval()
+        assert worker.call(module.predict) == module.predict()
