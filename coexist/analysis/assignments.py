@@ -21,7 +21,10 @@ _TARGET_STORES = ("STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", 
 _GLOBAL_STORES = ("STORE_GLOBAL", "DELETE_GLOBAL")
 _STORE_OPCODES = frozenset(dis.opmap[name] for name in (*_TARGET_STORES, *_GLOBAL_STORES) if name in dis.opmap)
 _MUTATORS = frozenset(
-    {"add", "append", "clear", "extend", "fill", "insert", "manual_seed", "pop", "remove", "seed", "update"}
+    {
+        *("add", "append", "clear", "discard", "extend", "fill", "insert", "pop", "put", "remove", "set", "setdefault"),
+        *("sort", "update", "fit", "load_state_dict", "load_weights", "manual_seed", "seed", "set_weights"),
+    }
 )
 # The first argument of each is an object, or a dotted name in a string. `object` is that of `mock.patch.object`.
 _SETTERS = frozenset({"setattr", "delattr", "patch", "object"})

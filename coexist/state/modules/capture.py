@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 from coexist.analysis import assignments, graph, origins, references
 from coexist.analysis.assignments import Evidence
 from coexist.pickling.bindings import stamp_of
+from coexist.pickling.by_reference import Sent
+from coexist.pickling.reference_proxy import is_reference
 from coexist.pickling.values import Destination
 from coexist.state.modules import entries, findings, leaves, records, twins
 from coexist.state.modules.entries import Entry
@@ -66,6 +68,8 @@ class Capture:
         self.roots: dict[int, Entry] = {}
         #: Every entry that was met.
         self.entries: dict[int, Entry] = {}
+        #: The results of `by_reference` that were met.
+        self.references: list[Any] = []
         self._findings = found
         self._destination = destination
         self._reader = LeafReader(destination, patches, watch)
@@ -166,7 +170,7 @@ class Capture:
             self._add_part(entry, step, value, _Where(place.label()))
 
     def _add_registered(self) -> bool:
-        """If the call may load a model, add what the script has registered with its framework. Return whether it did."""
+        """Add what the script has registered with a framework, if the call may load a model. Return True if any."""
         place = _canonical(Place(twins.__name__, ("registered",)))
         entry = entries.of(place)
         if entry.key in self.nodes or not any(map(_LOADER_NAME.search, self._reach.names)):
@@ -301,6 +305,9 @@ class Capture:
             or (type(value) in (str, bytes) and len(value) < _MAX_TEXT_LENGTH)
         ):
             pass
+        elif is_reference(value):
+            node.parts[step] = Sent(value)
+            self.references.append(value)
         elif where.depth < _MAX_DEPTH and (kind := self._kind_of(value)):
             entry = self._add_node(value, kind, where)
             node.parts[step] = Link(entry.key)

@@ -73,7 +73,7 @@ def statements_in(units: list[Unit]) -> list[Statement]:
         for code, assignment in _assignments_in(unit):
             steps = [*assignment.steps, None] if assignment.is_in_place else list(assignment.steps)
             start = _path_of_root(assignment, code, unit, units)
-            if start is not None and steps:
+            if start is not None and steps and not (assignment.is_in_place and _is_library_call([*start, *steps])):
                 found.append(Statement(code, [*start, *steps]))
             if len(steps) == 1 and isinstance(steps[0], str) and _is_loop_variable(assignment.root, code):
                 # As in `for cls in (nn.Linear, nn.Conv2d): cls.reset_parameters = skip`.
@@ -123,6 +123,13 @@ def _targets(path: list[Any], code: CodeType) -> Iterator[tuple[Place, Step]]:
         if index == len(path):
             yield place, step
         place = Place(place.module, (*place.steps, step))
+
+
+def _is_library_call(path: list[Any]) -> bool:
+    """Return whether a call such as `update` is that of a library's own method or function, and not a container's."""
+    with log.ignoring("following a call", Exception):
+        return None in path[:-1] or type(Place(path[0], tuple(path[1:-1])).find()) not in (dict, list, set)
+    return True
 
 
 def _computed_targets(place: Place, holder: Any, code: CodeType) -> Iterator[tuple[Place, Step]]:

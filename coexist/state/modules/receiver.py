@@ -1,11 +1,13 @@
 """Applies, in a worker, the state that comes ahead of a call. A library's part waits until that is imported."""
 
+import contextlib
 import importlib
 import pickle
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from coexist import registry
 from coexist.analysis import origins
 from coexist.base import locks, log
 from coexist.ipc.connection import Constant
@@ -101,18 +103,33 @@ class _Receiver:
         nodes = self._patch_state.nodes
         due = [key for key in self._waiting_patches if _is_ready(nodes[key].origin.module, just_imported)]
         self._waiting_patches = [key for key in self._waiting_patches if key not in due]
-        merge = Merge(self._patch_state)
-        for key in due:
-            place = nodes[key].origin
-            if (holder := place.find()) is not Absent and (twin := self._keep(key, merge.update(key, holder))):
-                twins.patched[place] = twin
-        merge.finish()
+        with _keeping_settings({nodes[key].origin.module.partition(".")[0] for key in due}):
+            merge = Merge(self._patch_state)
+            for key in due:
+                place = nodes[key].origin
+                if (holder := place.find()) is not Absent and (twin := self._keep(key, merge.update(key, holder))):
+                    twins.patched[place] = twin
+            merge.finish()
         return bool(due)
 
     def _keep(self, key: int, twin: Twin | None) -> Twin | None:
         if twin is not None:
             self._roots[key] = twin
         return twin
+
+
+@contextlib.contextmanager
+def _keeping_settings(packages: set[str]) -> Iterator[None]:
+    """Undo any change to the settings of these packages' frameworks. Their adapters know what `env=` overrides."""
+    adapters = [
+        each for each in registry.adapters().values() if packages.intersection(each.modules) and each.imported()
+    ]
+    before = [adapter.read_settings() for adapter in adapters]
+    yield
+    for adapter, settings in zip(adapters, before, strict=True):
+        now = adapter.read_settings()
+        if changed := {name: value for name, value in settings.items() if now.get(name) != value}:
+            adapter.apply_settings(changed)
 
 
 def _is_ready(name: str, just_imported: str) -> bool:
@@ -145,10 +162,3 @@ def load_after(data: bytes, state: Constant, *attachments: Any) -> Any:
 def after_import(name: str) -> None:
     """Apply what was waiting for a module that has just run, or for one that it imported."""
     _receiver.apply_waiting(name)
-
-
-def reached() -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Yield the label, the globals and the name of each member of the user's modules that the last state described."""
-    for node in _receiver.state.nodes.values():
-        if node.kind is Kind.MODULE and (module := origins.loaded(node.origin[0])):
-            yield from ((f"{node.label}.{name}", vars(module), str(name)) for name in node.parts)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from coexist.analysis.assignments import Evidence
 from coexist.analysis.origins import namespace
 from coexist.ipc.connection import Payload
+from coexist.pickling.reference_proxy import is_reference
 
 #: An attribute's name, or an item's key in a tuple. In a function it may be the index of a closure's variable, or the
 #: negative index of a default argument.
@@ -61,7 +62,7 @@ class Node(NamedTuple):
 
     kind: Kind
     origin: Any
-    #: Each is a `Link`, a `Leaf`, `Absent`, or a number or the like.
+    #: Each is a `Link`, a `Leaf`, `Absent`, a reference, or a number or the like.
     parts: dict[Step, Any]
     #: What the user calls it, such as "settings.CFG".
     label: str
@@ -115,6 +116,8 @@ def is_same(first: Any, second: Any) -> bool:
     """Return whether two descriptions of a part stand for the same value."""
     if type(first) is not type(second):
         return False
+    if is_reference(first):
+        return first is second
     if type(first) is Leaf:
         return bool((first.key, first.digest) == (second.key, second.digest))
     return bool(first == second or (first != first and second != second))

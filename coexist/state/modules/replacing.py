@@ -43,16 +43,12 @@ class Slot(NamedTuple):
 class _Deferred:
     """Takes the place of a value that would import a guest framework, and fetches it when it is first used."""
 
-    def __init__(self, slot: Slot) -> None:
-        self._slot = slot
-        self._entry_key = slot.leaf.key
+    def __init__(self, key: int) -> None:
+        self._key = key
 
     @functools.cached_property
     def _value(self) -> Any:
-        [value] = caller.ask(entries.fetch, [self._entry_key])
-        if self._slot.holder.read(self._slot.step) is self:
-            self._slot.fill(value)
-        return value
+        return caller.ask(entries.fetch, [self._key])[0]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._value(*args, **kwargs)
@@ -115,7 +111,7 @@ def _settle_here(slot: Slot) -> bool:
     elif leaf.evidence.is_made_by_call:
         slot.leave()
     else:
-        slot.holder.assign(slot.step, leaf, _Deferred(slot))
+        slot.holder.assign(slot.step, leaf, _Deferred(leaf.key))
     return True
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 from coexist.analysis import origins, program, references
 from coexist.ipc.connection import Constant, Payload
 from coexist.ipc.pool import Pool
-from coexist.pickling import payloads
+from coexist.pickling import by_reference, payloads
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Attachments, CallOnLoad, Destination
 from coexist.state.modules import findings, patches, receiver
@@ -31,6 +31,8 @@ class Snapshot(NamedTuple):
     #: Returns whether none of it has changed.
     is_current: Callable[[], bool]
     entries: list[Any]
+    #: The results of `by_reference` in it.
+    references: list[Any]
 
 
 class ModuleSender:
@@ -87,8 +89,10 @@ class ModuleSender:
             capture = Capture(met.values(), patches.find(found.statements), found, destination, watch)
             self._roots |= capture.roots
             constant = _pickle_state(capture, found, destination)
-            snapshot = Snapshot(constant, watch.checker(), [*capture.entries.values(), *held])
+            snapshot = Snapshot(constant, watch.checker(), [*capture.entries.values(), *held], capture.references)
             self._snapshots = dict([*list(self._snapshots.items())[-_MAX_KEPT:], (key, snapshot)])
+        for reference in snapshot.references:
+            by_reference.add_to_call(reference)
         return (payload if snapshot.constant is None else _after_state(snapshot.constant, payload)), snapshot
 
 

@@ -13,7 +13,8 @@ import pytest
 import coexist
 from testkit import support
 
-pytestmark = pytest.mark.filterwarnings("error::coexist.IsolationWarning")
+# Some of these functions change their module in the worker, which gives a warning of its own.
+pytestmark = pytest.mark.filterwarnings("error::coexist.IsolationWarning", "ignore:.* has only a copy")
 
 SETTINGS = """
     import collections, dataclasses, functools, logging, pathlib, re, threading
@@ -256,3 +257,21 @@ def test_a_model_made_at_import_is_the_callers_and_stays_tied_to_its_optimizer(u
         assert trained_there == module.predict()
         module.MODEL.eval()
         assert worker.call(module.predict) == module.predict()
+
+
+def test_what_is_passed_by_reference_works_in_a_module(worker, user_module):
+    source = """
+        import coexist
+        history, callbacks = coexist.by_reference([]), []
+        def work(value):
+            history.append(value)
+            for callback in callbacks:
+                callback(value)
+    """
+    hooks = user_module("hooks", source)
+    seen = []
+    for value in range(5):
+        worker.call(hooks.work, value)
+        if value == 2:
+            hooks.callbacks.append(coexist.by_reference(seen.append))
+    assert (hooks.history, seen) == ([0, 1, 2, 3, 4], [3, 4])
