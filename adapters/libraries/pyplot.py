@@ -41,6 +41,13 @@ class Pyplot(LibraryAdapter):
         pyplot.figure = _following(pyplot.figure, uses_current=False)
         pyplot.gcf = _following(pyplot.gcf, uses_current=True)
 
+    def fingerprint(self, value: Any) -> object:
+        """Summarise what is drawn on a figure, or on that of these axes."""
+        pyplot = sys.modules[_PYPLOT]
+        if isinstance(value, pyplot.Axes):
+            value = value.figure
+        return _outline(value) if isinstance(value, pyplot.Figure) else None
+
     def reduce(self, value: Any) -> Any:
         """Record that a figure is being sent. One that is returned joins the caller's pyplot by its own pickle."""
         if _figures and isinstance(value, sys.modules[_PYPLOT].Figure) and value in _figures:
