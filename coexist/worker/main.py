@@ -32,7 +32,7 @@ from coexist.protocol.crash_log import CrashLog
 from coexist.protocol.forking import WorkerFds
 from coexist.protocol.messages import CallHeader, ReplyHeader, ThreadSpec
 from coexist.state import settings
-from coexist.worker import exiting, loading, lost_writes, objects, relays, spawning, threads
+from coexist.worker import children, exiting, loading, lost_writes, objects, relays, spawning, threads
 from coexist.worker.gpu_limits import GpuLimits
 from coexist.worker.interrupts import Interrupts
 from coexist.worker.loading import LoadedCall
@@ -54,7 +54,7 @@ def main(fds: WorkerFds) -> NoReturn:
         spawning.replace_main_module()
         spawning.send_definitions_to_children()
         worker = _Worker(interrupts, streams, MessageSocket(fds.caps))
-        requester = Requester(connection, relays.SharedSocket(fds.requests), interrupts, lambda: worker.frameworks)
+        requester = Requester(connection, children.SharedSocket(fds.requests), interrupts, lambda: worker.frameworks)
         caller.connect(requester)
         relays.install(requester)
         _serve(connection, worker, requester, interrupts, streams)

@@ -1,7 +1,6 @@
 """Connects a worker's logging, warnings and input to its caller's, and has libraries' adapters do the same."""
 
 import contextlib
-import fcntl
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -11,47 +10,26 @@ from types import ModuleType
 from typing import Any
 
 from coexist import registry
-from coexist.base import lifecycle, linux, loaders, log, relay
+from coexist.base import lifecycle, loaders, log, relay
 from coexist.base.lifecycle import Phase
-from coexist.ipc.sockets import MessageSocket
-from coexist.state import log_records
-from coexist.worker import stdin, warning_relay
+from coexist.state import log_records, logging_state
+from coexist.worker import children, stdin, warning_relay
 from coexist.worker.requests import Requester
-
-
-class SharedSocket(MessageSocket):
-    """A socket on which the worker's forked children can send too."""
-
-    def __init__(self, fd: int) -> None:
-        super().__init__(fd)
-        self._lock_fd = linux.anonymous_file("requests-lock")
-
-    def send(self, message: object, fds: Sequence[int] = ()) -> int:
-        """Send a message, while no other process does."""
-        fcntl.lockf(self._lock_fd, fcntl.LOCK_EX)
-        try:
-            return super().send(message, fds)
-        finally:
-            fcntl.lockf(self._lock_fd, fcntl.LOCK_UN)
-
-    def close(self) -> None:
-        """Stay open, since only a fork would call this. The caller learns of the worker's death in another way."""
 
 
 def install(requester: Requester) -> None:
     """Patch the standard library now, and each library that has an adapter once it is imported."""
-    relay.connect(requester)
-    lifecycle.hook(Phase.FORGET_PARENT)(requester.forget_parents_threads)
-    log_records.install()
     warning_relay.install()
     stdin.install()
+    _install_for_logs(requester, {"getpass": stdin.patch_getpass, "pdb": stdin.patch_pdb})
 
-    patches: dict[str, Callable[[], object]] = {"getpass": stdin.patch_getpass, "pdb": stdin.patch_pdb}
-    patches |= {name: functools.partial(_prepare_library, name) for name in registry.library_entries()}
-    sys.meta_path.insert(0, _ImportHook(patches))
-    for name, patch in patches.items():
-        if sys.modules.get(name) is not None:
-            patch()
+
+def install_in_spawned_child(inheritance: list[Any]) -> None:
+    """Send this process's logs to the caller of the worker that has spawned it. See `children.Inheritance`."""
+    if inheritance:
+        _install_for_logs(children.make_requester(*inheritance), {})
+        with contextlib.suppress(relay.CallerGone):
+            logging_state.apply(relay.ask(logging_state.read))
 
 
 def finish_call() -> None:
@@ -61,6 +39,17 @@ def finish_call() -> None:
         del relay.pending[function]
         with log.ignoring("finishing a call's output", Exception, KeyboardInterrupt):
             function()
+
+
+def _install_for_logs(requester: Requester, patches: dict[str, Callable[[], object]]) -> None:
+    relay.connect(requester)
+    lifecycle.hook(Phase.FORGET_PARENT)(requester.forget_parents_threads)
+    log_records.install()
+    patches |= {name: functools.partial(_prepare_library, name) for name in registry.library_entries()}
+    sys.meta_path.insert(0, _ImportHook(patches))
+    for name, patch in patches.items():
+        if sys.modules.get(name) is not None:
+            patch()
 
 
 def _prepare_library(name: str) -> None:
