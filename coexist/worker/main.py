@@ -38,6 +38,7 @@ from coexist.worker.interrupts import Interrupts
 from coexist.worker.loading import LoadedCall
 from coexist.worker.requests import Requester
 from coexist.worker.stdio import Streams
+from coexist.worker.working_folder import WorkingFolder
 
 
 def main(fds: WorkerFds) -> NoReturn:
@@ -106,6 +107,7 @@ class _Worker:
         self._streams = streams
         self._caps_socket = caps_socket
         self._pool = Pool()
+        self._folder = WorkingFolder()
         self._settings = settings.Receiver()
         #: None unless the caller has assigned GPUs, or hidden them.
         self._limits: GpuLimits | None = None
@@ -144,8 +146,10 @@ class _Worker:
 
         failure = None
         try:
+            self._folder.restore()
             if header:
                 self._apply_updates(header)
+                self._folder.choose(after_call=header.persistent)
             if self._limits:
                 allocators.check_current_context()
 
