@@ -21,6 +21,7 @@ from coexist.analysis import origins
 from coexist.base import isolation, loaders, log
 from coexist.state import packed
 from coexist.state.libraries import ADAPTER_PREFIX, ALL_SETTINGS, IMPORTED, MODULE_PREFIX, PROCESS, Groups
+from coexist.state.modules import receiver
 from coexist.state.packed import Packed, Unsendable
 from coexist.state.process_state import ProcessState
 from coexist.state.received_settings import ReceivedSettings
@@ -108,6 +109,7 @@ class LibraryReceiver(MetaPathFinder):
                 overwritten = _differing(self._read(group), earlier)
                 self._apply(group, {key: value for key, value in self._applied[group].items() if key in overwritten})
         self.apply_pending(just_imported=name)
+        receiver.after_import(name)
 
     def _watch_import_statements(self) -> None:
         """Give each function's thread the settings of a library that another thread was the first to import."""

@@ -30,14 +30,6 @@ def _read_umask() -> int:
     return mask
 
 
-def _read_folder() -> tuple[str, int] | None:
-    """Return the working folder with its inode, which shows whether it has been deleted and made again."""
-    try:
-        return os.getcwd(), os.stat(".").st_ino
-    except OSError:
-        return None
-
-
 def _by_constant(module: Any, names: list[str], getter: Any, setter: Any) -> _Table:
     constants = {name: getattr(module, name) for name in names}
     return {name: (functools.partial(getter, key), functools.partial(setter, key)) for name, key in constants.items()}
@@ -59,13 +51,12 @@ _LIMITS = [name for name in dir(resource) if name.startswith("RLIMIT_")]
 # These are slow to read, so each is read only if the user's code has the name that it is listed under.
 _BY_NAME: dict[str, _Table] = {
     "setlocale": _by_constant(locale, _CATEGORIES, locale.setlocale, locale.setlocale),
-    "chdir": {"folder": (_read_folder, lambda folder: os.chdir(folder[0]))},
     "umask": {"umask": (_read_umask, os.umask)},
     "sched_setaffinity": {"cores": (lambda: os.sched_getaffinity(0), lambda cores: os.sched_setaffinity(0, cores))},
     **{name: _by_constant(resource, [name], resource.getrlimit, resource.setrlimit) for name in _LIMITS},
 }
 # A worker on another machine keeps its own of these.
-_OF_ONE_MACHINE = frozenset({"LC_CTYPE", "cores", "folder", *_LIMITS})
+_OF_ONE_MACHINE = frozenset({"LC_CTYPE", "cores", *_LIMITS})
 
 
 class ProcessState(LibraryAdapter):

@@ -68,14 +68,6 @@ def test_the_standard_library(check):
         sqlite3.register_adapter(fractions.Fraction, float)
         assert same(lambda: sqlite3.connect(":memory:").execute("select ?", [fractions.Fraction(1, 2)]).fetchall())
 
-        os.mkdir("work")
-        os.chdir("work")
-        same(lambda: os.listdir())
-        os.rmdir("../work")
-        os.makedirs(f"{sys.path[0]}/work/new")
-        os.chdir(f"{sys.path[0]}/work")
-        assert same(lambda: os.listdir()) == ["new"]
-
         phase = contextvars.ContextVar("phase", default="none")
         token = phase.set("train")
         assert same(lambda: phase.get()) == "train"
