@@ -22,7 +22,7 @@ class Cell:
     stdout: str = ""
     stderr: str = ""
     errors: list = dataclasses.field(default_factory=list)
-    #: The type and content of each message of output, in order.
+    #: In order, each character that it printed, and the type and content of each other message of output.
     outputs: list = dataclasses.field(default_factory=list)
 
 
@@ -46,7 +46,9 @@ class Notebook:
         def show(message):
             nonlocal then
             content = message["content"]
-            if message["msg_type"] not in ("status", "execute_input"):
+            if message["msg_type"] == "stream":  # By the character, since text arrives in pieces of any size.
+                cell.outputs += [(character, {}) for character in content["text"]]
+            elif message["msg_type"] not in ("status", "execute_input"):
                 cell.outputs.append((message["msg_type"], content))
             if message["msg_type"] == "stream":
                 setattr(cell, content["name"], getattr(cell, content["name"]) + content["text"])
@@ -141,7 +143,7 @@ def test_every_kind_of_output_appears_live_in_the_calling_cell(notebook):
 def test_rich_output_and_figures_appear_as_in_a_direct_call(notebook):
     notebook.run("""
         import matplotlib.pyplot as plt
-        from IPython.display import HTML, clear_output, display
+        from IPython.display import HTML, clear_output
 
         def present():
             print("first")
@@ -157,6 +159,11 @@ def test_rich_output_and_figures_appear_as_in_a_direct_call(notebook):
     assert ["image/png" in content.get("data", {}) for _, content in direct].count(True) == 2
     for call in ("worker.call(present)", "worker.call(present)", "coexist.launch(present)"):
         assert notebook.run(f"{call}; plt.title('later');").outputs == direct
+
+    widget = {"text/plain": "a slider", "application/vnd.jupyter.widget-view+json": {}}
+    cell = notebook.run(f"worker.call(lambda: display({widget}, raw=True))")
+    assert cell.outputs[0][1]["data"] == {"text/plain": "a slider"}
+    assert "IsolationWarning: A widget" in cell.stderr
 
     notebook.run("later = worker.submit(lambda: support.eventually(lambda: os.path.exists('gate')) and present())")
     assert notebook.run("open('gate', 'w').close(); later.result()").outputs == []

@@ -18,7 +18,7 @@ from coexist.base import caller, relay
 from coexist.protocol import prompts
 
 # The modules whose frames call the user's function.
-_CALLING_MODULES = ("coexist.worker.interrupts", "coexist.worker.threads")
+_CALLING_MODULES = ("coexist.worker.interrupts", "coexist.worker.lost_writes", "coexist.worker.threads")
 
 _input = builtins.input
 _stdin: io.TextIOWrapper | None = None
