@@ -208,6 +208,18 @@ def test_threads_and_forked_children_pass_the_filters_too(worker, caplog, redact
     assert caplog.messages == ["Thread ***"] * 8 + ["ForkProcess ***"] * 8
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_spawned_children_pass_the_filters_too(worker, caplog, redacted, method):
+    def speak():
+        child = multiprocessing.get_context(method).Process(target=log.info, args=("child hunter2",))
+        child.start()
+        child.join()
+
+    caplog.set_level(logging.INFO, log.name)
+    worker.call(speak)
+    assert caplog.messages == ["child ***"]
+
+
 def test_a_workers_own_worker_passes_the_filters_too(worker, caplog, redacted):
     worker.call(coexist.launch, lambda: (log.warning("nested hunter2"), log.warning("drop this")))
     assert caplog.messages == ["nested ***"]
