@@ -8,7 +8,6 @@ from coexist.adapter import fallbacks, roles, versions
 from coexist.adapter.grant import Grant
 from coexist.adapter.library import IMPORT_AT_ONCE, LibraryAdapter
 from coexist.adapter.roles import DEVICE_CHOICE, NEWEST_CUDA
-from coexist.adapter.roles import NEWEST_CUDA
 from coexist.adapter.samples import sample
 from coexist.adapter.tensors import (
     ALIGNMENT,

@@ -5,12 +5,14 @@ import functools
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 from coexist.base import log, signals, stoppable
 from coexist.base.tracebacks import skip_own_frames
-from coexist.pickling import exceptions, fastpath, payloads
-from coexist.pickling.code import Reducers
+from coexist.pickling import by_reference, exceptions, fastpath, items, payloads
+from coexist.pickling.code import CodePickler, Reducers
 from coexist.pickling.values import Destination
 from coexist.protocol.requests import ABANDONED, Answer, AnswerHeader, CallWatch, Request, flush_real_streams
 
@@ -75,7 +77,8 @@ class CallbackRunner:
                 self._on_pickle()
                 destination = Destination(request.header.frameworks)
                 labels = {"the caller's answer": result}
-                payload = payloads.pack(result, request.pool, destination, labels, self._reducers)
+                pickler = _ResultPickler if function is by_reference.serve else CodePickler
+                payload = payloads.pack(result, request.pool, destination, labels, self._reducers, None, pickler)
             return Answer(AnswerHeader(), [payload])
         except Exception as error:
             if not request.header.wants_result:
@@ -87,6 +90,15 @@ class CallbackRunner:
         finally:
             self._running.discard(identity)
             flush_real_streams()  # The worker may write to the same files directly.
+
+
+class _ResultPickler(items.ItemPickler):
+    """Sends a class as a channel does, so that one which the running call has brought is left as it is."""
+
+    _reduce_foreign_tensor = CodePickler._reduce_foreign_tensor  # The receiver's framework is known.
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(lambda *_: None, weakref.WeakKeyDictionary(), *arguments)
 
 
 def _report(error: Exception) -> None:

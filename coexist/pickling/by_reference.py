@@ -2,7 +2,7 @@
 
     caller                                               worker
     `reduce`: an `Export`, in the call's scope  ------>  `_arrive`: a `Reference` whose target is a `_Remote`
-    `_serve`: runs the operation  <--- `caller.ask` ---  `_Remote.apply`
+    `serve`: runs the operation  <--- `caller.ask` ---  `_Remote.apply`
     a copy of the result, or more references  ------->
 
 A worker that passes a reference on to a worker of its own exports the proxy, as it would any object.
@@ -155,7 +155,7 @@ def _original(key: bytes) -> Any:
     return exports.find(key).obj
 
 
-def _serve(key: bytes, dropped: list[tuple[bytes, int]], operation: list[Any], *, wants_copy: bool) -> Any:
+def serve(key: bytes, dropped: list[tuple[bytes, int]], operation: list[Any], *, wants_copy: bool) -> Any:
     """Run a worker's operation on an export. `operation` holds the action, its arguments and its keyword arguments."""
     exports.release(dropped)
     parent = exports.find(key)
@@ -265,10 +265,10 @@ class _Remote:
             if action is setattr or action is operator.setitem:
                 fetched_arrays.forget(args[1])
             fetched_arrays.check_unused()
-        return caller.ask(_serve, self.key, _dropped.take(), [action, args, kwargs], wants_copy=False)
+        return caller.ask(serve, self.key, _dropped.take(), [action, args, kwargs], wants_copy=False)
 
     def fetch(self, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return caller.ask(_serve, self.key, _dropped.take(), [action, args, kwargs], wants_copy=True)
+        return caller.ask(serve, self.key, _dropped.take(), [action, args, kwargs], wants_copy=True)
 
 
 def report_dropped() -> None:

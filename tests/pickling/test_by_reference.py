@@ -21,6 +21,8 @@ from tqdm import tqdm
 import coexist
 from coexist import by_reference
 
+pytestmark = pytest.mark.filterwarnings("error::coexist.IsolationWarning")
+
 
 class Refused(Exception):
     pass
@@ -265,7 +267,6 @@ def test_a_channel_refuses_it():
         list(coexist.pipeline([by_reference([])], len))
 
 
-@pytest.mark.filterwarnings("error::coexist.IsolationWarning")
 def test_a_write_to_a_fetched_array_is_reported_unless_it_is_assigned_back(worker):
     def harmless(ref):
         ref.weights += 1
@@ -326,7 +327,6 @@ def test_items_and_attributes_of_a_created_object_can_be_deleted(worker):
         del table["a"]
 
 
-@pytest.mark.filterwarnings("error::coexist.IsolationWarning")
 def test_a_callback_that_changes_a_copy_of_its_argument_is_reported(worker):
     def stop(logs):
         logs["inner"].losses.append(1)
