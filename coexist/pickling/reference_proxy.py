@@ -4,8 +4,10 @@ Python looks special methods up on the type, and libraries test for them, as `ca
 for each set of them, and a proxy has only those that its object has.
 """
 
+import contextlib
 import copy
 import functools
+import inspect
 import operator
 import os
 from collections.abc import Callable
@@ -52,6 +54,9 @@ class Reference:
 
     @hide_own_frames
     def __getattr__(self, name: str) -> Any:
+        if name == "__signature__":  # Libraries read a callback's parameters to decide what to pass it.
+            with contextlib.suppress(TypeError, ValueError, TransferError):
+                return target_of(self).fetch(inspect.signature)
         if is_dunder(name) and name not in _SPECIAL_ATTRIBUTES:
             raise AttributeError(name)
         return target_of(self).attribute(self, name)

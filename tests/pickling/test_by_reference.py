@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import inspect
 import io
 import json
 import os
@@ -114,6 +115,14 @@ def test_it_comes_back_as_the_original(worker):
     assert add(1) is tracker
     assert worker.call(lambda ref: ref(ref), by_reference(callable)) is True
     assert type(worker.call(lambda: by_reference([1]))) is list
+
+
+def test_a_callback_has_its_name_and_its_signature(worker):
+    def report(epoch, loss=0.5):
+        pass
+
+    described = worker.call(lambda ref: f"{ref.__name__}{inspect.signature(ref)}", by_reference(report))
+    assert described == "report(epoch, loss=0.5)"
 
 
 def test_arrays_and_new_objects_arrive_as_values(worker):
