@@ -57,6 +57,7 @@ class Statements(NamedTuple):
 
 
 _found: weakref.WeakKeyDictionary[CodeType, Statements] = weakref.WeakKeyDictionary()
+_words: weakref.WeakKeyDictionary[Unit, set[str]] = weakref.WeakKeyDictionary()
 
 
 def may_assign(code: CodeType) -> bool:
@@ -97,6 +98,8 @@ def evidence_for(name: str, units: list[Unit], home: object, called: set[tuple[s
     """
     flags = dict.fromkeys(Evidence._fields, False)
     for unit in units:
+        if name not in unit.names and name not in _setter_words(unit):
+            continue
         is_home = unit.globals is home
         for code in unit.codes:
             is_at_import = is_home and not is_function(code)
@@ -127,10 +130,19 @@ def location(code: CodeType) -> tuple[str, int]:
 
 
 def _names(code: CodeType, name: str) -> bool:
-    if name in code.co_names:
-        return True
-    strings = () if _SETTERS.isdisjoint(code.co_names) else code.co_consts
-    return any(type(each) is str and each.rpartition(".")[2] == name for each in strings)
+    return name in code.co_names or name in _words_for_setters(code)
+
+
+def _words_for_setters(code: CodeType) -> set[str]:
+    """Return the names that the code may give, as strings, to `setattr` or `mock.patch`."""
+    constants = () if _SETTERS.isdisjoint(code.co_names) else code.co_consts
+    return {each.rpartition(".")[2] for each in constants if type(each) is str}
+
+
+def _setter_words(unit: Unit) -> set[str]:
+    if unit not in _words:
+        _words[unit] = set().union(*map(_words_for_setters, unit.codes))
+    return _words[unit]
 
 
 def _is_named_elsewhere(code: CodeType, home: Unit, units: list[Unit]) -> bool:

@@ -21,7 +21,7 @@ from coexist.base import log
 _MAX_PLUGIN_MODULES = 60
 _NEVER_HOSTS = {"__main__", "atexit", "builtins", "coexist", "coexist_adapters", "faulthandler", "typing_extensions"}
 # Libraries register things with these for their own use, and almost every worker has them.
-_COMMON = sys.stdlib_module_names | {"numpy", *_NEVER_HOSTS}
+_COMMON = sys.stdlib_module_names | {"cloudpickle", "numpy", *_NEVER_HOSTS}
 
 _REGISTRAR = re.compile(r"[Rr]egist|load_(op_)?library|add_(multi_)?(represent|construct|type|safe_globals)")
 _DOTTED_CALL = re.compile(r"(?<![\w.])(\w[\w.]*)[(\n]")
@@ -76,10 +76,10 @@ def _hosts_of_own(unit: Unit, is_used: bool) -> set[str]:
     at_import = {name for code in unit.codes if not assignments.is_function(code) for name in code.co_names}
     if is_used and not any(map(_REGISTRAR.search, at_import)):
         return set()
-    calls, statements = _read_file(unit.globals)
+    calls = _registering_calls(unit.globals)
     hosts = _packages_of(unit.globals, [call[0] for call in calls if not is_used or call[-1] in at_import])
     if not is_used:
-        hosts |= _packages_of(unit.globals, statements) - _COMMON
+        hosts |= _packages_of(unit.globals, _STATEMENT.findall(_source_of(str(unit.globals["__file__"])))) - _COMMON
     return set(filter(origins.is_library, hosts - _NEVER_HOSTS))
 
 
@@ -92,10 +92,12 @@ def _hosts_of_library(name: str, is_used: bool, in_package: list[str], imported:
         return set()
     hosts = set()
     for members in map(origins.namespace, filter(None, map(origins.loaded, inside))):
-        hosts |= _packages_of(members, [call[0] for call in _read_file(members)[0]])
+        others = _packages_of(members, list(members)) - {package} - _COMMON
+        if others or not is_used:  # That saves reading most files.
+            hosts |= _packages_of(members, [call[0] for call in _registering_calls(members)])
         if is_small and not is_used:
-            hosts |= _packages_of(members, list(members)) & imported
-    hosts -= {package, *_COMMON}
+            hosts |= others & imported
+    hosts = set(filter(origins.loaded, hosts - {package} - _COMMON))
     if name != package and not is_used:  # As with `hvplot.pandas`, or `sklearn.experimental.enable_halving_search_cv`.
         hosts |= {package} | {name.rpartition(".")[2]} & imported
     return hosts
@@ -111,27 +113,35 @@ def _imports_of(unit: Unit) -> _Imports:
     return _imports[unit]
 
 
-def _read_file(members: dict[str, Any]) -> tuple[list[list[str]], list[str]]:
-    """Return the dotted names of a module's calls that register, and the first names of its other statements."""
-    file = str(members.get("__file__"))
-    return _read_source(file, id(members.get("__spec__"))) if file.endswith(".py") else ([], [])
+def _registering_calls(members: dict[str, Any]) -> list[list[str]]:
+    """Return the dotted names of the calls and decorators in a module's source that register something."""
+    return _calls_in(str(members.get("__file__")), id(members.get("__spec__")))
 
 
 @functools.cache
-def _read_source(file: str, _version: int) -> tuple[list[list[str]], list[str]]:
-    with log.ignoring(f"reading {file}", OSError), open(file, errors="replace") as source:
-        text = source.read()
-        lines = [line for line in text.splitlines(True) if "egist" in line or "load_" in line or "add_" in line]
-        calls = [call for line in lines for call in _DOTTED_CALL.findall(line) if _REGISTRAR.search(call)]
-        return [call.split(".") for call in calls], _STATEMENT.findall(text)
-    return [], []
+def _calls_in(file: str, _version: int) -> list[list[str]]:
+    source = _source_of(file)
+    lines = source.splitlines(True) if _may_register(source) else []
+    calls = [call for line in filter(_may_register, lines) for call in _DOTTED_CALL.findall(line)]
+    return [call.split(".") for call in calls if _REGISTRAR.search(call)]
+
+
+def _may_register(text: str) -> bool:
+    return "egist" in text or "library(" in text or ".add_" in text
+
+
+def _source_of(file: str) -> str:
+    if file.endswith(".py"):
+        with log.ignoring(f"reading {file}", OSError), open(file, "rb") as source:
+            return source.read().decode("latin-1")  # Only names matter, and this is the quickest.
+    return ""
 
 
 def _packages_of(members: dict[str, Any], names: Iterable[str]) -> set[str]:
     """Return the packages that these globals come from. Any other name may be a package that a function imports."""
     found = set()
     for name in names:
-        value: Any = members.get(name, origins.loaded(name))
+        value: Any = members[name] if name in members else origins.loaded(name)
         if references.is_module(value):
             found.add(_package_of(references.module_name(value)))
         elif value is not None:

@@ -105,6 +105,11 @@ def is_users_code(value: Any) -> bool:
     return issubclass(type(value), type) and not origins.is_library(value.__module__)
 
 
+def is_coexists(value: Any) -> bool:
+    """Return whether this is one of coexist's own functions, which `functools.wraps` cannot disguise."""
+    return type(value) is FunctionType and str(value.__globals__.get("__name__")).startswith("coexist.")
+
+
 def users_code_in(value: Any) -> Any:
     """Return the user's function, class or module that the value is, or that it wraps as a decorator. Else None."""
     for _ in range(_MAX_DECORATORS):
@@ -112,7 +117,7 @@ def users_code_in(value: Any) -> Any:
             return value
         if not callable(value) or issubclass(type(value), type):
             break
-        value = graph.attributes(value).get("__wrapped__")
+        value = origins.namespace(value).get("__wrapped__") if type(value).__dictoffset__ else None
     return None
 
 

@@ -58,6 +58,7 @@ class CallPacker:
     ) -> tuple[PackedCall, dict[bytes, Channel]]:
         """Pack the call, and return it with the channels in it. `subject` is what the user knows as `label`."""
         self._cache.clear()
+        self._modules.set_elsewhere(bool(spec.request.env or spec.request.python) or spec.engine == RAY)
         proxies: list[Any] = []
         reducers = {cls: functools.partial(_record, proxies, reducer) for cls, reducer in self._reducers.items()}
         value = (call.function, call.args, call.kwargs)

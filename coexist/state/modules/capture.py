@@ -1,15 +1,11 @@
 """Describes, in the caller, the nodes that a call can reach. `leaves` describes all other values."""
 
-import abc
-import argparse
 import collections
 import functools
 import marshal
 import re
 import sys
-import types
-import typing
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -19,27 +15,20 @@ from coexist.pickling.bindings import stamp_of
 from coexist.pickling.by_reference import Sent
 from coexist.pickling.reference_proxy import is_reference
 from coexist.pickling.values import Destination
-from coexist.state.modules import entries, findings, leaves, records, twins
+from coexist.state.modules import entries, findings, kinds, leaves, patches, records, twins
 from coexist.state.modules.entries import Entry
 from coexist.state.modules.findings import Findings
 from coexist.state.modules.leaves import LeafReader
-from coexist.state.modules.patches import Patches, Place
+from coexist.state.modules.local_values import LocalValues
+from coexist.state.modules.patches import Place
 from coexist.state.modules.reach import Reach
 from coexist.state.modules.records import Absent, Kind, Link, Node, Step
 from coexist.state.modules.watch import Watch
 
-# Beyond these a value is a leaf, which is quicker to compare.
-_MAX_ITEMS = 200
+# Beyond these, data is a leaf, which is quicker to compare.
 _MAX_PARTS = 3000
 _MAX_DEPTH = 20
-_MAX_TEXT_LENGTH = 10_000
-
-_LOADER_NAME = re.compile(r"load_model|deserialize|from_json|from_config|registered|^get$")
-_SCALARS = (type(None), bool, int, float, complex)
-_DEFAULT_FACTORIES = (None, dict, list, set, int, float, str)
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
-_PLAIN_BASES = (object, type, abc.ABCMeta, abc.ABC, typing.Generic, *_NAMESPACES, *argparse.Namespace.__bases__)
-_PICKLE_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__new__", "__del__")
+_LOADER_NAME = re.compile(r"load_model|deserialize|from_json|from_config|registered")
 
 
 class _Where(NamedTuple):
@@ -50,6 +39,8 @@ class _Where(NamedTuple):
     name: str = ""
     home: dict[str, Any] | None = None
     depth: int = 0
+    #: Whether it is one of the `LocalValues`.
+    is_local: bool = False
 
     def then(self, step: Step) -> "_Where":
         name = step if isinstance(step, str) else self.name
@@ -60,8 +51,14 @@ class Capture:
     """The state that is reached from the functions, classes and modules in a call, and from the script's patches."""
 
     def __init__(
-        self, code: Iterable[Any], patches: Patches, found: Findings, destination: Destination, watch: Watch
+        self,
+        code: Iterable[Any],
+        found: Findings,
+        destination: Destination,
+        known: Container[int],
+        is_elsewhere: bool,
     ) -> None:
+        """`known` has the keys of the roots that this worker has had. For `is_elsewhere`, see `LocalValues`."""
         self.nodes: dict[int, Node] = {}
         self.stamps: dict[object, int] = {}
         #: The entries of the nodes that a worker finds by their names.
@@ -70,10 +67,14 @@ class Capture:
         self.entries: dict[int, Entry] = {}
         #: The results of `by_reference` that were met.
         self.references: list[Any] = []
+        #: All that was read.
+        self.watch = Watch()
         self._findings = found
         self._destination = destination
-        self._reader = LeafReader(destination, patches, watch)
-        self._watch = watch
+        self._known = known
+        self._local_values = LocalValues(found.units, is_elsewhere)
+        patched = patches.find(found.statements)
+        self._reader = LeafReader(destination, patched, self.watch)
         self._reach = Reach(self._is_imported)
         self._part_count = 0
         self._met: dict[int, Any] = {}
@@ -81,7 +82,7 @@ class Capture:
 
         for value in code:
             self._add_code(value, is_called=True)
-        for place, steps in patches.items():
+        for place, steps in patched.items():
             self._add_patched(place, steps)
         while self._add_members() or self._add_registered():
             pass
@@ -100,8 +101,9 @@ class Capture:
             if node.kind is Kind.PATCHED:  # A standard module is in every worker, whether or not the call needs it.
                 is_standard = node.origin.module.partition(".")[0] in sys.stdlib_module_names
                 is_optional = node.origin.module == twins.__name__ or (is_standard and step not in self._reach.names)
-                evidence = evidence._replace(is_made_by_call=is_optional)
-            node.parts[step] = self._reader.describe(entry, evidence, group=str((where.home or {}).get("__name__")))
+                evidence = evidence._replace(is_made_by_call=is_optional or evidence.is_made_by_call)
+            leaf = self._reader.describe(entry, evidence, group=str((where.home or {}).get("__name__")))
+            node.parts[step] = leaf._replace(is_local=where.is_local)
             if type(entry.value) not in graph.ATOMS and not issubclass(type(entry.value), graph.CODE):
                 self.stamps[stamp_of(entry.value)] = entry.key
 
@@ -139,8 +141,8 @@ class Capture:
             members = origins.namespace(module)
             entry = self._entry_of(module)
             if entry.key not in self.nodes:
-                self._watch.size(members)
-                spec = self._watch.item(members, "__spec__") if "__spec__" in members else None
+                self.watch.size(members)
+                spec = self.watch.item(members, "__spec__") if "__spec__" in members else None
                 version = entry.parts["__spec__"] = self._entry_of(spec)
                 self.nodes[entry.key] = Node(Kind.MODULE, (name, version.key), {}, name)
                 self.roots[entry.key] = entry
@@ -158,15 +160,15 @@ class Capture:
         self.nodes[entry.key] = Node(Kind.PATCHED, place, {}, place.label())
         self.roots[entry.key] = entry
         if place.steps and place.steps[0] in records.attributes(sys.modules[place.module]):
-            self._watch.item(records.attributes(sys.modules[place.module]), place.steps[0])
+            self.watch.item(records.attributes(sys.modules[place.module]), place.steps[0])
         for step in steps:
             if isinstance(step, tuple) and type(holder) is dict and step[0] in holder:
-                value = self._watch.item(holder, step[0])
+                value = self.watch.item(holder, step[0])
             elif type(step) is str and step in records.attributes(holder):
-                value = self._watch.item(records.attributes(holder), step)
+                value = self.watch.item(records.attributes(holder), step)
             else:
                 value = records.read_patched(holder, step)
-                self._watch.result(lambda step=step: stamp_of(records.read_patched(holder, step)), stamp_of(value))  # type: ignore[misc]
+                self.watch.result(functools.partial(_stamp_of_part, holder, step), stamp_of(value))
             self._add_part(entry, step, value, _Where(place.label()))
 
     def _add_registered(self) -> bool:
@@ -186,25 +188,10 @@ class Capture:
     # Nodes
 
     def _kind_of(self, value: Any) -> Kind | None:
-        """Return the value's kind of node, or None for a leaf."""
-        cls = type(value)
-        if cls is FunctionType:
-            module = references.module_of(value)
-            return Kind.FUNCTION if module and self._is_imported(module.__name__) else None
-        if issubclass(cls, type):
-            path = self._is_imported(value.__module__) and references.import_path(value)
-            return Kind.CLASS if path and not path.decorators else None
-        if self._part_count > _MAX_PARTS:
-            return None
-        if cls is list or cls is dict or cls is collections.OrderedDict or cls is collections.defaultdict:
-            is_small = len(value) <= _MAX_ITEMS and getattr(value, "default_factory", None) in _DEFAULT_FACTORIES
-            return Kind.CONTAINER if is_small and (cls is list or graph.ATOMS.issuperset(map(type, value))) else None
-        is_known = cls in _NAMESPACES or self._kind_of(cls) is Kind.CLASS
-        return (
-            Kind.INSTANCE
-            if is_known and not references.is_module(value) and all(map(_is_plain_base, cls.__mro__))
-            else None
-        )
+        kind = kinds.of(value, self._is_imported)
+        if kind is None and issubclass(type(value), type) and entries.of(value).key in self._known:
+            return Kind.CLASS  # A reload has taken its name, and `%autoreload` keeps it up to date.
+        return kind if self._part_count < _MAX_PARTS or kind in (Kind.CLASS, Kind.FUNCTION) else None
 
     def _is_imported(self, module: object) -> bool:
         """Return whether this is a module of the user's that the worker imports."""
@@ -222,60 +209,55 @@ class Capture:
         else:
             self.stamps[stamp_of(value)] = entry.key
             holder = value if kind is Kind.CONTAINER else origins.namespace(value)
-            self._watch.size(holder)
+            self.watch.size(holder)
             for key in range(len(holder)) if type(holder) is list else list(holder):
-                self._add_part(entry, (key,) if holder is value else key, self._watch.item(holder, key), where)
+                self._add_part(entry, (key,) if holder is value else key, self.watch.item(holder, key), where)
             for step in entry.parts.keys() - self.nodes[entry.key].parts.keys():
                 entry.parts.pop(step, None)
-            if kind is Kind.INSTANCE and type(value) not in _NAMESPACES:
+            if kind is Kind.INSTANCE and type(value) not in kinds.NAMESPACES:
                 self._add_code(type(value))
         return entry
 
     def _origin_of(self, value: Any, kind: Kind) -> Any:
         if kind is Kind.CLASS:
-            return value.__module__, value.__qualname__
+            is_named = references.import_path(value)  # If not, only a worker that has had the class can find it.
+            return value.__module__, value.__qualname__ + ("" if is_named else " (from before a reload)")
         if kind is Kind.FUNCTION:
-            code = self._watch.attribute(value, "__code__")
+            code = self.watch.attribute(value, "__code__")
             is_rewritten = any(name.startswith("@") for name in code.co_names)  # As by pytest.
             return value.__globals__["__name__"], marshal.dumps(code), references.import_path(value), is_rewritten
         if kind is Kind.CONTAINER:
             return type(value), [value.default_factory] if type(value) is collections.defaultdict else []
-        return type(value) if type(value) in _NAMESPACES else self._entry_of(type(value)).key
+        return type(value) if type(value) in kinds.NAMESPACES else self._entry_of(type(value)).key
 
     def _fill_function(self, entry: Entry, where: _Where) -> None:
         function = entry.value
         self._reach.add_function(function, is_called=False)
-        defaults = self._watch.attribute(function, "__defaults__") or ()
+        defaults = self.watch.attribute(function, "__defaults__") or ()
         for index, value in enumerate(defaults, start=-len(defaults)):
             self._add_part(entry, index, value, where)
         if function.__kwdefaults__:
-            self._add_part(entry, "__kwdefaults__", self._watch.attribute(function, "__kwdefaults__"), where)
+            self._add_part(entry, "__kwdefaults__", self.watch.attribute(function, "__kwdefaults__"), where)
         for index, cell in enumerate(function.__closure__ or ()):
             if records.read(function, index) is not Absent:
-                self._add_part(entry, index, self._watch.attribute(cell, "cell_contents"), where)
-        self._watch.size(vars(function))
+                self._add_part(entry, index, self.watch.attribute(cell, "cell_contents"), where)
+        self.watch.size(vars(function))
         for name in list(vars(function)):
             self._add_attribute(entry, name, where)
 
     def _fill_class(self, entry: Entry, where: _Where) -> None:
         cls = entry.value
         members = vars(cls)
-        self._watch.size(members)
+        self.watch.size(members)
         self._reach.add_global(sys.modules[cls.__module__], cls.__qualname__.partition(".")[0])
         for relative in filter(references.is_users_code, (type(cls), *cls.__bases__)):
             self._add_code(relative)
 
-        is_managed = not all(
-            references.is_users_code(each) or each in _PLAIN_BASES for each in (type(cls), *cls.__mro__)
-        )
         for name in dict.fromkeys([*members, *entry.parts, *self._findings.deleted]):
-            value = members.get(name)
-            if references.is_dunder(name) or name == "_abc_impl" or type(value) is types.MemberDescriptorType:
-                is_sent = name not in members or (type(value) is FunctionType and references.is_users_code(value))
-            else:  # What a library keeps in a class, as pydantic does, is tied to that process's classes.
-                is_data = type(value) in graph.ATOMS or (type(value) in (dict, list, set, tuple) and name[0] != "_")
-                is_sent = not is_managed or is_data or references.is_users_code(value)
-                is_sent = is_sent or self._evidence_for(where.then(name), set()).is_replaced
+            value = members.get(name, Absent)
+            is_sent = not kinds.is_internal(name, value)
+            if is_sent and kinds.may_be_librarys(cls, name, value):
+                is_sent = self._evidence_for(where.then(name), set()).is_replaced
             if is_sent:
                 self._add_attribute(entry, name, where)
             elif type(value) is FunctionType or type(value) in references.WRAPPERS:
@@ -289,7 +271,7 @@ class Capture:
         if name in self.nodes[holder.key].parts:
             return
         if name in members:
-            self._add_part(holder, name, self._watch.item(members, name), where)
+            self._add_part(holder, name, self.watch.item(members, name), where)
         elif name in holder.parts or name in self._findings.deleted:
             self._add_part(holder, name, Absent, where)
 
@@ -299,11 +281,9 @@ class Capture:
         node.parts[step] = value
         entry = None
         self._part_count += 1
-        if (
-            type(value) in _SCALARS
-            or value is Absent
-            or (type(value) in (str, bytes) and len(value) < _MAX_TEXT_LENGTH)
-        ):
+        if self._is_local(node, step, value, where):
+            entry = self._add_leaf(node, step, value, where._replace(is_local=True))
+        elif kinds.is_own_description(value):
             pass
         elif is_reference(value):
             node.parts[step] = Sent(value)
@@ -314,10 +294,21 @@ class Capture:
             if kind is Kind.CLASS:
                 self._add_code(value)
         else:
-            entry = self._entry_of(value)
-            self._leaves.append((node, step, entry, where))
-            self._add_code_in([value])
+            entry = self._add_leaf(node, step, value, where)
         holder.parts[step] = entry
+
+    def _add_leaf(self, node: Node, step: Step, value: Any, where: _Where) -> Entry:
+        entry = self._entry_of(value)
+        self._leaves.append((node, step, entry, where))
+        self._add_code_in([value])
+        return entry
+
+    def _is_local(self, node: Node, step: Step, value: Any, where: _Where) -> bool:
+        """Return whether the worker keeps the value that its own import of the module has computed."""
+        if node.kind not in (Kind.MODULE, Kind.CLASS) or not self._local_values.may_have(str(step), where.home):
+            return False
+        is_data = not (callable(value) or references.is_module(value) or is_reference(value))
+        return is_data and self._local_values.is_untouched(str(step), value, where.home, self._reach.called())
 
     def _entry_of(self, value: Any) -> Entry:
         entry = entries.of(value)
@@ -333,13 +324,5 @@ def _canonical(place: Place) -> Place:
     return place
 
 
-def _is_plain_base(cls: type) -> bool:
-    """Return whether all that this base class keeps in an instance is in the instance's `__dict__`."""
-    if cls in _PLAIN_BASES:
-        return True
-    members = vars(cls)
-    return (
-        not origins.is_library(cls.__module__)
-        and "__slots__" not in members
-        and members.keys().isdisjoint(_PICKLE_HOOKS)
-    )
+def _stamp_of_part(holder: Any, step: Step) -> object:
+    return stamp_of(records.read_patched(holder, step))

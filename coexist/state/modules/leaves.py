@@ -41,7 +41,9 @@ class RecordingPickler(CodePickler):
     def reducer_override(self, value: Any) -> Any:
         """Return the value's reduction, or `NotImplemented` for the usual one. `pickle` calls this."""
         cls = type(value)
-        if (code := references.users_code_in(value)) is not None:
+        if cls is CallOnLoad or (cls is FunctionType and value.__globals__.get("__package__") == "coexist.pickling"):
+            pass  # Most of what any pickle has.
+        elif (code := references.users_code_in(value)) is not None:
             self._met[id(code)] = code
         elif issubclass(cls, type | BuiltinFunctionType) and (place := patches.displaced_by(self._patched, value)):
             return twins.displaced, place  # As after `original = print`.

@@ -194,6 +194,8 @@ def _is_users(place: Place, step: Step) -> bool:
 def _is_sent(place: Place, step: Step) -> bool:
     if f"{records.describe(place.label(), step).replace('[', '.')}.".startswith(_NOT_SENT):
         return False
+    if references.is_coexists(records.read(place.find(), step)):
+        return False
     if not origins.is_library(place.module):
         # This covers a module that is imported by a computed name. `capture` finds the rest by itself.
         is_plain = type(records.read(place.find(), step)) in graph.ATOMS - {bytearray}

@@ -55,6 +55,8 @@ class Leaf(NamedTuple):
     #: The leaves of one group may share tensors, as a model and its optimizer do, and so are replaced together.
     group: str = ""
     is_generator: bool = False
+    #: Whether the value that the worker's import has computed may be as right as the caller's.
+    is_local: bool = False
 
 
 class Node(NamedTuple):

@@ -4,6 +4,7 @@ import functools
 import re
 from typing import Any, NamedTuple
 
+from coexist.analysis import references
 from coexist.base import caller, isolation
 from coexist.state.modules import entries, records
 from coexist.state.modules.digests import Digest
@@ -75,7 +76,7 @@ def update(slots: list[Slot]) -> None:
         return
     groups = {slot.leaf.group for slot in to_fetch} - {""}
     try:
-        _fetch([*to_fetch, *(slot for slot in slots if slot.leaf.group in groups)])
+        _fetch([*to_fetch, *(slot for slot in slots if slot.leaf.group in groups and not slot.leaf.is_local)])
     except Exception:
         for slot in to_fetch:
             try:
@@ -96,6 +97,9 @@ def warn(label: str, reason: str) -> None:
 def _settle_here(slot: Slot) -> bool:
     """Settle the slot, and return True, unless that needs the value to be fetched."""
     leaf = slot.leaf
+    if leaf.is_local and not slot.holder.knows(slot.step) and slot.holder.read(slot.step) is not Absent:
+        slot.leave()
+        return True
     twin = twins.get(leaf.key)
     if twin is not None and twin.digest == leaf.digest:  # The caller has this object in another place too.
         slot.fill(twin.value)
@@ -118,6 +122,8 @@ def _settle_here(slot: Slot) -> bool:
 def _will_do(value: Any, slot: Slot) -> bool:
     """Return whether the worker's value can stand for the caller's."""
     leaf = slot.leaf
+    if references.is_coexists(value) and leaf.payload is None and not slot.holder.knows(slot.step):
+        return True  # The caller has the library's own function, which a worker wraps.
     if value is Absent or records.type_name(value) != leaf.type_name:
         return False
     if leaf.is_opaque:  # Each process has made its own, as with a connection. No lock is better than another.

@@ -12,13 +12,12 @@ from coexist.ipc.pool import Pool
 from coexist.pickling import by_reference, payloads
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Attachments, CallOnLoad, Destination
-from coexist.state.modules import findings, patches, receiver
+from coexist.state.modules import findings, receiver
 from coexist.state.modules.capture import Capture
 from coexist.state.modules.entries import Entry
 from coexist.state.modules.findings import Findings
 from coexist.state.modules.leaves import RecordingPickler
 from coexist.state.modules.records import State
-from coexist.state.modules.watch import Watch
 
 _MAX_KEPT = 32
 
@@ -39,10 +38,15 @@ class ModuleSender:
     """Describes the modules' state to one worker. Any thread may use it."""
 
     def __init__(self) -> None:
+        self._is_elsewhere = False
         # By the destination, and the `id` of each function, class and module in a call.
         self._snapshots: dict[object, Snapshot] = {}
         # While these are held, an object that stays in its place keeps its key.
         self._roots: dict[int, Entry] = {}
+
+    def set_elsewhere(self, is_elsewhere: bool) -> None:
+        """Say whether the worker has other variables, another interpreter or another machine than the caller."""
+        self._is_elsewhere = is_elsewhere
 
     def pack(
         self, value: Any, pool: Pool, destination: Destination, labels: Mapping[str, Any], reducers: Reducers
@@ -78,18 +82,19 @@ class ModuleSender:
         payload = payloads.pack(value, pool, destination, labels, reducers, pickler_class=pickler)
 
         held = [part for each in met.values() for part in _identity_of(each)]
-        key = (destination.frameworks, may_need_patches, *map(id, held))
+        key = (destination.frameworks, self._is_elsewhere, may_need_patches, *map(id, held))
         snapshot = self._snapshots.get(key)
         if snapshot is None or not snapshot.is_current():
-            watch = Watch()
-            if may_need_patches:
-                watch.result(program.version, found.version)
-            else:
+            if not may_need_patches:
                 found = found._replace(statements=[], plugins={})
-            capture = Capture(met.values(), patches.find(found.statements), found, destination, watch)
+            capture = Capture(met.values(), found, destination, self._roots, self._is_elsewhere)
+            if may_need_patches:
+                capture.watch.result(program.version, found.version)
             self._roots |= capture.roots
             constant = _pickle_state(capture, found, destination)
-            snapshot = Snapshot(constant, watch.checker(), [*capture.entries.values(), *held], capture.references)
+            snapshot = Snapshot(
+                constant, capture.watch.checker(), [*capture.entries.values(), *held], capture.references
+            )
             self._snapshots = dict([*list(self._snapshots.items())[-_MAX_KEPT:], (key, snapshot)])
         for reference in snapshot.references:
             by_reference.add_to_call(reference)

@@ -275,3 +275,47 @@ def test_what_is_passed_by_reference_works_in_a_module(worker, user_module):
         if value == 2:
             hooks.callbacks.append(coexist.by_reference(seen.append))
     assert (hooks.history, seen) == ([0, 1, 2, 3, 4], [3, 4])
+
+
+def test_a_value_that_the_import_computes_from_the_workers_surroundings_is_the_workers(script, tmp_path):
+    source = """
+        import os
+        MODE, RATE = os.getenv("MODE", "unset"), int(os.getenv("RATE", 1))
+        OPTIONS = {"mode": MODE}
+        DEVICE = f"cuda:{os.getpid()}"
+        def look(): return MODE, OPTIONS["mode"], RATE
+        def has_own_device(): return DEVICE == f"cuda:{os.getpid()}"
+    """
+    support.write(tmp_path / "settings.py", source)
+    script("""
+        import coexist, settings
+        settings.RATE = 3
+        assert coexist.task(settings.look, env={"MODE": "set", "RATE": "2"})() == ("set", "set", 3)
+        assert coexist.launch(settings.has_own_device) == (True,)
+    """)
+
+
+def test_a_notebook_with_autoreload(script, tmp_path):
+    script(
+        f"""
+        import os, pathlib
+        from IPython.core.interactiveshell import InteractiveShell
+
+        def write(number, rate=1):
+            file = pathlib.Path({str(tmp_path / "model.py")!r})
+            file.write_text(f"RATE = {{rate}}\\nclass Model:\\n def predict(self): return {{number}} * RATE")
+            os.utime(file, (number * 1e9, number * 1e9))
+        def run(cell): InteractiveShell.instance().run_cell(cell, store_history=True).raise_error()
+
+        write(1)
+        run("%load_ext autoreload\\n%autoreload 2")
+        run("import coexist, model, string; worker = coexist.Worker('numpy'); made = worker.create(model.Model)")
+        run("model.RATE = 3; string.digits = 'patched'")
+        run("assert (made.predict(), worker.call(lambda: string.digits)) == (3, 'patched')")
+        for number, rate in [(2, 1), (3, 5)]:  # The first changes only a function, which needs no reload.
+            write(number, rate)
+            run("assert made.predict() == worker.call(lambda: model.Model().predict()) == model.Model().predict()")
+        run("assert made.predict() == 15")
+    """,
+        env={"IPYTHONDIR": str(tmp_path)},
+    )
