@@ -62,11 +62,11 @@ def find(units: list[Unit]) -> dict[str, list[str]]:
     found = {}
     for name in loaded:
         hosts: set[str] = set()
-        if name in own and not origins.travels_by_value(name, None):
+        if name in own:
             hosts = _hosts_of_own(own[name], is_used.get(name, True))
         elif name in is_used and _package_of(name) in packages and origins.is_library(name):
             hosts = _hosts_of_library(name, is_used[name], submodules[_package_of(name)], packages)
-        if hosts:
+        if hosts and not origins.travels_by_value(name, None):
             found[name] = sorted(hosts)
     return found
 
@@ -79,7 +79,7 @@ def _hosts_of_own(unit: Unit, is_used: bool) -> set[str]:
     calls = _registering_calls(unit.globals)
     hosts = _packages_of(unit.globals, [call[0] for call in calls if not is_used or call[-1] in at_import])
     if not is_used:
-        hosts |= _packages_of(unit.globals, _STATEMENT.findall(_source_of(str(unit.globals["__file__"])))) - _COMMON
+        hosts |= _packages_of(unit.globals, _STATEMENT.findall(_source_of(str(unit.globals.get("__file__"))))) - _COMMON
     return set(filter(origins.is_library, hosts - _NEVER_HOSTS))
 
 
@@ -97,7 +97,7 @@ def _hosts_of_library(name: str, is_used: bool, in_package: list[str], imported:
             hosts |= _packages_of(members, [call[0] for call in _registering_calls(members)])
         if is_small and not is_used:
             hosts |= others & imported
-    hosts = set(filter(origins.loaded, hosts - {package} - _COMMON))
+    hosts = set(filter(origins.loaded, hosts - {package, f"_{package}"} - _COMMON))
     if name != package and not is_used:  # As with `hvplot.pandas`, or `sklearn.experimental.enable_halving_search_cv`.
         hosts |= {package} | {name.rpartition(".")[2]} & imported
     return hosts
