@@ -24,6 +24,9 @@ class Matplotlib(LibraryAdapter):
             found["backend"] = params["backend"]
         return found
 
+    def is_decided_by(self, setting: str, variable: str) -> bool:
+        return variable == "MATPLOTLIBRC" or (variable, setting) == ("MPLBACKEND", "backend")
+
     def apply_settings(self, changed: Mapping[str, Any]) -> None:
         matplotlib = sys.modules["matplotlib"]
         known = changed.keys() & dict.keys(matplotlib.rcParams) - {"backend"}

@@ -19,6 +19,13 @@ _GLOBALS = {
     "_registry_uri": "mlflow.tracking._model_registry.utils",
     "_active_experiment_id": _FLUENT,
 }
+# The script's runs mean nothing to a worker that has been given another server, experiment or run.
+_DECIDED_BY = {
+    "MLFLOW_TRACKING_URI": ("runs", "_active_experiment_id"),
+    "MLFLOW_EXPERIMENT_ID": ("runs", "_active_experiment_id"),
+    "MLFLOW_EXPERIMENT_NAME": ("runs", "_active_experiment_id"),
+    "MLFLOW_RUN_ID": ("runs",),
+}
 
 
 def _active_runs() -> list[Any]:
@@ -58,6 +65,9 @@ class MLflow(LibraryAdapter):
         # A function that is logged automatically never names MLflow.
         is_logging = any(not options["disable"] for options in autolog.values())
         return found | {"runs": list(_active_runs()), "autolog": autolog, IMPORT_AT_ONCE: is_logging}
+
+    def is_decided_by(self, setting: str, variable: str) -> bool:
+        return super().is_decided_by(setting, variable) or setting in _DECIDED_BY.get(variable, ())
 
     def apply_settings(self, changed: Mapping[str, Any]) -> None:
         for name in changed.keys() & _GLOBALS.keys():

@@ -76,6 +76,14 @@ class LibraryAdapter:
         """
         return self.read_settings()
 
+    def is_decided_by(self, setting: str, variable: str) -> bool:
+        """Return whether an environment variable decides a setting, so that `env=` overrides the script.
+
+        By default, SKLEARN_ASSUME_FINITE decides those of `sklearn` whose names end in "assume_finite".
+        """
+        prefix = f"{self.modules[0].upper()}_"
+        return variable.startswith(prefix) and setting.rstrip("']").upper().endswith(variable.removeprefix(prefix))
+
     def apply_settings(self, changed: Mapping[str, Any]) -> None:
         """Apply, in a worker, those of the caller's settings that differ."""
 

@@ -138,7 +138,7 @@ class CallPacker:
             self._frameworks = spec.frameworks
             read = functools.partial(read_settings, spec, spec.frameworks)
             self._settings_cache = settings.SettingsCache(read, spec.frameworks, self._libraries)
-        return now | self._libraries.read(subject, spec.frameworks, spec.options.setup, is_remote=spec.engine == RAY)
+        return now | self._libraries.read(subject, spec.frameworks, spec.options, is_remote=spec.engine == RAY)
 
 
 def read_settings(spec: WorkerSpec, frameworks: tuple[str, ...] | None) -> Settings:

@@ -16,6 +16,7 @@ from coexist import registry
 from coexist.adapter import LibraryAdapter
 from coexist.analysis import program, reach, setters
 from coexist.base import log
+from coexist.config.options import Options
 from coexist.state import packed
 from coexist.state.found_settings import FoundSettings, WorkersCode
 from coexist.state.packed import Packed, Unsendable
@@ -81,16 +82,19 @@ class LibrarySettings:
         #: Whether the worker may be on another machine.
         self._is_remote = False
         self._frameworks: tuple[str, ...] = ()
+        #: Those in `env=`, which override the script.
+        self._variables: tuple[str, ...] = ()
         self._workers_code = WorkersCode(None)
         #: The names of the setters that have been found in libraries that have no adapter.
         self._setters: frozenset[str] = frozenset()
         #: The `id` of each cached function that is self-contained.
         self._self_contained: set[int] = set()
 
-    def read(self, function: Any, frameworks: tuple[str, ...], setup: Any, *, is_remote: bool) -> Groups:
-        """Return the settings by group, for a call of the function in a worker with these frameworks and `setup`."""
+    def read(self, function: Any, frameworks: tuple[str, ...], options: Options, *, is_remote: bool) -> Groups:
+        """Return the settings by group, for a call of the function in a worker with these frameworks and options."""
         if not self._state.adapters:
-            self._workers_code = WorkersCode(setup)
+            self._workers_code = WorkersCode(options.setup)
+            self._variables = tuple(options.env or ())
         self._frameworks, self._is_remote = frameworks, is_remote
         self._note_setters(function)
         return self.read_for(None)
@@ -143,7 +147,8 @@ class LibrarySettings:
             readings[name] = _read_group(adapter, earlier, self._frameworks)
             if name.startswith(ADAPTER_PREFIX) and name != PROCESS:
                 _latest[name, self._frameworks] = readings[name]
-        groups = {name: reading.sent for name, reading in readings.items()} | {IMPORTED: imported}
+        groups = {name: self._not_overridden(adapters[name], each.sent) for name, each in readings.items()}
+        groups[IMPORTED] = imported
 
         def check(names: list[str]) -> _Check:
             keys = [_UNREAD if readings[name].has_user_code else readings[name].key for name in names]
@@ -152,6 +157,11 @@ class LibrarySettings:
 
         checks = check(list(adapters)), check([name for name in _BASIC_GROUPS if name in adapters])
         return _State(version, adapters, readings, state.groups if groups == state.groups else groups, *checks)
+
+    def _not_overridden(self, adapter: LibraryAdapter, sent: dict[Any, Any]) -> dict[Any, Any]:
+        for variable in self._variables:
+            sent = {name: form for name, form in sent.items() if not adapter.is_decided_by(str(name), variable)}
+        return sent
 
     def _find_adapters(self) -> dict[str, LibraryAdapter]:
         units = program.units()

@@ -67,9 +67,9 @@ class LibraryReceiver(MetaPathFinder):
             return
         self.is_due = False
         with self._busy():
-            for group, changed in list(self._pending.items()):
+            for name, changed in list(self._pending.items()):
                 if changed.pop(IMPORT_AT_ONCE, False):
-                    self._import(_module_of(group))
+                    self._import(_module_of(name))
             # Applying one group may import the library of another.
             while group := next((each for each in list(self._pending) if _is_imported(each, just_imported)), None):
                 self._load_and_apply(group, self._pending.pop(group, {}))

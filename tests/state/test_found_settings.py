@@ -14,7 +14,7 @@ from testkit import support
 SOURCE = """
 import contextlib, contextvars, os, random, sqlite3, threading
 
-_precision = 32
+_precision = int(os.environ.get("KNOBS_PRECISION", 32))
 _quiet = False
 OPTIONS = {"display": {"rows": 10}}
 HOOKS = []
@@ -117,6 +117,12 @@ def test_settings_arrive_and_follow_the_script(knobs, worker):
         expected = (16, True, {"display": {"rows": None}}, [len], {"answer": 42}, "fast", "inner", 3)
         assert worker.call(knobs.state) == coexist.task(knobs.state)() == expected
     assert worker.call(knobs.state) == knobs.state()
+
+
+def test_a_variable_in_env_overrides_the_script(knobs):
+    knobs.set_precision(16)
+    knobs.quiet(True)
+    assert coexist.task(knobs.state, env={"KNOBS_PRECISION": "64"})()[:2] == (64, True)
 
 
 def test_caches_and_the_state_of_one_process_stay_behind(knobs, worker):
