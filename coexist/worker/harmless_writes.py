@@ -3,7 +3,7 @@
 import functools
 import numbers
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -38,7 +38,10 @@ class Excuses:
         result = _Reach(
             self._result, enters=_is_no_model
         )  # A model may refer to its trainer, but does not take it along.
-        returned = {id(node.value) for node in _holders_of(changes) if result.has(node)}
+        gained = defaultdict(list)
+        for change in changes:
+            gained[id(change.node)].append(change.new)
+        returned = {id(node.value) for node in _holders_of(changes) if result.has(node, gained[id(node)])}
         is_model_returned = any(_kind_of(each) is Kind.MODEL for each in result.by_id.values()) or any(
             each.node.kind is Kind.MODEL and id(each.node.value) in returned for each in changes
         )
@@ -139,8 +142,8 @@ class _Reach:
                     values.append(part)
         self.arrays = [value for value in values if _kind_of(value) in (Kind.ARRAY, Kind.TENSOR)]
 
-    def has(self, node: Node) -> bool:
-        """Return whether this holds the node's object or else its values, such as a model's weights."""
+    def has(self, node: Node, new_parts: list[Any]) -> bool:
+        """Return whether this holds the node's object, or else its new values, such as a model's weights."""
         if id(node.value) in self.by_id:
             return True
         is_users_object = node.kind is not Kind.MODEL and readings.facts_of(node.value).is_users
@@ -152,10 +155,8 @@ class _Reach:
                 return self._count_equal(weights) >= max(1, min(2, sum(bool(tuple(each.shape)) for each in weights)))
             if node.kind is Kind.ARRAY and any(_is_view(each, node.value) for each in self.arrays):
                 return True
-            own = _Reach(node.value, enters=_is_no_model).arrays
-            if node.kind is Kind.TENSOR:
-                own += [part for part in readings.read(node.value, node.kind, 0).parts if part is not None]
-            return self._count_equal(own) > 0
+            values = new_parts if node.kind is Kind.LIBRARY else [node.value, *new_parts]
+            return self._count_equal(_Reach(values, enters=_is_no_model).arrays) > 0
         return False
 
     def _count_equal(self, arrays: list[Any]) -> int:

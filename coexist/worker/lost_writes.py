@@ -65,6 +65,7 @@ class Watch:
         self._label = label
         self._callee = callee
         self._is_warm = is_warm or callee.is_stage
+        self._is_setup = callee.is_builder and not callee.is_stage
         roots: list[tuple[Any, Any]] = []
         if not callee.is_builder:
             roots += [*enumerate(callee.args), *callee.kwargs.items()]
@@ -77,12 +78,12 @@ class Watch:
 
     def finish(self, result: Any) -> bool:
         """Warn of the writes that the call has lost, now that it has returned this. Return whether there are any."""
-        return self.report(self.snapshot.changes(), result)
+        return self.report(self.snapshot.changes(by_value=not self._is_setup), result)
 
     def report(self, changes: list[Change], result: Any) -> bool:
         """Warn of those changes that are lost, and return whether there are any."""
         with log.ignoring("looking for the writes that a call has lost", Exception):
-            if self._callee.is_builder and not self._callee.is_stage:
+            if self._is_setup:
                 harmless_writes.adopt(changes)
                 return False
             if changes:
@@ -123,6 +124,9 @@ class Watch:
     def _describe(self, change: Change) -> str:
         """Return the words for what has changed."""
         node = change.node
+        for each in change.node.lineage():  # A generator's state stands for the generator.
+            if each.parent is not None and type(each.key) is Name and each.key.endswith("()"):
+                node = each.parent
         path = "".join(self._path_to(change))
         class_name = type(node.value).__name__
         if _is_training(change):
@@ -141,7 +145,9 @@ class Watch:
         for node in change.node.lineage():
             if type(node.value) is types.FunctionType or isinstance(node.value, type):
                 return [key, *reversed(steps)]
-            if type(key) is Name and not key.endswith("()") and not (key == "__self__" and node.key is _FUNCTION):
+            if type(key) is Name and key.endswith("()"):  # The user has no name for what is inside.
+                steps.clear()
+            elif type(key) is Name and not (key == "__self__" and node.key is _FUNCTION):
                 steps.append(f".{key}")
             elif type(key) is not Name and key is not ABSENT:
                 steps.append(f"[{key!r:.40}]")

@@ -11,7 +11,7 @@ import sys
 import types
 import weakref
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -120,13 +120,17 @@ def read_array(array: Any, sample_bytes: int = SAMPLE_BYTES) -> Reading:
     """Return the state of a NumPy array. One whose memory the caller shares has none."""
     if shared_block_of(array) or memmaps.is_shared(array):
         return Reading()
+    mask = getattr(array, "mask", None)
     array = np.asarray(array)
-    if sample_bytes != ALL_BYTES:
-        return Reading((array.shape, sample(array, sample_bytes)))
-    is_in_memory_order = array.flags.forc and not array.dtype.hasobject
-    return Reading(
-        (array.shape, zlib.crc32(array.ravel("K").view(np.uint8) if is_in_memory_order else array.tobytes()))
-    )
+    if array.dtype == object:
+        indices = range(0, array.size, array.size // _MAX_ITEMS + 1)
+        return Reading(array.shape, indices, array.flat[:: indices.step].tolist())
+    if sample_bytes == ALL_BYTES:
+        is_in_memory_order = array.flags.forc and not array.dtype.hasobject
+        content: object = zlib.crc32(array.ravel("K").view(np.uint8) if is_in_memory_order else array.tobytes())
+    else:
+        content = sample(array, sample_bytes)
+    return Reading((array.shape, content, sample(mask) if isinstance(mask, np.ndarray) else None))
 
 
 def codes_in(code: types.CodeType) -> list[types.CodeType]:
@@ -215,6 +219,8 @@ def _content(value: Any, sample_bytes: int) -> Any:
     if issubclass(cls, io.StringIO | io.BytesIO):
         content = None if value.closed else value.getvalue()
         return content and (len(content), content[:: len(content) // sample_bytes + 1])
+    if issubclass(cls, OrderedDict):  # Its order is not that of the dict beneath it.
+        return list(itertools.islice(OrderedDict.__iter__(value), _MAX_ITEMS))
     if cls is bytearray or cls.__module__ == "array":
         return len(value), sample(np.frombuffer(value, np.uint8), sample_bytes)
     return None
@@ -225,10 +231,12 @@ def _native_state(value: Any) -> dict[str, Any]:
     cls = type(value)
     if cls.__name__.endswith(("Random", "RandomState", "Generator")) and not facts_of(value).is_users:
         if cls.__module__.startswith("numpy.") and hasattr(value, "bit_generator"):
-            return {"bit_generator": (value.bit_generator.state, getattr(value.bit_generator, "_seed_seq", None))}
+            return {"bit_generator()": (value.bit_generator.state, getattr(value.bit_generator, "_seed_seq", None))}
         for name in _GENERATOR_STATES:
             if hasattr(cls, name):
                 return {f"{name}()": getattr(value, name)()}
+    if cls.__module__.startswith("numpy.random.") and hasattr(value, "state"):  # A seed sequence or a bit generator.
+        return {"state": value.state}
     is_native_iterator = hasattr(cls, "__next__") and cls.__module__ in ("builtins", "itertools", "collections")
     if is_native_iterator and "__reduce__" in vars(cls):
         return {"__reduce__()": value.__reduce__()[1:]}
@@ -260,7 +268,8 @@ def _variables_of(function: types.FunctionType) -> dict[str, Any]:
     """Return what a function of the user's can reach by name. Of a library's, return only the code that it wraps."""
     variables = references.closure(function) if function.__closure__ else {}
     if references.is_from_library(function):
-        return {name: value for name, value in (variables | vars(function)).items() if isinstance(value, graph.CODE)}
+        wrapped = {name: each for name, each in (variables | vars(function)).items() if isinstance(each, graph.CODE)}
+        return {name: each for name, each in wrapped.items() if not own_state.CACHE_NAME.search(name)}
     if function.__defaults__ or function.__kwdefaults__:
         variables |= references.defaults(function)
     variables |= {f"{function.__name__}.{name}": value for name, value in vars(function).items()}

@@ -1,8 +1,9 @@
 """Records the state of all that some values lead to, and later lists what has changed. `readings` reads each object."""
 
+import io
 import operator
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ _CLOSE_BYTES = 1 << 20
 _SPARSE_SAMPLE_BYTES = 4 << 10
 _MAX_EXACT_BYTES = 32 << 20
 _MAX_COMPARED_DEPTH = 6
+_COLLECTORS = (list, deque, io.BytesIO, io.StringIO)
 
 
 class Node(NamedTuple):
@@ -83,12 +85,12 @@ class Snapshot:
                     if node := self._add(value, parent, key):
                         pending += [(node, *each) for each in _followed_parts(node)]
 
-    def changes(self) -> list[Change]:
-        """Return what has changed since, nearest the roots first. Assigning an equal value is no change."""
+    def changes(self, *, by_value: bool = True) -> list[Change]:
+        """Return what has changed since, nearest the roots first. `by_value`, assigning an equal value is no change."""
         found: list[Change] = []
         for node in self.nodes:
             with log.ignoring("reading an object that a call may have changed", Exception):
-                found += _changes_to(node)
+                found += _changes_to(node, _MAX_COMPARED_DEPTH if by_value else 0)
         return found
 
     def functions(self) -> list[types.FunctionType]:
@@ -105,7 +107,9 @@ class Snapshot:
             self._close_bytes_left -= min(value.nbytes, sample_bytes)
             if id(value) in self._exact and value.nbytes <= _MAX_EXACT_BYTES:
                 sample_bytes = readings.ALL_BYTES
-        is_private = parent is not None and kind is not Kind.CODE and is_private_part(parent, key)
+        is_private = False
+        if parent is not None and kind is not Kind.CODE and is_private_part(parent, key):
+            is_private = parent.is_private or readings.facts_of(parent.value).is_sized
         node = Node(value, kind, readings.read(value, kind, sample_bytes), sample_bytes, parent, key, is_private)
         self.nodes.append(node)
         return node
@@ -131,7 +135,8 @@ def is_watched_part(node: Node, key: Any, part: Any) -> bool:
     if node.kind is Kind.MODEL:  # Its settings may change freely. What it collects, as a metric does, may not.
         is_collected = type(part) is list or readings.facts_of(part).kind in (Kind.TENSOR, Kind.ARRAY)
         return not key.startswith("_") and (is_collected or key not in vars(node.value))
-    return facts.is_sized or node.is_private or not is_private_part(node, key)
+    # Most other private state is a library's own business, but a list or a buffer collects what the user has given it.
+    return facts.is_sized or node.is_private or type(part) in _COLLECTORS or not is_private_part(node, key)
 
 
 def values_of(value: Any) -> tuple[Any, ...] | None:
@@ -162,7 +167,7 @@ def _followed_parts(node: Node) -> list[tuple[Any, Any]]:
     return followed
 
 
-def _changes_to(node: Node) -> list[Change]:
+def _changes_to(node: Node, depth: int) -> list[Change]:
     before, after = node.reading, readings.read(node.value, node.kind, node.sample_bytes)
     changes = []
     is_same_shape = len(before.parts) == len(after.parts) and before.keys == after.keys
@@ -170,12 +175,18 @@ def _changes_to(node: Node) -> list[Change]:
         old_parts, new_parts = _by_key(before), _by_key(after)
         for key in new_parts | old_parts:
             old, new = old_parts.get(key, ABSENT), new_parts.get(key, ABSENT)
-            if not _is_equal(old, new, _MAX_COMPARED_DEPTH):
+            if not _is_equal(old, new, depth):
                 changes.append(Change(node, key, old, new))
+    if isinstance(node.value, defaultdict):  # Merely reading one adds an empty value.
+        return [each for each in changes if each.old is not ABSENT or not _is_empty(each.new)]
     has_summaries = before.summary is not None and after.summary is not None
     if has_summaries and before.summary != after.summary:
         changes.insert(0, Change(node))
     return changes
+
+
+def _is_empty(value: Any) -> bool:
+    return type(value) in (bool, dict, float, int, list, set, str) and not value
 
 
 def _by_key(reading: Reading) -> dict[Any, Any]:

@@ -56,6 +56,15 @@ def test_a_memmap_that_cannot_write_to_its_file_is_copied(worker, tmp_path):
     assert path.read_bytes() == b"\2\2"
 
 
+def test_a_worker_on_another_machine_gets_a_copy_and_names_its_writes(worker, tmp_path):
+    large = np.memmap(tmp_path / "out", "u1", "w+", shape=2 << 20)
+    large[:] = 1
+    worker.call(lambda: setattr(sys.modules["coexist.pickling.memmaps"], "_machine", lambda: "another"))
+    assert worker.call(lambda values: int(values.sum()), large[1:]) == large.size - 1
+    with pytest.warns(coexist.IsolationWarning, match="the memmap `out`"):
+        worker.call(lambda out: fill(out) or out.flush(), large)
+
+
 def test_a_file_that_goes_before_its_memmap_arrives(worker, tmp_path):
     small, large = (np.memmap(tmp_path / str(size), "u1", "w+", shape=size) for size in (2, 2 << 20))
     small[:] = 4

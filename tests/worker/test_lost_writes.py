@@ -83,11 +83,16 @@ def test_changed_arguments_are_named(lost):
     assert "the BytesIO `log`" in lost(lambda log: log.write(b"b"), io.BytesIO(b"a"))
     assert "the bytearray `data`" in lost(lambda data: data.reverse(), bytearray(b"ab"))
     assert "the array `data`" in lost(lambda data: data.reverse(), array.array("i", [1, 2]))
+    assert "`order`" in lost(lambda order: order.move_to_end(1), collections.OrderedDict({1: 1, 2: 2}))
+    assert "`groups`" in lost(lambda groups: groups["a"].append(1), collections.defaultdict(list))
+    assert "the list `cells[0]`" in lost(lambda cells: cells[0].append(1), np.array([[], None], object))
+    assert "`values`" in lost(lambda values: values.mask.fill(True), np.ma.array([1], mask=[False]))
     assert "`history`" in lost(functools.partial(lambda history, n: history.append(n), []), 1)
 
 
 def test_generators_and_iterators_that_advance(lost):
-    assert "`rng" in lost(lambda rng: rng.random(), np.random.default_rng(0))
+    assert "`seeds" in lost(lambda seeds: seeds.spawn(2), np.random.SeedSequence(0))
+    assert "the Generator `rng`" in lost(lambda rng: rng.random(), np.random.default_rng(0))
     assert "`rng`" in lost(lambda rng: rng.rand(), np.random.RandomState(0))
     assert "`rng`" in lost(lambda rng: rng.randrange(9), random.Random(0))
     assert "`rows`" in lost(lambda rows: next(rows), iter([1, 2]))
@@ -134,6 +139,8 @@ def test_what_is_returned_or_left_equal_is_not_lost(lost):
         values -= values.mean()
         return {"head": values[:2]}
 
+    describe = functools.singledispatch(lambda value: str(value))
+
     def restore(options):
         options["sizes"] = list(options["sizes"])
         options["rate"] = float("0.5")
@@ -144,6 +151,8 @@ def test_what_is_returned_or_left_equal_is_not_lost(lost):
     assert not lost(normalise, np.arange(9.0))
     assert not lost(restore, {"sizes": [1, [2]], "rate": 0.5, "nan": float("nan")})
     assert not lost(lambda lazy: lazy.look_up("a"), Lazy())
+    assert not lost(lambda groups: groups["a"], collections.defaultdict(list))
+    assert not lost(lambda: describe(1))
     assert not lost(lambda data: data.read(1), io.BytesIO(b"ab"))
     assert not lost(lambda shared: shared[1:].fill(1), coexist.empty(3))
     assert not lost(lambda rows: rows.append(1), coexist.by_reference([]))
@@ -211,7 +220,7 @@ def test_globals_class_attributes_and_the_workers_own_state(script, tmp_path):
         import functools, re, warnings, weakref, coexist, store
 
         results, scores, totals, models, loaded, calls, vocabulary = [], {}, {}, {}, {}, [], {}
-        steps, model = 0, None
+        steps, model, log = 0, None, []
 
         class Model:
             made = 0
@@ -244,11 +253,13 @@ def test_globals_class_attributes_and_the_workers_own_state(script, tmp_path):
             calls.append(1)
             return len(calls)
         def set_up():
-            global state
+            global state, log
+            log = []
             state = {"n": 0}
             loaded["n"] = 0
         def use_setup():
             state["n"] += 1
+            log.append(1)
             loaded["n"] += 1
 
         def free():
@@ -303,3 +314,15 @@ def test_pandas_and_scikit_learn(lost):
     assert not lost(lambda model: model.fit(x, y), fresh)
     assert not lost(lambda model: model.fit(x, y).coef_, LinearRegression())
     assert not lost(lambda model: model.predict(x), fresh.fit(x, y))
+
+
+def test_figures_and_images(lost):
+    from matplotlib.figure import Figure
+    from PIL import Image
+
+    figure, image = Figure(), Image.new("RGB", (8, 8))
+    axes = figure.subplots()
+    assert not lost(lambda figure: figure.savefig(io.BytesIO()), figure)
+    assert "the Axes `axes`" in lost(lambda axes: len(axes.plot([1, 2])), axes)
+    assert not lost(lambda image: image.rotate(90).size, image)
+    assert "the Image `image`" in lost(lambda image: image.putpixel((1, 1), (1, 2, 3)), image)
