@@ -21,6 +21,7 @@ from coexist.ipc.connection import Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import payloads
 from coexist.pickling.values import CallOnLoad, Destination
+from coexist.worker import children
 
 # `multiprocess` is a fork of `multiprocessing` that pickles with dill.
 _FORKED_SPAWN = "multiprocess.spawn"
@@ -30,7 +31,9 @@ _CHILD_SOURCE = f"""
 import sys
 sys.path[:] = path
 exec(bootstrap)
+from coexist.worker.relays import install_in_spawned_child
 from {__name__} import load_definitions
+install_in_spawned_child(inheritance)
 load_definitions(definitions)
 """
 
@@ -79,7 +82,12 @@ def _patch(spawn: Any) -> None:
     original = spawn.get_preparation_data
 
     def get_preparation_data(name: str) -> dict[str, Any]:
-        namespace = {"path": sys.path, "bootstrap": registry.bootstrap_statement(), "definitions": _dump_definitions()}
+        namespace = {
+            "path": sys.path,
+            "bootstrap": registry.bootstrap_statement(),
+            "inheritance": children.Inheritance(spawn.reduction),
+            "definitions": _dump_definitions(),
+        }
         return {**original(name), "coexist": CallOnLoad(exec, _CHILD_SOURCE, namespace)}
 
     spawn.get_preparation_data = get_preparation_data
