@@ -1,6 +1,8 @@
 """Finds out what a function uses, without running it. Runs in whichever process pickles.
 
     detection     which frameworks a function needs, and which ones unpickling a value would import
+    plugins       the modules that register something with a library as they are imported
+    assignments   the statements that change an attribute, an item or a global
     references    what one function, class or value refers to directly
     origins       whether a module is the user's or a library's, and whether a worker may import it
     bytecode      the names that a code object reads

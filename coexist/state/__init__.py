@@ -5,6 +5,7 @@ python_state         Python's own part of those, with `logging_state` for loggin
 libraries            the settings of other libraries, with `library_receiver` to apply them, and `packed` to send them
 found_settings       those of libraries that have no adapter, with `received_settings` to apply them
 process_state        the interpreter's and the process's own switches
+modules              what the script has assigned or changed in modules, its own or a library's
 sources              the user's modules, for a worker on another machine
 interpreters         a worker's Python and its module path, with `interpreter_probe` and `folders`
 """

@@ -13,6 +13,7 @@
     harmless_writes recognises caches, the worker's own state, and what a call returns
     own_state       records which globals are the worker's own
     name_uses       tells from bytecode how a name is used
+    working_folder  starts each call in the script's folder
     spawning        lets a function use `multiprocessing`
     exiting         how it ends
 

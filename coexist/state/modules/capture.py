@@ -6,7 +6,7 @@ import marshal
 import re
 import sys
 from collections.abc import Container, Iterable
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from coexist.analysis import assignments, graph, origins, references
@@ -83,9 +83,15 @@ class Capture:
         for value in code:
             self._add_code(value, is_called=True)
         for place, steps in patched.items():
-            self._add_patched(place, steps)
+            if origins.is_library(place.module):
+                self._add_patched(place, steps)
+            else:
+                for step in place.steps[:1] or steps:
+                    self._reach.add_assigned(sys.modules[place.module], str(step))
         while self._add_members() or self._add_registered():
             pass
+        for module, names in self._reach.spare_members():
+            self._add_module(module, names, is_needed=False)
         self._describe_leaves()
 
     def ordered_roots(self) -> list[int]:
@@ -136,23 +142,28 @@ class Capture:
         if "__subclasses__" in self._reach.names:
             for cls in [each for each in self._met.values() if issubclass(type(each), type)]:
                 self._add_code_in(type.__subclasses__(cls))
+        deleted = self._findings.deleted if self._reach.is_dynamic() else ()
         for module, names in list(self._reach.members()):
-            name = references.module_name(module)
             members = origins.namespace(module)
-            entry = self._entry_of(module)
-            if entry.key not in self.nodes:
-                self.watch.size(members)
-                spec = self.watch.item(members, "__spec__") if "__spec__" in members else None
-                version = entry.parts["__spec__"] = self._entry_of(spec)
-                self.nodes[entry.key] = Node(Kind.MODULE, (name, version.key), {}, name)
-                self.roots[entry.key] = entry
-            where = _Where(name, home=members)
-            for member in [*names, *(self._findings.deleted if self._reach.is_dynamic() else ())]:
-                self._add_attribute(entry, member, where)
-                if leaves.is_framework_object(members.get(member)):  # Its optimizer must stay tied to a model.
-                    for other in [other for other, value in list(members.items()) if leaves.is_framework_object(value)]:
-                        self._add_attribute(entry, other, where)
+            if any(
+                leaves.is_framework_object(members.get(name)) for name in names
+            ):  # An optimizer goes with its model.
+                names += [name for name, value in list(members.items()) if leaves.is_framework_object(value)]
+            self._add_module(module, [*names, *deleted], is_needed=True)
         return before != (self._part_count, len(self._met))
+
+    def _add_module(self, module: ModuleType, names: list[str], *, is_needed: bool) -> None:
+        name = references.module_name(module)
+        members = origins.namespace(module)
+        entry = self._entry_of(module)
+        if entry.key not in self.nodes and (names or is_needed):
+            self.watch.size(members)
+            spec = self.watch.item(members, "__spec__") if "__spec__" in members else None
+            version = entry.parts["__spec__"] = self._entry_of(spec)
+            self.nodes[entry.key] = Node(Kind.MODULE, (name, version.key, is_needed), {}, name)
+            self.roots[entry.key] = entry
+        for member in names:
+            self._add_attribute(entry, member, _Where(name, home=members))
 
     def _add_patched(self, place: Place, steps: Iterable[Step]) -> None:
         holder = place.find()

@@ -31,8 +31,8 @@ class Merge:
         # By the `id` of each object that this merge has adopted: a copy of it from before.
         self._unmerged: dict[int, Any] = {}
 
-    def update(self, key: int, value: Any = Absent) -> Twin | None:
-        """Update one of the state's roots, and return its twin. `value` is the object, unless its name finds it."""
+    def update(self, key: int, value: Any) -> Twin | None:
+        """Update one of the state's roots, and return its twin. `value` is the object, or the module that has it."""
         try:
             return self._node(key, [value])
         except Exception as error:

@@ -8,7 +8,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from coexist import registry
-from coexist.analysis import assignments, graph, origins, references
+from coexist.analysis import assignments, origins, references
 from coexist.analysis.assignments import Assignment
 from coexist.analysis.program import Unit
 from coexist.base import log
@@ -196,11 +196,6 @@ def _is_sent(place: Place, step: Step) -> bool:
         return False
     if references.is_coexists(records.read(place.find(), step)):
         return False
-    if not origins.is_library(place.module):
-        # This covers a module that is imported by a computed name. `capture` finds the rest by itself.
-        is_plain = type(records.read(place.find(), step)) in graph.ATOMS - {bytearray}
-        is_plain &= not place.steps or type(place.find()) in (dict, type)
-        return is_plain and not origins.travels_by_value(place.module, None)
     is_left_to_adapter = isinstance(step, tuple) and place.module.partition(".")[0] in registry.library_entries()
     return not is_left_to_adapter and place.module in sys.modules
 

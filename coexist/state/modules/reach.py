@@ -12,6 +12,8 @@ from coexist.state import packed
 # Code with one of these names can read a member without naming it.
 _DYNAMIC = frozenset({"getattr", "hasattr", "setattr", "vars", "dir", "__dict__", "eval", "getmembers"})
 _IMPORTERS = frozenset({"import_module", "__import__", "modules"})
+# Code with one of these names may use a module that only data names, as a pickle or a Hydra config does.
+_LOADERS = _IMPORTERS - {"modules"} | {"instantiate", "locate", "resolve_name", "load", "loads", "load_model"}
 _MAX_PLAIN_ITEMS = 100
 
 
@@ -27,6 +29,7 @@ class Reach:
         # The modules that the code has as values, and the names that functions read from their own globals.
         self._modules: dict[int, ModuleType] = {}
         self._globals: dict[ModuleType, dict[str, None]] = {}
+        self._assigned: dict[ModuleType, list[str]] = {}
 
     def add_module(self, module: ModuleType) -> None:
         """Count the members of this module that any of the code names."""
@@ -35,6 +38,10 @@ class Reach:
     def add_global(self, module: ModuleType, name: str) -> None:
         """Count one member of this module."""
         self._globals.setdefault(module, {})[name] = None
+
+    def add_assigned(self, module: ModuleType, name: str) -> None:
+        """Count a member that the script assigns, if it is plain, in case the worker comes to import its module."""
+        self._assigned.setdefault(module, []).append(name)
 
     def add_function(self, function: FunctionType, *, is_called: bool) -> None:
         """Count what this function names. Unless it `is_called`, it runs only if other code names it."""
@@ -67,6 +74,19 @@ class Reach:
                 names += [name for name, value in members if is_dynamic or _is_setting(value)]
                 names += sorted(self.names)
             yield module, [name for name in names if name.isidentifier() and not references.is_dunder(name)]
+
+    def spare_members(self) -> Iterator[tuple[ModuleType, list[str]]]:
+        """Like `members`, for the plain values that the call may use by a way which its code does not show."""
+        found: dict[ModuleType, Any] = dict(self._assigned)
+        if not _LOADERS.isdisjoint(self.names):
+            found |= {each: origins.namespace(each) for each in map(origins.loaded, program.own_modules()) if each}
+        for module in self._modules.values():  # A function may import one that would otherwise go by value.
+            if self._globals and not self._is_imported(references.module_name(module)):
+                found[module] = origins.namespace(module)
+        for module, names in found.items():
+            if not origins.travels_by_value(references.module_name(module), None):
+                members = references.members(module, list(names))
+                yield module, [name for name, value in members.items() if _is_setting(value)]
 
     def is_dynamic(self) -> bool:
         """Return whether the code may read a member without naming it."""

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import pickle
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,60 +22,48 @@ class _Receiver:
     """Holds what lasts from one state to the next."""
 
     def __init__(self) -> None:
-        self.state = State({}, [], {}, {})
+        self._state = State({}, [], {}, {})
         self._lock = locks.rlock()
         self._is_busy = False
         self._roots: dict[int, Twin] = {}
         #: For each module, the key of the caller's `__spec__` when it was last described.
         self._versions: dict[str, int] = {}
-        # The keys of the patches, and the plugins, that wait for an import.
-        self._waiting_patches: list[int] = []
-        self._patch_state = self.state
+        # The roots of the last state that had any, and the plugins, that wait for an import.
+        self._waiting_roots: list[int] = []
+        self._waiting_state = self._state
         self._waiting_plugins: dict[str, list[str]] = {}
 
     def apply(self, state: State) -> None:
-        """Import the modules that the state describes, and update them."""
-        if state is self.state:
+        """Import the modules that the call needs, and update them."""
+        if state is self._state:
             return
         with self._lock:
             self._is_busy = True
             try:
-                self.state = state
-                if patches := [key for key in state.roots if state.nodes[key].kind is Kind.PATCHED]:
-                    self._patch_state, self._waiting_patches = state, patches
+                self._state = state
                 self._waiting_plugins |= state.plugins
-                # Every import comes first, since one may change another module, as by filling its registry.
-                modules = {
-                    key: self._import(key, node)
-                    for key in state.roots
-                    if (node := state.nodes[key]).kind is Kind.MODULE
-                }
-                self._import_plugins("")
-                merge = Merge(state)
-                for key in state.roots:
-                    node = state.nodes[key]
-                    if node.kind is not Kind.PATCHED and origins.loaded(node.origin[0]):
-                        self._keep(key, merge.update(key, modules.get(key, Absent)))
-                merge.finish()
+                if waiting := [key for key in state.roots if _waits_for_import(state.nodes[key])]:
+                    self._waiting_state, self._waiting_roots = state, waiting
+                self._update(state, [key for key in state.roots if key not in waiting])
             finally:
                 self._is_busy = False
         self.apply_waiting("")
 
     def apply_waiting(self, just_imported: str) -> None:
-        """Import the plugins, and apply the patches, whose libraries are imported by now."""
-        if not (self._waiting_patches or self._waiting_plugins) or not self._lock.acquire(blocking=False):
+        """Import the plugins, and update the roots, whose modules are imported by now."""
+        if not (self._waiting_roots or self._waiting_plugins) or not self._lock.acquire(blocking=False):
             return
         was_busy, self._is_busy = self._is_busy, True
         try:
-            while not was_busy and (self._import_plugins(just_imported) or self._apply_patches(just_imported)):
+            while not was_busy and (self._import_plugins(just_imported) or self._update_waiting(just_imported)):
                 pass
         finally:
             self._is_busy = was_busy
             self._lock.release()
 
-    def _import(self, key: int, node: Node) -> Any:
+    def _import(self, key: int, node: Node) -> None:
         """Import one of the user's modules, or run it again if the caller has."""
-        name, version = node.origin
+        name, version, _ = node.origin
         with log.ignoring(f"importing {name}", Exception):  # If the call needs it, that fails with the same error.
             module = importlib.import_module(name)
             if self._versions.setdefault(name, version) != version:
@@ -85,7 +72,6 @@ class _Receiver:
                 importlib.reload(module)
                 if key in self._roots:
                     self._roots[key].forget()
-        return sys.modules.get(name)
 
     def _import_plugins(self, just_imported: str) -> bool:
         plugins = self._waiting_plugins
@@ -99,23 +85,33 @@ class _Receiver:
                 replacing.warn(f"what {name} registers with {' and '.join(hosts)}", f"It raised {error!r}.")
         return bool(due)
 
-    def _apply_patches(self, just_imported: str) -> bool:
-        nodes = self._patch_state.nodes
-        due = [key for key in self._waiting_patches if _is_ready(nodes[key].origin.module, just_imported)]
-        self._waiting_patches = [key for key in self._waiting_patches if key not in due]
-        with _keeping_settings({nodes[key].origin.module.partition(".")[0] for key in due}):
-            merge = Merge(self._patch_state)
-            for key in due:
-                place = nodes[key].origin
-                if (holder := place.find()) is not Absent and (twin := self._keep(key, merge.update(key, holder))):
-                    twins.patched[place] = twin
-            merge.finish()
+    def _update_waiting(self, just_imported: str) -> bool:
+        nodes = self._waiting_state.nodes
+        due = [key for key in self._waiting_roots if _is_ready(nodes[key].origin[0], just_imported)]
+        self._waiting_roots = [key for key in self._waiting_roots if key not in due]
+        with _keeping_settings({nodes[key].origin[0].partition(".")[0] for key in due}):
+            self._update(self._waiting_state, due)
         return bool(due)
 
-    def _keep(self, key: int, twin: Twin | None) -> Twin | None:
-        if twin is not None:
-            self._roots[key] = twin
-        return twin
+    def _update(self, state: State, roots: list[int]) -> None:
+        # Every import comes first, since one may change another module, as by filling its registry.
+        for key in roots:
+            if state.nodes[key].kind is Kind.MODULE:
+                self._import(key, state.nodes[key])
+        self._import_plugins("")
+        merge = Merge(state)
+        for key in roots:
+            node = state.nodes[key]
+            holder = node.origin.find() if node.kind is Kind.PATCHED else origins.loaded(node.origin[0]) or Absent
+            if holder is not Absent and (twin := merge.update(key, holder)):
+                self._roots[key] = twin
+                if node.kind is Kind.PATCHED:
+                    twins.patched[node.origin] = twin
+        merge.finish()
+
+
+def _waits_for_import(node: Node) -> bool:
+    return node.kind is Kind.PATCHED or (node.kind is Kind.MODULE and not node.origin[2])
 
 
 @contextlib.contextmanager

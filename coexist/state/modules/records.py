@@ -24,7 +24,7 @@ class Absent:
 class Kind(enum.Enum):
     """The kinds of node, each with what its `origin` holds."""
 
-    MODULE = "its name, and a key that a reload changes"
+    MODULE = "its name, a key that a reload changes, and whether the call needs it, or it may wait for an import"
     CLASS = "its module and its qualified name"
     FUNCTION = "its module, its marshalled code, its `ImportPath` or None, and whether an import hook rewrote it"
     CONTAINER = "its type, and the arguments that make an empty one"

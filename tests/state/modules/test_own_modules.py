@@ -100,7 +100,8 @@ def test_changes_made_before_coexist_is_imported_arrive_by_every_route(script, t
     script("""
         import importlib, settings, train
         from settings import CFG
-        settings.RATE, CFG["lr"], settings.SIZE, settings.NAME = 2, 3, 4, "b"
+        settings.RATE, CFG["lr"], settings.SIZE = 2, 3, 4
+        vars(settings).update(NAME="b")
         del settings.GONE
         import coexist
 
@@ -319,3 +320,10 @@ def test_a_notebook_with_autoreload(script, tmp_path):
     """,
         env={"IPYTHONDIR": str(tmp_path)},
     )
+
+
+def test_a_module_with_a_guest_gets_its_settings_when_a_function_imports_it(user_module, worker):
+    guests = user_module("guests", "import toyflow\nRATE = 1")
+    module = user_module("plain", "def rate():\n    import guests\n    return guests.RATE")
+    vars(guests).update(RATE=2)
+    assert worker.call(module.rate) == 2

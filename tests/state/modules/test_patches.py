@@ -78,3 +78,25 @@ def test_a_module_that_registers_something_is_imported_with_the_library_that_it_
             return Image.MIME["OWN"], Image.MIME["TINY"], imported()
         assert coexist.launch(imported, mime) == (set(), ("image/own", "image/tiny", {{"PIL", "formats", "tiny"}}))
     """)
+
+
+def test_keras_gets_the_scripts_registered_layer_and_a_modules_model(script, tmp_path):
+    source = """
+        import keras
+        MODEL = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        def predict(): return float(MODEL(keras.ops.ones((1, 1)))[0, 0])
+    """
+    support.write(tmp_path / "tuned.py", source)
+    script(f"""
+        import warnings, coexist, keras, tuned
+        warnings.simplefilter("error", coexist.IsolationWarning)
+
+        @keras.saving.register_keras_serializable()
+        class Twice(keras.layers.Layer):
+            def call(self, x): return x * 2
+
+        path = {str(tmp_path / "twice.keras")!r}
+        keras.Sequential([keras.Input((1,)), Twice()]).save(path)
+        def load(): return float(keras.models.load_model(path)(keras.ops.ones((1, 1)))[0, 0])
+        assert coexist.launch(load, tuned.predict) == (2, tuned.predict())
+    """)
