@@ -316,7 +316,7 @@ class Capture:
 
     def _is_local(self, node: Node, step: Step, value: Any, where: _Where) -> bool:
         """Return whether the worker keeps the value that its own import of the module has computed."""
-        if node.kind not in (Kind.MODULE, Kind.CLASS) or not self._local_values.may_have(str(step), where.home):
+        if node.kind not in (Kind.MODULE, Kind.CLASS) or not self._local_values.may_have(str(step), value, where.home):
             return False
         is_data = not (callable(value) or references.is_module(value) or is_reference(value))
         return is_data and self._local_values.is_untouched(str(step), value, where.home, self._reach.called())

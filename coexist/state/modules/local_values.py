@@ -5,6 +5,7 @@ Such a value is left alone if nothing shows that the script has changed it.
 """
 
 import dis
+import os
 import re
 import weakref
 from typing import Any
@@ -26,16 +27,17 @@ class LocalValues:
     Args:
         units: The user's code.
         is_elsewhere: Whether the worker has other variables, another interpreter or another machine. If not, only
-            its GPUs differ from the caller's.
+            its GPUs and its process id differ from the caller's.
     """
 
     def __init__(self, units: list[Unit], is_elsewhere: bool) -> None:
         self._units = units
         self._is_elsewhere = is_elsewhere
 
-    def may_have(self, name: str, home: dict[str, Any] | None) -> bool:
+    def may_have(self, name: str, value: Any, home: dict[str, Any] | None) -> bool:
         """Return whether the module computes this global or class attribute in a way that may differ by process."""
-        if not (self._is_elsewhere or _DEVICE_NAME.search(name)):
+        is_process_id = type(value) is int and value == os.getpid()
+        if not (self._is_elsewhere or is_process_id or _DEVICE_NAME.search(name)):
             return False
         return any(name in _computed_in(unit) for unit in self._units if unit.globals is home)
 

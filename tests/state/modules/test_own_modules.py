@@ -226,14 +226,16 @@ def test_a_worker_follows_a_reload_and_not_an_edit(user_module, worker, monkeypa
 
 
 def test_a_library_beside_its_dist_info_is_not_the_users_own(script, tmp_path):
-    support.write(tmp_path / "vendor/installed/__init__.py", "import os\nPID = os.getpid()")
+    support.write(tmp_path / "vendor/installed/__init__.py", "import os\nMARK = os.urandom(8)")
     support.write(tmp_path / "vendor/some_name-1.0.dist-info/RECORD", "installed/__init__.py,,\n")
-    support.write(tmp_path / "vendor/beside.py", "import os\nPID = os.getpid()")
+    support.write(tmp_path / "vendor/beside.py", "import os\nMARK = os.urandom(8)")
     script(f"""
-        import os, sys, coexist
+        import sys, coexist
         sys.path.insert(0, {os.fspath(tmp_path / "vendor")!r})
         import beside, installed
-        assert coexist.launch(lambda: (installed.PID == os.getpid(), beside.PID)) == ((True, os.getpid()),)
+        installed_there, beside_there = coexist.launch(lambda: installed.MARK, lambda: beside.MARK)
+        assert installed_there != installed.MARK
+        assert beside_there == beside.MARK
     """)
 
 
