@@ -102,6 +102,14 @@ class LibraryAdapter:
         """Return a `__reduce__` tuple for an instance of one of the library's classes, or `NotImplemented`."""
         return NotImplemented
 
+    def registration(self, definition: Any) -> tuple[Any, ...] | None:
+        """Return how to register a class that is sent by value, or None if it is not registered with the library.
+
+        The result is `(function, *arguments)`. The receiver calls `function(definition, *arguments)` each time that the
+        class arrives.
+        """
+        return None
+
     def after_load(self, value: Any) -> tuple[Any, ...] | None:
         """Return what the receiver must do once the value's usual pickle has rebuilt it, or None if nothing.
 

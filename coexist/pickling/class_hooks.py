@@ -1,7 +1,7 @@
 """Creates a class without running its hooks: the metaclass's Python code, and the bases' `__init_subclass__`.
 
 They have run in the sender. All that they left on the class is sent with it, and `registries` sends what they left
-elsewhere. A second run would lack the class statement's body and keywords.
+elsewhere. A second run would lack the class statement's body and keywords, so `hook_replay` is a last resort.
 """
 
 import abc
@@ -19,16 +19,23 @@ from coexist.base import locks
 _patching = locks.rlock()
 
 
-def is_standard(cls: type) -> bool:
-    """Return whether the standard library defines the class."""
-    return str(cls.__module__).partition(".")[0] in sys.stdlib_module_names and origins.is_library(cls.__module__)
+def is_standard(module: object) -> bool:
+    """Return whether the module of this name is in the standard library."""
+    return str(module).partition(".")[0] in sys.stdlib_module_names and origins.is_library(module)
+
+
+def hooks_of(owner: type) -> dict[str, Any]:
+    """Return the hooks that this base or metaclass itself defines, by their names."""
+    names = ("__new__", "__init__") if issubclass(owner, type) else ("__init_subclass__",)
+    return {name: vars(owner)[name] for name in names if name in vars(owner)}
 
 
 def owners_of_hooks(cls: type) -> list[type]:
     """Return the bases and metaclasses, outside the standard library, whose code ran when the class was created."""
-    bases = [base for base in cls.__mro__[1:] if "__init_subclass__" in vars(base)]
-    metaclasses = [base for base in inspect.getmro(type(cls)) if vars(base).keys() & {"__new__", "__init__"}]
-    return [owner for owner in (*bases, *metaclasses) if not is_standard(owner)]
+    bases = [base for base in cls.__mro__[1:] if not issubclass(base, type)]
+    return [
+        each for each in (*bases, *inspect.getmro(type(cls))) if hooks_of(each) and not is_standard(each.__module__)
+    ]
 
 
 def create(metaclass: type, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:

@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 
+from coexist import registry
 from coexist.analysis import origins, references
 from coexist.analysis.bytecode import CodeFacts, facts_of
 from coexist.base import log
@@ -35,6 +36,7 @@ from coexist.pickling import (
     generics,
     hints,
     identities,
+    instances,
     namespaces,
     rebuild,
     registrations,
@@ -43,7 +45,6 @@ from coexist.pickling import (
 )
 from coexist.pickling.bindings import BindingVersion, LazyValue
 from coexist.pickling.guests import GuestFilter, LazyReduce, PackSeparately
-from coexist.pickling.instances import InstanceReducer
 from coexist.pickling.modules import ModuleReducer
 from coexist.pickling.namespaces import Namespace
 from coexist.pickling.trials import Trials
@@ -91,14 +92,18 @@ class CodePickler(ValuePickler):
         self._guests = GuestFilter(destination, self._attachments, self._version, pack_separately)
         self._modules = ModuleReducer(destination, self._attachments, self._version, self._guests)
         self._trials = Trials(self._guests, pack_separately)
-        self._instances = InstanceReducer(destination, self._trials)
+        self._instances = instances.InstanceReducer(destination, self._trials)
         self._generics = generics.GenericsReducer()
+        # For the types that have been met, whether all their instances go by their own pickles.
+        self._is_ordinary: dict[type, bool] = {}
         # By the cell's `id`, which stays its own while it is held here.
         self._cells: dict[int, tuple[CellType, CallOnLoad]] = {}
 
     def reducer_override(self, value: Any) -> Any:
         """Return the value's reduction, or `NotImplemented` for the usual one. `pickle` calls this."""
         cls = type(value)
+        if self._is_ordinary.get(cls):
+            return self._instances.reduce(value)
         if cls is CallOnLoad:
             return value.reduction
         if cls is FunctionType and value.__module__ in _REBUILDERS:
@@ -143,6 +148,8 @@ class CodePickler(ValuePickler):
         reduction = super().reducer_override(value)
         if reduction is NotImplemented and issubclass(type(value), _NUMPY_TYPES):
             reduction = subclasses.reduce_numpy(value)
+        if reduction is NotImplemented and type(value) not in self._is_ordinary:
+            self._is_ordinary[type(value)] = not _may_vary(type(value))
         return self._instances.reduce(value) if reduction is NotImplemented else reduction
 
     def _reduce_by_reference(self, value: Any) -> Any:
@@ -206,7 +213,7 @@ class CodePickler(ValuePickler):
             steps.append(CallOnLoad(Namespace.bind, scope, bindings, self._version, facts_of(code).augmented))
             steps += self._modules.local_module_steps(function, closure)
             steps += self._modules.registration_steps(function)
-            steps += registrations.subclass_steps(function, self.destination, self._trials)
+            steps += registrations.unnamed_steps(function, self.destination, self._trials)
 
         # A closure is a snapshot of its variables, so it has no token, and each message makes a new one.
         is_closure = any(name != "__class__" for name in code.co_freevars)
@@ -234,6 +241,15 @@ class CodePickler(ValuePickler):
         """Return what unpickles as the cell's copy: the same each time, so that closures go on sharing a variable."""
         _, copy = self._cells.setdefault(id(cell), (cell, CallOnLoad(rebuild.new_cell)))
         return copy
+
+
+def _may_vary(cls: type) -> bool:
+    """Return whether some instances of the class may need a special reduction, though another has needed none."""
+    if registry.owner_of(cls) or any(instances.has_library_hook(cls, name) for name in ("reduce", "stays_in_caller")):
+        return True
+    # One callable may be a decorated function, and one file a standard stream.
+    is_callable_or_file = any("__call__" in vars(base) or "flush" in vars(base) for base in cls.__mro__)
+    return is_callable_or_file or cls in generics.TYPES or issubclass(cls, np.ndarray)
 
 
 def _path_in_lazy_module(value: Any) -> references.ImportPath | None:

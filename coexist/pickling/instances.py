@@ -14,6 +14,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from coexist import registry
+from coexist.adapter import LibraryAdapter
 from coexist.analysis import graph, origins, references
 from coexist.base import isolation
 from coexist.pickling import rebuild, registries, subclasses
@@ -123,11 +124,15 @@ class InstanceReducer:
         return sent
 
 
+def has_library_hook(cls: type, name: str) -> bool:
+    """Return whether the adapter of a library that the class comes from overrides this method."""
+    return any(getattr(type(each), name) is not getattr(LibraryAdapter, name) for each in registry.libraries_of(cls))
+
+
 def _facts_of(cls: type) -> _ClassFacts | None:
-    """Return what is to be done for the class's instances, or None if nothing is."""
     if cls in copyreg.dispatch_table or issubclass(cls, BaseException):
         return None
-    has_adapter = bool(registry.owner_of(cls) or registry.libraries_of(cls))
+    has_adapter = bool(registry.owner_of(cls)) or has_library_hook(cls, "after_load")
     facts = _ClassFacts(
         _known_names(cls), registries.of_constructor(cls), has_adapter, subclasses.converts_its_value(cls)
     )

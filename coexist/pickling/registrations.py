@@ -1,21 +1,21 @@
 """Makes the receiver's libraries know a class that is sent by value, as the sender's do.
 
-Its entries in their registries are sent. A framework's adapter repeats what is in native code, such as a pytree's.
+Its entries in their registries are sent. What is in native code, such as a pytree's registration, is repeated by
+an adapter, or else by the hook that did it.
 """
 
 import abc
 import collections.abc
 import numbers
-import sys
 import weakref
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from coexist import registry
+from coexist.adapter import Adapter, LibraryAdapter
 from coexist.analysis import detection
-from coexist.analysis.bytecode import facts_of
-from coexist.pickling import classes, identities, registries
+from coexist.pickling import class_hooks, classes, hook_replay, identities, registries, unnamed
 from coexist.pickling.trials import Trials
 from coexist.pickling.values import CallOnLoad, Destination
 
@@ -23,9 +23,21 @@ _STANDARD_ABCS = [
     each for module in (collections.abc, numbers) for each in vars(module).values() if type(each) is abc.ABCMeta
 ]
 
-# In the sender: each class's registries, and the abstract classes that it is registered with. Both are slow to find.
-_registries: weakref.WeakKeyDictionary[type, registries.Registries] = weakref.WeakKeyDictionary()
-_virtual_bases: weakref.WeakKeyDictionary[type, list[abc.ABCMeta]] = weakref.WeakKeyDictionary()
+
+class _Findings(NamedTuple):
+    """Where one class is registered, which is slow to find."""
+
+    registries: registries.Registries
+    #: The abstract classes that it is registered with.
+    virtual_bases: list[abc.ABCMeta]
+    #: The bases and metaclasses whose hooks must run again.
+    replayed: list[type]
+    #: The adapters of the libraries, other than frameworks, that register it.
+    libraries: list[LibraryAdapter]
+
+
+# In the sender.
+_findings: weakref.WeakKeyDictionary[type, _Findings] = weakref.WeakKeyDictionary()
 # In the receiver: the classes whose entries have been added.
 _registered: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -36,22 +48,19 @@ def steps(cls: type, destination: Destination, trials: Trials) -> list[CallOnLoa
         return []
     adapters = [adapter for adapter in registry.adapters().values() if adapter.imported()]
     by_adapter = {adapter: each for adapter in adapters if (each := adapter.registration(cls))}
-    if cls not in _registries:
-        _virtual_bases[cls] = [base for base in _STANDARD_ABCS if cls in classes.virtual_subclasses(base)]
-        left_to_adapters = {package for adapter in by_adapter for package in adapter.modules}
-        _registries[cls] = {
-            location: container
-            for location, container in registries.of_class(cls).items()
-            if location.partition(":")[0].partition(".")[0] not in left_to_adapters
-            and trials.can_pack(registries.entries_of_class(cls, {location: container}), cls)
-        }
+    if cls not in _findings:
+        _findings[cls] = _find(cls, list(by_adapter), trials)
+    findings = _findings[cls]
     entries = [
         entry
-        for entry in registries.entries_of_class(cls, _registries[cls])
+        for entry in registries.entries_of_class(cls, findings.registries)
         if not destination.needs_by_value(entry.module) and not trials.guests.is_imported_by(entry)
     ]
-    found = [CallOnLoad(_add_entries, cls, entries)] if entries else []
-    found += [CallOnLoad(abc.ABCMeta.register, base, cls) for base in _virtual_bases[cls]]
+    found = [CallOnLoad(_register, cls, findings.replayed, entries)] if entries or findings.replayed else []
+    found += [CallOnLoad(abc.ABCMeta.register, base, cls) for base in findings.virtual_bases]
+    for library in findings.libraries:
+        if (registration := library.registration(cls)) and not trials.guests.is_imported_by(registration):
+            found.append(CallOnLoad(registration[0], cls, *registration[1:]))
 
     # A worker's own frameworks are left to `registration_steps`. Another counts if the class imports it anyway.
     for adapter, registration in by_adapter.items():
@@ -62,22 +71,41 @@ def steps(cls: type, destination: Destination, trials: Trials) -> list[CallOnLoa
     return found
 
 
-def subclass_steps(function: FunctionType, destination: Destination, trials: Trials) -> list[Any]:
-    """Return the classes to send with a function that calls `__subclasses__`, which finds those that it never names."""
-    if "__subclasses__" not in facts_of(function.__code__).names or destination.may_be_caller:
+def unnamed_steps(function: FunctionType, destination: Destination, trials: Trials) -> list[Any]:
+    """Return the classes and functions to send with a function that may use them, though it never names them."""
+    if destination.may_be_caller or trials.is_running():
         return []
-    members = [*function.__globals__.values(), *vars(sys.modules["__main__"]).values()]
-    found = {id(each): each for each in members if issubclass(type(each), type) and each.__bases__ != (object,)}
-    by_value = [cls for cls in found.values() if destination.needs_by_value(cls.__module__)]
-    return [cls for cls in by_value if not trials.guests.is_imported_by(cls) and trials.can_pack(cls, None)]
+    found = unnamed.used_by(function)
+    return [each for each in found if not trials.guests.is_imported_by(each) and trials.can_pack(each, None)]
+
+
+def _find(cls: type, registered_with: list[Adapter], trials: Trials) -> _Findings:
+    """Find where the class is registered. What an adapter knows of its own package is left to it."""
+    libraries = [library for library in registry.imported_libraries() if library.registration(cls)]
+    adapters: list[Adapter | LibraryAdapter] = [*registered_with, *libraries]
+    skipped = {package for adapter in adapters for package in adapter.modules}
+    found = {
+        location: container
+        for location, container in registries.of_class(cls).items()
+        if registries.package_at(location) not in skipped
+        and trials.can_pack(registries.entries_of_class(cls, {location: container}), cls)
+    }
+    # A hook may name a framework's function and not call it. That framework's adapter knows better.
+    owners = registry.package_owners().items()
+    skipped |= {package for package, adapter in owners if type(adapter).registration is not Adapter.registration}
+    replayed = [each for each in class_hooks.owners_of_hooks(cls) if hook_replay.is_needed(cls, each, skipped)]
+    virtual_bases = [base for base in _STANDARD_ABCS if cls in classes.virtual_subclasses(base)]
+    return _Findings(found, virtual_bases, replayed, libraries)
 
 
 # In the receiver
 
 
-def _add_entries(cls: type, entries: list[registries.Entry]) -> None:
+def _register(cls: type, replayed: list[type], entries: list[registries.Entry]) -> None:
     if cls not in _registered and not identities.is_original(cls):
         _registered.add(cls)
+        for owner in replayed:
+            hook_replay.run(cls, owner, {entry.location for entry in entries})
         registries.add(cls, entries)
 
 

@@ -1,24 +1,24 @@
 """Sends the entries that a class or an object has in the registries of modules that the receiver imports.
 
-A *registry* is a container in a module's globals, or in a class or object there. A class's hooks and decorators, or an
-object's constructor, have added to it in the sender. They do not run in the receiver, whose copy lacks the entry.
+A *registry* is a container in a module's globals, or in a class, object or closure there. A class's hooks and
+decorators, or an object's constructor, have added to it in the sender. They do not run in the receiver, whose copy
+lacks the entry.
 """
 
 import copyreg
 import functools
 import gc
-import pkgutil
 import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from coexist import registry as adapters
 from coexist.analysis import graph, origins, references
 from coexist.base import log
-from coexist.pickling import class_hooks
+from coexist.pickling import class_hooks, hook_uses
 
 _WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _MAPPINGS = (dict, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
@@ -27,7 +27,7 @@ _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 # A larger container, inside an entry, is taken for data.
 _MAX_PARTS = 1000
 
-#: Registries by their locations, which are written as "module:name.attribute".
+#: Registries by their locations, which `hook_uses` explains.
 Registries = dict[str, Any]
 
 
@@ -53,11 +53,17 @@ class _IdOf:
 
 
 def of_class(cls: type) -> Registries:
-    """Return the registries that have an entry for the class, in the packages that took part in making it."""
+    """Return the registries that have an entry for the class, in the packages that made it or that its hooks use."""
     found = {"copyreg:dispatch_table": copyreg.dispatch_table}
-    for package in _packages_behind(cls):
+    for package in packages_behind(cls):
         modules = [name for name in list(sys.modules) if name.partition(".")[0] == package]
         found |= _registries_in(filter(None, map(origins.loaded, modules)))
+    known = set(map(id, found.values()))
+    for owner in class_hooks.owners_of_hooks(cls):
+        for location, value in hook_uses.of(owner).items():
+            if issubclass(type(value), _CONTAINERS) and id(value) not in known and _is_searched(package_at(location)):
+                known.add(id(value))
+                found[location] = value
     return {location: each for location, each in found.items() if entries_of_class(cls, {location: each})}
 
 
@@ -82,7 +88,7 @@ def entries_of_class(cls: type, registries: Registries) -> list[Entry]:
     return entries
 
 
-def _packages_behind(cls: type) -> set[str]:
+def packages_behind(cls: type) -> set[str]:
     """Return the packages of the class's bases, metaclasses, descriptors and decorators, which may have registered it.
 
     A framework is large and keeps caches of classes, so it counts only if it has a hook.
@@ -122,13 +128,13 @@ def of_constructor(cls: type) -> Registries:
     bases = [base for base in cls.__mro__ if _is_searched(_package(base.__module__))]
     functions = _functions_named(_CONSTRUCTORS, map(vars, cls.__mro__))
     for function in list(functions):
-        functions += _functions_named(_names_in(function.__code__), [function.__globals__, *map(vars, bases)])
+        functions += _functions_named(hook_uses.names_in(function.__code__), [function.__globals__, *map(vars, bases)])
 
     found: Registries = {}
     for function in set(filter(references.is_from_library, functions)):
         module = references.module_of(function)
         if module is not None and _is_searched(_package(module.__name__)):
-            found |= _registries_in([module], _names_in(function.__code__), bases)
+            found |= _registries_in([module], hook_uses.names_in(function.__code__), bases)
     return {location: each for location, each in found.items() if isinstance(each, (dict, *_WEAK))}
 
 
@@ -158,10 +164,6 @@ def _functions_named(names: Iterable[str], scopes: Iterable[Any]) -> list[Functi
     functions = [each.__func__ if type(each) in (classmethod, staticmethod) else each for each in members]
     functions += [vars(each).get("__wrapped__") for each in functions if type(each) is FunctionType]
     return [each for each in functions if type(each) is FunctionType]
-
-
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if type(each) is CodeType))
 
 
 # Both
@@ -199,6 +201,11 @@ def _names_of(cls: type) -> tuple[str, ...]:
     return cls.__name__, f"{cls.__module__}.{cls.__qualname__}", type.__repr__(cls)
 
 
+def package_at(location: str) -> str:
+    """Return the package that a location is in."""
+    return _package(location.partition(":")[0])
+
+
 def _package(module: object) -> str:
     return str(module).partition(".")[0]
 
@@ -219,7 +226,7 @@ def add(owner: Any, entries: list[Entry], may_replace: bool = True) -> None:
     """Put the entries of this class or object in their registries. Another version of a library may lack one."""
     for location, key, value in entries:
         with log.ignoring(f"adding to the registry {location}", ImportError, AttributeError):
-            registry = pkgutil.resolve_name(location)
+            registry = hook_uses.resolve(location)
             plain = _plain_type(registry)
             if key is _IdOf:
                 key = id(owner)

@@ -123,6 +123,84 @@ def test_an_installed_librarys_registries_get_their_entries(script, tmp_path):
     assert printed == "registered A\n"
 
 
+def test_hooks_that_register_in_closures_other_packages_and_native_code(script, tmp_path):
+    libraries = {
+        "catalogue": """
+            class Catalogue:
+                def __init__(self): self.items = {}
+                def add(self, key, cls): self.items[key] = cls
+            MAIN = Catalogue()
+        """,
+        "plugins": """
+            import functools, optree, catalogue
+            def make():
+                table = {}
+                def put(key, cls): table[key] = cls
+                return put, table.get
+            put, get = make()
+            @functools.singledispatch
+            def show(value): return "unknown"
+            class Plugin:
+                def __init_subclass__(cls, key):
+                    put(key, cls)
+                    catalogue.MAIN.add(key, cls)
+                    show.register(cls, lambda _: key)
+
+            KINDS, ORDER = (), []
+            class Node:
+                def __init_subclass__(cls):
+                    cls.tags.append("node")
+                    cls.size *= 2
+                    ORDER.append(cls)
+                    optree._C.register_node(cls, lambda _: ([0] * cls.size, None), print, optree.AutoEntry, "native")
+            class Meta(type):
+                def __new__(mcs, name, bases, body):
+                    global KINDS
+                    cls = super().__new__(mcs, name, bases, body)
+                    KINDS += (cls,)
+                    return cls
+            class Named:
+                def __init_subclass__(cls, name="default"): globals()[name] = cls
+        """,
+    }
+    for name, source in libraries.items():
+        support.write(tmp_path / f"site-packages/{name}.py", source)
+    script(f"""
+        import sys
+        sys.path.append("{tmp_path}/site-packages")
+        import catalogue, optree, pickle, plugins, pytest, coexist
+        from testkit.comparing import same_in_worker
+
+        class Mine(plugins.Plugin, key="a"): pass
+        def elsewhere(): return plugins.get("a"), catalogue.MAIN.items, plugins.show(Mine())
+
+        class Tree(plugins.Node):
+            tags, size = [], 1
+        class Kind(metaclass=plugins.Meta): pass
+        def replayed():
+            leaves = optree.tree_leaves(Tree(), namespace="native")
+            return leaves, Tree.tags, Tree.size, plugins.ORDER, plugins.KINDS == (Kind,)
+
+        @optree.register_pytree_node_class(namespace="own")
+        class Pair:
+            def tree_flatten(self): return [1, 2], None
+            @classmethod
+            def tree_unflatten(cls, *_): return cls()
+        def decorated(): return optree.tree_leaves(Pair(), namespace="own")
+
+        class Unnamed(plugins.Plugin, key="b"):
+            size = 1
+        def by_key(): return plugins.get("b").size
+
+        same_in_worker(by_key, elsewhere, replayed, decorated, framework="numpy")
+
+        class Keyed(plugins.Named, name="keyed"): pass
+        with coexist.Worker("numpy") as worker:
+            with pytest.warns(coexist.IsolationWarning, match="Keyed may not be registered.*module of its own"):
+                worker.call(lambda: Keyed.__name__)
+    """)
+
+
 def test_classes_of_libraries_that_read_their_bodies(script):
     script("""
         import attrs, pydantic, traitlets, typing, yaml
