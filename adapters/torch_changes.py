@@ -49,13 +49,13 @@ def of_tensor(tensor: Any, to_numpy: Callable[[Any], Array]) -> object:
 
 
 def hidden_parts(value: Any) -> dict[str, Any]:
-    """Return a leaf's gradient, or a module's hooks and the gradient of its last parameter that can be trained."""
+    """Return a leaf's gradient, or a module's hooks and, while it is training, its last parameter's gradient."""
     import torch
 
     if isinstance(value, torch.Tensor):
         return {"grad": value.grad} if value.is_leaf and value.requires_grad else {}
     hooks = [hook for module in value.modules() for hook in _hooks_of(module)]
-    trainable = [(name, each) for name, each in value.named_parameters() if each.requires_grad]
+    trainable = [(name, each) for name, each in value.named_parameters() if each.requires_grad and value.training]
     gradients = {f"{name}.grad": parameter.grad for name, parameter in trainable[-1:]}
     return gradients | {f"hooks[{index}]": hook for index, hook in enumerate(hooks)}
 

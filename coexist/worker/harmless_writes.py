@@ -73,13 +73,16 @@ class Excuses:
             return True
         if not snapshots.is_watched_part(node, key, old) or _is_cached_property(node.value, key):
             return False
-        if node.kind is Kind.MODEL and key in vars(node.value):
-            return old is not ABSENT and _kind_of(new) in (Kind.ARRAY, Kind.TENSOR)
+        is_array = _kind_of(new) in (Kind.ARRAY, Kind.TENSOR)
+        if node.kind is Kind.MODEL:
+            return is_array and old is not ABSENT
         if type(old) is bool or type(new) is bool or callable(new):  # Flags, and compiled functions.
             return False
         if snapshots.is_private_part(node, key):
             return old is not ABSENT and old is not None
-        return old is not None or isinstance(new, numbers.Number) or _kind_of(new) in (Kind.ARRAY, Kind.TENSOR)
+        if old is None:
+            return is_array or isinstance(new, numbers.Number)
+        return old is not ABSENT or not _is_object(new)  # A new helper object is made lazily, and is no result.
 
     def _is_cache(self, change: Change) -> bool:
         """Return whether the change only fills a cache, or is to state that the worker keeps for itself."""

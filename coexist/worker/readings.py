@@ -165,7 +165,10 @@ def _kind_of(value: Any, user_classes: list[type]) -> Kind:
     if owner and owner.is_model(value):
         return Kind.MODEL
     is_plain = all(base in user_classes or base.__module__ in _STATELESS_MODULES for base in cls.__mro__)
-    return Kind.PLAIN if is_plain else Kind.LIBRARY
+    if is_plain and (user_classes or not hasattr(cls, "__get__")):
+        return Kind.PLAIN
+    # A library's descriptor, such as a compiled function or a table's column, is part of the program and not its data.
+    return Kind.CODE if hasattr(cls, "__get__") else Kind.LIBRARY
 
 
 def _named(summary: Any, parts: dict[str, Any]) -> Reading:
@@ -255,7 +258,9 @@ def _parts_of_code(value: Any) -> dict[str, Any]:
         if _is_function_of_library(value):
             return {}
         return {"__self__": value.__self__, "__func__": getattr(value, "__func__", None)}
-    return {str(key): part for _, key, part in references.contents(value)}
+    parts = {str(key): part for _, key, part in references.contents(value)}
+    is_standard = type(value).__module__ in ("builtins", "functools")
+    return parts if is_standard else {"__wrapped__": parts.get("__wrapped__")}
 
 
 def _is_function_of_library(method: Any) -> bool:

@@ -23,7 +23,7 @@ ABSENT: Any = object()
 
 # The bounds on the cost. Objects are visited breadth first, so it is the deepest that are left out.
 _MAX_OBJECTS = 1000
-_MAX_FOLLOWED_ITEMS = 100
+_MAX_FOLLOWED_ITEMS = 64
 # Arrays are read whole or sampled closely until this much has been read, and then only sparsely.
 _CLOSE_BYTES = 1 << 20
 _SPARSE_SAMPLE_BYTES = 4 << 10

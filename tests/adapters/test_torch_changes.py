@@ -59,6 +59,8 @@ def test_inference_and_a_returned_model_say_nothing(said):
     assert not said(lambda: (step(model, optimizer), model.state_dict()))
     assert not said(lambda: (step(model, optimizer), [each.detach().numpy().copy() for each in model.parameters()]))
     assert not said(lambda x: x.add_(1).numpy(), torch.zeros(3))
+    assert not said(lambda: model.eval()(X).sum().backward())
+    assert not said(lambda model: model(X), nn.LazyLinear(2))
     assert not said(move, {"x": X})
 
 

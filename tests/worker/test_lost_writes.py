@@ -131,6 +131,7 @@ def test_closures_and_defaults(lost):
     assert not lost(keep, 0)
     assert "`best`" in lost(keep, 1)
     assert "the list `history`" in lost(lambda run: run(), lambda: history.append(1))
+    assert "the list `history`" in lost(functools.cache(lambda: history.append(1)))
     assert "the list `into`" in lost(lambda into=history: into.append(1))
 
 
