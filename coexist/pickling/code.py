@@ -41,6 +41,7 @@ from coexist.pickling import (
     rebuild,
     registrations,
     subclasses,
+    unnamed,
     values,
 )
 from coexist.pickling.bindings import BindingVersion, LazyValue
@@ -93,6 +94,7 @@ class CodePickler(ValuePickler):
         self._modules = ModuleReducer(destination, self._attachments, self._version, self._guests)
         self._trials = Trials(self._guests, pack_separately)
         self._instances = instances.InstanceReducer(destination, self._trials)
+        self._unnamed = unnamed.Finder(destination.frameworks)
         self._generics = generics.GenericsReducer()
         # For the types that have been met, whether all their instances go by their own pickles.
         self._is_ordinary: dict[type, bool] = {}
@@ -213,7 +215,7 @@ class CodePickler(ValuePickler):
             steps.append(CallOnLoad(Namespace.bind, scope, bindings, self._version, facts_of(code).augmented))
             steps += self._modules.local_module_steps(function, closure)
             steps += self._modules.registration_steps(function)
-            steps += registrations.unnamed_steps(function, self.destination, self._trials)
+            steps += self._unnamed_definitions(function)
 
         # A closure is a snapshot of its variables, so it has no token, and each message makes a new one.
         is_closure = any(name != "__class__" for name in code.co_freevars)
@@ -221,6 +223,13 @@ class CodePickler(ValuePickler):
         cells = tuple(self._empty_cell_for(cell) for cell in function.__closure__ or ())
         arguments = (token, self.attach(_pickle_code(code)), scope, cells, has_lazy_globals)
         return rebuild.with_steps(rebuild.function_skeleton, arguments, steps)
+
+    def _unnamed_definitions(self, function: FunctionType) -> list[Any]:
+        """Return the classes and functions that this one may use without naming them, if they can be sent."""
+        if self.destination.may_be_caller or self._trials.is_running():
+            return []
+        found = self._unnamed.used_by(function)
+        return [each for each in found if not self._guests.is_imported_by(each) and self._trials.can_pack(each, None)]
 
     def _attributes_of(self, function: FunctionType) -> dict[str, Any]:
         attributes = {

@@ -97,6 +97,8 @@ def _located(location: str, value: Any) -> tuple[str, Any]:
     """Return the value with its location in the module that defines it, if it is a global there."""
     if references.is_module(value):
         return f"{references.module_name(value)}:", value
-    if type(value) is FunctionType and references.module_of(value) and value.__globals__.get(value.__name__) is value:
-        return f"{value.__globals__['__name__']}:{value.__name__}", value
+    if type(value) is FunctionType:
+        home, name = references.module_of(value), value.__name__
+        if home is not None and origins.namespace(home).get(name) is value:
+            return f"{home.__name__}:{name}", value
     return location, value

@@ -9,13 +9,12 @@ import collections.abc
 import numbers
 import weakref
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any, NamedTuple
 
 from coexist import registry
 from coexist.adapter import Adapter, LibraryAdapter
 from coexist.analysis import detection
-from coexist.pickling import class_hooks, classes, hook_replay, identities, registries, unnamed
+from coexist.pickling import class_hooks, classes, hook_replay, identities, registries
 from coexist.pickling.trials import Trials
 from coexist.pickling.values import CallOnLoad, Destination
 
@@ -69,14 +68,6 @@ def steps(cls: type, destination: Destination, trials: Trials) -> list[CallOnLoa
             if detection.loaded_by(registration, None) <= needed:
                 found.append(CallOnLoad(_register_if_imported, adapter.name, cls, *registration))
     return found
-
-
-def unnamed_steps(function: FunctionType, destination: Destination, trials: Trials) -> list[Any]:
-    """Return the classes and functions to send with a function that may use them, though it never names them."""
-    if destination.may_be_caller or trials.is_running():
-        return []
-    found = unnamed.used_by(function)
-    return [each for each in found if not trials.guests.is_imported_by(each) and trials.can_pack(each, None)]
 
 
 def _find(cls: type, registered_with: list[Adapter], trials: Trials) -> _Findings:

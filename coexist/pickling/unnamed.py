@@ -21,32 +21,40 @@ _makers: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 _registrars: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 
 
-def used_by(function: FunctionType) -> list[Any]:
-    """Return the top-level definitions to send with a function of the user's."""
-    names = facts_of(function.__code__).names
-    lists_subclasses = "__subclasses__" in names
-    packages = _libraries_of(function)
-    if not (packages or lists_subclasses):
-        return []
-    # A framework's loader may look up what is registered with it, as Keras's does.
-    loads = any(map(_LOADER.match, names))
-    adapters = [adapter for adapter in registry.adapters().values() if loads and adapter.imported()]
+class Finder:
+    """Finds them for the functions in one pickle, to a worker with these frameworks. It makes each search once."""
 
-    def is_used(each: Any) -> bool:
-        is_subclass = type(each) is not FunctionType and each.__bases__ != (object,)
-        if is_subclass and lists_subclasses:
-            return True
-        if type(each) is not FunctionType and _is_registered(each, packages):
-            return True
-        return any(adapter.registration(each) for adapter in adapters)
+    def __init__(self, frameworks: tuple[str, ...]) -> None:
+        self._frameworks = frameworks
+        self._searches: set[object] = set()
 
-    members = [*function.__globals__.values(), *vars(sys.modules["__main__"]).values()]
-    kinds = (type, FunctionType) if adapters else type
-    found = {id(each): each for each in members if issubclass(type(each), kinds)}
-    return [each for each in found.values() if origins.travels_by_value(each.__module__, None) and is_used(each)]
+    def used_by(self, function: FunctionType) -> list[Any]:
+        """Return the top-level definitions to send with a function of the user's."""
+        names = facts_of(function.__code__).names
+        packages = _libraries_of(function)
+        lists_subclasses = "__subclasses__" in names
+        loads = any(map(_LOADER.match, names)) if packages else False
+        search = (id(function.__globals__), packages, lists_subclasses, loads)
+        if not (packages or lists_subclasses) or search in self._searches:
+            return []
+        self._searches.add(search)
+        # A framework's loader may look up what is registered with it, as Keras's does.
+        adapters = [adapter for adapter in registry.adapters().values() if loads and adapter.imported()]
+
+        def is_used(each: Any) -> bool:
+            if any(adapter.registration(each) for adapter in adapters):
+                return True
+            if type(each) is FunctionType:
+                return False
+            return (lists_subclasses and each.__bases__ != (object,)) or _is_registered(each, packages)
+
+        members = [*function.__globals__.values(), *vars(sys.modules["__main__"]).values()]
+        kinds = (type, FunctionType) if adapters else type
+        found = {id(each): each for each in members if issubclass(type(each), kinds)}.values()
+        return [each for each in found if origins.travels_by_value(each.__module__, self._frameworks) and is_used(each)]
 
 
-def _libraries_of(function: FunctionType) -> set[str]:
+def _libraries_of(function: FunctionType) -> frozenset[str]:
     """Return the installed packages that the function's globals and imports come from, or are derived from."""
     modules = references.imported_modules(function)
     for value in references.used_globals(function).values():
@@ -57,10 +65,10 @@ def _libraries_of(function: FunctionType) -> set[str]:
         else:
             modules += [base.__module__ for base in (value if issubclass(type(value), type) else type(value)).__mro__]
     packages = {str(module).partition(".")[0] for module in modules} - sys.stdlib_module_names - {"numpy"}
-    return set(filter(origins.is_library, packages))
+    return frozenset(filter(origins.is_library, packages))
 
 
-def _is_registered(cls: type, packages: set[str]) -> bool:
+def _is_registered(cls: type, packages: frozenset[str]) -> bool:
     """Return whether the class is in a registry of one of these packages. Only a likely one is searched."""
     if cls not in _makers:
         _makers[cls] = registries.packages_behind(cls)
