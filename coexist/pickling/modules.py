@@ -15,7 +15,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from coexist import registry
-from coexist.analysis import origins, references
+from coexist.analysis import origins, program, references
 from coexist.analysis.bytecode import facts_of
 from coexist.ipc.connection import Constant
 from coexist.pickling import namespaces, rebuild
@@ -28,8 +28,8 @@ from coexist.pickling.values import Attachments, CallOnLoad, Destination
 _HEADER = ("__name__", "__package__", "__file__", "__path__")
 _ADDED_BUILTINS = {"display", "_", "gettext", "ngettext", "pgettext", "npgettext"}
 
-# For each module, the pickled set of its members' names, and how many globals it had when that was made.
-_member_names: weakref.WeakKeyDictionary[ModuleType, tuple[int, Constant]] = weakref.WeakKeyDictionary()
+# For each module, the pickled names of its members, and what changes when they do.
+_member_names: weakref.WeakKeyDictionary[ModuleType, tuple[object, Constant]] = weakref.WeakKeyDictionary()
 
 
 class ModuleReducer:
@@ -188,11 +188,19 @@ def _key_of(module_globals: dict[str, Any]) -> bytes:
 
 
 def _pickle_member_names(module: ModuleType) -> Constant:
-    """Return the pickled names of the members that running the module's file would supply."""
-    module_globals = {} if module.__name__ == "__main__" else origins.namespace(module)  # That one is never rerun.
-    cached_size, constant = _member_names.get(module, (None, None))
-    if constant is None or cached_size != len(module_globals):
-        names = set(references.members(module, list(module_globals)))
-        constant = Constant(pickle.dumps(names))
-        _member_names[module] = (len(module_globals), constant)
+    """Return the pickled names of the members that a worker can get though they were not sent, each with its `id`.
+
+    It gets them by running the module's file. The script is never rerun, so it asks for its classes and functions.
+    """
+    module_globals = origins.namespace(module)
+    version = (len(module_globals), program.version())
+    cached_version, constant = _member_names.get(module, (None, None))
+    if constant is None or cached_version != version:
+        members = references.members(module, list(module_globals))
+        if module.__name__ == "__main__":
+            members = {
+                name: each for name, each in members.items() if callable(each) and references.is_users_code(each)
+            }
+        constant = Constant(pickle.dumps({name: id(each) for name, each in members.items()}))
+        _member_names[module] = (version, constant)
     return constant

@@ -3,6 +3,7 @@
 import builtins
 import importlib.machinery
 import importlib.util
+import pkgutil
 import sys
 from collections.abc import Callable, Container, Mapping
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from typing import Any
 
 from coexist.analysis import origins
 from coexist.analysis.graph import CODE
+from coexist.base import caller
 from coexist.base.log import logger
 from coexist.ipc.connection import Constant
 from coexist.pickling.bindings import BindingTracker, BindingVersion, LazyValue, Missing
@@ -52,7 +54,9 @@ class Namespace:
         self._tracker = BindingTracker()
         self._lazy_values: dict[str, LazyValue] = {}
         # The names that the sender's module has, and the module that running its file here has made.
-        self._member_names: Container[str] = ()
+        self._member_names: Mapping[str, int] = {}
+        # The script's members that were fetched from the caller, each with its `id` there.
+        self._fetched: dict[str, int] = {}
         self._real_module: ModuleType | None = None
         origins.shadow_modules.add(self.module)
 
@@ -89,9 +93,12 @@ class Namespace:
         if not isinstance(self.globals["__builtins__"], _LazyBuiltins):
             self.globals["__builtins__"] = _LazyBuiltins(self._load, self._lazy_values)
 
-    def make_importable(self, member_names: Container[str], parent: ModuleType | None) -> None:
+    def make_importable(self, member_names: Mapping[str, int], parent: ModuleType | None) -> None:
         """Let `import` and `pickle` find the shadow module, unless the real one has been imported."""
         self._member_names = member_names
+        for outdated, _ in self._fetched.items() - member_names.items() if self._fetched else ():
+            del self._fetched[outdated]
+            self._unset(outdated)
         name = self._name
         is_replaceable = name == "__main__" and sys.modules.get(name) in origins.shadow_modules
         if name in sys.modules and not is_replaceable:
@@ -128,6 +135,8 @@ class Namespace:
         """Return an attribute that the shadow module lacks. This is that module's `__getattr__`."""
         if name in self._lazy_values:
             return self._load(name)
+        if self._name == "__main__":
+            return self._fetch(name)
         # No code showed that this name would be needed, so only running the module can supply it.
         file = self.globals.get("__file__")
         if name in self._member_names and self._real_module is None and file:
@@ -139,6 +148,13 @@ class Namespace:
         if name not in self._member_names or self._real_module is None:
             raise AttributeError(f"module {self.module.__name__!r} has no attribute {name!r}")
         return getattr(self._real_module, name)
+
+    def _fetch(self, name: str) -> Any:
+        """Return a class or function of the script's that no code names, as when a pickle in a file needs it."""
+        if name not in self._member_names or not caller.is_reachable():
+            raise AttributeError(f"module '__main__' has no attribute {name!r}")
+        self._fetched[name] = self._member_names[name]
+        return caller.ask(pkgutil.resolve_name, f"__main__:{name}")
 
 
 def private(header: dict[str, Any]) -> Namespace:

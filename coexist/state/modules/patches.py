@@ -37,8 +37,8 @@ class Place(NamedTuple):
         """Return this process's object, or `Absent`."""
         value: Any = origins.loaded(self.module) or Absent
         for step in self.steps:
-            if value is not Absent:
-                value = records.read_patched(value, step)
+            if value is not Absent:  # A lazy module's `__getattr__` would import something.
+                value = (records.read if references.is_module(value) else records.read_patched)(value, step)
         return value
 
     def label(self) -> str:
@@ -196,6 +196,9 @@ def _is_sent(place: Place, step: Step) -> bool:
         return False
     if references.is_coexists(records.read(place.find(), step)):
         return False
+    holder = place.find()
+    if isinstance(step, str) and hasattr(type(holder), step) and records.read_patched(holder, step) is Absent:
+        return issubclass(type(holder), type)  # Or else it is a property that cannot be read.
     is_left_to_adapter = isinstance(step, tuple) and place.module.partition(".")[0] in registry.library_entries()
     return not is_left_to_adapter and place.module in sys.modules
 

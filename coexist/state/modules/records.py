@@ -5,10 +5,12 @@ worker updates part by part. Any other value is a *leaf*, which it keeps or repl
 """
 
 import enum
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from coexist.analysis.assignments import Evidence
 from coexist.analysis.origins import namespace
+from coexist.base import log
 from coexist.ipc.connection import Payload
 from coexist.pickling.reference_proxy import is_reference
 
@@ -99,10 +101,11 @@ def read(holder: Any, step: Step) -> Any:
 
 
 def read_patched(holder: Any, step: Step) -> Any:
-    """Like `read`, for a library's object, whose attribute may be a property."""
+    """Like `read`, for a library's object, whose attribute may come from a property or from `__getattr__`."""
     value = read(holder, step)
     if value is Absent and isinstance(step, str) and not isinstance(holder, type):
-        return getattr(holder, step, Absent) if hasattr(type(holder), step) else Absent
+        with log.ignoring(f"reading {step}", Exception):
+            return getattr(holder, step) if type(holder) is not ModuleType else Absent
     return value
 
 

@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any, NamedTuple, cast
 
 from coexist.analysis import origins, program, references
+from coexist.base import isolation
 from coexist.ipc.connection import Constant, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import by_reference, payloads
@@ -60,6 +61,9 @@ class ModuleSender:
         """Pack a function for the `CallCache`, with the names of its keyword arguments. Those are all plain values."""
         may_need_patches = not references.has_only_operators(function)
         payload, snapshot = self._pack((function, keywords), pool, destination, {}, reducers, may_need_patches)
+        if not may_need_patches:  # Nothing else in its module can matter to it, and this is much quicker.
+            code = function.__code__
+            snapshot = snapshot._replace(is_current=lambda: function.__code__ is code and not function.__defaults__)
         return Constant(payload.data, cast(list[Constant], payload.attachments)), snapshot
 
     def close(self) -> None:
@@ -85,20 +89,30 @@ class ModuleSender:
         key = (destination.frameworks, self._is_elsewhere, may_need_patches, *map(id, held))
         snapshot = self._snapshots.get(key)
         if snapshot is None or not snapshot.is_current():
-            if not may_need_patches:
-                found = found._replace(statements=[], plugins={})
-            capture = Capture(met.values(), found, destination, self._roots, self._is_elsewhere)
-            if may_need_patches:
-                capture.watch.result(program.version, found.version)
-            self._roots |= capture.roots
-            constant = _pickle_state(capture, found, destination)
-            snapshot = Snapshot(
-                constant, capture.watch.checker(), [*capture.entries.values(), *held], capture.references
-            )
+            snapshot = self._capture(list(met.values()), found, destination, may_need_patches)
+            snapshot.entries.extend(held)
             self._snapshots = dict([*list(self._snapshots.items())[-_MAX_KEPT:], (key, snapshot)])
         for reference in snapshot.references:
             by_reference.add_to_call(reference)
         return (payload if snapshot.constant is None else _after_state(snapshot.constant, payload)), snapshot
+
+    def _capture(self, code: list[Any], found: Findings, destination: Destination, may_need_patches: bool) -> Snapshot:
+        if not may_need_patches:
+            found = found._replace(statements=[], plugins={})
+        try:
+            capture = Capture(code, found, destination, self._roots, self._is_elsewhere)
+            constant = _pickle_state(capture, found, destination)
+        except Exception as error:  # The user's objects can do anything, and other threads may be changing them.
+            isolation.warn(
+                "state of modules",
+                f"What the script has changed in modules has not reached the worker: reading it raised {error!r}. "
+                "Make those changes in `setup=`, or inside the function.",
+            )
+            return Snapshot(None, False.__bool__, [], [])
+        if may_need_patches:
+            capture.watch.result(program.version, found.version)
+        self._roots |= capture.roots
+        return Snapshot(constant, capture.watch.is_current, list(capture.entries.values()), capture.references)
 
 
 def _identity_of(code: Any) -> tuple[Any, ...]:

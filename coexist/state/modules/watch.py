@@ -37,11 +37,8 @@ class Watch:
         self._checks.append(check)
         self._results.append(result)
 
-    def checker(self) -> Callable[[], bool]:
-        """Return a function that tells whether every read still gives what it gave."""
-        return self._is_current if self._checks or self._containers or self._readers else True.__bool__
-
-    def _is_current(self) -> bool:
+    def is_current(self) -> bool:
+        """Return whether every read still gives what it gave."""
         try:
             return (
                 [*map(call, self._checks)] == self._results

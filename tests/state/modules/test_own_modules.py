@@ -329,3 +329,18 @@ def test_a_module_with_a_guest_gets_its_settings_when_a_function_imports_it(user
     module = user_module("plain", "def rate():\n    import guests\n    return guests.RATE")
     vars(guests).update(RATE=2)
     assert worker.call(module.rate) == 2
+
+
+def test_a_pickle_finds_a_class_of_the_script_that_the_function_never_names(script):
+    script("""
+        import pickle, coexist
+        def load(data): return pickle.loads(data).size()
+        with coexist.Worker("numpy") as worker:
+            class Vocabulary:
+                def size(self): return 1
+            assert worker.call(load, pickle.dumps(Vocabulary())) == 1
+            first = Vocabulary
+            class Vocabulary:
+                def size(self): return 2
+            assert worker.call(load, pickle.dumps(Vocabulary())) == 2
+    """)

@@ -47,6 +47,14 @@ def test_attributes_of_any_module_arrive_and_are_undone(script):
     """)
 
 
+def test_a_property_of_a_librarys_object_arrives(script):
+    script("""
+        import coexist, mpmath
+        mpmath.mp.dps = 30
+        assert coexist.launch(lambda: mpmath.mp.dps) == (30,)
+    """)
+
+
 def test_a_patch_that_cannot_be_sent_is_named_if_the_function_uses_it(script):
     output = script("""
         import sqlite3, string, warnings, coexist
