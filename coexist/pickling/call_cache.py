@@ -19,6 +19,7 @@ from coexist.analysis.bytecode import facts_of
 from coexist.base.log import logger
 from coexist.errors import TransferError
 from coexist.ipc.connection import Constant
+from coexist.pickling import unnamed
 
 # How many other calls stay cached when one is added.
 _MAX_KEPT = 16
@@ -140,6 +141,7 @@ class _SnapshotCollector:
         self.snapshots: list[Snapshot] = []
         self._frameworks = frameworks
         self._seen: set[int] = set()
+        self._unnamed = unnamed.Finder(frameworks)
 
     def visit(self, value: Any) -> None:
         """Take the snapshots that cover this value, or raise `_NotCacheable`."""
@@ -184,6 +186,7 @@ class _SnapshotCollector:
             raise _NotCacheable("an import of a module that is sent by value")
         read = functools.partial(_read_function, function, function.__globals__, tuple(facts.globals))
         parts = self._take_snapshot(read)
+        self._visit_all(self._unnamed.used_by(function))
         # An attribute that a call gives a function must last only for that call.
         if facts.sets_attributes and any(type(part) is FunctionType for part in parts):
             raise _NotCacheable("code that may set an attribute of a function")

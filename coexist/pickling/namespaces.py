@@ -3,7 +3,6 @@
 import builtins
 import importlib.machinery
 import importlib.util
-import pkgutil
 import sys
 from collections.abc import Callable, Container, Mapping
 from contextvars import ContextVar
@@ -15,6 +14,7 @@ from coexist.analysis.graph import CODE
 from coexist.base import caller
 from coexist.base.log import logger
 from coexist.ipc.connection import Constant
+from coexist.pickling import unnamed
 from coexist.pickling.bindings import BindingTracker, BindingVersion, LazyValue, Missing
 
 #: Among the values for `Namespace.bind`, the key of a dictionary with the sender's `stamp_of` each.
@@ -154,7 +154,7 @@ class Namespace:
         if name not in self._member_names or not caller.is_reachable():
             raise AttributeError(f"module '__main__' has no attribute {name!r}")
         self._fetched[name] = self._member_names[name]
-        return caller.ask(pkgutil.resolve_name, f"__main__:{name}")
+        return caller.ask(unnamed.in_script, name)
 
 
 def private(header: dict[str, Any]) -> Namespace:
