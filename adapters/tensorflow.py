@@ -253,6 +253,9 @@ class TensorFlow(Adapter):
         }
         return _rebuild_variable, (self.to_numpy(variable), options), private.variable_identity(variable)
 
+    def registration(self, definition: Any) -> tuple[Any, ...] | None:
+        return tf_keras_models.registration(definition)
+
     def is_model(self, value: object) -> bool:
         import tensorflow as tf
 

@@ -19,7 +19,9 @@ A loaded SavedModel lives in this process's TensorFlow runtime. Send its path, a
 To load it only once, keep it there:
 
     model = worker.create(tf.saved_model.load, path)
-    model(inputs)"""
+    model(inputs)
+
+For a Keras model, use its own `load_model` in place of `tf.saved_model.load`."""
 
 _STRATEGY_FORM = """\
 Make the strategy, and all that is in its scope, inside the function:

@@ -12,6 +12,8 @@ import sys
 import weakref
 from typing import Any
 
+from . import tensorflow_private as private
+
 # A model makes these again when it needs them.
 _TRACED = ("train_function", "train_tf_function", "test_function", "predict_function", "_adapt_function")
 _CALL_RECORDS = ("_inbound_nodes_value", "_outbound_nodes_value", "_losses")
@@ -36,6 +38,8 @@ def reduce(value: Any) -> Any:
 
     state = {name: part for name, part in value.__getstate__().items() if name not in _PER_INSTANCE}
     state |= {name: [] for name in _CALL_RECORDS}
+    if private.is_from_saved_model(state.get("signatures")):  # Keras has rebuilt the rest from its configuration.
+        del state["signatures"]
     if isinstance(value, keras.Sequential):
         layers = [each for each in value._self_tracked_trackables if isinstance(each, keras.layers.Layer)]
         return _rebuild_sequential, (cls, value.name, layers), _without_graph(state), None, None, _add_state
@@ -51,6 +55,13 @@ def rewrap(variable: Any) -> Any:
     if module is None or not isinstance(variable, module.AutoCastVariable):
         return NotImplemented
     return module.create_autocast_variable, (variable._variable,)
+
+
+def registration(definition: Any) -> tuple[Any, ...] | None:
+    """Return how to register a class or function as serializable again, or None if it is not."""
+    module = sys.modules.get("tf_keras.src.saving.object_registration")
+    name = module and module._GLOBAL_CUSTOM_NAMES.get(definition)
+    return (_register, *name.split(">", 1)) if name else None
 
 
 def _without_traced_functions(state: dict[str, Any]) -> dict[str, Any]:
@@ -117,6 +128,12 @@ def _describe_graph(model: Any) -> tuple[Any, ...]:
 
 
 # In the receiver
+
+
+def _register(definition: Any, package: str, name: str) -> None:
+    import tf_keras
+
+    tf_keras.saving.register_keras_serializable(package, name)(definition)
 
 
 def _blank_instance(cls: Any) -> Any:

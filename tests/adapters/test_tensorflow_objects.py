@@ -6,7 +6,7 @@ def test_tables_and_tf_keras_models_travel_and_the_rest_is_refused_with_the_way_
         import os
         os.environ["TF_USE_LEGACY_KERAS"] = "1"
         import numpy as np, pytest, tensorflow as tf, coexist
-        from testkit.comparing import same_in_worker
+        from testkit.comparing import same_in
 
         keras, lookup = tf.keras, tf.lookup
         pairs = lambda: lookup.KeyValueTensorInitializer(["a", "b"], tf.constant([0, 1], tf.int64))
@@ -46,7 +46,18 @@ def test_tables_and_tf_keras_models_travel_and_the_rest_is_refused_with_the_way_
         normalization.adapt(x)
         def preprocess():
             return words(tf.constant(["b a"])).numpy().tolist(), normalization(x).numpy().tolist(), unbuilt.built
-        same_in_worker(look_up, predict, preprocess, framework="tensorflow")
+
+        @keras.saving.register_keras_serializable("own")
+        class Unnamed(keras.layers.Layer): pass
+        keras.Sequential([keras.Input((3,)), Unnamed()]).save("model.keras")
+        plain = keras.Sequential([keras.layers.Dense(2, input_shape=(3,))])
+        plain.compile("sgd", "mse")
+        plain.save("plain")
+        plain = keras.models.load_model("plain")
+        def from_files(): return type(keras.models.load_model("model.keras").layers[0]), plain(x).numpy().tolist()
+
+        worker = coexist.Worker("tensorflow")
+        same_in(worker, look_up, predict, preprocess, from_files)
 
         whole = Wrapper(whole)
         whole.compile("adam", "mse", metrics=["mae"])
@@ -55,7 +66,7 @@ def test_tables_and_tf_keras_models_travel_and_the_rest_is_refused_with_the_way_
             history = whole.fit(x, x, verbose=0).history
             whole.save_weights("weights.h5")
             return history, whole
-        with coexist.Worker("tensorflow") as worker:
+        with worker:
             history, trained = worker.call(train)
             assert history == train()[0]
             assert trained(x).numpy().tolist() == whole(x).numpy().tolist()

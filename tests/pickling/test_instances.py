@@ -101,8 +101,9 @@ def test_pytorch_objects_arrive_whole(script):
         from torch import nn
         from torch.nn.utils import parametrizations, parametrize, prune
         from torchvision import tv_tensors
-        from testkit.comparing import same_in_worker
+        from testkit.comparing import same_in
 
+        worker = coexist.Worker("torch")
         weight = nn.Parameter(torch.zeros(1))
         optimizer = torch.optim.SGD([weight], lr=1.0)
         optimizer.register_step_post_hook(lambda each, *_: each.param_groups[0]["params"][0].data.clamp_(-0.5, 0.5))
@@ -120,7 +121,7 @@ def test_pytorch_objects_arrive_whole(script):
                 scheduler.step()
             return weight.item(), scheduler.get_last_lr(), counting.count, optimizer
         with warnings.catch_warnings(action="ignore", category=coexist.IsolationWarning):
-            *numbers, returned = coexist.task(train)(weight, optimizer, scheduler, counting)
+            *numbers, returned = worker.call(train, weight, optimizer, scheduler, counting)
         assert numbers == [0.5, [0.5], 5], numbers
         assert len(returned._optimizer_step_post_hooks) == 2
 
@@ -167,6 +168,6 @@ def test_pytorch_objects_arrive_whole(script):
             made = transformers.AutoModel.from_config(transformers.AutoConfig.for_model("mine", **sizes))
             return [[state.tolist() for state in each] for each in states], type(made)
 
-        same_in_worker(parametrized, subclasses, hidden_states, framework="torch")
-        assert coexist.task(lambda: layers[0])()(torch.ones(2)).tolist() == layers[0](torch.ones(2)).tolist()
+        same_in(worker, parametrized, subclasses, hidden_states)
+        assert worker.call(lambda: layers[0])(torch.ones(2)).tolist() == layers[0](torch.ones(2)).tolist()
     """)

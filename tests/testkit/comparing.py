@@ -7,10 +7,15 @@ import coexist
 
 
 def same_in_worker(*functions, **options):
-    """Assert that each function gives, twice in one worker and with no warning, what it then gives here."""
+    """Do as `same_in`, in a new worker with these options."""
+    with coexist.Worker(**options) as worker:
+        same_in(worker, *functions)
+
+
+def same_in(worker, *functions):
+    """Assert that each function gives, twice in the worker and with no warning, what it then gives here."""
     failures = []
-    with warnings.catch_warnings(), coexist.Worker(**options) as worker:
-        warnings.simplefilter("error", coexist.IsolationWarning)
+    with warnings.catch_warnings(action="error", category=coexist.IsolationWarning):
         for function in functions:
             try:
                 first, second, direct = worker.call(function), worker.call(function), function()
