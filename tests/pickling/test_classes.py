@@ -168,7 +168,7 @@ def test_hooks_that_register_in_closures_other_packages_and_native_code(script, 
     script(f"""
         import sys
         sys.path.append("{tmp_path}/site-packages")
-        import catalogue, optree, pickle, plugins, pytest, coexist
+        import catalogue, optree, plugins, pytest, coexist
         from testkit.comparing import same_in_worker
 
         class Mine(plugins.Plugin, key="a"): pass
@@ -196,6 +196,9 @@ def test_hooks_that_register_in_closures_other_packages_and_native_code(script, 
 
         class Keyed(plugins.Named, name="keyed"): pass
         with coexist.Worker("numpy") as worker:
+            assert worker.call(by_key) == 1
+            Unnamed.size = 2
+            assert worker.call(by_key) == 2
             with pytest.warns(coexist.IsolationWarning, match="Keyed may not be registered.*module of its own"):
                 worker.call(lambda: Keyed.__name__)
     """)

@@ -130,7 +130,8 @@ def test_pytorch_objects_arrive_whole(script):
         class Layer(nn.Linear): pass
         layers = [
             parametrizations.weight_norm(nn.Linear(2, 2)), parametrizations.orthogonal(nn.Linear(2, 2)),
-            parametrizations.spectral_norm(nn.Linear(2, 2)).eval(), nn.utils.spectral_norm(nn.Linear(2, 2)).eval(),
+            parametrizations.spectral_norm(nn.Linear(2, 2)).eval(),
+            nn.Sequential(nn.utils.spectral_norm(nn.Linear(2, 2))).eval(),
             parametrize.register_parametrization(Layer(2, 2), "bias", Doubled()),
             torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2))),
         ]
