@@ -54,10 +54,21 @@ def hidden_parts(value: Any) -> dict[str, Any]:
 
     if isinstance(value, torch.Tensor):
         return {"grad": value.grad} if value.is_leaf and value.requires_grad else {}
+    # An attribute that is recomputed is given as None, which hides its changes.
     hooks = [hook for module in value.modules() for hook in _hooks_of(module)]
     trainable = [(name, each) for name, each in value.named_parameters() if each.requires_grad and value.training]
     gradients = {f"{name}.grad": parameter.grad for name, parameter in trainable[-1:]}
-    return gradients | {f"hooks[{index}]": hook for index, hook in enumerate(hooks)}
+    return (
+        gradients
+        | dict.fromkeys(_recomputed_names(value))
+        | {f"hooks[{index}]": hook for index, hook in enumerate(hooks)}
+    )
+
+
+def _recomputed_names(module: Any) -> list[str]:
+    """Return the attributes that `weight_norm`, `spectral_norm` and pruning compute before each forward pass."""
+    hooks = (vars(hook) for hook in _hooks_of(module) if type(hook).__module__.startswith("torch.nn.utils"))
+    return [name for hook in hooks if (name := hook.get("name") or hook.get("_tensor_name"))]
 
 
 def _hooks_of(module: Any) -> list[Any]:

@@ -61,6 +61,7 @@ def test_inference_and_a_returned_model_say_nothing(said):
     assert not said(lambda x: x.add_(1).numpy(), torch.zeros(3))
     assert not said(lambda: model.eval()(X).sum().backward())
     assert not said(lambda model: model(X), nn.LazyLinear(2))
+    assert not said(lambda layer: layer(X), nn.utils.spectral_norm(nn.Linear(3, 2)).eval())
     assert not said(move, {"x": X})
 
 
