@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from coexist.analysis.references import is_dunder
+from coexist.errors import TransferError
 from coexist.pickling import class_hooks, enums, hints, identities, rebuild
 from coexist.pickling.bindings import BindingVersion, stamp_of
 from coexist.pickling.guests import GuestFilter
@@ -40,6 +41,8 @@ class ClassParts(NamedTuple):
 
 def disassemble(cls: type, guests: GuestFilter, version: BindingVersion) -> ClassParts:
     """Return the parts from which the receiver rebuilds this class."""
+    if type(cls).__module__ == "_ctypes":
+        raise TransferError("A `ctypes` type cannot be made again. Define it in a module of its own.")
     body = _skeleton_body(cls, guests)
     attributes = _attributes_of(cls, body, guests)
     make: Callable[..., type] = rebuild.class_skeleton

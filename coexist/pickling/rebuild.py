@@ -165,7 +165,10 @@ def class_skeleton(token: bytes, metaclass: type, name: str, bases: tuple[type, 
     cls: type | None = identities.find(token)
     if cls is not None:
         return cls
-    return track_class(token, class_hooks.create(metaclass, name, bases, body))
+    try:
+        return track_class(token, class_hooks.create(metaclass, name, bases, body))
+    except (AttributeError, TypeError) as error:  # A metaclass in native code may need the class's body.
+        raise TransferError(f"{name} cannot be made again ({error}). Define it in a module of its own.") from error
 
 
 def set_attribute(cls: type, name: str, value: Any, stamp: object, version: BindingVersion) -> None:

@@ -1,5 +1,10 @@
-"""Classes that are sent by value: their hooks act once, and as they did. These run as scripts."""
+"""Classes that are sent by value: their hooks act once, and as they did. Most of these run as scripts."""
 
+import ctypes
+
+import pytest
+
+import coexist
 from testkit import support
 
 
@@ -202,6 +207,14 @@ def test_hooks_that_register_in_closures_other_packages_and_native_code(script, 
             with pytest.warns(coexist.IsolationWarning, match="Keyed may not be registered.*module of its own"):
                 worker.call(lambda: Keyed.__name__)
     """)
+
+
+def test_a_ctypes_type_is_refused_with_the_way_round(worker):
+    class Triple(ctypes.Array):
+        _type_, _length_ = ctypes.c_int, 3
+
+    with pytest.raises(coexist.TransferError, match="module of its own"):
+        worker.call(lambda: len(Triple()))
 
 
 def test_classes_of_libraries_that_read_their_bodies(script):
