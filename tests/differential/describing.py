@@ -8,6 +8,7 @@ import copyreg
 import enum
 import hashlib
 import inspect
+import pathlib
 import sys
 import types
 
@@ -17,6 +18,7 @@ _TENSORS = {
     *("torch.Tensor", "jax.Array", "keras.Variable"),
     *("tensorflow.Tensor", "tensorflow.Variable"),
 }
+_SHOWN_BY_REPR = (int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, pathlib.PurePath)
 _MAX_ITEMS_SHOWN = 64
 
 
@@ -34,7 +36,7 @@ def _lines(value, path, seen, in_model):
 
     if inspect.isclass(value) or inspect.isroutine(value):
         yield f"{path} = {_name_of(value)}"
-    elif value is None or isinstance(value, int | float | complex | str | bytes | np.generic | np.dtype | enum.Enum):
+    elif value is None or isinstance(value, _SHOWN_BY_REPR):
         yield f"{path} = {_name_of(type(value))} {value!r}"
     elif isinstance(value, types.ModuleType):
         yield f"{path} = module {value.__name__}"
@@ -52,6 +54,9 @@ def _parts(value):
     """Yield what makes up a value, each with the suffix for its path."""
     if _is_instance(value, "keras.Layer", "tf_keras.layers.Layer"):  # Their attributes are mostly caches.
         yield from {".weights": value.get_weights(), ".trainable": value.trainable}.items()
+        return
+    if _is_instance(value, "omegaconf.Node"):  # So are theirs.
+        yield from {".content": repr(value), ".flags": value._metadata.flags}.items()
         return
     if _is_instance(value, "pandas.DataFrame", "pandas.Series"):
         yield from {".items": value.to_dict(), ".dtypes": str(value.dtypes), ".attrs": value.attrs}.items()

@@ -79,12 +79,12 @@ class Recorder:
         return True
 
     def _call_warm_worker(self, task, /, *args, **kwargs):
-        """Tasks with the same options share a worker."""
+        """Tasks with the same options share a worker. A forked child needs its own."""
         options = task.options.given()
-        worker = self._workers.get(repr(options))
-        if worker is None:
-            worker = self._workers[repr(options)] = self._closing.enter_context(coexist.Worker(**options))
-        return worker.call(task.__wrapped__, *args, **kwargs)
+        key = os.getpid(), repr(options)
+        if key not in self._workers:
+            self._workers[key] = self._closing.enter_context(coexist.Worker(**options))
+        return self._workers[key].call(task.__wrapped__, *args, **kwargs)
 
 
 def run_main(mode):
@@ -97,6 +97,7 @@ def run_main(mode):
     sys.argv[:] = [path]
     sys.path[0] = os.getcwd()
     del sys.modules["describing"], sys.modules["running"]  # Or coexist would take them for the script's own.
+    logging.getLogger("coexist").setLevel(logging.INFO)  # As with any library, DEBUG on the root would show its log.
     with contextlib.ExitStack() as closing:
         recorder = Recorder(mode, closing)
         return [recorder.observe(compile(part, path, "exec"), vars(main)) for part in parts]

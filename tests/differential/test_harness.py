@@ -59,7 +59,7 @@ def check(launcher, tmp_path):
 
 
 def test_a_program_that_is_the_same_passes(check):
-    check("print('out'); print('err', file=sys.stderr); return {'a': np.arange(3), 'b': again}")
+    check("print('out'); print('err', file=sys.stderr); logging.error('log'); return {'a': np.arange(3), 'b': again}")
 
 
 def test_each_kind_of_difference_is_reported(check):

@@ -1,5 +1,6 @@
 """The function stores a row through the script's declarative classes."""
 
+# word: TransferError.*class Run.*a module of its own
 # varies: runs.db
 from sqlalchemy import create_engine, select
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
