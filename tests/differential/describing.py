@@ -27,6 +27,7 @@ def describe(value, path):
 
 
 def _lines(value, path, seen, in_model):
+    original = value
     if _is_instance(value, *_TENSORS):
         if in_model:
             yield f"{path} is a {_name_of(type(value))}, requires_grad={getattr(value, 'requires_grad', None)}"
@@ -40,10 +41,10 @@ def _lines(value, path, seen, in_model):
         yield f"{path} = {_name_of(type(value))} {value!r}"
     elif isinstance(value, types.ModuleType):
         yield f"{path} = module {value.__name__}"
-    elif id(value) in seen and not isinstance(value, tuple | frozenset):
-        yield f"{path} is {seen[id(value)][0]}"
+    elif id(original) in seen and not isinstance(value, tuple | frozenset):
+        yield f"{path} is {seen[id(original)][0]}"
     else:
-        seen[id(value)] = path, value  # Keeping the value keeps its id from being reused.
+        seen[id(original)] = path, original  # Keeping the value keeps its id from being reused.
         yield f"{path} is a {_name_of(type(value))}"
         in_model = in_model or _is_instance(value, "torch.nn.Module")
         for suffix, part in _parts(value):

@@ -13,8 +13,23 @@ from differential.program import find_all, package_of
 from testkit import support
 
 QUICK = [
+    "gin/scoped_bindings",
+    "jax/gradient_descent",
+    "loguru/sinks_and_context",
+    "numpy/features_in_a_memmap",
+    "numpy/normalised_in_place",
     "numpy/spawned_seeds",
-    "stdlib/memoised_helpers",
+    "optuna/pruned_search",
+    "pandas/grouped_report",
+    "pydantic/validated_settings",
+    "stdlib/argparse_settings",
+    "stdlib/history_callback",
+    "stdlib/method_that_fits",
+    "stdlib/patched_in_a_test",
+    "stdlib/plugin_registry",
+    "stdlib/redacted_log",
+    "torch/inference",
+    "torch/trained_in_place",
 ]
 PROGRAMS = {repr(program): program for program in find_all()}
 
@@ -22,6 +37,11 @@ PROGRAMS = {repr(program): program for program in find_all()}
 @harness.for_each(PROGRAMS[name] for name in QUICK)
 def test_the_same_answer_or_a_word(launcher, program, tmp_path):
     launcher.check(program, tmp_path)
+
+
+def test_changes_reach_a_warm_worker(tmp_path):
+    """Other tests cover what the other scripts do, so only every_script.py runs those."""
+    support.python(support.TESTS / "differential/scripts/changes_reach_a_warm_worker.py", cwd=tmp_path)
 
 
 def test_every_library_that_a_program_imports_is_declared():

@@ -1,5 +1,7 @@
 """The script loads a SavedModel and builds a lookup table, and the function uses both."""
 
+# word: TransferError.*global model.*load it in the worker
+# way round: return model( -> return tf.saved_model.load("exported")(
 # varies: exported/*
 import tensorflow as tf
 

@@ -1,7 +1,5 @@
 """The function logs scalars to the script's `SummaryWriter`."""
 
-# word: TransferError.*by_reference
-# way round: train(summary) -> train(coexist.by_reference(summary))
 # varies: runs/*
 import shutil
 
