@@ -13,13 +13,16 @@ from differential.program import find_all, package_of
 from testkit import support
 
 QUICK = [
+    "attrs/frozen_config",
     "gin/scoped_bindings",
     "jax/gradient_descent",
     "loguru/sinks_and_context",
+    "matplotlib/styled_curve",
     "numpy/features_in_a_memmap",
     "numpy/normalised_in_place",
     "numpy/spawned_seeds",
     "optuna/pruned_search",
+    "pandas/custom_accessor",
     "pandas/grouped_report",
     "pydantic/validated_settings",
     "stdlib/argparse_settings",
@@ -27,7 +30,9 @@ QUICK = [
     "stdlib/method_that_fits",
     "stdlib/patched_in_a_test",
     "stdlib/plugin_registry",
+    "stdlib/process_switches",
     "stdlib/redacted_log",
+    "torch/global_hooks",
     "torch/inference",
     "torch/trained_in_place",
 ]
