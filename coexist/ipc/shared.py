@@ -23,8 +23,8 @@ _pool = Pool(shared=True)
 def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = float) -> Array:
     """Return an uninitialised NumPy array in shared memory.
 
-    The array and its views are sent to a worker and back with no copy, and both sides see each other's writes. Every
-    other value is copied.
+    The array and its views are sent to a worker and back with no copy, and both sides see each other's writes. An
+    ordinary array is copied.
 
     Args:
         shape: The length of the array, or of each of its axes.

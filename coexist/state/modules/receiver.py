@@ -102,6 +102,8 @@ class _Receiver:
         merge = Merge(state)
         for key in roots:
             node = state.nodes[key]
+            if node.kind is Kind.MODULE and origins.is_library(node.origin[0]):
+                continue  # The worker's environment has a package of its own by that name.
             holder = node.origin.find() if node.kind is Kind.PATCHED else origins.loaded(node.origin[0]) or Absent
             if holder is not Absent and (twin := merge.update(key, holder)):
                 self._roots[key] = twin

@@ -15,6 +15,7 @@ from testkit.support import MiB, command
 START = """
     import sys, warnings, coexist, toyflow
     warnings.simplefilter("error", UserWarning)
+    warnings.filterwarnings("ignore", ".* the list .*kept")  # It is there to keep tensors alive in the worker.
 
     def fill():
         toyflow.allocate(toyflow.limit)
