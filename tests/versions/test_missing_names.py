@@ -81,8 +81,12 @@ def test_an_error_in_the_users_own_code_is_no_missing_name(script):
             def parameters(self):
                 return (1).misspelt
 
+        from coexist import registry
+
         with pytest.raises(AttributeError, match="misspelt"):
-            coexist.task(id)(Broken(1, 1))
+            registry.adapter_for("torch").fingerprint(Broken(1, 1))
+        # A direct call never reaches that method.
+        assert lost(lambda: coexist.task(callable)(Broken(1, 1))) == (True, [])
     """)
 
 
