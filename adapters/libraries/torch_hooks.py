@@ -19,7 +19,8 @@ class GlobalHooks(LibraryAdapter):
         self._tables = {key: value for key, value in tables.items() if isinstance(value, dict)}
 
     def settings_key(self) -> object:
-        return any(self._tables.values()) and self._tables
+        # Each table is an `OrderedDict`, which coexist would not copy.
+        return any(self._tables.values()) and [*map(dict, self._tables.values())]
 
     def read_settings(self) -> dict[Any, Any]:
         found = {(name, key): hook for name, table in self._tables.items() for key, hook in list(table.items())}
