@@ -4,6 +4,7 @@ Most stand in for a public function that would look for GPUs, and so start the d
 is used, so that a missing one costs only the feature that needs it.
 """
 
+import functools
 import inspect
 import operator
 import sys
@@ -15,6 +16,7 @@ _CONTEXT = "tensorflow.python.eager.context"
 _DISTRIBUTE = "tensorflow.python.distribute.distribute_lib"
 _OPS = "tensorflow.python.framework.ops"
 _SESSION = "tensorflow.python.client.session"
+_SUMMARIES = "tensorflow.python.ops.summary_ops_v2"
 
 # The state of the runtime
 
@@ -120,6 +122,20 @@ def is_in_strategy_scope() -> bool:
     """Return whether this thread is in a strategy's scope. Before each call, `has_strategy` would take too long."""
     graph = sys.modules[_OPS]._default_graph_stack._global_default_graph
     return graph is not None and bool(getattr(graph._thread_local, "_distribution_strategy_stack", None))
+
+
+# Summaries
+
+
+def summary_state() -> Any:
+    """Return the thread-local object that has the default `writer`, and the condition `is_recording`."""
+    return sys.modules[_SUMMARIES]._summary_state
+
+
+def wrap_recording_check(wrapper: Callable[..., Any]) -> None:
+    """Wrap the function that each summary asks whether to write. The wrapper gets the original first."""
+    module: Any = sys.modules[_SUMMARIES]
+    module._should_record_summaries_internal = functools.partial(wrapper, module._should_record_summaries_internal)
 
 
 # Settings

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from coexist.adapter import DEVICE_CHOICE
 
-from . import settings, tf_keras
+from . import settings, tensorflow_summaries, tf_keras
 from . import tensorflow_private as private
 
 #: The setters that few scripts call. Their settings are read only in a script that names them.
@@ -42,6 +42,7 @@ def table() -> settings.Table:
             private.dtype_conversion_mode,
             lambda mode: tf.experimental.numpy.experimental_enable_numpy_behavior(dtype_conversion_mode=mode),
         ),
+        "summary writer": (tensorflow_summaries.default_writer, tensorflow_summaries.stand_in_for),
         "tf-keras": (tf_keras.read_settings, tf_keras.apply_settings),
         DEVICE_CHOICE: (_device_choice, settings.never_applied),
     }

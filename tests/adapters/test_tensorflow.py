@@ -165,3 +165,29 @@ def test_a_variable_made_from_an_argument_is_never_overwritten(worker):
     for _ in range(3):
         worker.call(tf.size, tf.zeros(100_000))
     assert np.all(variable.numpy() == 1)
+
+
+def test_a_summary_for_the_scripts_writer_gets_a_warning(worker, tmp_path):
+    def write():
+        return bool(tf.summary.scalar("loss", 0.5, step=1))
+
+    def write_in_a_graph():
+        return bool(tf.function(lambda: tf.summary.scalar("loss", 0.5), autograph=False)())
+
+    def write_to_its_own():
+        with tf.summary.create_file_writer(str(tmp_path)).as_default():
+            return write()
+
+    with tf.summary.create_file_writer(str(tmp_path)).as_default(step=1):
+        with isolation_warnings() as found:
+            assert worker.call(lambda: int(tf.constant(1))) == 1
+            assert worker.call(write_to_its_own)
+            with tf.summary.record_if(False):
+                assert not worker.call(write)
+        assert not found
+        for function in (write, write_in_a_graph):
+            with pytest.warns(coexist.IsolationWarning, match="Create a writer inside the function"):
+                assert not worker.call(function)
+    with isolation_warnings() as found:
+        assert not worker.call(lambda: write())
+    assert not found

@@ -1,5 +1,6 @@
 """The function writes summaries to the default writer, which the script has opened."""
 
+# word: IsolationWarning.*summaries are not written.*Create a writer inside the function
 # varies: logs/*
 import glob
 
