@@ -5,7 +5,7 @@ import sys
 
 from coexist.adapter import DEVICE_CHOICE, Adapter
 
-from . import settings, torch_private
+from . import settings, torch_inference, torch_private
 
 #: The setters that few scripts call. Their settings are read only in a script that names them.
 FOLLOWED_SETTERS = (
@@ -31,6 +31,7 @@ def table(adapter: Adapter) -> settings.Table:
         "threads": (torch.get_num_threads, torch.set_num_threads),
         "inter-op threads": (torch.get_num_interop_threads, torch.set_num_interop_threads),
         "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
+        "inference mode": (torch_inference.is_on, torch_inference.note),
         "anomaly detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         "determinism": (torch.get_deterministic_debug_mode, _set_determinism),
         DEVICE_CHOICE: (_device_choice, settings.never_applied),

@@ -196,3 +196,19 @@ def test_training_that_the_version_counter_misses_warns_too():
     with pytest.warns(UserWarning, match="changed the weights") as seen:
         coexist.launch(lambda: layer.bias.data.add_(1))
     assert seen[0].filename == __file__
+
+
+def test_only_a_function_that_asks_about_the_scripts_inference_mode_gets_a_warning(worker):
+    warnings.simplefilter("error", coexist.IsolationWarning)
+    layer = nn.Linear(1, 1)
+
+    def ask():
+        return torch.is_inference_mode_enabled()
+
+    with torch.inference_mode():
+        assert not worker.call(lambda: layer(torch.ones(1)).requires_grad)
+        assert worker.call(torch.inference_mode()(ask))
+        with pytest.raises(coexist.IsolationWarning, match=r"Enter `torch.inference_mode\(\)` inside the function"):
+            worker.call(ask)
+    with torch.no_grad():
+        assert not worker.call(ask)

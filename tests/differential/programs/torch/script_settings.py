@@ -1,5 +1,7 @@
 """The default dtype, print options, autocast and inference mode apply inside the function."""
 
+# word: IsolationWarning.*Enter `torch.inference_mode\(\)` inside the function
+# way round: project(torch.ones(1, 2, d -> coexist.task(torch.inference_mode()(project.__wrapped__))(torch.ones(1, 2, d
 import torch
 
 import coexist
