@@ -9,6 +9,9 @@ from typing import Any
 _POLICY_MODULE = "tf_keras.src.mixed_precision.policy"
 # The public `global_policy()` does not show whether one was set, or merely follows `floatx`.
 _POLICY_ATTRIBUTE = "_global_policy"
+# The first mixed policy of a process logs whether the GPUs suit it, and sets this flag.
+_CHECK_MODULE = "tf_keras.src.mixed_precision.device_compatibility_check"
+_CHECK_FLAG = "_logged_compatibility_check"
 
 # The settings
 
@@ -30,4 +33,6 @@ def apply_settings(wanted: dict[str, Any]) -> None:
     package = importlib.import_module("tf_keras")
     for name in _BACKEND_DEFAULTS:
         getattr(package.backend, f"set_{name}")(wanted[name])
+    if str(wanted["policy"]).startswith("mixed_") and _CHECK_MODULE in sys.modules:
+        setattr(sys.modules[_CHECK_MODULE], _CHECK_FLAG, True)  # The script has logged it.
     package.mixed_precision.set_global_policy(wanted["policy"])
