@@ -52,6 +52,8 @@ class Pair(NamedTuple):
     place: Place
     setter: str
     getter: str
+    #: The arguments that come first in a call of either, such as the name of an entry.
+    key: tuple[str, ...] = ()
 
 
 class Opaque(NamedTuple):
@@ -68,7 +70,8 @@ def find(units: Iterable[Unit]) -> list[Finding]:
     """Return the settings that this code may make."""
     found: dict[Finding, None] = {}
     for unit in units:
-        seen: set[str] = set()
+        found |= dict.fromkeys(_error_handlers(unit))
+        seen: set[int] = set()
         for name in sorted(unit.names):
             value = unit.globals.get(name)
             for module in (origins.loaded(name), value):
@@ -78,12 +81,23 @@ def find(units: Iterable[Unit]) -> list[Finding]:
     return [each for each in found if each.place.module != "__main__"]
 
 
-def _in_module(module: Any, unit: Unit, seen: set[str]) -> Iterator[Finding]:
+def _error_handlers(unit: Unit) -> Iterator[Pair]:
+    """Yield the handlers that the code gives to `codecs.register_error`. Python cannot list those that it has."""
+    place = Place("codecs", ("register_error",))
+    for code in (code for code in unit.codes if "register_error" in code.co_names):
+        for following in (following for chain, following in program.chains(code) if chain[-1] == "register_error"):
+            for load in [each for each in following if each.opname != "PUSH_NULL"][:1]:
+                name = unit.globals.get(load.argval) if load.opname in ("LOAD_GLOBAL", "LOAD_NAME") else load.argval
+                if type(name) is str:
+                    yield Pair(place, "register_error", "lookup_error", (name,))
+
+
+def _in_module(module: Any, unit: Unit, seen: set[int]) -> Iterator[Finding]:
     """Yield the settings that the module's members make, if the code names them."""
-    if not references.is_module(module) or (module_name := references.module_name(module)) in seen:
+    if not references.is_module(module) or id(module) in seen:
         return
-    seen.add(module_name)
-    followed = _followed_setters(module_name.partition(".")[0])
+    seen.add(id(module))  # Not its name: transformers replaces itself in `sys.modules`, while a script has the old one.
+    followed = _followed_setters(references.module_name(module).partition(".")[0])
     if followed is not None and unit.names.isdisjoint(followed):
         return
     for home, member in _members(module, unit.names):

@@ -35,6 +35,8 @@ class Accessors(NamedTuple):
 
     getter: str
     setter: str
+    #: The arguments that come first in a call of either.
+    key: tuple[str, ...] = ()
 
 
 class Path(tuple[Any, ...]):
@@ -57,7 +59,7 @@ class Path(tuple[Any, ...]):
                 elif type(step) is Item:
                     value = value.get(step.key, LOST)
                 else:
-                    value = getattr(value, step.getter)() if type(step) is Accessors else getattr(value, step)
+                    value = getattr(value, step.getter)(*step.key) if type(step) is Accessors else getattr(value, step)
         except Exception:
             return LOST
         return value
@@ -120,8 +122,8 @@ class FoundSettings(LibraryAdapter):
         match finding:
             case Opaque() if self._calls[finding].have_run():
                 yield path, Unsendable("coexist cannot copy what that function has set.")
-            case Pair(_, setter, getter):
-                path = Path((*path[:-1], Accessors(getter, setter)))
+            case Pair(_, setter, getter, key):
+                path = Path((*path[:-1], Accessors(getter, setter, key)))
                 yield from self._leaves(path, path.read(self.name), depth=0)
             case Variable(_, setter, is_in_place):
                 for leaf in self._leaves(path, path.read(self.name), _MAX_DEPTH if is_in_place else 0):

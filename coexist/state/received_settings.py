@@ -51,7 +51,7 @@ class ReceivedSettings(LibraryAdapter):
         for args, kwargs in ways:
             if not _is_like(value, path.read(self.name)):
                 with log.ignoring(f"calling {path}", Exception):
-                    setter(*args, **kwargs)
+                    setter(*path[-1].key, *args, **kwargs)
 
     def _write(self, path: Path, value: Any) -> None:
         parent, step = Path(path[:-1]), path[-1]

@@ -231,3 +231,35 @@ def test_real_libraries(script):
         else:
             raise AssertionError
     """)
+
+
+def test_the_error_handlers_of_codecs_arrive(script):
+    script("""
+        import codecs, coexist
+
+        def clean(handler):
+            return codecs.decode(b"a\\xffb", "ascii", handler)
+
+        DASH = "dash"
+        worker = coexist.Worker("numpy")
+        codecs.register_error("blank", lambda error: (" ", error.end))
+        assert worker.call(clean, "blank") == "a b"
+        codecs.register_error(DASH, lambda error: ("-", error.end))
+        codecs.register_error("blank", codecs.ignore_errors)
+        assert [worker.call(clean, name) for name in (DASH, "blank")] == ["a-b", "ab"]
+    """)
+
+
+def test_a_library_that_has_replaced_its_module_since_the_script_imported_it(script, tmp_path):
+    support.write(tmp_path / "site-packages" / "lazy" / "knobs.py", SOURCE)
+    support.write(tmp_path / "site-packages" / "lazy" / "__init__.py", "")
+    script(f"""
+        import importlib, sys, coexist
+        sys.path.insert(0, {str(tmp_path / "site-packages")!r})
+        import lazy.knobs
+
+        lazy.knobs.quiet(True)
+        del sys.modules["lazy"]
+        importlib.import_module("lazy")
+        assert coexist.task(lambda: importlib.import_module("lazy.knobs")._quiet)()
+    """)
