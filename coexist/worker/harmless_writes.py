@@ -55,6 +55,8 @@ class Excuses:
                     return False
             return True
 
+        if self._is_warm:  # Watching these again would keep their memory from a later call that frees it.
+            adopt(each for each in changes if _holds(each.new, _is_tensor_or_model))
         return list(filter(is_lost, changes))
 
     def _is_real(self, change: Change) -> bool:
@@ -115,7 +117,7 @@ class Excuses:
 
 
 def adopt(changes: Iterable[Change]) -> None:
-    """Take what `setup` or a constructor has assigned or filled as this worker's own state."""
+    """Take the variables that these changes have assigned or filled as this worker's own state."""
     for change in changes:
         variable = _variable_of(change)
         if variable and (change.node.kind is Kind.CODE or any(map(_was_empty, _data_lineage(change.node)))):
@@ -175,6 +177,10 @@ class _Reach:
 
 def _is_no_model(value: Any) -> bool:
     return _kind_of(value) is not Kind.MODEL
+
+
+def _is_tensor_or_model(value: Any) -> bool:
+    return _kind_of(value) in (Kind.TENSOR, Kind.MODEL)
 
 
 def _is_view(array: Any, of: Any) -> bool:

@@ -107,7 +107,8 @@ def simgpu(request, monkeypatch, tmp_path, simulator_variables):
     monkeypatch.setenv("SIMGPU_TRACE", str(tmp_path / "trace"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     # This process gets only NVML, by name from now on. The driver goes to those that it starts.
-    monkeypatch.setattr("pynvml.nvmlLib", ctypes.CDLL(BUILT / "lib/libnvidia-ml.so.1"))
+    # Not by `setattr`, which coexist would take for a patch that the workers need too.
+    monkeypatch.setitem(vars(pynvml), "nvmlLib", ctypes.CDLL(BUILT / "lib/libnvidia-ml.so.1"))
 
     def make(*sizes, exclusive=False, nvml=""):
         monkeypatch.setenv("SIMGPU_MIB", ",".join(map(str, sizes or [8192])))

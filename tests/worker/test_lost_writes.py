@@ -9,6 +9,7 @@ import io
 import itertools
 import random
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -327,3 +328,23 @@ def test_figures_and_images(lost):
     assert "the Axes `axes`" in lost(lambda axes: len(axes.plot([1, 2])), axes)
     assert not lost(lambda image: image.rotate(90).size, image)
     assert "the Image `image`" in lost(lambda image: image.putpixel((1, 1), (1, 2, 3)), image)
+
+
+held_tensors = []
+
+
+def test_a_call_can_free_the_tensors_that_an_earlier_one_kept():
+    def keep():
+        import toyflow
+
+        held_tensors.append(toyflow.Tensor([1.0]))
+
+    def is_freed_at_once():
+        tensor = weakref.ref(held_tensors[0])
+        held_tensors.clear()
+        return tensor() is None
+
+    with coexist.Worker("toyflow") as worker:
+        with pytest.warns(coexist.IsolationWarning, match="held_tensors"):
+            worker.call(keep)
+        assert worker.call(is_freed_at_once)
