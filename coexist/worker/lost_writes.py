@@ -200,12 +200,21 @@ class CachedFunction:
 
 def _run_watching_arrays(label: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Like `run`, for a function that can change only its array arguments. This is several times quicker."""
-    before = [(each, readings.read_array(each)) for each in (*args, *kwargs.values()) if type(each) is np.ndarray]
+    before = [(each, _read_argument(each)) for each in (*args, *kwargs.values()) if type(each) is np.ndarray]
     result = function(*args, **kwargs)
-    if changed := [id(array) for array, reading in before if readings.read_array(array) != reading]:
+    changed = []
+    for array, reading in before:
+        if _read_argument(array) != reading and not readings.is_shared(array):
+            changed.append(id(array))
+    if changed:
         watch = Watch(label, callees.callee_of(function, args, kwargs), is_warm=True)
         watch.report([Change(node) for node in watch.snapshot.nodes if id(node.value) in changed], result)
     return result
+
+
+def _read_argument(array: Any) -> object:
+    """Return the state of an array of numbers. Copying a small one is quicker than asking whether it is shared."""
+    return (array.shape, array.tobytes("A")) if array.nbytes <= readings.SAMPLE_BYTES else readings.read_array(array)
 
 
 def _indexed_values(callee: Callee) -> set[int]:

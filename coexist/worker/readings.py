@@ -118,7 +118,7 @@ def read(value: Any, kind: Kind, sample_bytes: int) -> Reading:
 
 def read_array(array: Any, sample_bytes: int = SAMPLE_BYTES) -> Reading:
     """Return the state of a NumPy array. One whose memory the caller shares has none."""
-    if shared_block_of(array) or memmaps.is_shared(array):
+    if is_shared(array):
         return Reading()
     mask = getattr(array, "mask", None)
     array = np.asarray(array)
@@ -131,6 +131,11 @@ def read_array(array: Any, sample_bytes: int = SAMPLE_BYTES) -> Reading:
     else:
         content = sample(array, sample_bytes)
     return Reading((array.shape, content, sample(mask) if isinstance(mask, np.ndarray) else None))
+
+
+def is_shared(array: Any) -> bool:
+    """Return whether the caller sees a write to this NumPy array."""
+    return bool(shared_block_of(array)) or memmaps.is_shared(array)
 
 
 def codes_in(code: types.CodeType) -> list[types.CodeType]:
