@@ -16,6 +16,7 @@ import gc
 import importlib
 import io
 import os
+import pickle
 import selectors
 import signal
 import socket
@@ -236,6 +237,8 @@ def _import_for_workers(frameworks: tuple[str, ...]) -> None:
     settings.blas_controller()
     registry.imported_libraries()
     python_state.keep_import_filters(filters_before)
+    # The caller has most of these filters too. Unpickling compiles their patterns, which `re` then keeps.
+    pickle.loads(pickle.dumps(python_state.describe_filters()))
 
 
 def _send_status(status: MessageSocket, message: Started | StartFailed | Exited) -> None:
