@@ -29,6 +29,8 @@ class PackedCall(NamedTuple):
     context: contextvars.Context
     #: Whether the payload holds only the arguments, for a function in the `CallCache`.
     is_cached: bool = False
+    #: Kept alive, or their objects could be dropped while the call is still queued.
+    proxies: list[Any] | None = None
     #: Whether what the function is given is meant to live on in the worker.
     persistent: bool = False
     #: Whether it is for a `Worker`, and not one function of a group.
@@ -38,8 +40,6 @@ class PackedCall(NamedTuple):
     thread_specs: tuple[ThreadSpec, ...] = ()
     #: For functions that are timed item by item, in place of the spec's timeout.
     meters: list[MeterRow] | None = None
-    #: Kept alive, or their objects could be dropped while the call is still queued.
-    proxies: list[Any] | None = None
     #: The user's line, for warnings. A call that runs on the thread that made it needs none.
     site: CallSite | None = None
     #: Holds the objects that it has references to, if there are any.

@@ -138,33 +138,30 @@ class Client:
     def run(self, call: PackedCall) -> Any:
         """Run a packed call, and return its result or raise its exception."""
         try:
-            return self._run(call)
+            try:
+                self.running_thread = threading.get_ident()
+                self.running = call
+                supervisor = self._supervisor
+                outcome = supervisor.run(call, None) if supervisor is not None and supervisor.is_warm else None
+                if outcome is None:
+                    outcome = self._run_in_new_process(call)
+            except OutOfMemory as error:  # The watchdog has killed the worker.
+                raise error_types.with_framework_types(OutOfMemory, str(error), self.spec.frameworks) from None
+            finally:
+                self.running = self.running_thread = None  # First, since Ctrl-C can land in any function call.
+                call.discard()
+                with self._running_lock:  # An `interrupt` that has seen this call must not reach the next.
+                    self._stop = Stop.NO
+                if not self.spec.frameworks:
+                    self._adopt_frameworks()
+            if isinstance(outcome, Failure):
+                _raise(_give_with_failure(outcome, call))
+            if type(outcome.data) is WithNotices:
+                outcome = _give_with_result(outcome, call)
+            return payloads.unpack(outcome, f"{call.label}'s result")
         finally:
             if call.scope:  # Only now, since the result may hold references.
                 call.scope.close()
-
-    def _run(self, call: PackedCall) -> Any:
-        try:
-            self.running_thread = threading.get_ident()
-            self.running = call
-            supervisor = self._supervisor
-            outcome = supervisor.run(call, None) if supervisor is not None and supervisor.is_warm else None
-            if outcome is None:
-                outcome = self._run_in_new_process(call)
-        except OutOfMemory as error:  # The watchdog has killed the worker.
-            raise error_types.with_framework_types(OutOfMemory, str(error), self.spec.frameworks) from None
-        finally:
-            self.running = self.running_thread = None  # First, since Ctrl-C can land in any function call.
-            call.discard()
-            with self._running_lock:  # An `interrupt` that has seen this call must not reach the next.
-                self._stop = Stop.NO
-            if not self.spec.frameworks:
-                self._adopt_frameworks()
-        if isinstance(outcome, Failure):
-            _raise(_give_with_failure(outcome, call))
-        if type(outcome.data) is WithNotices:
-            outcome = _give_with_result(outcome, call)
-        return payloads.unpack(outcome, f"{call.label}'s result")
 
     def interrupt(self, call: PackedCall) -> None:
         """Interrupt the call if it is running or waiting for memory, and do not wait. See `stop_calls`."""

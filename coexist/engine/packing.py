@@ -90,7 +90,7 @@ class CallPacker:
         payload.attachments.append(cached.constant)
         now = self._settings_cache.read(cached.code)
         context = contextvars.copy_context()
-        return PackedCall(cached.label, [payload], now, self._frameworks, context, True, proxies=[cached.module_state])
+        return PackedCall(cached.label, [payload], now, self._frameworks, context, True, [cached.module_state])
 
     def cache_and_pack(self, key: Hashable, code: Any, call: CallArgs, label: str) -> PackedCall | None:
         """Cache the function under `key`, and pack the call by that. None if it or its arguments do not allow it.

@@ -19,7 +19,7 @@ import os
 import pickle
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from coexist.ipc import arenas
@@ -63,6 +63,9 @@ class Payload(NamedTuple):
         """Unpickle the value. This is not for payloads of the fast path."""
         return pickle.loads(self.data, buffers=self.attachments)
 
+
+#: `Payload._make` with no Python frame. A warm call makes four payloads.
+make_payload: Callable[[tuple[Any, list[Any]]], Payload] = functools.partial(tuple.__new__, Payload)
 
 #: A header, its payloads, and descriptors that the receiver must close.
 Message = tuple[Any, list[Payload], list[int]]
@@ -118,8 +121,10 @@ class Connection(Generic[Transport]):
             self._add_to_cache(constants, regions, fds)
         payloads = []
         for data, references in encoded:
-            attachments = list(map(self._resolve, references)) if references else []
-            payloads.append(Payload(data, attachments))
+            attachments = []
+            for reference in references or ():  # This is quicker than `map` or a comprehension.
+                attachments.append(self._resolve(reference))
+            payloads.append(make_payload((data, attachments)))
         # Nothing is dropped until now, because this very message may have referred to it.
         if ended_leases:
             with arenas.lock:

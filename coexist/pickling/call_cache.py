@@ -5,10 +5,9 @@ function or class. The cache keeps a snapshot of each, and checks it by identity
 a module that the worker imports is checked by its `ModuleState`.
 """
 
-import functools
 import operator
 import types
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol
 
@@ -164,7 +163,7 @@ class _SnapshotCollector:
         elif cls is FunctionType:
             self._visit_function(value)
         elif issubclass(cls, type):
-            self._take_snapshot(functools.partial(_read_class, value))
+            self._take_snapshot(types.MethodType(_read_class, value))
         else:
             raise _NotCacheable("an object that only poses as a function or class")
 
@@ -184,8 +183,7 @@ class _SnapshotCollector:
             raise _NotCacheable("a library's function that cannot be imported by its name")
         if any(map(self._is_module_sent_by_value, references.imported_modules(function))):
             raise _NotCacheable("an import of a module that is sent by value")
-        read = functools.partial(_read_function, function, function.__globals__, tuple(facts.globals))
-        parts = self._take_snapshot(read)
+        parts = self._take_snapshot(_function_reader(function, tuple(facts.globals)))
         self._visit_all(self._unnamed.used_by(function))
         # An attribute that a call gives a function must last only for that call.
         if facts.sets_attributes and any(type(part) is FunctionType for part in parts):
@@ -210,19 +208,23 @@ class _SnapshotCollector:
         return origins.loaded(name) is not None and origins.travels_by_value(name, self._frameworks)
 
 
-def _read_function(
-    function: FunctionType, module_globals: Mapping[str, Any], used_names: tuple[str, ...]
-) -> tuple[Any, ...]:
-    """Return the parts of a function that can be rebound. This runs in every warm call."""
-    parts: tuple[Any, ...] = _get_function_attributes(function)
-    if used_names:
-        parts += tuple([module_globals.get(name, _ABSENT) for name in used_names])
-    if function.__closure__:
-        parts += tuple([cell.cell_contents for cell in function.__closure__])
-    for mapping in (function.__kwdefaults__, function.__dict__):
-        if mapping:
+def _function_reader(function: FunctionType, used_names: tuple[str, ...]) -> Callable[[], tuple[Any, ...]]:
+    """Return what reads the parts of a function that can be rebound. That runs in every warm call."""
+    module_globals, cells = function.__globals__, function.__closure__
+
+    def read() -> tuple[Any, ...]:
+        parts: tuple[Any, ...] = _get_function_attributes(function)
+        for name in used_names:
+            parts += (module_globals.get(name, _ABSENT),)
+        for cell in cells or ():
+            parts += (cell.cell_contents,)
+        if mapping := function.__kwdefaults__:
             parts += (*mapping, *mapping.values())
-    return parts
+        if mapping := function.__dict__:
+            parts += (*mapping, *mapping.values())
+        return parts
+
+    return read
 
 
 def _read_class(cls: type) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from coexist import registry
 from coexist.adapter import Array
-from coexist.ipc.connection import Attachment, Payload
+from coexist.ipc.connection import Attachment, Payload, make_payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import arrays
 from coexist.pickling.tensors import arrival_framework
@@ -36,10 +36,12 @@ def pack(value: Any, pool: Pool, with_tensors: bool) -> Payload | None:
 
     An error gives None too: the full pickler then meets it again, and says which part it came from.
     """
+    if type(value) in _SCALARS:
+        return make_payload(((value, None, False), []))
     is_tuple = type(value) is tuple
     parts = value if is_tuple else (value,)
-    if _SCALARS.issuperset(map(type, parts)):
-        return Payload((value, None, is_tuple), [])
+    if not parts or _SCALARS.issuperset(map(type, parts)):
+        return make_payload(((value, None, is_tuple), []))
     try:
         # Check every part before copying any.
         found: dict[int, tuple[int, Array, str]] = {}
@@ -66,7 +68,7 @@ def pack(value: Any, pool: Pool, with_tensors: bool) -> Payload | None:
                 attachments.append(block)
     except (Exception, SystemExit):
         return None
-    return Payload((items, entries, is_tuple), attachments)
+    return make_payload(((items, entries, is_tuple), attachments))
 
 
 def unpack(payload: Payload, frameworks: tuple[str, ...]) -> Any:

@@ -151,9 +151,17 @@ class LibrarySettings:
         groups[IMPORTED] = imported
 
         def check(names: list[str]) -> _Check:
-            keys = [_UNREAD if readings[name].has_user_code else readings[name].key for name in names]
-            # The instance's own method is wrapped, to report a missing name. `_read_group` is enough for that.
-            return _Check([MethodType(type(adapters[name]).settings_key, adapters[name]) for name in names], keys)
+            readers: list[Callable[[], object]] = []
+            keys: list[object] = []
+            for name in names:
+                adapter, key = adapters[name], _UNREAD if readings[name].has_user_code else readings[name].key
+                if type(adapter) is ProcessState and type(key) is list:  # This saves a call of a Python function.
+                    readers += adapter.getters
+                    keys += key
+                else:  # The instance's own method is wrapped, to report a missing name. `_read_group` does that.
+                    readers.append(MethodType(type(adapter).settings_key, adapter))
+                    keys.append(key)
+            return _Check(readers, keys)
 
         checks = check(list(adapters)), check([name for name in _BASIC_GROUPS if name in adapters])
         return _State(version, adapters, readings, state.groups if groups == state.groups else groups, *checks)

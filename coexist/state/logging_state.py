@@ -34,7 +34,7 @@ def fingerprint() -> list[Any]:
     if _SENTINEL_LEVEL not in getattr(logging.root, "_cache", ()):
         _level_change_count += 1
         logging.root.isEnabledFor(_SENTINEL_LEVEL)
-    loggers = logging.root.manager.loggerDict
+    loggers = [*logging.root.manager.loggerDict.values()]  # A list is much quicker to compare than a dict.
     parts: list[Any] = [_level_change_count, len(loggers)]
     for logger in _user_loggers_memo.get(loggers):
         parts.append((logger.propagate, logger.disabled, *logger.handlers))

@@ -68,10 +68,11 @@ class ProcessState(LibraryAdapter):
         for name in sorted(names & _BY_NAME.keys()):
             table |= _BY_NAME[name]
         self._table = {name: each for name, each in table.items() if not (is_remote and name in _OF_ONE_MACHINE)}
-        self._getters = [getter for getter, _ in self._table.values()]
+        #: Their results make up `settings_key`.
+        self.getters = [getter for getter, _ in self._table.values()]
 
     def settings_key(self) -> list[Any]:
-        return [*map(call, self._getters)]
+        return [*map(call, self.getters)]
 
     def read_settings(self) -> dict[str, Any]:
         return dict(zip(self._table, self.settings_key(), strict=True))

@@ -42,8 +42,8 @@ class Watch:
         try:
             return (
                 [*map(call, self._checks)] == self._results
-                and [*map(len, self._containers)] == self._sizes
-                and all(map(is_, map(call, self._readers, self._holders, self._keys), self._values))
+                and (not self._sizes or [*map(len, self._containers)] == self._sizes)
+                and (not self._keys or all(map(is_, map(call, self._readers, self._holders, self._keys), self._values)))
             )
         except Exception:  # Something has been deleted.
             return False
