@@ -21,7 +21,7 @@ import work
 ROOT = Path(__file__).resolve().parents[1]
 MAX_RATIO = 1.1
 #: For each case, how many calls make a round.
-CASES = {"a call that does nothing": 500, "1 MiB there and back": 100, "a fresh TensorFlow process": 1}
+CASES = {"a call that does nothing": 500, "1 MiB there and back": 100, "64 MiB in": 5, "a fresh TensorFlow process": 1}
 
 
 def serve() -> None:
@@ -33,6 +33,7 @@ def serve() -> None:
         actions: list[Callable[[], object]] = [
             functools.partial(worker.call, work.nothing),
             functools.partial(worker.call, work.same, np.ones(1 << 20, "u1")),
+            functools.partial(worker.call, work.read_every_page, np.ones(64 << 20, "u1")),
             coexist.task(work.first_tensor),
         ]
         by_case = dict(zip(CASES, actions, strict=True))
