@@ -172,6 +172,7 @@ def test_keras_on_the_torch_backend(script):
     )
 
 
+@pytest.mark.filterwarnings("error::coexist.IsolationWarning")
 def test_a_transformers_pipeline(tmp_path):
     import transformers
     from transformers import pipeline

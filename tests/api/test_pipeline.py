@@ -116,8 +116,15 @@ def test_an_endless_source_runs_only_so_far_ahead(buffer):
         readers.add(threading.current_thread())
         yield from source
 
+    def has_exited(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
     def is_stalled():
-        stages_are_idle = all(support.is_idle(each.pid) for each in psutil.Process().children(recursive=True))
+        children = psutil.Process().children(recursive=True)  # An earlier test's fork server may have exited.
+        stages_are_idle = all(support.is_idle(each.pid) or has_exited(each) for each in children)
         return stages_are_idle and support.is_waiting(*readers)
 
     with coexist.pipeline(read(), same, same, buffer=buffer) as results:
