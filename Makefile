@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHONS := $(abspath $(VENV))/pythons
 
-.PHONY: demo bench bench-release test test-main test-differential lint simgpu clean
+.PHONY: demo bench bench-release test test-main test-differential test-benchmarks lint simgpu clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -31,6 +31,9 @@ test-main: lint simgpu build/wheels/.fetched
 # Every program, where `test-main` runs only the quick ones.
 test-differential: simgpu
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(wildcard tests/differential/every_*.py tests/gpu/differential/every_*.py) $(ARGS)
+
+test-benchmarks: $(VENV)/.test
+	$(BIN)/pytest tests/test_benchmarks.py tests/slow_benchmarks.py $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

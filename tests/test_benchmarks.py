@@ -1,23 +1,18 @@
 import json
 import subprocess
 
-import pytest
-
 from testkit import support
 
 
-@pytest.mark.parametrize(
-    "arguments, rows",
-    [
-        (["--cases", "calls", "growth"], 33),
-        (["--cases", "fresh", "sweep", "pictures", "handoff", "--peers", "ray"], 21),
-    ],
-)
-def test_each_benchmark_runs_at_a_tiny_size(tmp_path, arguments, rows):
+def check_a_tiny_run(tmp_path, arguments, rows):
     support.needs("a network namespace", subprocess.call(["unshare", "--map-root-user", "--net", "true"]) == 0)
     done = support.python(support.ROOT / "benchmarks/bench.py", "--tiny", "--out", tmp_path, *arguments)
     assert len(json.loads((tmp_path / "results.json").read_text())["rows"]) == rows
     assert "| ray |" in done.stdout and "<svg" in (tmp_path / "results.svg").read_text()
+
+
+def test_the_benchmarks_of_calls_run_at_a_tiny_size(tmp_path):
+    check_a_tiny_run(tmp_path, ["--cases", "calls", "growth"], rows=33)
 
 
 def test_the_gpu_benchmark_gives_no_time_without_a_real_gpu():
