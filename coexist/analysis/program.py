@@ -59,11 +59,23 @@ _cells: dict[str, Unit | None] = {}
 # The script and the like, by the `id` of their code.
 _running: dict[int, Unit] = {}
 _scanned_version: int | None = None
+_version = 0
+# The newest module, and the number of modules and sources, as of that version.
+_last_seen: tuple[object, int] = (None, 0)
 
 
 def version() -> int:
     """Return a number that changes when a module is imported or a cell is run. This runs before every call."""
-    return len(sys.modules) + len(linecache.cache)
+    global _last_seen, _version
+    try:  # A count alone would miss a module that is imported after another has been removed.
+        newest = next(reversed(sys.modules.values()))
+    except RuntimeError:  # Another thread is importing.
+        newest = object()
+    count = len(sys.modules) + len(linecache.cache)
+    if _last_seen[0] is not newest or _last_seen[1] != count:
+        _version += 1
+        _last_seen = (newest, count)
+    return _version
 
 
 def units() -> list[Unit]:

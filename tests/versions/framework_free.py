@@ -17,12 +17,17 @@ import pytest
 
 _FRAMEWORKS = r"tensorflow|torch|cupy|jax|keras|tf_keras|FRAMEWORKS|gpu\.frameworks"
 _LIBRARIES = (
-    "absl|attrs|flax|gin|hydra|joblib|lightning|loguru|loky|matplotlib|ml_dtypes|mlflow|multiprocess|mypy|omegaconf|"
-    "optax|optuna|pandas|PIL|pydantic|ray|scipy|skimage|sklearn|sqlalchemy|structlog|tensorboard|transformers|yaml"
+    "absl|attrs|flax|gin|hydra|joblib|lightning|loguru|loky|matplotlib|ml_dtypes|mlflow|mpmath|multiprocess|mypy|"
+    "omegaconf|optax|optree|optuna|pandas|PIL|pydantic|ray|scipy|skimage|sklearn|sqlalchemy|structlog|tensorboard|"
+    "transformers|yaml"
 )
 ABSENT = re.compile(rf"\b({_FRAMEWORKS}|{_LIBRARIES})\b")
 #: Tests whose frameworks are named in another file.
-INDIRECT_USERS = ("test_the_manuals_examples_run", "test_config_init_writes_budgets_that_fit_and_replaces_nothing")
+INDIRECT_USERS = (
+    "test_the_manuals_examples_run",
+    "test_config_init_writes_budgets_that_fit_and_replaces_nothing",
+    "test_the_search_prunes_poor_trials_and_finds_a_good_one",
+)
 
 _left_out = collections.Counter()
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import coexist
+from coexist.analysis import program
 from testkit import support
 
 # Some of these functions change their module in the worker, which gives a warning of its own.
@@ -344,3 +345,11 @@ def test_a_pickle_finds_a_class_of_the_script_that_the_function_never_names(scri
                 def size(self): return 2
             assert worker.call(load, pickle.dumps(Vocabulary())) == 2
     """)
+
+
+def test_a_module_that_takes_the_place_of_a_removed_one_is_read(user_module):
+    user_module("earlier", "")
+    program.units()
+    del sys.modules["earlier"]
+    later = user_module("later", "")
+    assert any(unit.globals is vars(later) for unit in program.units())
