@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from coexist.analysis.bytecode import single_instructions
 from coexist.analysis.program import Unit
 
 #: An attribute's name, an item's key in a tuple, or None for a name or key that is computed.
@@ -69,7 +70,7 @@ def may_assign(code: CodeType) -> bool:
 def statements_of(code: CodeType) -> Statements:
     """Return the code's assignments and imports."""
     if code not in _found:
-        instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        instructions = single_instructions(code)
         _found[code] = Statements(
             list(_assignments(instructions)),
             *_imports(instructions),
@@ -153,7 +154,7 @@ class _Chain:
     """An expression such as `a.b[0].c`. Its instructions all start at one place in the source, and end further on."""
 
     def __init__(self, load: dis.Instruction, is_setters_argument: bool) -> None:
-        self.root = load.argval[-1] if type(load.argval) is tuple else load.argval
+        self.root = load.argval
         self.is_local = load.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
         self.is_setters_argument = is_setters_argument
         self._steps: dict[object, Step] = {}

@@ -8,6 +8,8 @@ from importlib.util import resolve_name
 from types import CodeType
 
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_VALUE_LOADS = (*_GLOBAL_LOADS, "LOAD_FAST", "LOAD_DEREF", "LOAD_CONST", "LOAD_SMALL_INT")
+_OPERATIONS = ("_ATTR", "_SUBSCR", "_SLICE", "BINARY_OP")
 # Code that calls one of these can reach a global without naming it in an instruction.
 _DYNAMIC_LOOKUPS = frozenset({"globals", "eval", "exec"})
 
@@ -21,6 +23,35 @@ def facts_of(code: CodeType) -> "CodeFacts":
     if facts is None:
         facts = _facts_by_id[id(code)] = CodeFacts(code)
     return facts
+
+
+def single_instructions(code: CodeType) -> list[dis.Instruction]:
+    """Return the code's instructions, with one for each variable where Python 3.13 and later take two at once.
+
+    The second variable has no position. It is taken to be where the next operation starts that begins with no load.
+    """
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    # The None that a function returns by default has the position of its last statement.
+    loads = [each for each in instructions if each.opname.startswith(_VALUE_LOADS) and each.argval is not None]
+    known_starts = set(map(start_of, loads))
+    nearest: dis.Instruction | None = None
+    backwards = []
+    for each in reversed(instructions):
+        if each.opname.count("_FAST") == 2:
+            first, second = each.argval
+            first_kind, second_kind = re.findall("(?:LOAD|STORE)_FAST", each.opname)
+            backwards.append(each._replace(opname=second_kind, argval=second, positions=nearest and nearest.positions))
+            each = each._replace(opname=first_kind, argval=first)
+            nearest = None
+        elif each.opname.endswith(_OPERATIONS) and start_of(each) not in known_starts:
+            nearest = each
+        backwards.append(each)
+    return backwards[::-1]
+
+
+def start_of(instruction: dis.Instruction) -> object:
+    """Return where the instruction's expression starts in the source."""
+    return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
 
 
 class CodeFacts:

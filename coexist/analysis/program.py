@@ -68,7 +68,7 @@ def version() -> int:
     """Return a number that changes when a module is imported or a cell is run. This runs before every call."""
     global _last_seen, _version
     try:  # A count alone would miss a module that is imported after another has been removed.
-        newest = next(reversed(sys.modules.values()))
+        newest: object = next(reversed(sys.modules.values()))
     except RuntimeError:  # Another thread is importing.
         newest = object()
     count = len(sys.modules) + len(linecache.cache)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
+from coexist.analysis.bytecode import single_instructions, start_of
 from coexist.worker.readings import codes_in
 
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_DEREF", "DELETE_ATTR")
@@ -65,30 +66,26 @@ def operations_in(functions: Iterable[FunctionType]) -> set[str]:
 @functools.lru_cache(maxsize=256)
 def _uses_in(code: CodeType) -> dict[str, set[str]]:
     """Return, for each name in one code object, the fields of `Uses` that are true."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    instructions = [each for each in single_instructions(code) if each.opname != "PUSH_NULL"]
     # The instructions of `name[key].append(item)` that work on `name` all start where it does in the source.
     by_start = defaultdict(list)
     for each in instructions:
-        by_start[_start_of(each)].append(each)
+        by_start[start_of(each)].append(each)
 
     uses: dict[str, set[str]] = defaultdict(set)
     for index, each in enumerate(instructions):
         if each.opname in _STORES:
             uses[each.argval].add("is_assigned")
         elif each.opname.startswith(_LOADS):
-            name = each.argval[-1] if isinstance(each.argval, tuple) else each.argval  # One may load two variables.
+            name = each.argval
             if _is_test(instructions[index + 1 : index + 4]):
                 uses[name] |= {"is_tested", "is_read"}
-            applied = [other for other in by_start[_start_of(each)] if other.offset > each.offset]
+            applied = [other for other in by_start[start_of(each)] if other.offset > each.offset]
             if _is_read(instructions[index - 1], applied):
                 uses[name].add("is_read")
             if any(other.opname in _ITEM_STORES for other in applied):
                 uses[name].add("has_item_assigned")
     return uses
-
-
-def _start_of(instruction: dis.Instruction) -> object:
-    return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
 
 
 def _is_test(following: list[dis.Instruction]) -> bool:

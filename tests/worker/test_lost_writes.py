@@ -121,6 +121,11 @@ def test_one_item_of_a_large_array_is_noticed_if_the_function_assigns_it(lost):
     assert not lost(put, np.zeros(1_000_000), 0)
     assert "the ndarray `out`" in lost(put, np.zeros(1_000_000), 1)
 
+    def mark(out, index):
+        out[index] = 1
+
+    assert "the ndarray `out`" in lost(mark, np.zeros(1_000_000), 123_457)
+
 
 def test_closures_and_defaults(lost):
     best, history = 0, []
