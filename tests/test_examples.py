@@ -33,6 +33,7 @@ PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(support.ROOT.glob
 TESTED_ELSEWHERE = ("docs/adapters.md", "docs/ray.md", "docs/tutorial.md")
 PRINTED = {
     "README.md": "mode: isolate",
+    "docs/differences.md": "The history is [0, 1, 2]",
     "docs/pipelines.md": "The busiest is",
     "docs/troubleshooting.md": "The best rate is",
 }
