@@ -4,6 +4,10 @@
     main            the worker's loop, which uses the rest
     loading         unpacks a call
     gpu_limits      applies the caps, and recognises out-of-memory errors
+    gpu_choices     notices a choice of GPUs by the user's code
+    callees         finds the user's function in a call
+    requests        asks the caller to run a function
+    relays          connects logging to the caller, with `warning_relay`, `stdin`, and `children` for its own processes
     threads         runs several functions at once, in partition mode
     interrupts      raises `KeyboardInterrupt` in the right call
     stdio           routes its output
