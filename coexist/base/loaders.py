@@ -16,6 +16,16 @@ def find_later_spec(hook: Any, name: str, path: Sequence[str] | None, target: An
     return None
 
 
+def find_wrapped_spec(
+    hook: Any, name: str, path: Sequence[str] | None, target: Any, execute: Callable[[Loader, ModuleType], None]
+) -> ModuleSpec | None:
+    """Return the spec that the finders after `hook` give, with a loader that leaves running the module to `execute`."""
+    spec = find_later_spec(hook, name, path, target)
+    if spec is not None and spec.loader is not None:
+        spec.loader = WrappedLoader(spec.loader, execute)
+    return spec
+
+
 class WrappedLoader(Loader):
     """Acts as the real loader, except that it leaves running the module to `execute`."""
 

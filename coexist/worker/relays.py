@@ -67,10 +67,7 @@ class _ImportHook(MetaPathFinder):
         """For one of those modules, return the spec that the later finders give, with its loader wrapped."""
         if name not in self._patches:
             return None
-        spec = loaders.find_later_spec(self, name, path, target)
-        if spec is not None and spec.loader is not None:
-            spec.loader = loaders.WrappedLoader(spec.loader, self._execute)
-        return spec
+        return loaders.find_wrapped_spec(self, name, path, target, self._execute)
 
     def _execute(self, loader: Loader, module: ModuleType) -> None:
         loader.exec_module(module)

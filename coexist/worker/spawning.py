@@ -68,10 +68,9 @@ class _PatchOnImport(MetaPathFinder):
     """Patches `multiprocess` when it is imported."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        spec = loaders.find_later_spec(self, name, path, target) if name == _FORKED_SPAWN else None
-        if spec is not None and spec.loader is not None:
-            spec.loader = loaders.WrappedLoader(spec.loader, self._execute)
-        return spec
+        if name != _FORKED_SPAWN:
+            return None
+        return loaders.find_wrapped_spec(self, name, path, target, self._execute)
 
     def _execute(self, loader: Loader, module: ModuleType) -> None:
         loader.exec_module(module)
