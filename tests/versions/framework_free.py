@@ -17,9 +17,9 @@ import pytest
 
 _FRAMEWORKS = r"tensorflow|torch|cupy|jax|keras|tf_keras|FRAMEWORKS|gpu\.frameworks"
 _LIBRARIES = (
-    "absl|attrs|flax|gin|hydra|joblib|lightning|loguru|loky|matplotlib|ml_dtypes|mlflow|mpmath|multiprocess|mypy|"
-    "omegaconf|optax|optree|optuna|pandas|PIL|pydantic|ray|scipy|skimage|sklearn|sqlalchemy|structlog|tensorboard|"
-    "transformers|yaml"
+    "absl|attrs|flax|gevent|gin|hydra|joblib|lightning|loguru|loky|matplotlib|ml_dtypes|mlflow|mpmath|multiprocess|"
+    "mypy|omegaconf|optax|optree|optuna|pandas|PIL|pydantic|ray|scipy|skimage|sklearn|sqlalchemy|structlog|"
+    "tensorboard|transformers|yaml"
 )
 ABSENT = re.compile(rf"\b({_FRAMEWORKS}|{_LIBRARIES})\b")
 #: Tests whose frameworks are named in another file.
