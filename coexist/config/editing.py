@@ -21,7 +21,7 @@ from tomlkit.items import AbstractTable, InlineTable, Item, Table
 
 from coexist import registry
 from coexist.base import log
-from coexist.config import loader, toml_file
+from coexist.config import loader, repairing, toml_file
 from coexist.errors import ConfigError
 
 _NEWLINE = re.compile(r"\r\n?|\n")
@@ -113,13 +113,13 @@ class _Layout:
     def __init__(self, text: str) -> None:
         self._text = text
         # For each character of the copy, its offset in the text. No later step changes the copy's length.
-        self._offsets = [offset for offset, letter in enumerate(text) if letter not in toml_file.INVISIBLE]
+        self._offsets = [offset for offset, letter in enumerate(text) if letter not in repairing.INVISIBLE]
         copy = "".join(text[offset] for offset in self._offsets)
         copy = re.sub("\r(?!\n)", "\n", copy)
         try:
             self.document = tomlkit.parse(copy)
         except TOMLKitError:
-            self.document = tomlkit.parse(toml_file.repair(copy))
+            self.document = tomlkit.parse(repairing.repair(copy))
 
     def span(self, value: Item) -> tuple[int, int]:
         """Return the offsets at which a value starts and ends."""

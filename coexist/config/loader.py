@@ -14,7 +14,7 @@ from typing import Any
 
 from coexist import registry
 from coexist.base.log import logger
-from coexist.config import toml_file, units
+from coexist.config import repairing, toml_file, units
 from coexist.config.options import FRACTION, LOCAL, Options, parse_engine, parse_mode, parse_named
 from coexist.config.units import MiB
 from coexist.errors import ConfigError
@@ -105,7 +105,7 @@ def find_interpreter(python: str, source: str) -> str:
 
 def normalise_key(key: str) -> str:
     """Return the key in lower case, with underscores in place of spaces and dashes."""
-    return re.sub(r"[\s-]+", "_", key.strip()).lower()
+    return re.sub(r"[\s-]+", "_", repairing.without_invisible(key).strip()).lower()
 
 
 class _ConfigBuilder:
@@ -188,7 +188,7 @@ def _normalise_keys(table: Mapping[str, Any], parent: _KeyPath) -> dict[str, Any
             normalised = normalise_key(key)
         if normalised in entries:
             raise ConfigError(f"`{_dotted((*parent, key))}` is set twice, in two spellings. Keep one.")
-        entries[normalised] = value
+        entries[normalised] = repairing.without_invisible(value) if isinstance(value, str) else value
     return entries
 
 
@@ -274,7 +274,8 @@ def _matches_this_host(pattern: str) -> bool:
     """Return whether the pattern matches the host's full or short name, in any letter case."""
     full_name = socket.gethostname().lower()
     short_name = full_name.partition(".")[0]
-    return any(fnmatch.fnmatchcase(name, pattern.strip().lower()) for name in (full_name, short_name))
+    pattern = repairing.without_invisible(pattern).strip().lower()
+    return any(fnmatch.fnmatchcase(name, pattern) for name in (full_name, short_name))
 
 
 def _source(file: str, keys: _KeyPath) -> str:

@@ -6,16 +6,11 @@ import re
 import stat
 from typing import Any
 
+from coexist.config import repairing
 from coexist.config.units import MiB
 from coexist.errors import ConfigError
 
 MAX_FILE_SIZE = MiB
-
-#: A zero-width space, a byte-order mark, and the end-of-file mark of DOS.
-INVISIBLE = "\u200b\ufeff\x1a"
-# What pasting from a web page or a word processor leaves behind: no-break spaces and curly quotation marks.
-_LOOKALIKES = str.maketrans("\u00a0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", INVISIBLE)
-_BOOLEAN_VALUE = re.compile(r"=[ \t]*(true|false)(?=[ \t]*(#.*)?\r?$)", re.IGNORECASE | re.MULTILINE)
 
 
 def read(path: str) -> dict[str, Any] | None:
@@ -51,7 +46,7 @@ def parse(data: bytes) -> dict[str, Any]:
         try:
             return tomllib.loads(text)
         except tomllib.TOMLDecodeError:
-            text = repair(text)
+            text = repairing.repair(text)
             return tomllib.loads(text)
     except RecursionError:
         raise ConfigError("It is nested too deeply. Tables go three deep.") from None
@@ -60,14 +55,6 @@ def parse(data: bytes) -> dict[str, Any]:
         raise ConfigError(
             f'It is not valid TOML: {error}: {line[:200]!r}. Each setting is one `key = "value"`, with text in quotes.'
         ) from None
-
-
-def repair(text: str) -> str:
-    """Return the text with ASCII in place of pasted lookalikes, and with `True` and `False` in lower case.
-
-    The `INVISIBLE` characters are dropped. Every other is replaced by exactly one, which editing.py relies on.
-    """
-    return _BOOLEAN_VALUE.sub(lambda match: match[0].lower(), text.translate(_LOOKALIKES))
 
 
 def _open_without_blocking(path: str, flags: int) -> int:

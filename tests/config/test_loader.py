@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import coexist
-from coexist.config import load_config, loader, units
+from coexist.config import load_config, loader, toml_file, units
 from coexist.config.options import Options
 from coexist.config.units import FractionOfTotal, MiB, Share, Size
 
@@ -194,3 +195,46 @@ def test_a_missing_interpreter_matters_only_where_it_is_used(config_file, monkey
     with pytest.raises(coexist.ConfigError) as caught:
         coexist.Worker("toyflow")
     assert str(caught.value).startswith(f"{path}: `toyflow.python`: there is no interpreter at '{tmp_path}/envs/toy")
+
+
+@pytest.mark.parametrize("mistake", ["allow_growth = True", "memory = \u201c2G\u201d", "memory\u00a0= '2G'\u200b"])
+@given(st.text("\u201c\u201d\u2018\u2019\u00a0\u200b\"'\\#=,\n True", max_size=12), st.booleans())
+def test_mending_one_line_changes_no_other_value(mistake, text, is_multiline):
+    literal = json.dumps(text, ensure_ascii=False)
+    if is_multiline:
+        literal = '"""\n' + "\n".join(json.dumps(line, ensure_ascii=False)[1:-1] for line in text.split("\n")) + '"""'
+    content = f'[torch.env]\nNOTE = {literal} # It\u2019s "so\n[tensorflow]\n{mistake}\nenv = {{ NOTE = {literal} }}'
+    tables = toml_file.parse(content.encode())
+    assert tables["torch"]["env"] == tables["tensorflow"]["env"] == {"NOTE": text}
+
+
+@pytest.mark.parametrize(
+    "written, value",
+    [
+        ("\u201cit\u2019s\u201d", "it\u2019s"),
+        ("\u2018it\u2019s\u2019", "it\u2019s"),
+        ('"a, b\u201d', "a, b"),
+        ('\u201ca" # "b"', "a"),
+        ("\u201csay \\\u201chi\\\u201d\u201d", 'say "hi"'),
+        ("\u201c\u201c\u201ca\nb = True\u201d\u201d\u201d", "a\nb = True"),
+        ("\u201c\u201d", ""),
+    ],
+)
+def test_pasted_quotation_marks_are_mended_only_where_they_enclose_a_value(written, value):
+    assert toml_file.parse(f"a = {written}\nb = 'x'".encode()) == {"a": value, "b": "x"}
+
+
+def test_a_line_whose_marks_are_too_mixed_to_pair_still_opens_and_changes_no_other():
+    content = 'env = { A = "x\u201c, \u201dB" = "y" }\nNOTE = "it\u2019s"'
+    assert toml_file.parse(content.encode()) == {"env": {"A": "x", "B": "y"}, "NOTE": "it\u2019s"}
+
+
+def test_invisible_characters_in_a_setting_make_no_difference(config_file):
+    config_file('["torch\u200b"]\nmemory = "2G\u200b"\n[tensorflow]\nallow_growth = True')
+    assert load_config().tables["torch"].memory == Size(2 * GiB)
+
+
+def test_the_line_that_cannot_be_mended_is_named(config_file):
+    config_file("[tensorflow]\nallow_growth = True\nmemory = \u201c2G")
+    with pytest.raises(coexist.ConfigError, match=r"line 3.*memory"):
+        load_config()
