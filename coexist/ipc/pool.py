@@ -1,6 +1,5 @@
 """Allocates blocks in this process's arenas, and reuses them, since fresh pages cost ten times as much to fill."""
 
-import bisect
 import mmap
 import weakref
 from collections import deque
@@ -11,6 +10,7 @@ from coexist.base.lifecycle import Phase
 from coexist.errors import TransferError
 from coexist.ipc import arenas, trimmer
 from coexist.ipc.arenas import Arena, Block, Region
+from coexist.ipc.free_list import FreeList
 
 _MIN_ARENA_SIZE = 64 << 20
 # Asking how much host memory is left is slow, so it is done once for this many fresh bytes.
@@ -23,12 +23,11 @@ _pools: weakref.WeakSet["Pool"] = weakref.WeakSet()
 
 
 class _Space:
-    """The free list of one region."""
+    """Which parts of one region are free, and which of those may have memory behind them."""
 
     def __init__(self, region: Region) -> None:
         self.region = region
-        #: The start and stop of each free range, in order.
-        self.free = [(0, region.size)]
+        self._free = FreeList(region.size)
         #: Free pages above this offset have no memory behind them.
         self.resident_top = 0
         #: The highest offset that was allocated or released since the last trim.
@@ -36,28 +35,15 @@ class _Space:
 
     def take(self, size: int) -> int | None:
         """Allocate from the lowest range that fits, as the likeliest to be resident. Return the offset, or None."""
-        for index, (start, stop) in enumerate(self.free):
-            if stop - start < size:
-                continue
-            if stop - start > size:
-                self.free[index] = (start + size, stop)
-            else:
-                del self.free[index]
+        start = self._free.take(size)
+        if start is not None:
             self._recent_top = max(self._recent_top, start + size)
-            return start
-        return None
+        return start
 
     def put(self, start: int, stop: int) -> None:
-        """Mark a range as free, and merge it with its free neighbours."""
+        """Mark a range as free."""
         self._recent_top = max(self._recent_top, stop)
-        first = last = bisect.bisect(self.free, (start, stop))
-        if first and self.free[first - 1][1] == start:
-            first -= 1
-            start = self.free[first][0]
-        if last < len(self.free) and self.free[last][0] == stop:
-            stop = self.free[last][1]
-            last += 1
-        self.free[first:last] = [(start, stop)]
+        self._free.put(start, stop)
 
     def mark_resident(self, stop: int) -> None:
         """Record that the pages below this offset may have memory behind them."""
@@ -65,14 +51,14 @@ class _Space:
 
     def is_unused(self) -> bool:
         """Return whether the whole region is free."""
-        return self.free == [(0, self.region.size)]
+        return self._free.ranges() == [(0, self.region.size)]
 
     def trim(self) -> bool:
         """Free the pages above all activity since the last trim, and return whether there was any activity."""
         top = self._recent_top
         self._recent_top = 0
         self.resident_top = min(self.resident_top, top)
-        for start, stop in self.free:
+        for start, stop in self._free.ranges():
             self.region.free_pages(max(start, top), stop)
         return top > 0
 
@@ -121,7 +107,7 @@ class Pool(trimmer.Trimmable):
         self._reclaim()
         were_active = [space.trim() for space in self._spaces.values()]
         for token, space in list(self._spaces.items()):
-            if type(space) is _DedicatedSpace and space.free and not space.resident_top:
+            if type(space) is _DedicatedSpace and space.is_unused() and not space.resident_top:
                 del self._spaces[token]
         return any(were_active)
 

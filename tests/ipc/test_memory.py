@@ -146,7 +146,7 @@ def test_blocks_never_overlap_and_all_space_comes_back(steps, random):
         assert all(left[1] <= right[0] for left, right in itertools.pairwise(spans))
     live.clear()
     pool._reclaim()
-    assert all(space.free == [(0, space.region.size)] for space in pool._spaces.values())
+    assert all(space.is_unused() for space in pool._spaces.values())
     pool.abandon()
 
 
