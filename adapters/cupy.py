@@ -41,6 +41,10 @@ class CuPy(Adapter):
     modules = ("cupy", "cupyx", "cupy_backends")
     oldest_version = "14"
     import_variables = ("CUPY_",)
+    portable_variables = (
+        *("CUPY_ACCELERATORS", "CUPY_TF32", "CUPY_SEED", "CUPY_CACHE_DIR", "CUPY_CACHE_IN_MEMORY"),
+        *("CUPY_COMPILE_WITH_PTX", "CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "CUPY_GPU_MEMORY_LIMIT"),
+    )
 
     def started(self) -> bool:
         return driver.has_started()

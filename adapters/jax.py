@@ -86,6 +86,13 @@ class Jax(Adapter):
     libraries = ("equinox", "flax", "haiku", "optax")
     oldest_version = "0.4.33"
     import_variables = ("JAX_", "XLA_", "TF_CPP_")
+    portable_variables = (
+        *("JAX_PLATFORMS", "JAX_PLATFORM_NAME", "JAX_NUM_CPU_DEVICES", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"),
+        *("JAX_ENABLE_X64", "JAX_DEFAULT_MATMUL_PRECISION", "JAX_NUMPY_DTYPE_PROMOTION", "JAX_NUMPY_RANK_PROMOTION"),
+        *("JAX_DEFAULT_PRNG_IMPL", "JAX_THREEFRY_PARTITIONABLE", "JAX_DISABLE_JIT", "JAX_DEBUG_NANS", "JAX_DEBUG_INFS"),
+        *("JAX_ENABLE_COMPILATION_CACHE", "JAX_COMPILATION_CACHE_DIR", "JAX_LOG_COMPILES", "JAX_TRACEBACK_FILTERING"),
+        *("XLA_FLAGS", "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR", "TF_CPP_MIN_LOG_LEVEL"),
+    )
 
     def started(self) -> bool:
         return bool(sys.modules[_XLA_BRIDGE].backends_are_initialized())

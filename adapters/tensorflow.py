@@ -53,6 +53,15 @@ class TensorFlow(Adapter):
     oldest_version = "2.19"
     # Importing it imports Keras, and JAX where that is installed.
     import_variables = ("TF_", "XLA_", "KERAS_", "JAX_", "AUTOGRAPH_", "PROTOCOL_BUFFERS_")
+    portable_variables = (
+        *("TF_CPP_MIN_LOG_LEVEL", "TF_CPP_MAX_VLOG_LEVEL", "TF_CPP_MIN_VLOG_LEVEL", "TF_CPP_VMODULE"),
+        *("TF_DETERMINISTIC_OPS", "TF_CUDNN_DETERMINISTIC", "TF_CUDNN_USE_AUTOTUNE", "TF_CUDNN_USE_FRONTEND"),
+        *("TF_ENABLE_ONEDNN_OPTS", "TF_DISABLE_MKL", "TF_ENABLE_AUTO_MIXED_PRECISION", "TF_XLA_FLAGS", "XLA_FLAGS"),
+        *("TF_FORCE_GPU_ALLOW_GROWTH", "TF_GPU_ALLOCATOR", "TF_CUDNN_WORKSPACE_LIMIT_IN_MB"),
+        *("TF_GPU_THREAD_MODE", "TF_GPU_THREAD_COUNT", "TF_NUM_INTEROP_THREADS", "TF_NUM_INTRAOP_THREADS"),
+        *("TF_USE_LEGACY_KERAS", "KERAS_BACKEND", "KERAS_FLOATX", "KERAS_NNX_ENABLED"),
+        *("AUTOGRAPH_VERBOSITY", "AUTOGRAPH_STRICT_CONVERSION", "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"),
+    )
 
     def started(self) -> bool:
         return bool(_what_started_it())

@@ -48,6 +48,13 @@ class Torch(Adapter):
     )
     oldest_version = "2.6"
     import_variables = ("TORCH", "PYTORCH_", "ATEN_")
+    portable_variables = (
+        *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_JIT"),
+        *("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "TORCH_CUDNN_V8_API_DISABLED", "TORCH_BLAS_PREFER_CUBLASLT"),
+        *("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "TORCH_HOME", "TORCH_CUDA_ARCH_LIST"),
+        *("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE", "TORCHDYNAMO_VERBOSE", "TORCHINDUCTOR_CACHE_DIR"),
+        *("TORCH_LOGS", "TORCH_CPP_LOG_LEVEL", "TORCH_SHOW_CPP_STACKTRACES", "ATEN_CPU_CAPABILITY"),
+    )
 
     def started(self) -> bool:
         return bool(sys.modules["torch"].cuda.is_initialized())

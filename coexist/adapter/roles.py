@@ -36,6 +36,8 @@ class Identity:
     oldest_version = ""
     #: Prefixes of the environment variables that its import reads. When one changes, a new fork server starts.
     import_variables: tuple[str, ...] = ()
+    #: The whole names of the variables that go to a Ray node. With None, all that `import_variables` covers do.
+    portable_variables: tuple[str, ...] | None = None
 
     def backend(self) -> str:
         """Return the name of the framework that does the work. It differs only for a front end, such as Keras."""

@@ -14,17 +14,23 @@ from coexist.state.settings import Settings
 
 # The variables that describe a machine.
 _HOST_VARIABLES = re.compile("PATH|HOME|TMPDIR|VIRTUAL_ENV|MPLBACKEND|(PYTHON|LD_|CONDA_|CUDA_|RAY_|COEXIST_).*")
+# Terraform's secrets, which are easily taken for TensorFlow's settings.
+_SECRET_PREFIXES = ("TF_VAR_", "TF_TOKEN_")
 
 
 def read_portable(env: Mapping[str, str], frameworks: tuple[str, ...] | None) -> Settings:
     """Read the settings in the caller, less the variables that may be secrets or describe this machine."""
     found = settings.read({**allocators.original_variables, **env}, interpreters.user_folders(), frameworks)
-    read_by_frameworks = tuple(prefix for each in registry.adapters().values() for prefix in each.import_variables)
+    adapters = registry.adapters().values()
+    listed = {name for adapter in adapters for name in adapter.portable_variables or ()}
+    prefixes = tuple(
+        each for adapter in adapters if adapter.portable_variables is None for each in adapter.import_variables
+    )
     portable = {
         name: text
         for name, text in found["environment"].items()
-        if not _HOST_VARIABLES.fullmatch(name)
-        if name.startswith(read_by_frameworks) or _initial_environment().get(name) != text
+        if not (_HOST_VARIABLES.fullmatch(name) or name.startswith(_SECRET_PREFIXES))
+        if name in listed or name.startswith(prefixes) or _initial_environment().get(name) != text
     }
     found["environment"] = portable | dict(env)
     return found
