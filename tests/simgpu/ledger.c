@@ -51,17 +51,34 @@ static void clear_seats_of_the_dead(void) {
     }
 }
 
-static void open_book(void) {
+static void lock_mutex(void) { pthread_mutex_lock(&mutex); }
+static void unlock_mutex(void) { pthread_mutex_unlock(&mutex); }
+
+/* A child must not inherit the mutex from a thread that is reading NVML. */
+__attribute__((constructor)) static void hold_across_forks(void) {
+    pthread_atfork(lock_mutex, unlock_mutex, unlock_mutex);
+}
+
+static bool try_to_open_book(void) {
     pthread_mutex_lock(&mutex);
     if (my_seat == NOBODY) {
         const char *path = getenv("SIMGPU_LEDGER");
         book_fd = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : -1;
+        if (path && book_fd < 0 && errno == EMFILE) {
+            pthread_mutex_unlock(&mutex);
+            return false;
+        }
         if (book_fd < 0 || ftruncate(book_fd, sizeof *book)) die("cannot open $SIMGPU_LEDGER");
         book = mmap(NULL, sizeof *book, PROT_READ | PROT_WRITE, MAP_SHARED, book_fd, 0);
         if (book == MAP_FAILED) die("cannot map $SIMGPU_LEDGER");
     }
     lock_byte(F_OFD_SETLKW, F_WRLCK, WHOLE_BOOK);
     clear_seats_of_the_dead();
+    return true;
+}
+
+static void open_book(void) {
+    if (!try_to_open_book()) die("cannot open $SIMGPU_LEDGER");
 }
 
 static void close_book(void) {
@@ -113,7 +130,7 @@ static int charge(Record record) {
 }
 
 Usage ledger_usage(int gpu) {
-    open_book();
+    if (!try_to_open_book()) return (Usage){.is_unknown = true};
     Usage usage = usage_of(gpu);
     close_book();
     return usage;

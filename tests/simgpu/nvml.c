@@ -123,9 +123,11 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldV
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
     if (has_fault("no-memory")) return NVML_ERROR_NOT_SUPPORTED;
     if (has_fault("mig")) return NVML_ERROR_NO_PERMISSION;
+    Usage usage = ledger_usage(gpu_of(device));
+    if (usage.is_unknown) return NVML_ERROR_OPERATING_SYSTEM;
     memory->reserved = gpu_reserved();
     memory->total = gpu_total(gpu_of(device)) + memory->reserved;
-    memory->used = ledger_usage(gpu_of(device)).used;
+    memory->used = usage.used;
     memory->free = memory->total - memory->reserved - memory->used;
     return NVML_SUCCESS;
 }
@@ -138,6 +140,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) 
 }
 
 static nvmlReturn_t list(Usage usage, unsigned *count, nvmlProcessInfo_t *rows) {
+    if (usage.is_unknown) return NVML_ERROR_OPERATING_SYSTEM;
     unsigned room = *count;
     *count = has_fault("hidden") ? 0 : usage.count;
     if (*count > room) return NVML_ERROR_INSUFFICIENT_SIZE;

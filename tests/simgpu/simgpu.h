@@ -30,6 +30,7 @@ typedef struct {
     uint64_t bytes;
 } Holder;
 typedef struct {
+    bool is_unknown; /* The process has no descriptor left with which to read it. */
     uint64_t used;
     int count;
     Holder holders[MAX_PROCESSES];
