@@ -3,7 +3,7 @@
 task                  `task`, and how a function or task is resolved to a spec
 launch                `launch` and `plan`
 group                 functions that run at the same time, for `launch` and `pipeline`
-worker                `Worker`, with its queue in `futures` and its objects' proxies in `proxy`
+worker                `Worker`, with its queue in `futures` and `done_callbacks`, and its objects' proxies in `proxy`
 pipeline              `pipeline`, with its running state in `pipeline_run` and its figures in `stats`
 partition, status     the functions of those names
 """

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from coexist.base import isolation, lifecycle, locks, waits
+from coexist.api import done_callbacks
+from coexist.api.done_callbacks import DoneCallbacks
+from coexist.base import isolation, lifecycle, locks, signals, waits
 from coexist.base.lifecycle import Phase
 from coexist.base.tracebacks import hide_own_frames
 from coexist.channels import transfers
@@ -18,10 +20,14 @@ from coexist.engine.calls import PackedCall
 from coexist.engine.client import Client, stop_calls
 
 SHUT_DOWN = "This worker has been shut down. Make a new one."
+# With fewer calls ahead of it, what a call could share with them is not worth a comparison.
+_SHORTEST_BACKLOG = 2
 
 T = TypeVar("T")
 
 _queues: weakref.WeakSet["CallQueue"] = weakref.WeakSet()
+# On the thread of a queue, its `callbacks`.
+_this_thread = threading.local()
 
 
 class _Pending(NamedTuple):
@@ -41,7 +47,7 @@ class CallFuture(Future[T]):
         self.thread = threading.current_thread()
         self._pending: _Pending | None = pending
         self._done = waits.Latch()  # Waiting on this is quicker than on `Future`'s condition.
-        self.add_done_callback(CallFuture._finish)  # type: ignore[arg-type]
+        super().add_done_callback(CallFuture._finish)  # type: ignore[arg-type]
 
     @hide_own_frames
     def result(self, timeout: float | None = None) -> T:
@@ -52,16 +58,31 @@ class CallFuture(Future[T]):
         finally:
             self = error = None  # type: ignore[assignment]  # The exception refers to this frame.
 
+    @signals.deferred
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if pending := self._pending:
             if pending.queue.client.running:
                 pending.queue.refuse_to_reenter()
+            pending.queue.callbacks.free_queue()
             try:
                 self._done.wait(timeout)
             except KeyboardInterrupt:
                 pending.queue.stop(threading.current_thread())
                 raise
         return super().exception(0)
+
+    @signals.deferred
+    def cancel(self) -> bool:
+        return super().cancel()
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        super().add_done_callback(functools.partial(_call_back, fn))
+
+    def fail_in_child(self) -> None:
+        """In a forked child, end it with an error, and run none of the parent's callbacks."""
+        Future.__init__(self)  # A thread that is not in this process may have held its lock.
+        self._pending = None
+        self.set_exception(RuntimeError("This future belongs to the parent of this process. Read it there."))
 
     def run(self) -> None:
         """Run the call on this thread, unless it has been cancelled."""
@@ -80,16 +101,21 @@ class CallFuture(Future[T]):
                 self._done.set()
 
 
+#: What a queue's thread is given: a call to run, a latch to set once it gets that far, or None to end.
+_Queue = queue.SimpleQueue[CallFuture[Any] | waits.Latch | None]
+
+
 class CallQueue:
     """Keeps the calls of one worker in order, whichever threads make them."""
 
     def __init__(self, client: Client) -> None:
         self.client = client
         #: Held by whoever uses the client.
-        self.turn = locks.rlock()
+        self.turn = waits.LongLock()
         #: The submitted calls that are not done yet.
         self.pending: dict[CallFuture[Any], PackedCall] = {}
-        self._queue: queue.SimpleQueue[CallFuture[Any] | None] = queue.SimpleQueue()
+        self.callbacks = DoneCallbacks()
+        self._queue: _Queue = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._thread_lock = locks.rlock()
         self._is_finished = False
@@ -98,8 +124,8 @@ class CallQueue:
 
     @property
     def in_callback(self) -> bool:
-        """Whether this is the queue's own thread, which must not wait for itself."""
-        return threading.current_thread() is self._thread
+        """Whether the queue may be waiting for this thread, which must then not wait for the queue."""
+        return self.callbacks.is_in_callback or threading.current_thread() is self._thread
 
     @property
     def in_call(self) -> bool:
@@ -124,6 +150,8 @@ class CallQueue:
         """Put the call at the end of the queue."""
         if call.site is None:  # Only this thread can see the user's line.
             call = call._replace(site=isolation.call_site())
+        if len(self.pending) >= _SHORTEST_BACKLOG:
+            self.client.shrink(call)
         future: CallFuture[Any] = CallFuture(_Pending(self, call, keep_alive))
         self.pending[future] = call
         try:
@@ -140,7 +168,13 @@ class CallQueue:
     def run_in_turn(self, call: PackedCall) -> Any:
         """Run the call once no other thread is using the client."""
         with self.turn:
+            self.client.restore(call)
             return self.client.run(call)
+
+    def wait_for_pending(self) -> None:
+        """Wait until the calls that have been submitted so far are done."""
+        for future in reversed(list(self.pending)):  # The last is usually the only one to wait for.
+            future._done.wait()
 
     def forget(self, future: CallFuture[Any]) -> None:
         """Drop a future that is done or cancelled."""
@@ -167,13 +201,24 @@ class CallQueue:
         self._is_finished = True
         try:
             with self.not_waited_for(error):
-                waits.until_done(list(self.pending))
+                self.wait_for_pending()
                 self._queue.put(None)
-                if self._thread:  # It may be in a callback.
-                    self._thread.join()
+                if self._thread:  # It may be waiting for a callback.
+                    waits.join(self._thread)
+                with self.turn:  # Another thread may be in a call that it did not submit.
+                    pass
         except KeyboardInterrupt:
             self.stop()
             raise
+
+    def finish_at_exit(self, error: BaseException | None) -> None:
+        """Wait until the queued calls are done, and their callbacks are due. More may be submitted afterwards."""
+        with self.not_waited_for(error):
+            self.wait_for_pending()
+        has_caught_up = waits.Latch()
+        self._queue.put(has_caught_up)
+        while self._thread and self._thread.is_alive() and not has_caught_up.wait(signals.SLICE_SECONDS):
+            pass
 
     def not_waited_for(self, error: BaseException | None) -> contextlib.AbstractContextManager[None]:
         """Keep the queued calls from waiting on a channel for this thread, while it waits for them.
@@ -199,29 +244,49 @@ class CallQueue:
     def _start_thread(self) -> None:
         with self._thread_lock:
             if self._thread is None:
-                thread = threading.Thread(target=_run_queue, args=(self._queue,), name="coexist-worker", daemon=True)
+                arguments = (self._queue, self.callbacks)
+                thread = threading.Thread(target=_run_queue, args=arguments, name="coexist-worker", daemon=True)
                 thread.start()
                 self._thread = thread
 
 
-def _run_queue(futures: queue.SimpleQueue[CallFuture[Any] | None]) -> None:
+def _run_queue(futures: _Queue, callbacks: DoneCallbacks) -> None:
+    _this_thread.callbacks = callbacks
     while future := futures.get():
-        future.run()
+        if isinstance(future, waits.Latch):
+            future.set()
+        else:
+            future.run()
         del future  # Or its result would stay until the next.
 
 
+def _call_back(function: Callable[[Future[T]], object], future: Future[T]) -> None:
+    """Run a future's callback on this thread, unless that is a queue's, which a callback must not block."""
+    if callbacks := getattr(_this_thread, "callbacks", None):
+        callbacks.run(functools.partial(function, future))
+    else:
+        signals.allow(function, future)
+
+
 @lifecycle.hook(Phase.FINISH_QUEUES)
+@signals.deferred
 def _finish_all() -> None:
     """Run what is queued at exit, as any executor does. After Ctrl-C, stop it instead."""
     error = lifecycle.fatal_error()
     for each in list(_queues):
         if isinstance(error, KeyboardInterrupt):
             each.stop()
-        elif each.pending:
-            with each.not_waited_for(error):
-                waits.until_done(list(each.pending))
+        else:
+            each.finish_at_exit(error)
+    if not isinstance(error, KeyboardInterrupt):
+        done_callbacks.wait_for_all()
 
 
 @lifecycle.hook(Phase.FORGET_PARENT)
 def _forget_parents_queues() -> None:
+    for each in list(_queues):
+        while each.pending:
+            future, _ = each.pending.popitem()
+            future.fail_in_child()
     _queues.clear()
+    vars(_this_thread).clear()

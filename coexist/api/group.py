@@ -193,6 +193,7 @@ def _merge(calls: Sequence[PackedCall], functions: Sequence[FunctionSpec], label
         payloads=[call.payloads.pop() for call in calls],
         transfers=tuple(transfers),
         thread_specs=tuple(threads),
+        originals={token: each for call in calls for token, each in (call.originals or {}).items()},
     )
 
 

@@ -35,6 +35,7 @@ class _LaunchOptions(TypedDict, total=False):
 
 
 @hide_own_frames
+@signals.deferred
 def plan(*fns: Callable[[], Any], mode: str | None = None, engine: str | None = None) -> Plan:
     """Return what `launch` would do now, and why. It runs none of the functions, and reserves nothing.
 
@@ -74,6 +75,7 @@ def launch(
 @overload
 def launch(*fns: Callable[[], A], **options: Unpack[_LaunchOptions]) -> tuple[A, ...]: ...
 @hide_own_frames
+@signals.deferred
 def launch(
     *fns: Callable[[], Any], mode: str | None = None, timeout: float | None = None, engine: str | None = None
 ) -> tuple[Any, ...]:
@@ -150,9 +152,8 @@ def _wait_for_results(futures: list[Future[Any]]) -> tuple[Any, ...]:
     try:
         waits.until(lambda: have_ended() or failures(), futures)
         waits.until(lambda: have_ended() or has_primary_error(), futures, _PRIMARY_ERROR_SECONDS)
-        with signals.defer_sigint():
-            if failures():
-                raise min(failures(), key=is_secondary_error)
-            return tuple(future.result() for future in futures)
+        if failures():
+            raise min(failures(), key=is_secondary_error)
+        return tuple(future.result() for future in futures)
     finally:  # The exception refers to this frame, which must not keep it or the other results.
         futures = []

@@ -5,7 +5,7 @@ from typing import Any
 
 from coexist import registry
 from coexist.adapter import Grant
-from coexist.base import cuda, locks
+from coexist.base import cuda, locks, signals
 from coexist.base.log import warn
 from coexist.base.tracebacks import hide_own_frames
 from coexist.broker import reservations
@@ -27,6 +27,7 @@ _reservation: reservations.Reservation | None = None
 
 
 @hide_own_frames
+@signals.deferred
 def partition(**budgets: str | float) -> None:
     """Cap each named framework in this process, now or when it is imported.
 

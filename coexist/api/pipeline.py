@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from coexist.api.pipeline_run import PipelineRun
 from coexist.api.stats import Stats
-from coexist.base import waits
+from coexist.base import signals, waits
 from coexist.base.tracebacks import hide_own_frames
 from coexist.broker.plans import Plan
 from coexist.channels.channel import check_capacity
@@ -18,6 +18,7 @@ _DROP_SECONDS = 15.0
 
 
 @hide_own_frames
+@signals.deferred
 def pipeline(
     source: Iterable[Any] | Callable[[], Iterable[Any]],
     *stages: Callable[..., Any],
@@ -82,6 +83,7 @@ class Pipeline(Iterator[Any]):
         self.__exit__(None, None, None)
 
     @hide_own_frames
+    @signals.deferred
     def __next__(self) -> Any:
         try:
             return self._run.next_result()
@@ -100,6 +102,7 @@ class Pipeline(Iterator[Any]):
     def __enter__(self) -> Self:
         return self
 
+    @signals.deferred
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._run.close(error)
         self._run.group.give_warnings()

@@ -19,7 +19,7 @@ from coexist.adapter import Array
 from coexist.api.group import FunctionSpec, WorkerGroup
 from coexist.api.stats import StageStats, Stats
 from coexist.api.task import resolve_task, split_options
-from coexist.base import lifecycle, locks, waits
+from coexist.base import lifecycle, locks, signals, waits
 from coexist.base.lifecycle import Phase
 from coexist.channels.channel import Channel
 from coexist.channels.closing import CloseReason, writer_has_gone
@@ -53,11 +53,11 @@ class PipelineRun:
         self.delivered = 0
         self.is_closed = False
         self._pid = os.getpid()
-        self._close_lock = locks.lock()
+        self._close_lock = locks.rlock()  # A signal handler may close it while its thread is doing so.
         self._channels = [Channel(buffer) for _ in self.names]
         table = meters.allocate(len(self.names))
         self._meters = [Meter.from_buffer(row.data) for row in table]
-        items = iter(source) if source_is_in_caller else None
+        items = signals.as_outside(iter, source) if source_is_in_caller else None
 
         first = 1 if source_is_in_caller else 0
         in_workers = dict(list(enumerate([source, *steps]))[first:])
@@ -69,13 +69,18 @@ class PipelineRun:
             raise
         #: For each process of the group, the indices of its stages.
         self._stages_of = [[first + index for index in process.functions] for process in self.group.processes]
-        self._bridges = self._start_bridges()
+        self._bridges: dict[int, Bridge] = {}
         self._source: waits.ThreadFuture[None] | None = None
-        if items is not None:
-            feed = functools.partial(stages.run_iterable, items, self._channels[0], table[0])
-            self._source = waits.run_in_thread(feed, "coexist-source")
-            _source_threads.add(self._source.thread)
         _runs.add(self)
+        try:
+            self._bridges = self._start_bridges()
+            if items is not None:
+                feed = functools.partial(stages.run_iterable, items, self._channels[0], table[0])
+                self._source = waits.run_in_thread(feed, "coexist-source")
+                _source_threads.add(self._source.thread)
+        except BaseException as error:
+            self.close(error)
+            raise
 
     def next_result(self) -> Any:
         """Return the next result. After the last, raise the first failure, or else `StopIteration`."""
@@ -118,12 +123,11 @@ class PipelineRun:
                 self._source = None
                 self._bridges = {}
                 self._meters = list(map(meters.stopped, self._meters))
-            if source_thread is not None and source_thread is not threading.current_thread():
-                source_thread.join(_SOURCE_SECONDS)
-                if source_thread.is_alive():
-                    self.group.warn_later(
-                        "The pipeline is closed, but its source is still fetching an item, which is lost."
-                    )
+            is_another = source_thread is not threading.current_thread()
+            if source_thread is not None and is_another and not waits.join(source_thread, _SOURCE_SECONDS):
+                self.group.warn_later(
+                    "The pipeline is closed, but its source is still fetching an item, which is lost."
+                )
 
     def _resolve(
         self, steps: dict[int, Any], table: Array, engine: str | None, mode: str | None, config: Config
@@ -181,7 +185,7 @@ class PipelineRun:
                     error = self._bridges[index].error if index in self._bridges else None
                     if error is not None and not isinstance(error, WorkerDied):  # Its stages tell of a lost node.
                         raise with_note(error, f"It came from {self._describe(index)} of the pipeline.")
-                waits.until_done([future])
+                waits.until(future.done, [future])
                 if (error := future.exception()) is not None:
                     with_note(error, self._locate_failure(indices))
                     if isinstance(error, StopIteration):  # It would pass for the end of the results.

@@ -5,7 +5,7 @@ import dataclasses
 import time
 from typing import Any
 
-from coexist.base import linux
+from coexist.base import linux, signals
 from coexist.base.tracebacks import hide_own_frames
 from coexist.broker import reservations
 from coexist.broker.capacity import Capacity
@@ -21,6 +21,7 @@ from coexist.ledger.entries import LedgerEntry
 
 
 @hide_own_frames
+@signals.deferred
 def status() -> dict[str, Any]:
     """Return the visible GPUs, the processes that hold their memory, and the queue, as plain data.
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from coexist.analysis import references
+from coexist.base import signals
 from coexist.base.tracebacks import hide_own_frames
 from coexist.config import Config, inline, load_config
 from coexist.config.options import Options, TaskOptions
@@ -38,6 +39,7 @@ class Task(Generic[P, R]):
         self.options = options
 
     @hide_own_frames
+    @signals.deferred
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         config = load_config()
         spec = resolve_spec(name_of(self.__wrapped__), inline.settle(self.options, config), config)

@@ -1,5 +1,6 @@
 """`Worker`: a warm process that runs calls in order."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -13,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 from coexist.api.futures import SHUT_DOWN, CallQueue
 from coexist.api.proxy import Proxy, RemoteRef, reduce_proxy
 from coexist.api.task import split_options
-from coexist.base import waits
+from coexist.base import signals
 from coexist.base.tracebacks import hide_own_frames
 from coexist.config import inline, load_config, units
 from coexist.config.options import INLINE, LOCAL, Options, WorkerOptions, parse_named
@@ -60,6 +61,7 @@ class Worker(Executor):
     __module__ = "coexist"
 
     @hide_own_frames
+    @signals.deferred
     def __init__(
         self,
         framework: str | Sequence[str] | None = None,
@@ -89,15 +91,17 @@ class Worker(Executor):
             self._client.start()
 
     @property
+    @signals.deferred
     def pid(self) -> int:
         """The id of the process that runs the calls. Reading it starts that process if need be."""
-        if (pid := self._client.pid) is not None:
+        if os.getpid() == self._owner_pid and (pid := self._client.pid) is not None:
             return pid
         with self._queue.turn:
             self._check_open()
             return self._client.wait_for_pid()
 
     @hide_own_frames
+    @signals.deferred
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `fn(*args, **kwargs)` in the worker, after the calls already made, and return its result.
 
@@ -116,6 +120,7 @@ class Worker(Executor):
         return result
 
     @hide_own_frames
+    @signals.deferred
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Queue a call, and return its future. It is packed now, so later changes to its arguments do not reach it.
 
@@ -139,6 +144,7 @@ class Worker(Executor):
         return future
 
     @hide_own_frames
+    @signals.deferred
     def create(self, cls: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Build `cls(*args, **kwargs)` in the worker, and return a `Proxy` for it.
 
@@ -215,6 +221,7 @@ class Worker(Executor):
             return packed
         return self._client.cache_and_pack(key, fn, CallArgs(fn, args, kwargs), name_of(fn))
 
+    @signals.deferred
     def _apply(self, label: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a proxy's action. `args` are those of `objects.apply`, whose first four name the target."""
         self._check_open()
@@ -231,7 +238,7 @@ class Worker(Executor):
         queue = self._queue
         if self._is_inline:
             if not (queue.in_call or queue.in_callback):
-                waits.until_done(list(queue.pending))
+                queue.wait_for_pending()
             self._check_open()
             return queue.run_in_turn(call)
         if self._client.running:
@@ -244,6 +251,7 @@ class Worker(Executor):
                 self._check_open()
             return self._client.run(call)
 
+    @signals.deferred
     def _shut_down(self, *, wait: bool, cancel_futures: bool, error: BaseException | None) -> None:
         if os.getpid() != self._owner_pid:
             return
@@ -253,16 +261,27 @@ class Worker(Executor):
         if wait and not (self._queue.in_callback or self._queue.in_call):
             self._close(error)
         else:
-            threading.Thread(target=self._close, args=(None,), name="coexist-shutdown").start()
+            self._close_on_thread()
 
     def _close(self, error: BaseException | None) -> None:
-        try:
-            if _is_ctrl_c(error):
-                self._queue.stop()
-            self._queue.finish(error)
-        finally:
-            with self._queue.turn:
-                self._client.close()
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._close_client)
+            try:
+                if _is_ctrl_c(error):
+                    self._queue.stop()
+                self._queue.finish(error)
+            except signals.Interrupted:  # A handler's exception ends the wait, but unlike Ctrl-C it stops no call.
+                cleanup.pop_all()
+                self._close_on_thread()
+                raise
+        self._queue.callbacks.finish()
+
+    def _close_on_thread(self) -> None:
+        threading.Thread(target=self._close, args=(None,), name="coexist-shutdown").start()
+
+    def _close_client(self) -> None:
+        with self._queue.turn:
+            self._client.close()
 
     def _unwrap(self, fn: Any) -> Any:
         """Return the plain function of a task, whose options this worker must already have."""

@@ -1,7 +1,9 @@
 """Plumbing that knows nothing of frameworks, or of how workers are run. Runs in any process.
 
 lifecycle, locks        the only fork and exit hooks, and locks that survive both a fork and Ctrl-C
-signals, waits          deferring Ctrl-C, and waiting for threads or stopping them
+signals                 when the user's signal handlers run
+waits, stoppable        waiting for threads, and stopping them
+greenlets               refusing a process that gevent has patched
 log, tracebacks, text   what the user reads
 caller, isolation       running a function in a worker's caller, and giving it an `IsolationWarning`
 relay, lossy, frames    sending logs, warnings and displays there

@@ -96,8 +96,13 @@ def exit_before_ray() -> None:
 
 
 def fatal_error() -> BaseException | None:
-    """Return the exception that has ended the script, if one has. This is for exit hooks."""
-    return getattr(sys, "last_value", None)
+    """Return the exception that has ended the script, if one has. This is for exit hooks.
+
+    A prompt, a notebook and pytest also leave their last exception in `sys`, although the program has gone on.
+    """
+    entry = getattr(sys, "last_traceback", None)
+    has_left_the_stack = entry is not None and entry.tb_frame.f_back is None
+    return getattr(sys, "last_value", None) if has_left_the_stack and not hasattr(sys, "ps1") else None
 
 
 def _run(*phases: Phase) -> None:

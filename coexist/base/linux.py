@@ -16,6 +16,9 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
 _MAX_ANCESTORS = 100
+# A tag is kept in this limit, which has had no effect since Linux 2.4. Unlike a variable, it survives any `exec`.
+_RLIMIT_LOCKS = 10
+_LOWEST_TAG = 1 << 60
 
 
 def require_linux() -> None:
@@ -53,8 +56,35 @@ def anonymous_file(name: str) -> int:
 
 def parent_of(pid: int) -> int:
     """Return the pid of the process's parent, or 0 if it has none or has gone."""
-    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
-        return int(file.read().rpartition(b")")[2].split()[1])
+    return _stat(pid).parent
+
+
+def is_stopped(pid: int) -> bool:
+    """Return whether the process has been stopped by a signal, as by Ctrl-Z. A debugger's stop does not count."""
+    return _stat(pid).state == "T"
+
+
+def is_at_work(pid: int) -> bool:
+    """Return whether the process's main thread runs, or waits for a core, a disk or a driver."""
+    return _stat(pid).state in ("R", "D")
+
+
+class _Stat(NamedTuple):
+    state: str = ""
+    parent: int = 0
+
+
+def _stat(pid: int) -> _Stat:
+    with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
+        state, parent = file.read().rpartition(b")")[2].split()[:2]
+        return _Stat(state.decode(), int(parent))
+    return _Stat()
+
+
+def group_of(pid: int) -> int:
+    """Return the pid that leads the process's group, or 0 if the process has gone."""
+    with contextlib.suppress(OSError):
+        return os.getpgid(pid)
     return 0
 
 
@@ -147,11 +177,65 @@ def arm_death_pipe(read_end: int, group: int) -> None:
     fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def disarm_death_pipe(read_end: int) -> None:
-    """Undo `arm_death_pipe`."""
+def soften_death_pipe(read_end: int) -> None:
+    """Have the kernel only continue this process, if it is stopped, when the pipe is written to or closed."""
     import fcntl
 
-    fcntl.fcntl(read_end, fcntl.F_SETFL, 0)
+    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGCONT)
+    fcntl.fcntl(read_end, fcntl.F_SETOWN, os.getpid())
+
+
+def unread_bytes(pipe: int) -> int:
+    """Return how many bytes are in the pipe, given either end."""
+    import fcntl
+    import termios
+
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+def write_if_read(pipe: int, data: bytes) -> None:
+    """Write to a pipe, unless its reader has gone. That sends no SIGPIPE, which the script may have left fatal."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    try:
+        os.write(pipe, data)
+    except BrokenPipeError:
+        signal.sigtimedwait([signal.SIGPIPE], 0)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def tag(pid: int) -> int:
+    """Give the process a new tag, which its descendants inherit and keep even once it has died. Return the tag."""
+    import resource
+
+    number = _LOWEST_TAG | int.from_bytes(os.urandom(7))
+    with contextlib.suppress(OSError, ValueError):  # It has gone, or the host has set this limit.
+        resource.prlimit(pid, _RLIMIT_LOCKS, (number, resource.RLIM_INFINITY))
+    return number
+
+
+def tag_of(pid: int) -> int | None:
+    """Return the process's tag, or None if it has none, has gone, or is another user's."""
+    import resource
+
+    with contextlib.suppress(OSError):
+        number, _ = resource.prlimit(pid, _RLIMIT_LOCKS)
+        return number if number >= _LOWEST_TAG else None
+    return None
+
+
+def kill_tagged(number: int) -> None:
+    """Send SIGKILL to every process that has this tag, and to any that they fork meanwhile."""
+    killed: set[int] = set()
+    while found := {pid for pid in _all_pids() - killed if tag_of(pid) == number}:
+        for pid in found:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        killed |= found
+
+
+def _all_pids() -> set[int]:
+    return set(map(int, filter(str.isdigit, os.listdir("/proc"))))
 
 
 def children() -> set[int]:
@@ -160,8 +244,7 @@ def children() -> set[int]:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:  # There are none, which spares the walk through /proc.
         return set()
-    pids = map(int, filter(str.isdigit, os.listdir("/proc")))
-    return {pid for pid in pids if parent_of(pid) == os.getpid()}
+    return {pid for pid in _all_pids() if parent_of(pid) == os.getpid()}
 
 
 def dead_child() -> int | None:

@@ -11,14 +11,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from coexist.base import lifecycle, locks, waits
+from coexist.base import lifecycle, locks, signals, waits
 from coexist.base.lifecycle import Phase
 
 T = TypeVar("T")
 
 _CHECK_SECONDS = 0.05
-# Ends a blocking call on the main thread. SIGINT would also reach an event loop's handler, and SIGALRM is the user's.
-_STOP_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 8
 
 _lock = locks.rlock()  # Also held while a function is checked, so that none is checked after its end.
 _watched: list["_Watched"] = []
@@ -43,7 +41,7 @@ class _Watched:
         if time.monotonic() >= self._next_check and not self._has_ended and self._is_stopped():
             self._next_check = math.inf
             self._must_stop = True
-            signal.pthread_kill(threading.main_thread().ident or 0, _STOP_SIGNAL)
+            signal.pthread_kill(threading.main_thread().ident or 0, signals.STOP_CALLBACK)
 
     def stop_if_due(self) -> None:
         if self._must_stop and not self._has_ended:
@@ -70,7 +68,8 @@ def run_on_main_thread(function: Callable[[], T], is_stopped: Callable[[], bool]
 def _start_watching() -> None:
     global _is_watching
     if not _is_watching:
-        signal.signal(_STOP_SIGNAL, _on_stop_signal)  # It stays, since a late signal would otherwise end the process.
+        # It stays, since a late signal would otherwise end the process.
+        signal.signal(signals.STOP_CALLBACK, _on_stop_signal)
         with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
             threading.Thread(target=_watch, name="coexist-watcher", daemon=True).start()
             _is_watching = True
@@ -105,9 +104,10 @@ class HelperThread:
     def submit(self, function: Callable[[], T]) -> Future[T]:
         """Queue the function, and return the future of its outcome."""
         if self._jobs is None:
-            self._jobs = queue.SimpleQueue()
-            self._end = weakref.finalize(self, self._jobs.put, None)
-            threading.Thread(target=_run_jobs, args=(self._jobs,), name=self._name, daemon=True).start()
+            jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+            threading.Thread(target=_run_jobs, args=(jobs,), name=self._name, daemon=True).start()
+            self._jobs = jobs
+            self._end = weakref.finalize(self, jobs.put, None)
         future: Future[T] = Future()
         self._jobs.put((future, function))
         return future

@@ -10,9 +10,11 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from coexist.base import signals
+from coexist.base import locks, signals
 
 _POLL_SECONDS = 0.005
+# A thread that waits in slices is not away for this long, unless its process is suspended.
+_LONGEST_GAP_SECONDS = 0.5
 
 T = TypeVar("T")
 
@@ -40,12 +42,45 @@ class Latch:
         for seconds in signals.wait_slices(timeout):
             if self.is_set:
                 break
-            signals.allow_sigint(self._pass_gate, seconds)
+            signals.allow(self._pass_gate, seconds)
         return self.is_set
 
     def _pass_gate(self, seconds: float) -> None:
         if self._gate.acquire(True, seconds):
             self._gate.release()
+
+
+class LongLock:
+    """A reentrant lock that may be held for the length of a call. Signal handlers run while a thread waits for it."""
+
+    def __init__(self) -> None:
+        self._lock = locks.rlock()
+
+    def __enter__(self) -> None:
+        if not self._lock.acquire(False):
+            acquire(self._lock)
+
+    def __exit__(self, _kind: object, _error: object, _traceback: object) -> None:
+        self._lock.release()
+
+
+class Clock:
+    """Measures time for a timeout. Read it in every slice of a wait, since it leaves out long gaps between readings.
+
+    Those are when this process was suspended, and so were the workers that it has on a GPU.
+    """
+
+    def __init__(self) -> None:
+        self._last_reading = time.monotonic()
+        self._gaps: list[tuple[float, float]] = []
+
+    def since(self, start: float) -> float:
+        """Return the seconds that have passed since this moment of `time.monotonic`."""
+        now = time.monotonic()
+        if now - self._last_reading > _LONGEST_GAP_SECONDS:
+            self._gaps.append((self._last_reading + signals.SLICE_SECONDS, now))
+        self._last_reading = now
+        return now - start - sum(end - max(begin, start) for begin, end in self._gaps if end > start)
 
 
 class ThreadFuture(Future[T]):
@@ -85,30 +120,45 @@ def run_from_finaliser(action: Callable[[], object], wait_seconds: float = 0) ->
         finally:
             done.release()
 
-    with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+    try:
         _thread.start_new_thread(run, ())  # `threading.Thread` would take locks of its own.
+    except RuntimeError:  # The interpreter is exiting.
+        return
+    try:
         done.acquire(timeout=wait_seconds)
+    except BaseException as error:  # Only a signal handler raises here.
+        signals.raise_after_finaliser(error)
 
 
-def until_done(futures: Collection[Future[Any]]) -> None:
-    """Wait until all the futures are done."""
-    until(lambda: all(future.done() for future in futures), futures)
+def acquire(lock: Any, timeout: float | None = None) -> bool:
+    """Take a lock that may be held for long, and return whether that was in time. Handlers run while it waits."""
+    return lock.acquire(False) or _wait_in_slices(functools.partial(lock.acquire, True), timeout)
 
 
+def join(thread: threading.Thread, timeout: float | None = None) -> bool:
+    """Wait for a thread, and return whether it has ended. A handler's exception inside `join` would mark it so."""
+
+    def has_ended(seconds: float) -> bool:
+        thread.join(seconds)
+        return not thread.is_alive()
+
+    return _wait_in_slices(has_ended, timeout)
+
+
+@signals.deferred
 def until(condition: Callable[[], object], futures: Collection[Future[Any]], timeout: float | None = None) -> None:
     """Wait until the condition holds, checking it whenever one of the futures ends.
 
     In `concurrent.futures.wait`, Ctrl-C can leave the futures' locks held.
     """
     wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
-    with signals.defer_sigint():
-        for future in futures:
-            future.add_done_callback(lambda _: wakeups.put(None))
-        for seconds in signals.wait_slices(timeout):
-            if condition():
-                return
-            with contextlib.suppress(queue.Empty):
-                signals.allow_sigint(lambda limit: wakeups.get(timeout=limit), seconds)
+    for future in futures:
+        future.add_done_callback(lambda _: wakeups.put(None))
+    for seconds in signals.wait_slices(timeout):
+        if condition():
+            return
+        with contextlib.suppress(queue.Empty):
+            signals.allow(wakeups.get, True, seconds)
 
 
 def interrupt_then_kill(
@@ -124,17 +174,18 @@ def interrupt_then_kill(
     The work may be between two steps, where neither reaches it, so each is repeated until it has ended.
     """
     try:
-        _repeat(interrupt, has_ended, grace)
+        _repeat(interrupt, has_ended, grace, functools.partial(signals.allow, time.sleep))
     finally:  # Also at a second Ctrl-C.
-        _repeat(kill, has_ended, kill_timeout)
+        _repeat(kill, has_ended, kill_timeout, time.sleep)
 
 
 def countdown(timeout: float, error: Callable[[], TimeoutError]) -> Countdown:
     """Make a countdown that starts at its first call, and raises `error()` once `timeout` has passed."""
-    deadline = functools.cache(lambda: time.monotonic() + timeout)
+    start = functools.cache(time.monotonic)
+    clock = Clock()
 
     def seconds_left() -> float:
-        if (seconds := deadline() - time.monotonic()) < 0:
+        if (seconds := timeout - clock.since(start())) < 0:
             raise error()
         return seconds
 
@@ -146,8 +197,19 @@ def timed_out(label: str, timeout: float) -> TimeoutError:
     return TimeoutError(f"{label} took more than timeout={timeout:g} seconds, and was stopped.")
 
 
-def _repeat(action: Callable[[], object], has_ended: Callable[[], bool], seconds: float) -> None:
+def _repeat(
+    action: Callable[[], object], has_ended: Callable[[], bool], seconds: float, sleep: Callable[[float], None]
+) -> None:
     deadline = time.monotonic() + seconds
     while not has_ended() and time.monotonic() < deadline:
         action()
-        time.sleep(_POLL_SECONDS)
+        sleep(_POLL_SECONDS)
+
+
+def _wait_in_slices(wait: Callable[[float], bool], timeout: float | None) -> bool:
+    """Repeat a wait that no exception may cut short, until it succeeds. Handlers run between its slices."""
+    for seconds in signals.wait_slices(timeout):
+        if wait(seconds):
+            return True
+        signals.run_pending()
+    return False

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from coexist.base import lifecycle, linux
+from coexist.base import lifecycle, linux, waits
 from coexist.base.lifecycle import Phase
 from coexist.config.units import MiB
 
@@ -13,7 +14,12 @@ LOWEST_FOR_CUDA_13 = (7, 5)
 # A GPU with no process on it has less than this in use.
 _IDLE_BYTES = 64 * MiB
 
+#: NVML can take tens of seconds to start on a large machine. With a faulty GPU, any call may never return.
+ANSWER_SECONDS = 60.0
+
 _initialised = False
+# The last query that did not end in time.
+_overdue: Future[Any] | None = None
 
 
 class GpuProcess(NamedTuple):
@@ -55,7 +61,24 @@ class Unavailable(Exception):
 
 
 def list_devices() -> list[NvmlDevice]:
-    """Return all of the machine's GPUs in PCI order, whatever CUDA_VISIBLE_DEVICES says."""
+    """Return all of the machine's GPUs in PCI order, whatever CUDA_VISIBLE_DEVICES says.
+
+    NVML is asked on another thread, since neither a signal nor a timeout can end a call of the driver.
+    """
+    global _overdue
+    if _overdue is None or _overdue.done():
+        try:
+            query = waits.run_in_thread(_list_devices, "coexist-nvml")
+        except RuntimeError:  # The interpreter is exiting.
+            return _list_devices()
+        waits.until(query.done, [query], ANSWER_SECONDS)
+        if query.done():
+            return query.result()
+        _overdue = query
+    raise Unavailable(f"it has not answered in {ANSWER_SECONDS:g} seconds")
+
+
+def _list_devices() -> list[NvmlDevice]:
     global _initialised
     import pynvml
 
@@ -155,13 +178,21 @@ def _read_processes(handle: Any, used: int) -> tuple[tuple[GpuProcess, ...] | No
             pid=row.pid,
             used=row.usedGpuMemory,
             program=linux.program_name(row.pid),
-            ancestors=linux.lineage(row.pid)[1:],
+            ancestors=_ancestors_of(row.pid),
             is_graphics=row.pid in graphics,
         )
         for row in compute
     )
     only_graphics = graphics.keys() - {process.pid for process in processes}
     return processes, sum(graphics[pid].usedGpuMemory or 0 for pid in only_graphics)
+
+
+def _ancestors_of(pid: int) -> tuple[int, ...]:
+    """Return the process's parent, and so on up. A worker's orphan has other parents, but is still in its group."""
+    lineage = linux.lineage(pid)
+    leader = linux.group_of(pid)
+    is_orphan_of_worker = leader not in lineage and linux.tag_of(pid) is not None
+    return (leader, *lineage[1:]) if is_orphan_of_worker else lineage[1:]
 
 
 def _is_plausible(rows: list[Any], used: int) -> bool:
@@ -173,5 +204,6 @@ def _is_plausible(rows: list[Any], used: int) -> bool:
 
 @lifecycle.hook(Phase.FORGET_PARENT)
 def _forget_initialisation() -> None:
-    global _initialised
+    global _initialised, _overdue
     _initialised = False
+    _overdue = None

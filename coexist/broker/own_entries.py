@@ -16,7 +16,7 @@ from coexist.broker.explanations import RELEASE_OWN, describe_other_holders
 from coexist.broker.plans import Placement
 from coexist.broker.snapshots import HostSnapshot
 from coexist.config.units import format_size
-from coexist.ledger import entries, ledger_files
+from coexist.ledger import entries, ledger_files, restoring
 from coexist.ledger.entries import LedgerEntry
 
 #: Keeps this program's threads from reserving at once, or from seeing a reservation that is about to be withdrawn.
@@ -33,9 +33,12 @@ class OwnEntry:
         self.warning = ""
         if entry.reserved:  # Otherwise it has no GPU.
             try:
-                self.ledger_file = ledger_files.LedgerFile(entry.dump())
+                self.ledger_file = ledger_files.LedgerFile.create(entry.dump())
             except ledger_files.Unusable as error:
                 self.warning = str(error)
+            else:
+                if not entry.is_slab:  # NVML counts a slab's memory anyway, since all of it is in use.
+                    restoring.keep(self.ledger_file, is_reservation=not entry.is_waiting)
         self.entry = dataclasses.replace(entry, file=self.ledger_file.name if self.ledger_file else "")
 
     def amend(self, *, pid: int | None = None, reserved: Mapping[str, int] | None = None) -> None:
@@ -51,6 +54,7 @@ class OwnEntry:
     def release(self) -> None:
         """Remove the entry from the ledger."""
         if self.ledger_file is not None:
+            restoring.forget(self.ledger_file)
             self.ledger_file.remove()
 
 
@@ -123,6 +127,11 @@ def has_collided(host: HostSnapshot) -> bool:
     return any(before.get(entry.file) != entry.reserved for entry in now)
 
 
+def lacks_entries(host: HostSnapshot) -> bool:
+    """Return whether another program holds a reservation that is not in the snapshot, as just after a deletion."""
+    return bool(host.inventory.gpus and restoring.held_by_others() - {entry.file for entry in host.others})
+
+
 def any_reserved() -> bool:
     """Return whether any memory is reserved on the host. This does not ask NVML."""
     own = [reservation.entry for reservation in list(_live)]
@@ -169,6 +178,7 @@ def _close_ledger_files() -> None:
     """Close the files. One that a fork server still has open stays, since its worker may still be on the GPU."""
     for reservation in list(_live):
         if reservation.ledger_file is not None:
+            restoring.forget(reservation.ledger_file)
             reservation.ledger_file.close()
 
 

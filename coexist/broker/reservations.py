@@ -5,23 +5,27 @@
        +-----------------+------------------------------+-----------------+
 
 No lock decides who gets memory. If another program's entry has appeared by the second reading, this one withdraws and
-starts over. Of two that collide, at least one sees the other.
+starts over. Of two that collide, at least one sees the other. It also starts over while an entry has been deleted, and
+its program has yet to write it again.
 """
 
 import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import os
 import random
 import time
 from collections.abc import Callable, Sequence
 
+from coexist.base import signals
 from coexist.base.log import logger
 from coexist.broker import devices, measuring, nvml, own_entries
 from coexist.broker.admission import MustWait, admit
 from coexist.broker.capacity import usable
 from coexist.broker.claims import unreserved_used, usage
+from coexist.broker.devices import Inventory
 from coexist.broker.explanations import add_to_cause
 from coexist.broker.own_entries import OwnEntry, Reservation, snapshot
 from coexist.broker.plans import Plan
@@ -45,6 +49,12 @@ __all__ = [
 ]
 
 _POLL_SECONDS = 0.1
+#: How long a deleted entry is waited for. Its program may be stopped, or be unable to write.
+RESTORE_SECONDS = 5.0
+_UNRESTORED = (
+    "Another program's entry has been deleted from the ledger and has not come back, so only the memory that it "
+    "already uses is counted. Exempt the ledger's folder from the host's cleaners, or set COEXIST_STATE_DIR."
+)
 
 _jitter = random.SystemRandom()  # The script's own generator must not advance.
 
@@ -65,7 +75,7 @@ def reserve(
     *,
     pid: int = 0,
     program: str | None = None,
-    take_snapshot: Callable[[], HostSnapshot] = snapshot,
+    take_snapshot: Callable[[Inventory], HostSnapshot] = snapshot,
 ) -> tuple[Plan, list[Reservation]]:
     """Plan and reserve for all of the requests, or for none.
 
@@ -76,7 +86,7 @@ def reserve(
         is_wanted: Polled in the queue. Once it returns False, the wait ends as if its time were up.
         pid: The process that will use the memory, if it is already running.
         program: What `status` shows as the program, in place of the script's name.
-        take_snapshot: Reads the host, at each attempt.
+        take_snapshot: Reads the ledger at each attempt, given the GPUs.
 
     Returns:
         The plan, and a reservation for each of its placements.
@@ -85,31 +95,37 @@ def reserve(
         BudgetError: The requests cannot fit, or have not within `wait`.
     """
     deadline = time.monotonic() + config.wait
-    inventory = devices.inventory()
     queued: OwnEntry | None = None
+    lacking_since = math.inf
     try:
         while True:
+            inventory = devices.inventory()  # With no lock held, since the driver may never answer.
             try:
                 with own_entries.lock, ledger_files.folder_lock() if inventory.gpus else contextlib.nullcontext():
-                    host = take_snapshot() if inventory.gpus else snapshot(inventory)
+                    host = take_snapshot(inventory)
                     admitted = _admit(host, requests, config, mode, queued.entry if queued else None)
-                    reservations = _write_entries(admitted, host, pid=pid, program=program)
+                    is_lacking = own_entries.lacks_entries(host)
+                    lacking_since = min(lacking_since, time.monotonic()) if is_lacking else math.inf
+                    reservations = None
+                    if not is_lacking or time.monotonic() - lacking_since > RESTORE_SECONDS:
+                        reservations = _write_entries(admitted, host, pid=pid, program=program)
             except MustWait as reason:
                 if time.monotonic() >= deadline or not is_wanted():
                     waited = f"It has waited for {config.wait:g} seconds, which is `wait`."
                     raise BudgetError(add_to_cause(reason, waited)) from None
                 queued = queued or _join_queue(host, requests, reason, config)
                 queued.amend(reserved=reason.needed)  # Writing it also shows that this program is still waiting.
-                time.sleep(_POLL_SECONDS)
+                signals.allow(time.sleep, _POLL_SECONDS)
                 continue
 
             if reservations is None:
-                logger.debug("Planning %s again, since another program has just reserved.", joined_name(requests))
+                event = "another program's entry is missing" if is_lacking else "another program has just reserved"
+                logger.debug("Planning %s again, since %s.", joined_name(requests), event)
             elif _confirm(admitted, reservations, config):
-                return _with_ledger_warnings(admitted, reservations), reservations
+                return _with_ledger_warnings(admitted, reservations, is_lacking), reservations
             else:
                 logger.debug("Planning %s again, since its context is larger than planned.", joined_name(requests))
-            time.sleep(_jitter.uniform(0, _POLL_SECONDS))
+            signals.allow(time.sleep, _jitter.uniform(0, _POLL_SECONDS))
     finally:
         if queued is not None:
             queued.release()
@@ -193,8 +209,10 @@ def _log_reserved(admitted: Plan, reservations: Sequence[Reservation]) -> None:
     logger.debug("The plan's reasons: %s", " ".join(admitted.reasons))
 
 
-def _with_ledger_warnings(admitted: Plan, reservations: Sequence[Reservation]) -> Plan:
+def _with_ledger_warnings(admitted: Plan, reservations: Sequence[Reservation], is_lacking: bool) -> Plan:
     warnings = {reservation.warning for reservation in reservations if reservation.warning}
+    if is_lacking and not warnings:
+        warnings.add(_UNRESTORED)
     return dataclasses.replace(admitted, warnings=(*admitted.warnings, *warnings))
 
 
@@ -208,9 +226,9 @@ def _join_queue(host: HostSnapshot, requests: Sequence[Request], reason: MustWai
     return OwnEntry(dataclasses.replace(entry, queue_position=position, since=int(time.time())))
 
 
-def _snapshot_without_caller(replacing: Reservation | None) -> HostSnapshot:
+def _snapshot_without_caller(replacing: Reservation | None, inventory: Inventory) -> HostSnapshot:
     """Return the host as it would be without this process and its present reservation."""
-    host = snapshot()
+    host = snapshot(inventory)
     gpus = []
     for gpu in host.inventory.gpus:
         if gpu.is_attributed:

@@ -8,7 +8,7 @@ import dataclasses
 import os
 
 from coexist.base.log import logger
-from coexist.broker import own_entries
+from coexist.broker import devices, own_entries
 from coexist.broker.capacity import Capacity, slabs_that_fit
 from coexist.broker.own_entries import OwnEntry, Reservation
 from coexist.config import Config
@@ -21,8 +21,9 @@ def slabs_of(reservation: Reservation, config: Config) -> int:
     """Return the bytes that a worker may take for slabs. One planned before it had a channel gets what fits now."""
     placement = reservation.placement
     if placement.request.needs_slabs is None and placement.gpus:
+        inventory = devices.inventory()  # With no lock held, since the driver may never answer.
         with own_entries.lock, ledger_files.folder_lock():
-            size = _enlarge(reservation, config)
+            size = _enlarge(reservation, config, inventory)
         reservation.set_slabs(size)
         logger.debug("Gave %s %s for slabs, since it now uses a channel.", placement.request.name, format_size(size))
     return reservation.placement.slabs
@@ -54,16 +55,16 @@ def reserve_slab(writer: LedgerEntry, uuid: str, size: int) -> int | None:
         return os.dup(ledger_file.file.fileno())
 
 
-def _enlarge(reservation: Reservation, config: Config) -> int:
+def _enlarge(reservation: Reservation, config: Config, inventory: devices.Inventory) -> int:
     """Add the slabs that fit to the reservation, and return their size, which is 0 after a collision."""
-    host = own_entries.snapshot()
+    host = own_entries.snapshot(inventory)
     view = host.seen_by(reservation.entry, config)
     before = reservation.entry.reserved
     capacities = [Capacity.now(gpu, view.claims(), config) for gpu in view.inventory.gpus if gpu.uuid in before]
     size = slabs_that_fit(capacities, config) if capacities else 0
     # A worker with no budget still reserves nothing.
     reservation.amend(reserved={uuid: reserved + size if reserved else 0 for uuid, reserved in before.items()})
-    if own_entries.has_collided(host):
+    if own_entries.has_collided(host) or own_entries.lacks_entries(host):
         reservation.amend(reserved=before)
         return 0
     return size

@@ -113,9 +113,9 @@ class HostSnapshot:
         return [entry for entry in self.own if entry.reserved and entry.pid != os.getpid()]
 
     def held_by_this_program(self) -> list[LedgerEntry]:
-        """Return this program's reservations, with those of its `multiprocessing` parent and of what it runs in."""
-        multiprocessing = sys.modules.get("multiprocessing")
-        parent = multiprocessing.parent_process() if multiprocessing else None
+        """Return this program's reservations, with those of what it runs in, and of its parent if it is in a pool."""
+        modules = filter(None, map(sys.modules.get, ("multiprocessing", "multiprocess")))
+        parent = next(filter(None, (module.parent_process() for module in modules)), None)
         held = [*self.own, *self.held_by(linux.pid_namespace(), parent.pid if parent else os.getpid())]
         return [entry for entry in held if not self.outer_of(entry)]
 

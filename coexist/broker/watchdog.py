@@ -17,7 +17,7 @@ from typing import NamedTuple
 from coexist.base import lifecycle, locks
 from coexist.base.lifecycle import Phase
 from coexist.base.log import logger
-from coexist.broker import devices, own_entries
+from coexist.broker import devices, nvml, own_entries
 from coexist.broker.capacity import current_best_effort_cap
 from coexist.broker.claims import GpuClaim, owner_of, reserved_unused, uncharged, usage
 from coexist.broker.devices import Gpu, Inventory
@@ -29,7 +29,7 @@ from coexist.config.units import MiB, format_size
 from coexist.limits.cap_reports import Inbox
 
 PERIOD_SECONDS = 0.1
-# With no reservation on the host, NVML is asked only once in this many periods: to lift caps, and to see who has grown.
+# NVML is asked only once in this many periods while caps hold every process, or the host has no reservation.
 _QUIET_PERIODS = 10
 # Smaller changes of a cap are noise from other processes.
 _SMALLEST_CAP_CHANGE = 16 * MiB
@@ -78,6 +78,12 @@ class WatchedProcess:
         """Whether it has no budget, and its caps are now less than its whole GPUs."""
         return self.caps not in (None, tuple(gpu.total for gpu in self.reservation.placement.gpus))
 
+    @property
+    def is_held_by_caps(self) -> bool:
+        """Whether its allocators hold it to a budget, so that only the processes that it starts need watching."""
+        placement = self.reservation.placement
+        return placement.request.has_budget and WATCHDOG not in placement.guard
+
     def check(self, whole_host: HostSnapshot) -> None:
         """Stop the process if it uses too much. Otherwise give any warnings, or update its caps."""
         self.inbox.read()  # It holds only a few reports.
@@ -99,6 +105,8 @@ class WatchedProcess:
                 unwatch(self)
                 self.callbacks.stop(reason)
                 return
+        if self.is_held_by_caps:
+            return
         if placement.request.has_budget:
             for gpu, planned in zip(own_gpus, placement.gpus, strict=True):
                 self._warn_if_unattributed(gpu, planned)
@@ -133,8 +141,10 @@ class WatchedProcess:
         context = self._contexts[gpu.uuid]
         pids = {claim.pid for claim in claims}
         own = [process for process in gpu.processes if owner_of(process, pids) == entry.pid]
+        if self.is_held_by_caps:  # Its own context and direct allocations are outside the caps, and are let be.
+            used -= max(0, nvml.used_by(entry.pid, own) - reserved)
         # A capped framework may fill its budget, and then only its context is more than was expected.
-        capped = self.inbox.read()
+        capped = {entry.pid} if self.is_held_by_caps else self.inbox.read()
         if used <= reserved + context and any(capped & {process.pid, *process.ancestors} for process in own):
             return ""
         several = f"It had {len(own)} processes there, each with a context of its own. " if len(own) > 1 else ""
@@ -209,10 +219,9 @@ _is_running = False
 
 
 def watch(reservation: Reservation, config: Config, callbacks: Callbacks) -> WatchedProcess | None:
-    """Watch a reservation's process until `unwatch`. Return None if it needs no watchdog."""
+    """Watch a reservation's process until `unwatch`. Return None if it has no GPU."""
     global _is_running
-    placement = reservation.placement
-    if not placement.gpus or (placement.request.has_budget and WATCHDOG not in placement.guard):
+    if not reservation.placement.gpus:
         return None
     watched = WatchedProcess(reservation, config, callbacks)
     with _lock:
@@ -241,7 +250,8 @@ def _run() -> None:
             if not _is_running:
                 return
         with _logging_errors(all_watched):
-            if period % _QUIET_PERIODS == 0 or own_entries.any_reserved():
+            is_urgent = not all(watched.is_held_by_caps for watched in all_watched)
+            if period % _QUIET_PERIODS == 0 or (is_urgent and own_entries.any_reserved()):
                 host = own_entries.snapshot(_inventory_for(all_watched))
                 for watched in all_watched:
                     with _logging_errors([watched]):
@@ -272,7 +282,7 @@ def _inventory_for(all_watched: list[WatchedProcess]) -> Inventory:
         for gpu in watched.reservation.placement.gpus:
             if gpu.uuid not in listed:
                 unlisted[gpu.uuid] = dataclasses.replace(gpu, holders=None)
-                if gpu.is_attributed and machine.notes:
+                if gpu.is_attributed and machine.notes and not watched.is_held_by_caps:
                     watched.warn_once("nvml", f"The watchdog cannot see {watched.name} now. {machine.notes[0]}")
     return Inventory((*listed.values(), *unlisted.values()))
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Self, cast
 
+from coexist.base import signals
 from coexist.base.linux import require_linux
 from coexist.base.tracebacks import hide_own_frames
 from coexist.channels.closing import READER, WRITER
@@ -54,6 +55,7 @@ class Channel:
         self._set_up(os.urandom(12), check_capacity("capacity", capacity), is_creator=True)
 
     @hide_own_frames
+    @signals.deferred
     def put(self, item: Any, timeout: float | None = None) -> None:
         """Wait until there is room, and send a copy of the item.
 
@@ -83,6 +85,7 @@ class Channel:
             raise TimeoutError(f"The channel stayed full for timeout={timeout:g} seconds.") from None
 
     @hide_own_frames
+    @signals.deferred
     def get(self, timeout: float | None = None) -> Any:
         """Wait for the next item, and return it.
 

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from coexist.base import greenlets
 from coexist.channels.closing import READER, ROLE_NAMES, WRITER, CloseReason
 from coexist.ipc import sockets
 from coexist.ipc.mailbox import MailboxPair
@@ -81,8 +82,13 @@ class _Participant:
 
 def start() -> MessageSocket:
     """Start a new channel's coordinator, and return the socket for the creator's handle."""
+    greenlets.require_native_threads()
     handle_socket, coordinator_socket = MessageSocket.pair()
-    threading.Thread(target=_Coordinator(coordinator_socket).serve, name="coexist-channel", daemon=True).start()
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(handle_socket.close)
+        on_failure.callback(coordinator_socket.close)
+        threading.Thread(target=_Coordinator(coordinator_socket).serve, name="coexist-channel", daemon=True).start()
+        on_failure.pop_all()
     return handle_socket
 
 
@@ -146,7 +152,7 @@ class _Coordinator:
     def _claim(self, participant: _Participant, role: int) -> _Reply:
         if reason := self._closed.get(READER) or self._closed.get(role):
             return _Reply(reason.error_for(role))
-        if role in self._owners:
+        if self._owners.get(role, participant) is not participant:  # Its first claim may have found no descriptors.
             message = (
                 f"A channel has one {ROLE_NAMES[role]}, and this one's is {self._owners[role].name}. "
                 f"Give {participant.name} a channel of its own."

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from coexist.base import locks, signals
+from coexist.base import locks, signals, waits
 from coexist.channels import handoff
 from coexist.channels.closing import READER, WRITER, CloseReason, close_reason
 from coexist.channels.handoff import GpuSender, Probe, ProbeResult
@@ -47,6 +47,11 @@ class End:
         self._lock = locks.rlock()
         #: Set once this end itself is closed.
         self._close_reason: CloseReason | None = None
+        self._while_waiting: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+
+    def wait_inside(self, context: contextlib.AbstractContextManager[None]) -> None:
+        """From now on, enter this context manager for each wait for the other end."""
+        self._while_waiting = context
 
     def close(self, reason: CloseReason) -> None:
         """Close this end. A thread that is waiting on it raises the error for this reason, as do later uses."""
@@ -61,22 +66,17 @@ class End:
     def _abandon_pools(self) -> None:
         """Never reuse the blocks that this end has sent, since the other may still be reading them."""
 
+    @signals.deferred
     def _run_locked(self, timeout: float | None, action: Callable[..., T], *args: Any) -> T:
-        """Call `action(deadline, *args)` under this end's lock, with Ctrl-C deferred except while it waits."""
-        if timeout is None:
-            deadline = math.inf
-            is_locked = self._lock.acquire()
-        else:
-            deadline = time.monotonic() + timeout
-            is_locked = self._lock.acquire(timeout=min(timeout, threading.TIMEOUT_MAX))
-        if not is_locked:
+        """Call `action(deadline, *args)` under this end's lock."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        if not waits.acquire(self._lock, timeout):
             raise TimeoutError
         try:
             if self._close_reason:
                 raise self._close_reason.error_for(self.role)
-            with signals.defer_sigint():
-                slabs.unmap_dropped()
-                return action(deadline, *args)
+            slabs.unmap_dropped()
+            return action(deadline, *args)
         finally:
             self._lock.release()
 
@@ -96,7 +96,8 @@ class End:
             if reason := self._why_closed():
                 raise reason.error_for(self.role)
             now = time.monotonic()
-            signals.allow_sigint(self._mailbox.wait, max(0, deadline - now))
+            with self._while_waiting:
+                signals.allow(self._mailbox.wait, max(0, deadline - now))
             self._mailbox.drain_doorbell()
             self.seconds_waited += time.monotonic() - now
             if now >= deadline and not self._why_closed():
@@ -148,7 +149,7 @@ class Writer(End):
         send_probe = functools.partial(self._send_probe, deadline)
         hand_off = functools.partial(self.gpu_sender.reduce_tensor, send_probe)
         try:
-            return items.pack(item, self._pool, hand_off, self._definitions)
+            return signals.allow(items.pack, item, self._pool, hand_off, self._definitions)
         finally:
             self.gpu_sender.finish_copies()
 
@@ -201,6 +202,8 @@ class Reader(End):
         self.stop_reason: CloseReason | None = None
         self._frameworks = frameworks
         self._in_caller = in_caller
+        #: An item whose unpacking a signal handler's exception has cut short. The next `get` gives it.
+        self._interrupted: Payload | None = None
 
     def get(self, timeout: float | None) -> Any:
         """Wait for the next item, and return it."""
@@ -211,7 +214,13 @@ class Reader(End):
         return self._run_locked(None, self._get_packed)
 
     def _get(self, deadline: float) -> Any:
-        return items.unpack(self._get_packed(deadline), self._frameworks, self._in_caller)
+        payload = self._interrupted or self._get_packed(deadline)
+        self._interrupted = None
+        try:
+            return signals.allow(items.unpack, payload, self._frameworks, self._in_caller)
+        except (KeyboardInterrupt, signals.Interrupted):
+            self._interrupted = payload
+            raise
 
     def _get_packed(self, deadline: float) -> Payload:
         try:

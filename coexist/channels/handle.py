@@ -7,6 +7,7 @@ from coexist.base import locks, signals
 from coexist.channels import coordinator
 from coexist.channels.closing import ROLE_NAMES, WRITER, CloseReason
 from coexist.channels.ends import End, Reader, Writer
+from coexist.errors import WorkerDied
 from coexist.ipc.mailbox import Mailbox
 from coexist.ipc.slabs import SlabBudget
 from coexist.ipc.sockets import MessageSocket
@@ -44,8 +45,7 @@ class ChannelHandle:
 
     def end(self, role: int) -> End:
         """Return the end with this role, which is claimed from the coordinator the first time."""
-        if os.getpid() != self._pid:
-            raise RuntimeError("This channel belongs to the parent of this process. Use it there.")
+        self._check_not_inherited()
         if role not in self.ends:
             with self._lock:
                 if role not in self.ends:
@@ -54,6 +54,7 @@ class ChannelHandle:
 
     def admit(self, name: str, queue_id: bytes | None) -> MessageSocket:
         """Register another function with the coordinator, and return the socket for its handle."""
+        self._check_not_inherited()
         return MessageSocket(*self._request(coordinator.Admit(name, queue_id)))
 
     def make_persistent(self) -> None:
@@ -82,21 +83,28 @@ class ChannelHandle:
                 self._socket.close()
                 self._socket = None
 
+    def _check_not_inherited(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError("This channel belongs to the parent of this process. Use it there.")
+
     def _claim(self, role: int) -> End:
         mailbox = Mailbox(*self._request(coordinator.Claim(role)))
         if role == WRITER:
             return Writer(mailbox, self.config.capacity, self.config.slab_budget)
         return Reader(mailbox, self.config.frameworks, in_caller=self.config.in_caller)
 
+    @signals.deferred
     def _request(self, request: coordinator.Request) -> list[int]:
         """Send a request to the coordinator, and return the descriptors in its reply or raise its error."""
-        with self._lock, signals.defer_sigint():
+        with self._lock:
             if self._socket is None:
                 raise RuntimeError(f"{self.config.name} has returned, and no longer holds this channel.")
             try:
                 self._socket.send(request)
                 error, fds = self._socket.receive()
-            except EOFError:  # The coordinator's process has died, so this one is about to be killed.
+            except EOFError:
+                if isinstance(request, coordinator.Admit | coordinator.Claim):
+                    raise WorkerDied("The process that made this channel has gone.") from None
                 return []
         if error is not None:
             raise error

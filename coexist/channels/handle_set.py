@@ -6,11 +6,12 @@ own handle, so that the coordinator still sees each of them return.
 
 import contextvars
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
 
-from coexist.base import locks, waits
+from coexist.base import locks, signals, waits
 from coexist.channels import coordinator
 from coexist.channels.closing import READER, WRITER, CloseReason, close_reason
 from coexist.channels.ends import End
@@ -39,6 +40,7 @@ class HandleSet:
         self._token = token
         self._capacity = capacity
         self._is_creator = is_creator
+        self._pid = os.getpid()
         #: Changed only in place, since the finaliser has this list.
         self._handles: list[ChannelHandle] = []
         #: Whether an end has gone to a thread that may belong to any of several functions in this process.
@@ -72,6 +74,8 @@ class HandleSet:
 
     def end(self, role: int) -> End:
         """Return the end with this role, which is claimed the first time."""
+        if not self._handles and os.getpid() != self._pid:  # The parent's copy would be another channel altogether.
+            raise RuntimeError("This channel belongs to the parent of this process. Make a new one after a fork.")
         handle = self.select(role)
         if role not in handle.ends and self._token not in function_handles.get({}):
             with _lock:
@@ -79,6 +83,7 @@ class HandleSet:
             handle = self.select(role)
         return handle.end(role)
 
+    @signals.deferred
     def close(self, error: BaseException | None) -> None:
         """Close the channel for this thread's function: as its reader if it only reads, and otherwise as its writer."""
         if self._node is not None:  # It closes there, when its functions return.

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from coexist import registry
 from coexist.adapter import DLPACK_DTYPES, Adapter, Exported
-from coexist.base import cuda
+from coexist.base import cuda, signals
 from coexist.base.log import logger
 from coexist.config.units import format_size
 from coexist.errors import TransferError
@@ -85,6 +85,7 @@ class GpuSender:
         """Send every tensor through the host, for this reason."""
         self._disabled_reason = reason
 
+    @signals.deferred
     def reduce_tensor(self, send_probe: SendProbe, pickler: ItemPickler, tensor: Any, owner: Adapter) -> Any:
         """Queue the tensor's copy into a slab, and return its pickle reduction. Return None to use the host instead."""
         try:

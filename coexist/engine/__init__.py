@@ -7,6 +7,8 @@ It runs in the caller. On Ray, a node's actor also runs the local supervisor, an
 
     spec          `WorkerSpec`, and how it is resolved
     client        `Client`, which packs calls with `packing`, runs them, and unpacks their outcomes
+    backlog       one copy of what queued calls have in common
+    callbacks     what a worker asks its caller to run
     calls         what a client and its supervisor exchange
     base          the interfaces `Engine` and `Supervisor`
     selection     which engine gets which specs

@@ -11,7 +11,8 @@ from typing import Any
 
 from coexist.base import log, signals, stoppable
 from coexist.base.tracebacks import skip_own_frames
-from coexist.pickling import by_reference, exceptions, fastpath, items, payloads
+from coexist.engine.packing import CallPacker
+from coexist.pickling import by_reference, exceptions, fastpath, items, originals, payloads
 from coexist.pickling.code import CodePickler, Reducers
 from coexist.pickling.values import Destination
 from coexist.protocol.requests import ABANDONED, Answer, AnswerHeader, CallWatch, Request, flush_real_streams
@@ -26,10 +27,11 @@ _enclosing: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar(
 class CallbackRunner:
     """Unpacks and runs the requests of one client's worker, and packs the answers. Any thread may use it."""
 
-    def __init__(self, reducers: Reducers, on_pickle: Callable[[], None]) -> None:
-        """`on_pickle` is called for each answer that may carry code, and so rebind the worker's globals."""
+    def __init__(self, reducers: Reducers, packer: CallPacker, sent: originals.Originals) -> None:
+        """`sent` has the functions and classes that the worker has copies of, which a request may change."""
         self._reducers = reducers
-        self._on_pickle = on_pickle
+        self._packer = packer
+        self._sent = sent
         self._helper = stoppable.HelperThread("coexist-callback")
         self._running: set[object] = set()
 
@@ -40,7 +42,8 @@ class CallbackRunner:
 
     def serve(self, request: Request) -> Answer:
         """Run the request in the current context, and return its answer."""
-        run = functools.partial(contextvars.copy_context().run, functools.partial(self._answer, request))
+        with originals.collecting(self._sent):
+            run = functools.partial(contextvars.copy_context().run, functools.partial(self._answer, request))
         if request.watch is None:
             return run()
         try:
@@ -57,7 +60,7 @@ class CallbackRunner:
         thread = threading.current_thread()
         if thread is threading.main_thread():
             grace = 0 if watch.has_timeout else _GRACE_SECONDS
-            return signals.allow_sigint(lambda _: stoppable.run_on_main_thread(run, watch.is_stopped, grace), 0)
+            return signals.allow(lambda: stoppable.run_on_main_thread(run, watch.is_stopped, grace))
         # Nothing can interrupt any other thread, and coexist's own are there to be waited for.
         if watch.has_timeout or thread.name.startswith("coexist-"):
             return self._helper.run(run, watch.is_stopped)
@@ -69,22 +72,26 @@ class CallbackRunner:
         try:
             self._running.add(identity)
             function, args, kwargs = payloads.unpack(request.payloads.pop(), "what the worker sent to the caller")
-            result = function(*args, **kwargs)
+            if function is originals.release:
+                self._packer.forget_code()
+            is_users = function is by_reference.serve
+            run = functools.partial(function, *args, **kwargs)
+            result = signals.allow_in_callback(run) if is_users else run()
             if not request.header.wants_result:
                 return Answer(AnswerHeader(), [])
             payload = fastpath.pack(result, request.pool, with_tensors=False)
             if payload is None:
-                self._on_pickle()
+                self._packer.clear_cache()  # The answer may carry code, and so rebind the worker's globals.
                 destination = Destination(request.header.frameworks)
                 labels = {"the caller's answer": result}
-                pickler = _ResultPickler if function is by_reference.serve else CodePickler
+                pickler = _ResultPickler if is_users else CodePickler
                 payload = payloads.pack(result, request.pool, destination, labels, self._reducers, None, pickler)
             return Answer(AnswerHeader(), [payload])
         except Exception as error:
             if not request.header.wants_result:
                 _report(error)
                 return Answer(AnswerHeader(), [])
-            self._on_pickle()
+            self._packer.clear_cache()
             records, packed = exceptions.pack(error.with_traceback(skip_own_frames(error.__traceback__)), request.pool)
             return Answer(AnswerHeader(records), packed)
         finally:

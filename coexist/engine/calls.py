@@ -9,6 +9,7 @@ from coexist.base.isolation import CallSite
 from coexist.channels.transfers import HandleTransfer
 from coexist.ipc.connection import Payload
 from coexist.pickling.exports import Scope
+from coexist.pickling.originals import Originals
 from coexist.protocol.messages import ThreadSpec
 from coexist.protocol.meters import MeterRow
 from coexist.protocol.requests import Serve
@@ -44,12 +45,16 @@ class PackedCall(NamedTuple):
     site: CallSite | None = None
     #: Holds the objects that it has references to, if there are any.
     scope: Scope | None = None
+    #: The top-level functions and classes that it has copies of.
+    originals: Originals | None = None
 
     def discard(self) -> None:
         """Let go of its memory and channels, once it has run or never will. A traceback would keep them."""
         self.payloads.clear()
         if self.proxies:
             self.proxies.clear()
+        if self.originals:
+            self.originals.clear()
         if self.meters:
             self.meters.clear()
         for transfer in self.transfers:

@@ -24,7 +24,7 @@ from coexist.engine.packing import CallArgs, CallPacker, read_settings
 from coexist.engine.spec import WorkerSpec, detect_frameworks, with_fixed_engine, with_frameworks
 from coexist.errors import IsolationWarning, OutOfMemory, TransferError
 from coexist.ipc.connection import Payload
-from coexist.pickling import error_types, exceptions, payloads
+from coexist.pickling import error_types, exceptions, originals, payloads
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
 from coexist.process.worker_process import EXIT_SECONDS
@@ -61,7 +61,9 @@ class Client:
         #: The tokens of the channels that were given to its objects, or to `setup`.
         self.persistent_channels: set[bytes] = set()
         self.packer = CallPacker(reducers or {})
-        self.callbacks = CallbackRunner(reducers or {}, self.packer.clear_cache)
+        # Those of which the worker may have copies.
+        self._originals: originals.Originals = {}
+        self.callbacks = CallbackRunner(reducers or {}, self.packer, self._originals)
         self._supervisor = supervisor
         self._is_in_group = supervisor is not None
         self._own_engine: Engine[Any] | None = None
@@ -114,26 +116,35 @@ class Client:
             tensor_frameworks = spec.frameworks
             queue_id = self._queue_id
         destination = Destination(spec.frameworks, tensor_frameworks=tensor_frameworks)
-        with _collecting_notices(call) as notices:
-            packed, channels = self.packer.pack(spec, call, label, subject, destination)
+        with _collecting_notices(call) as notices, originals.collecting({}) as sent:
+            packed, channels = signals.allow(self.packer.pack, spec, call, label, subject, destination)
         site = isolation.call_site()
         self._give_before_call(notices, site, packed)
         handles = self._transfer_channels(channels.values(), label, tensor_frameworks, queue_id)
         if persistent:
             self.persistent_channels.update(channels)
         return packed._replace(
-            transfers=tuple(handles), persistent=persistent, is_warm=not self._is_in_group, site=site
+            transfers=tuple(handles), persistent=persistent, is_warm=not self._is_in_group, site=site, originals=sent
         )
 
     def cache_and_pack(self, key: Hashable, code: Any, call: CallArgs, label: str) -> PackedCall:
         """Pack a call, and cache its function under `key` if that is possible. See `CallPacker.cache_and_pack`."""
-        with _collecting_notices(call) as notices:
-            packed = self.packer.cache_and_pack(key, code, call, label)
+        with _collecting_notices(call) as notices, originals.collecting({}) as sent:
+            packed = signals.allow(self.packer.cache_and_pack, key, code, call, label)
         if packed is None:
             return self.pack(call, label)
         if notices:
             self._give_before_call(notices, isolation.call_site(), packed)
-        return packed
+        return packed._replace(originals=sent)
+
+    def shrink(self, call: PackedCall) -> None:
+        """Have a call that must wait share its memory with the others that do. Call `restore` before it runs."""
+        self.packer.backlog.shrink(call.payloads[0])
+
+    def restore(self, call: PackedCall) -> None:
+        """Undo `shrink`, if that has been done."""
+        if call.payloads[0].attachments:
+            self.packer.backlog.restore(call.payloads[0])
 
     def run(self, call: PackedCall) -> Any:
         """Run a packed call, and return its result or raise its exception."""
@@ -141,6 +152,8 @@ class Client:
             try:
                 self.running_thread = threading.get_ident()
                 self.running = call
+                if call.originals:
+                    self._originals.update(call.originals)
                 supervisor = self._supervisor
                 outcome = supervisor.run(call, None) if supervisor is not None and supervisor.is_warm else None
                 if outcome is None:
@@ -155,10 +168,10 @@ class Client:
                 if not self.spec.frameworks:
                     self._adopt_frameworks()
             if isinstance(outcome, Failure):
-                _raise(_give_with_failure(outcome, call))
+                signals.allow(_raise, _give_with_failure(outcome, call))
             if type(outcome.data) is WithNotices:
                 outcome = _give_with_result(outcome, call)
-            return payloads.unpack(outcome, f"{call.label}'s result")
+            return signals.allow(payloads.unpack, outcome, f"{call.label}'s result")
         finally:
             if call.scope:  # Only now, since the result may hold references.
                 call.scope.close()
@@ -188,6 +201,7 @@ class Client:
     def close(self) -> None:
         """End the worker, and return once its process has been reaped."""
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._originals.clear)
             cleanup.callback(self.packer.close)
             cleanup.callback(self.callbacks.close)
             if self._own_engine is not None:
@@ -236,10 +250,13 @@ class Client:
 
     def _run_in_new_process(self, call: PackedCall) -> Payload | Failure:
         supervisor = self._supervise()
+        self._originals.clear()
+        self._originals.update(call.originals or {})
         setup = None
         if (function := self.spec.options.setup) is not None:
             setup = self.pack(CallArgs(run_setup, [function], first_user_arg=1), "setup", builder=function)
             self._setup_scope = setup.scope
+            self._originals.update(setup.originals or {})
         try:
             startup = Startup(
                 self.packer.first_settings, self.packer.take_seeds, self._count_cpu_sharers, setup, self.callbacks.serve
@@ -271,10 +288,9 @@ class Client:
             [(engine, specs)] = selection.choose_engines([spec], spec.config, "isolate", on_failure, stop=stop)
             plan, [reservation] = engine.reserve([specs[0]], "isolate", stop)
             supervisor = engine.supervise(specs[0], reservation, log.warn)
-            with signals.defer_sigint():  # Or the client could keep a supervisor whose reservation is released.
-                self._own_engine = engine
-                self._supervisor = supervisor
-                on_failure.pop_all()
+            self._own_engine = engine
+            self._supervisor = supervisor
+            on_failure.pop_all()
         for warning in dict.fromkeys(plan.warnings):
             log.warn(warning)
         return supervisor
@@ -333,6 +349,7 @@ def _raise(failure: Failure) -> NoReturn:
 
 
 @lifecycle.hook(Phase.INTERRUPT_CALLS)
+@signals.deferred
 def _stop_all_after_ctrl_c() -> None:
     """Stop every running call, before Python waits for the threads that are in them."""
     if not isinstance(lifecycle.fatal_error(), KeyboardInterrupt):

@@ -4,6 +4,7 @@ import functools
 import os
 from collections import deque
 
+from coexist.base import signals
 from coexist.broker import reservations
 from coexist.broker.reservations import Reservation
 from coexist.channels.transfers import HandleInfo, HandleTransfer
@@ -39,7 +40,8 @@ class HeaderBuilder:
         assignment: GpuAssignment | None,
     ) -> object:
         """Return a `CallHeader` as a plain tuple or, for a cached call when nothing has changed, only the label."""
-        forwarded = process.streams.before_call()
+        # It flushes, which may block. A pending handler runs here too: before the header counts as sent.
+        forwarded = signals.allow(process.streams.before_call)
         is_unchanged = call.settings is self._last_sent and forwarded == self._forwarded and not self._released_keys
         if call.is_cached and is_unchanged:
             return call.label

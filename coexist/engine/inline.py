@@ -18,7 +18,7 @@ import numpy as np
 from coexist import registry
 from coexist.adapter import Adapter
 from coexist.analysis import detection
-from coexist.base import log, waits
+from coexist.base import log, signals, waits
 from coexist.channels import transfers
 from coexist.channels.channel import Channel
 from coexist.channels.inline_handles import InlineHandles
@@ -99,6 +99,12 @@ class InlineClient(Client):
     def cache_and_pack(self, key: Hashable, code: Any, call: CallArgs, label: str) -> PackedCall:
         return self.pack(call, label)
 
+    def shrink(self, call: PackedCall) -> None:
+        """Do nothing, since an inline call holds no copies."""
+
+    def restore(self, call: PackedCall) -> None:
+        """Do nothing, as in `shrink`."""
+
     def run(self, call: PackedCall) -> Any:
         outer = self.running, self.running_thread  # A function may use a proxy of its own worker.
         job: Any = call.payloads[0]
@@ -148,9 +154,9 @@ class InlineClient(Client):
         self._interruptible = threading.get_ident()
         try:
             if not self._is_set_up:
-                objects.run_setup(self.spec.options.setup or tuple)
+                signals.as_outside(objects.run_setup, self.spec.options.setup or tuple)
                 self._is_set_up = True
-            return function()
+            return signals.as_outside(function)
         finally:
             with self._running_lock:
                 if self._interruptible is None:  # An interrupt that is still pending must not reach later code.

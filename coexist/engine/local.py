@@ -9,7 +9,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 
 from coexist import registry
-from coexist.base import signals, waits
+from coexist.base import waits
 from coexist.base.log import logger
 from coexist.broker import measuring, reservations, watchdog
 from coexist.broker.plans import Plan
@@ -25,6 +25,7 @@ from coexist.errors import OutOfMemory, WorkerDied
 from coexist.ipc.connection import Payload
 from coexist.limits import allocators
 from coexist.process.worker_process import EXIT_SECONDS, Timeouts, WorkerProcess, startup_timeout_text
+from coexist.protocol import meters
 from coexist.protocol.messages import GpuAssignment, ReplyHeader
 from coexist.state import interpreters, settings
 from coexist.state.settings import Settings
@@ -101,11 +102,7 @@ class LocalSupervisor(Supervisor):
         self._start_process(settings["environment"])
 
     def wait_for_pid(self, settings: Settings) -> int:
-        try:
-            return self._start_process(settings["environment"]).wait_until_started()
-        except Exception:
-            self._end_process("it did not start")
-            raise
+        return self._started_process(settings["environment"]).wait_until_started()
 
     def run(self, call: PackedCall, startup: Startup | None) -> Payload | Failure | None:
         self.frameworks = call.frameworks or self.frameworks
@@ -157,13 +154,27 @@ class LocalSupervisor(Supervisor):
             self._process = WorkerProcess(imports, environment, python, timeouts, self._reservation.ledger_file)
         return self._process
 
+    def _started_process(self, environment: Mapping[str, str], *, may_retry: bool = True) -> WorkerProcess:
+        """Return the present process or a new one, once it has been forked."""
+        process = self._start_process(environment)
+        try:
+            process.wait_until_started()
+        except Exception:
+            self._end_process("it did not start")
+            if not (may_retry and process.lost_fork_server):
+                raise
+            return self._started_process(environment, may_retry=False)
+        return process
+
     def _end_process(self, reason: str) -> None:
         process = self._process
         if process is None:
             return
-        process.end()
-        self._process = None
-        watchdog.unwatch(self._watched)
+        try:
+            process.end()
+        finally:
+            self._process = None
+            watchdog.unwatch(self._watched)
         name = self._spec.name
         logger.debug("Ended process %s of %s, with exit code %s: %s.", process.pid, name, process.exit_code, reason)
         if process.exit_timed_out:
@@ -173,8 +184,8 @@ class LocalSupervisor(Supervisor):
             )
 
     def _run_first(self, call: PackedCall, startup: Startup) -> Payload | Failure:
-        process = self._start_process(call.settings["environment"])
-        if self._watchdog_reasons and process.pid is None:
+        process = self._started_process(call.settings["environment"])
+        if self._watchdog_reasons and not self._headers.has_started:
             self._warn(f"The watchdog stopped the worker between two calls, because {self._watchdog_reasons.pop()}")
         if self._headers.has_started:
             return self._run_call(process, call, None)
@@ -231,7 +242,7 @@ class LocalSupervisor(Supervisor):
             self._assignment = self._assignment._replace(watchdog=self._watched.inbox.address)
 
     def _run_call(self, process: WorkerProcess, call: PackedCall, startup: Startup | None) -> Payload | Failure:
-        countdown = self._countdown(call) if call.meters or self._spec.request.timeout else None
+        countdown = self._countdown(process, call) if call.meters or self._spec.request.timeout else None
         try:
             return self._exchange(process, call, startup, countdown)
         finally:
@@ -239,21 +250,20 @@ class LocalSupervisor(Supervisor):
             if reason := self._reason_to_replace(process):
                 self._end_process(reason)
 
-    def _countdown(self, call: PackedCall) -> waits.Countdown:
-        if meters := call.meters:
-            return lambda: min(meter.seconds_left() for meter in meters)
+    def _countdown(self, process: WorkerProcess, call: PackedCall) -> waits.Countdown:
+        if call.meters:
+            return meters.countdown(call.meters, process.is_stopped)
         timeout = self._spec.request.timeout or math.inf
         return waits.countdown(timeout, functools.partial(waits.timed_out, self._describe(call), timeout))
 
     def _exchange(
         self, process: WorkerProcess, call: PackedCall, startup: Startup | None, countdown: waits.Countdown | None
     ) -> Payload | Failure:
-        with signals.defer_sigint():
-            header = self._headers.build(process, call, self.frameworks, startup, self._assignment)
-            sockets = [transfer.socket for transfer in call.transfers if transfer.socket] if call.transfers else ()
-            reply, payloads, _ = process.exchange(
-                header, call.payloads, sockets, self._describe(call), countdown, call.context
-            )
+        header = self._headers.build(process, call, self.frameworks, startup, self._assignment)
+        sockets = [transfer.socket for transfer in call.transfers if transfer.socket] if call.transfers else ()
+        reply, payloads, _ = process.exchange(
+            header, call.payloads, sockets, self._describe(call), countdown, call.context
+        )
         return payloads[0] if reply is None else self._handle_reply(ReplyHeader(*reply), payloads, call)
 
     def _handle_reply(self, reply: ReplyHeader, payloads: list[Payload], call: PackedCall) -> Payload | Failure:

@@ -10,12 +10,14 @@ from coexist.channels import transfers
 from coexist.channels.channel import Channel
 from coexist.config.options import RAY
 from coexist.engine import local
+from coexist.engine.backlog import Backlog
 from coexist.engine.calls import PackedCall
 from coexist.engine.ray import node_settings
 from coexist.engine.spec import WorkerSpec
+from coexist.ipc.arenas import Block
 from coexist.ipc.connection import Constant
 from coexist.ipc.pool import Pool
-from coexist.pickling import exports, fastpath
+from coexist.pickling import exports, fastpath, originals
 from coexist.pickling.call_cache import CallCache
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
@@ -23,6 +25,9 @@ from coexist.state import settings
 from coexist.state.libraries import LibrarySettings
 from coexist.state.modules.sender import ModuleSender, Snapshot
 from coexist.state.settings import Seeds, Settings
+
+# With this many bytes in a call, the class that it replaces may hold as many.
+_WORTH_A_COLLECTION = 1 << 20
 
 
 class CallArgs(NamedTuple):
@@ -41,6 +46,7 @@ class CallPacker:
     def __init__(self, reducers: Reducers) -> None:
         self._reducers = reducers
         self._pool = Pool()
+        self.backlog = Backlog(self._pool)
         self._cache = CallCache()
         #: Those of the worker's calls and created objects.
         self.scopes: weakref.WeakSet[exports.Scope] = weakref.WeakSet()
@@ -65,6 +71,8 @@ class CallPacker:
         with transfers.collecting() as channels, exports.collecting(self.scopes) as exported:
             labels = _labels(call, label, subject)
             payload, snapshot = self._modules.pack(value, self._pool, destination, labels, reducers)
+        if sum(each.size for each in payload.attachments if isinstance(each, Block)) >= _WORTH_A_COLLECTION:
+            originals.free_replaced_classes()
         proxies.append(snapshot)  # The worker may ask for its large values.
         packed = PackedCall(
             label,
@@ -122,6 +130,11 @@ class CallPacker:
     def clear_cache(self) -> None:
         """Forget the cached functions. This is safe in a finaliser."""
         self._cache.clear()
+
+    def forget_code(self) -> None:
+        """Drop all that is kept about earlier calls' functions and classes, so that those may die."""
+        self._cache.clear()
+        self._modules.forget_snapshots()
 
     def close(self) -> None:
         """Give up the shared memory that is kept for reuse, and the objects that were sent by reference."""

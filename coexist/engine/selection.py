@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from coexist.base import greenlets
 from coexist.broker import plans, reservations
 from coexist.broker.plans import Plan
 from coexist.channels.channel import Channel
@@ -35,6 +36,8 @@ def choose_engines(
 ) -> list[EngineSpecs]:
     """Divide the specs among engines, which `cleanup` closes. Only the `bridged` channels may join two machines."""
     local, remote = _split_by_engine(specs, mode)
+    if local or remote:
+        greenlets.require_native_threads()
     chosen = []
     if remote:
         from coexist.engine.ray import nodes, placement

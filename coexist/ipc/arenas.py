@@ -11,6 +11,7 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
@@ -204,7 +205,7 @@ class Arena(Region):
         if address == _MAP_FAILED:
             raise TransferError(
                 f"Cannot map {self.size:,} bytes of shared memory: {os.strerror(ctypes.get_errno())}. "
-                "Check `ulimit -v` and vm.max_map_count."
+                "Send it in parts, or check `ulimit -v` and vm.max_map_count."
             )
         return address
 
@@ -267,8 +268,9 @@ class Block:
         """Have forks prepare this block's region. Call this, under `lock`, if users will hold its arrays."""
         _blocks_in_use.add(self)
 
-    def __del__(self) -> None:
-        self._on_release(self)
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then modules have lost their globals, and the exit frees the memory anyway.
+            self._on_release(self)
 
 
 @lifecycle.hook(Phase.FREEZE_MEMORY)

@@ -22,11 +22,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from coexist.ipc import arenas
 from coexist.ipc.arenas import Block, Region
 from coexist.ipc.leases import LeaseTable
 from coexist.ipc.mailbox import Mailbox
 from coexist.ipc.sockets import MessageSocket
+
+#: A pickle of this size goes in a block, where it is copied less often than through a socket.
+LARGE_PICKLE_BYTES = 128 << 10
 
 Transport = TypeVar("Transport", MessageSocket, Mailbox)
 
@@ -55,13 +60,24 @@ Attachment = Block | Constant
 class Payload(NamedTuple):
     """A packed value, with the blocks and constants that it refers to."""
 
-    #: A pickle, or the tuple that the fast path makes.
+    #: A pickle, the tuple that the fast path makes, or the length of a large pickle that is in the first attachment.
     data: Any
     attachments: list[Attachment]
 
     def load(self) -> Any:
         """Unpickle the value. This is not for payloads of the fast path."""
-        return pickle.loads(self.data, buffers=self.attachments)
+        data, attachments = self._split()
+        return pickle.loads(data, buffers=attachments)
+
+    def with_inline_pickle(self) -> "Payload":
+        """Return the same payload with its pickle as bytes, however large."""
+        data, attachments = self._split()
+        return Payload(bytes(data), attachments)
+
+    def _split(self) -> tuple[Any, list[Attachment]]:
+        if type(self.data) is int:
+            return np.asarray(self.attachments[0]).data[: self.data], self.attachments[1:]
+        return self.data, self.attachments
 
 
 #: `Payload._make` with no Python frame. A warm call makes four payloads.

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from coexist.adapter import Array
-from coexist.base import linux
+from coexist.base import linux, signals
 from coexist.base.tracebacks import hide_own_frames
 from coexist.errors import TransferError
 from coexist.ipc import arenas
@@ -20,6 +20,7 @@ _pool = Pool(shared=True)
 
 
 @hide_own_frames
+@signals.deferred
 def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = float) -> Array:
     """Return an uninitialised NumPy array in shared memory.
 

@@ -5,6 +5,7 @@
 
 import array
 import contextlib
+import errno
 import math
 import os
 import pickle
@@ -21,6 +22,7 @@ from coexist.base import lifecycle, signals
 PREFIX = struct.Struct("<QI")
 # A message is padded to this, so that a short one takes a single read, which never runs into what follows it.
 _MIN_MESSAGE_SIZE = 512
+_MAX_READ_SIZE = 1 << 20
 _MAX_FDS_PER_BATCH = 250  # The kernel takes at most 253.
 _SPIN_SECONDS = 500e-6
 _MAX_BACKOFF_WAITS = 100
@@ -41,6 +43,7 @@ class _HasFileno(Protocol):
     def fileno(self) -> int: ...
 
 
+T = TypeVar("T")
 F = TypeVar("F", bound=_HasFileno)
 
 
@@ -52,6 +55,7 @@ class MessageSocket:
         os.set_inheritable(fd, False)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, fileno=fd)
         self._socket.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+        self._on_stall: Callable[[float], None] = _keep_waiting
         lifecycle.close_in_children(self)
 
     def __repr__(self) -> str:
@@ -67,14 +71,25 @@ class MessageSocket:
         """Return the descriptor, or -1 once it is closed."""
         return self._socket.fileno()
 
+    def watch_stalls(self, on_stall: Callable[[float], None]) -> None:
+        """While the peer takes or gives no more of a message, keep calling `on_stall` with the seconds of that so far.
+
+        It may raise to end the wait, which leaves part of a message in the socket.
+        """
+        self._on_stall = on_stall
+        self._socket.setblocking(False)
+
     def send(self, message: object, fds: Sequence[int] = ()) -> int:
         """Send a message with copies of these descriptors, and return the message's length."""
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         frame = (PREFIX.pack(len(body), len(fds)) + body).ljust(_MIN_MESSAGE_SIZE)
         try:
-            self._socket.sendall(frame, _MSG_NOSIGNAL)
+            sent = self._when_ready(select.POLLOUT, self._socket.send, frame, _MSG_NOSIGNAL)
+            while sent < len(frame):
+                sent += self._when_ready(select.POLLOUT, self._socket.send, memoryview(frame)[sent:], _MSG_NOSIGNAL)
             if fds:
-                send_fds(self._socket, fds)
+                for batch in _batches(fds):
+                    self._when_ready(select.POLLOUT, send_fds, self._socket, batch)
         except ConnectionError:
             raise EOFError from None
         return len(body)
@@ -82,7 +97,7 @@ class MessageSocket:
     def receive(self) -> tuple[Any, list[int]]:
         """Wait for the next message, and return it with its descriptors, which the caller must close."""
         try:
-            frame = self._socket.recv(_MIN_MESSAGE_SIZE, _MSG_WAITALL)
+            frame = self._when_ready(select.POLLIN, self._socket.recv, _MIN_MESSAGE_SIZE, _MSG_WAITALL)
             if len(frame) < _MIN_MESSAGE_SIZE:
                 frame += self._read(_MIN_MESSAGE_SIZE - len(frame))
             length, fd_count = PREFIX.unpack_from(frame)
@@ -111,13 +126,27 @@ class MessageSocket:
 
     def close(self) -> None:
         """Close this end. It may be closed more than once."""
+        self._on_stall = _keep_waiting  # It may refer to this socket's owner.
         self._socket.close()
+
+    def _when_ready(self, event: int, operation: Callable[..., T], *args: Any) -> T:
+        """Return the result of a send or a read. Only a socket whose stalls are watched ever has to try again."""
+        stalled = 0.0
+        while True:
+            try:
+                return operation(*args)
+            except BlockingIOError:
+                poll = select.poll()
+            poll.register(self._socket, event)
+            if not poll.poll(signals.SLICE_SECONDS * 1000):
+                stalled += signals.SLICE_SECONDS
+                self._on_stall(stalled)
 
     def _read(self, length: int) -> bytes:
         """Read exactly this many bytes."""
         chunks = []
         while length:
-            chunk = self._socket.recv(length, _MSG_WAITALL)
+            chunk = self._when_ready(select.POLLIN, self._socket.recv, min(length, _MAX_READ_SIZE), _MSG_WAITALL)
             if not chunk:
                 raise EOFError
             chunks.append(chunk)
@@ -128,7 +157,7 @@ class MessageSocket:
         fds: list[int] = []
         try:
             while len(fds) < count:
-                marker, batch = receive_packet(self._socket, 1)
+                marker, batch = self._when_ready(select.POLLIN, receive_packet, self._socket, 1)
                 if not marker:
                     raise EOFError
                 fds += batch
@@ -139,14 +168,22 @@ class MessageSocket:
         return fds
 
 
+def _keep_waiting(_seconds: float) -> None:
+    """Let a stall go on."""
+
+
 # Descriptors
 
 
 def send_fds(connection: socket.socket, fds: Sequence[int]) -> None:
     """Send descriptors in batches, each attached to one zero byte."""
-    for start in range(0, len(fds), _MAX_FDS_PER_BATCH):
-        batch = array.array("i", fds[start : start + _MAX_FDS_PER_BATCH])
-        connection.sendmsg([b"\0"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, batch)], socket.MSG_NOSIGNAL)
+    for batch in _batches(fds):
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", batch))
+        connection.sendmsg([b"\0"], [rights], socket.MSG_NOSIGNAL)
+
+
+def _batches(fds: Sequence[int]) -> list[Sequence[int]]:
+    return [fds[start : start + _MAX_FDS_PER_BATCH] for start in range(0, len(fds), _MAX_FDS_PER_BATCH)]
 
 
 def receive_packet(connection: socket.socket, size: int) -> tuple[bytes, list[int]]:
@@ -159,7 +196,7 @@ def receive_packet(connection: socket.socket, size: int) -> tuple[bytes, list[in
     if result_flags & _MSG_CTRUNC:
         for fd in fds:
             os.close(fd)
-        raise OSError("Too many open files to receive a message. Raise `ulimit -n`.")
+        raise OSError(errno.EMFILE, "Too many open files to receive a message. Raise `ulimit -n`.")
     return data, list(fds)
 
 

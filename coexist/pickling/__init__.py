@@ -29,6 +29,7 @@ The rest each do one job:
     gradients       the warning for a tensor that leaves its graph behind
     files, memmaps  open files, and arrays that write to a file
     identities      tokens that make a function or class the same object in every message
+    originals       keeping those alive in the caller while a worker has copies
     error_types     an exception's state, and errors that are both coexist's and the original's type
     frames          a traceback as plain data
     diagnosis       the message that says which part of a value could not be pickled

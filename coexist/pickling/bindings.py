@@ -12,7 +12,9 @@ from coexist.ipc.connection import Payload
 # In the sender, by `id`: the containers that were empty when they were sent, each with its stamp.
 _empty_containers: dict[int, tuple[Any, int]] = {}
 _container_stamps = itertools.count(-1, -1)  # No `id` is negative.
-_MAX_UNPRUNED = 64
+# They are pruned whenever their number has doubled, so that the cost stays in proportion to it.
+_FEWEST_TO_PRUNE = 64
+_prune_above = _FEWEST_TO_PRUNE
 
 
 class Missing:
@@ -49,6 +51,7 @@ CHANNEL_VERSION = BindingVersion(-1, is_lazy=False)
 
 def stamp_of(value: Any) -> object:
     """Return, in the sender, a small value that changes when a name is given another value than this one."""
+    global _prune_above
     if type(value) in (bool, int, float):
         return value if value == value else "nan"
     if type(value) in (str, bytes):
@@ -56,10 +59,11 @@ def stamp_of(value: Any) -> object:
     if id(value) not in _empty_containers and not _is_empty_container(value):
         return id(value)
     # A new `[]` often has the `id` of the last, so that one is kept alive.
-    if len(_empty_containers) > _MAX_UNPRUNED:
+    if len(_empty_containers) > _prune_above:
         for key, entry in list(_empty_containers.items()):
             if sys.getrefcount(entry[0]) <= 2:  # Only the entry and this call refer to it.
                 _empty_containers.pop(key, None)
+        _prune_above = max(_FEWEST_TO_PRUNE, 2 * len(_empty_containers))
     return _empty_containers.setdefault(id(value), (value, next(_container_stamps)))[1]
 
 

@@ -162,7 +162,7 @@ class CodePickler(ValuePickler):
                 return rebuild.imported, tuple(path)
             if path:
                 return NotImplemented  # `pickle` itself finds it by name.
-        is_returning = self.destination.is_caller and identities.is_copy(value)
+        is_returning = self.destination.is_caller and identities.came_in_call(value)
         if is_returning and (isinstance(value, type) or identities.is_top_level(value)):
             return rebuild.original, (identities.token_of(value), value.__qualname__)
         return None

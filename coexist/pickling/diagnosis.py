@@ -50,6 +50,8 @@ def explain(error: BaseException, value: Any, labels: Mapping[str, Any], pickler
     verb = "return" if destination.is_caller else "send"
     if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
         return f"Cannot {verb} {' or '.join(labels)}. {TOO_DEEP}"
+    if isinstance(error, MemoryError):  # A second try would need as much again.
+        return f"Cannot {verb} {' or '.join(labels)}, since this process is short of memory. Send it in parts."
 
     enclosing = _find_enclosing(error, value, pickler)
     path, failed_object = _locate(enclosing, labels)

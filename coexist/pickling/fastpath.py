@@ -6,7 +6,9 @@ it. This runs in every warm call, so it is written to make few function calls.
     data = (value, None, is_tuple)       if there is no array
            (items, entries, is_tuple)    otherwise, with None in `items` in the place of each array
 
-    entry = (index in items, layout, the tensor's framework or "", index in the attachments or None)
+    entry = (index in items, layout, origin, index in the attachments or None)
+
+The origin is a tensor's framework, "" for an array, or the type of a long `str` or `bytes`, which goes as an array.
 """
 
 from typing import Any
@@ -15,7 +17,7 @@ import numpy as np
 
 from coexist import registry
 from coexist.adapter import Array
-from coexist.ipc.connection import Attachment, Payload, make_payload
+from coexist.ipc.connection import LARGE_PICKLE_BYTES, Attachment, Payload, make_payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import arrays
 from coexist.pickling.tensors import arrival_framework
@@ -23,7 +25,11 @@ from coexist.pickling.tensors import arrival_framework
 # NumPy's codes for booleans, integers, floats and complex numbers.
 _DTYPE_CODES = "?bhilqBHILQefdFD"
 _NUMPY_SCALARS = frozenset(np.dtype(code).type for code in _DTYPE_CODES)
-_SCALARS = _NUMPY_SCALARS | {type(None), bool, int, float, complex, str, bytes}
+_NUMBERS = _NUMPY_SCALARS | {type(None), bool, int, float, complex}
+_TEXT = frozenset({str, bytes})
+_SCALARS = _NUMBERS | _TEXT
+# With more, one block for the whole pickle is cheaper than one for each part.
+_MAX_PARTS_WITH_LONG_TEXT = 16
 
 
 def may_accept(parts: tuple[Any, ...]) -> bool:
@@ -36,17 +42,22 @@ def pack(value: Any, pool: Pool, with_tensors: bool) -> Payload | None:
 
     An error gives None too: the full pickler then meets it again, and says which part it came from.
     """
-    if type(value) in _SCALARS:
+    if type(value) in _NUMBERS:
         return make_payload(((value, None, False), []))
     is_tuple = type(value) is tuple
     parts = value if is_tuple else (value,)
-    if not parts or _SCALARS.issuperset(map(type, parts)):
+    if not parts or _NUMBERS.issuperset(map(type, parts)):
+        return make_payload(((value, None, is_tuple), []))
+    has_long_text = _has_long_text(parts)
+    if has_long_text and len(parts) > _MAX_PARTS_WITH_LONG_TEXT:
+        return None
+    if not has_long_text and _SCALARS.issuperset(map(type, parts)):
         return make_payload(((value, None, is_tuple), []))
     try:
         # Check every part before copying any.
-        found: dict[int, tuple[int, Array, str]] = {}
+        found: dict[int, tuple[int, Array, Any]] = {}
         for index, part in enumerate(parts):
-            if type(part) in _SCALARS:
+            if type(part) in _SCALARS and not (has_long_text and type(part) in _TEXT):
                 continue
             array, origin = (part, "") if type(part) is np.ndarray else _host_array_of(part, with_tensors)
             if array is None or array.dtype.isbuiltin != 1 or array.dtype.char not in _DTYPE_CODES:
@@ -56,7 +67,7 @@ def pack(value: Any, pool: Pool, with_tensors: bool) -> Payload | None:
             found[id(part)] = (index, array, origin)
 
         items = list(parts)
-        entries: list[tuple[int, arrays.Layout, str, int | None]] = []
+        entries: list[tuple[int, arrays.Layout, Any, int | None]] = []
         attachments: list[Attachment] = []
         for index, array, origin in found.values():
             layout, block = arrays.lay_out(array, pool)
@@ -79,15 +90,31 @@ def unpack(payload: Payload, frameworks: tuple[str, ...]) -> Any:
     for index, layout, origin, attachment_index in entries:
         block = None if attachment_index is None else attachments[attachment_index]
         array = arrays.rebuild(layout, block)
-        if origin and frameworks:
+        if origin is bytes:
+            items[index] = array.tobytes()
+        elif origin is str:
+            items[index] = str(array.data, "utf-8", "surrogatepass")
+        elif origin and frameworks:
             items[index] = registry.adapter_for(arrival_framework(origin, frameworks)).from_numpy(array, False)
         else:
             items[index] = array
     return tuple(items) if is_tuple else items[0]
 
 
-def _host_array_of(value: Any, with_tensors: bool) -> tuple[Array | None, str]:
-    """Return a host tensor as an array, with its framework. The array is None for any other value."""
+def _has_long_text(parts: tuple[Any, ...]) -> bool:
+    """Return whether the strings and bytes are together too long for a message."""
+    length = 0
+    for part in parts:
+        if type(part) in _TEXT:
+            length += len(part)
+    return length >= LARGE_PICKLE_BYTES
+
+
+def _host_array_of(value: Any, with_tensors: bool) -> tuple[Array | None, Any]:
+    """Return a host tensor or a text as an array, with its origin. The array is None for any other value."""
+    if type(value) in _TEXT:
+        data = value if type(value) is bytes else value.encode("utf-8", "surrogatepass")
+        return np.frombuffer(data, np.uint8), type(value)
     owner = registry.owner_of(type(value)) if with_tensors else None
     if owner is None or not owner.is_tensor(value) or owner.on_gpu(value) or owner.needs_gradient(value):
         return None, ""

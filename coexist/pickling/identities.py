@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from coexist.base import locks
+from coexist.pickling import originals
 
 #: In a worker, the classes that the current call has brought up to date.
 updated_by_this_call: weakref.WeakSet[type] = weakref.WeakSet()
@@ -20,8 +21,7 @@ _lock = locks.lock()
 _tokens: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 _objects: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 _originals: weakref.WeakSet[Any] = weakref.WeakSet()
-# These are kept alive, since a worker may return one by its token long after a notebook has redefined its name.
-_top_level_originals: list[Any] = []
+_copies_from_channels: weakref.WeakSet[Any] = weakref.WeakSet()
 # Objects that take no weak reference by their tokens, and their tokens by their `id`.
 _permanent_objects: dict[bytes, Any] = {}
 _permanent_tokens: dict[int, bytes] = {}
@@ -35,7 +35,9 @@ def token_of(value: Any) -> bytes:
             _objects[token] = value
             _originals.add(value)
             if is_top_level(value):
-                _top_level_originals.append(value)
+                originals.note_definition(value)
+        if value in _originals and is_top_level(value):
+            originals.collected()[_tokens[value]] = value
         return _tokens[value]
 
 
@@ -44,6 +46,10 @@ def register_copy(token: bytes, value: Any) -> None:
     with _lock:
         _tokens[value] = token
         _objects[token] = value
+    if originals.is_in_item.get():
+        _copies_from_channels.add(value)
+    if is_top_level(value):
+        originals.watch_copy(token, value)
 
 
 def find(token: bytes) -> Any:
@@ -68,6 +74,11 @@ def is_original(value: Any) -> bool:
 def is_copy(value: Any) -> bool:
     """Return whether this was received from another process."""
     return value in _tokens and value not in _originals
+
+
+def came_in_call(value: Any) -> bool:
+    """Return whether this is a copy that a call has brought, and not a channel."""
+    return is_copy(value) and value not in _copies_from_channels
 
 
 def is_top_level(value: Any) -> bool:

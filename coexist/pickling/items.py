@@ -18,7 +18,7 @@ from coexist.analysis import origins
 from coexist.errors import TransferError
 from coexist.ipc.connection import Constant, Payload
 from coexist.ipc.pool import Pool
-from coexist.pickling import identities, payloads
+from coexist.pickling import identities, originals, payloads
 from coexist.pickling.bindings import CHANNEL_VERSION, LazyValue
 from coexist.pickling.code import CodePickler
 from coexist.pickling.tensors import arrival_framework, reader_frameworks
@@ -47,6 +47,7 @@ def unpack(payload: Payload, frameworks: tuple[str, ...], in_caller: bool) -> An
     def unpickle() -> Any:
         reader_frameworks.set(frameworks)
         keep_off_gpu.set(in_caller)
+        originals.is_in_item.set(True)
         return payloads.unpack(payload, "the item")
 
     return contextvars.copy_context().run(unpickle)

@@ -71,6 +71,7 @@ def detached(payload: Payload) -> tuple[bytes, list[Any]]:
     """Return a payload's data and attachments, with copies of its blocks, so that plain `pickle` can carry them."""
     if any(isinstance(each, Block) and each.arena.shared for each in payload.attachments):
         raise TransferError("It uses an array from `coexist.empty`.")
+    payload = payload.with_inline_pickle()
     return payload.data, [np.array(each) if isinstance(each, Block) else each for each in payload.attachments]
 
 
@@ -97,6 +98,8 @@ def raise_unpack_error(error: BaseException, label: str) -> NoReturn:
 
 
 def _advice_for(error: BaseException) -> str:
+    if isinstance(error, MemoryError):
+        return "The process that receives it is short of memory. Send it in parts."
     if not isinstance(error, ModuleNotFoundError):
         return "Send plain data, and build the object from it."
     package = str(error.name).partition(".")[0]

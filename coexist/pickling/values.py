@@ -1,7 +1,6 @@
 """Pickles values so that array bytes go through shared memory, and tensors arrive as the receiver's own type."""
 
 import contextvars
-import io
 import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from coexist.adapter import Adapter, Array, keep_off_gpu
 from coexist.analysis import origins
 from coexist.base import cuda
 from coexist.errors import TransferError
-from coexist.ipc.connection import Attachment, Payload
+from coexist.ipc.connection import LARGE_PICKLE_BYTES, Attachment, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import arrays, by_reference, error_types, files, gradients, numpy_versions
 from coexist.pickling.tensors import arrival_framework
@@ -84,6 +83,28 @@ class Attachments:
         return False
 
 
+class _Chunks:
+    """A file that keeps what it is given as it is. `pickle` gives it large `bytes` themselves, and not copies."""
+
+    def __init__(self) -> None:
+        self._chunks: list[Any] = []
+        self.write = self._chunks.append
+
+    def take_payload(self, pool: Pool, attachments: list[Attachment]) -> Payload:
+        """Return the payload of the pickle that has been written, and forget that."""
+        views = [pickle.PickleBuffer(chunk).raw() for chunk in self._chunks]
+        self._chunks.clear()
+        size = sum(map(len, views))
+        if size < LARGE_PICKLE_BYTES:
+            return Payload(b"".join(views), attachments)
+        block = pool.allocate(size)
+        rest = block.view((size,), np.uint8).data
+        for view in views:
+            rest[: len(view)] = view
+            rest = rest[len(view) :]
+        return Payload(size, [block, *attachments])
+
+
 class _EndMarker:
     """Tells the pickler that it has written all of a framework object."""
 
@@ -96,7 +117,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """
 
     def __init__(self, pool: Pool, destination: Destination) -> None:
-        self._file = io.BytesIO()
+        self._file = _Chunks()
         self._attachments = Attachments()
         super().__init__(self._file, protocol=5, buffer_callback=self._attachments.on_buffer)
         self.pool = pool
@@ -118,7 +139,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def pack(self, value: Any) -> Payload:
         """Return the value's payload. A pickler packs only once."""
         self.dump(value)
-        return Payload(self._file.getvalue(), self._attachments.in_order)
+        return self._file.take_payload(self.pool, self._attachments.in_order)
 
     def reducer_override(self, value: Any) -> Any:
         """Return the value's reduction, or `NotImplemented` for the usual one. `pickle` calls this."""

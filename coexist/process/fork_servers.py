@@ -7,14 +7,17 @@ protocol/forking.py shows the messages, and worker/fork_server.py is the program
 import contextlib
 import importlib.util
 import os
+import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from coexist import registry
-from coexist.base import lifecycle, linux, locks
+from coexist.base import lifecycle, linux, locks, log, signals
 from coexist.base.lifecycle import Phase
 from coexist.base.log import logger
 from coexist.ipc.sockets import MessageSocket
@@ -28,6 +31,9 @@ IDLE_SECONDS = 600.0
 MAX_FORK_SERVERS = 8
 #: The variable that caps a script under `coexist run`. Its workers do not get it, since they have their own budgets.
 RUN_VARIABLE = "COEXIST_RUN"
+#: A fork server that reads nothing for this long is killed. One that is at work may only be slow, and has longer.
+WEDGED_SECONDS = 5.0
+_WEDGED_SECONDS_AT_WORK = 60.0
 _STOP_SECONDS = 2.0
 
 # Prefixes of the variables that Python, the loader, NumPy or the maths libraries read only once.
@@ -49,7 +55,8 @@ class ForkServer:
         self.executable = python.executable
         #: The variables that a new worker has, apart from those that the imports set.
         self.environment = {name: value for name, value in environment.items() if name != RUN_VARIABLE}
-        self._has_forked = False
+        #: Whether it has forked a worker, and so has finished its imports.
+        self.has_forked = False
         self._crash_report: str | None = None
         with contextlib.ExitStack() as child_ends, contextlib.ExitStack() as own_ends:
             self._control, child_control = MessageSocket.pair()
@@ -78,7 +85,12 @@ class ForkServer:
                 start_new_session=True,  # Ctrl-C is for the caller, which decides what to stop.
             )
             linux.arm_death_pipe(read_end, self._process.pid)
-            self._control.send(ForkServerConfig(frameworks, IDLE_SECONDS))
+            self._tag = linux.tag(self._process.pid)
+            own_ends.callback(self._kill)
+            self._control.watch_stalls(_take_no_more)
+            with contextlib.suppress(EOFError):  # A worker's status socket will tell of its death.
+                self._control.send(ForkServerConfig(frameworks, IDLE_SECONDS, os.getpid()))
+            threading.Thread(target=self._outlive, name="coexist-fork-server", daemon=True).start()
             self._resources = own_ends.pop_all()
 
     def __repr__(self) -> str:
@@ -96,11 +108,32 @@ class ForkServer:
 
     def request_worker(self, request: ForkRequest) -> None:
         """Send the request. Raise `EOFError` if the fork server takes no more."""
+        if self.has_forked and linux.is_stopped(self.pid):
+            self._ping()  # Which continues it, so that it goes on serving its workers.
+            raise EOFError
         request.send(self._control)
 
     def mark_forked(self) -> None:
-        """Record that it has forked a worker, and so has finished its imports."""
-        self._has_forked = True
+        """Record that it has forked a worker."""
+        self.has_forked = True
+
+    def wait_for(self, answer: MessageSocket, timeout: float) -> bool:
+        """Wait for a message that needs this fork server to act, and return whether it came in time.
+
+        A fork server that is stopped is continued. One that is wedged is killed, and `answer` then has end of file.
+        """
+        # Both are counted in slices, since a clock would also count a time for which this process was suspended.
+        waited = silent_seconds = 0.0
+        while not answer.wait(seconds := min(timeout - waited, signals.SLICE_SECONDS)):
+            waited += seconds
+            silent_seconds = 0 if self._ping() else silent_seconds + seconds
+            if waited >= timeout:
+                return False
+            if silent_seconds > (_WEDGED_SECONDS_AT_WORK if linux.is_at_work(self.pid) else WEDGED_SECONDS):
+                logger.warning("Killing the fork server for %s and its workers, since it does not answer.", self.name)
+                self._kill()
+                answer.shutdown(socket.SHUT_RDWR)
+        return True
 
     def drain_output(self) -> None:
         """Wait until what it has printed so far has been forwarded."""
@@ -132,12 +165,11 @@ class ForkServer:
 
     def stop(self, deadline: float) -> None:
         """Give a retired fork server until the deadline to exit, then kill it. Reap it either way."""
-        if self._has_forked:  # It is listening, and has its workers' descendants to end.
+        if self.has_forked:  # It is listening, and has its workers' descendants to end.
+            self._ping()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(deadline - time.monotonic())
-        if self._process.poll() is None:
-            linux.kill_with_group(self.pid)
-            self._process.wait()
+        self._kill()
         self.close_if_exited()
 
     def close_if_exited(self) -> bool:
@@ -152,6 +184,42 @@ class ForkServer:
     def disown(self) -> None:
         """In a forked child, keep `Popen` from waiting for a process that is not this one's child."""
         self._process.returncode = 0
+
+    @signals.deferred
+    def _ping(self) -> bool:
+        """Return whether it has read the last ping, and send the next. During its imports none is due."""
+        with _lock:
+            if self._process.poll() is not None:
+                return True
+            if linux.is_stopped(self.pid):
+                _retire_stopped(self)
+                self._process.send_signal(signal.SIGCONT)
+            if not self.has_forked:
+                return True
+            has_read = not linux.unread_bytes(self._death_pipe.fileno())
+            if has_read:
+                linux.write_if_read(self._death_pipe.fileno(), b".")
+            return has_read
+
+    def _kill(self) -> None:
+        """Kill it if it still runs, and reap it. Unless it has exited by itself, kill its descendants too."""
+        if self._process.poll() is None:
+            linux.kill_with_group(self.pid)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # It is stuck in the kernel.
+                self._process.wait(_STOP_SECONDS)
+        if self._process.returncode != 0:
+            self._kill_descendants()
+
+    def _outlive(self) -> None:
+        """Wait for its end. If it was killed, kill the descendants that it would have, which nothing else would."""
+        with contextlib.suppress(ChildProcessError):  # It has been reaped, after which `_kill` does this.
+            ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+            if ended and ended.si_status != 0:
+                self._kill_descendants()
+
+    def _kill_descendants(self) -> None:
+        with log.ignoring("killing the descendants of a fork server", OSError):
+            linux.kill_tagged(self._tag)
 
     def _read_crash_log(self) -> str:
         if self._crash_report is None:
@@ -188,22 +256,17 @@ def request_worker(
         _retired[:] = [server for server in _retired if not server.close_if_exited()]
         if key in _servers:
             server = _servers[key] = _servers.pop(key)  # It is now the most recently used.
-            try:
-                server.request_worker(request)
-            except EOFError:
-                _retire(key, "it was idle for too long, failed in an import, or has died")
-                reason = "the last one takes no more requests"
-            else:
+            if _offer(key, request):
                 logger.debug("Reusing fork server %d for %s.", server.pid, server.name)
                 return server
+            reason = "the last one takes no more requests"
         else:
             reason = _why_none_suits(key)
 
         if len(_servers) >= MAX_FORK_SERVERS:
             _retire(next(iter(_servers)), f"only {MAX_FORK_SERVERS} are kept, and it is the least recently used")
         server = _servers[key] = ForkServer(frameworks, environment, python)
-        with contextlib.suppress(EOFError):  # The status socket will tell of its death.
-            server.request_worker(request)
+        _offer(key, request)  # If it has died already, the status socket will tell.
         logger.debug(
             "Started fork server %d for %s in %s, because %s.", server.pid, server.name, server.executable, reason
         )
@@ -220,11 +283,34 @@ def stop_all() -> None:
             _retired.pop().stop(deadline)
 
 
+def _offer(key: _Key, request: ForkRequest) -> bool:
+    """Send the request to the key's fork server. If that does not take it, retire it and return False."""
+    try:
+        _servers[key].request_worker(request)
+    except EOFError:
+        _retire(key, "it was idle for too long, failed in an import, is stopped, or has died")
+        return False
+    except BaseException:  # Half a request may have been sent, and the next would be taken for the rest.
+        _retire(key, "a request to it was cut short")
+        raise
+    return True
+
+
+def _take_no_more(_seconds: float) -> None:
+    """Give up on a control socket that is full, since the wait for it would be under `_lock`."""
+    raise EOFError
+
+
+def _retire_stopped(server: ForkServer) -> None:
+    for key in [key for key, each in _servers.items() if each is server]:
+        _retire(key, "it was stopped")
+
+
 def _retire(key: _Key, reason: str) -> None:
-    server = _servers[key]
-    server.retire()
-    _retired.append(_servers.pop(key))
-    logger.debug("Retired fork server %d for %s, because %s.", server.pid, server.name, reason)
+    if server := _servers.pop(key, None):
+        server.retire()
+        _retired.append(server)
+        logger.debug("Retired fork server %d for %s, because %s.", server.pid, server.name, reason)
 
 
 def _key_for(frameworks: tuple[str, ...], environment: Mapping[str, str], python: Interpreter) -> _Key:

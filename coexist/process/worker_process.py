@@ -11,6 +11,7 @@ Only the fork server signals a worker. It is the one that reaps it, so no signal
 
 import contextlib
 import contextvars
+import functools
 import signal
 import socket
 import weakref
@@ -36,6 +37,8 @@ from coexist.state.interpreters import Interpreter
 EXIT_SECONDS = 10.0
 # A dying worker's socket closes a moment before it has an exit code.
 _DYING_SECONDS = 0.5
+#: How long a killed worker is waited for. One that is stuck in a driver may never go.
+REAP_SECONDS = 60.0
 _SLICE_MILLISECONDS = int(signals.SLICE_SECONDS * 1000)
 
 _processes: weakref.WeakSet["WorkerProcess"] = weakref.WeakSet()
@@ -74,15 +77,20 @@ class WorkerProcess:
         self.died_idle = False
         #: Whether it was killed because its threads or exit handlers took more than `EXIT_SECONDS`.
         self.exit_timed_out = False
+        #: Whether a fork server that had been working died before it forked this worker, which another therefore can.
+        self.lost_fork_server = False
         self._timeouts = timeouts
+        self._countdown: Countdown | None = None  # Of the present exchange.
         self._is_killed = False
         self._is_busy = False
         self._has_had_channels = False
         self._call_number = 0  # Of the latest call. The worker counts them too.
         self._interrupted_call = 0
         self._crash_report = ""
-        self._end_lock = locks.lock()  # Only one thread ends the process.
+        self._end_lock = locks.rlock()  # Only one thread ends the process.
+        self._is_ending = False  # For a signal handler that ends it while its own thread is doing so.
         self._close_lock = locks.lock()  # No socket is closed while another thread sends on it.
+        self.streams = signals.allow(output.CallerStreams)  # It flushes, and a full pipe would block that.
 
         with contextlib.ExitStack() as child_ends, contextlib.ExitStack() as own_ends:
             self._status, status_fd = _socket_pair(own_ends, child_ends)
@@ -108,11 +116,11 @@ class WorkerProcess:
                 request = ForkRequest(status_fd, fds)
             self.fork_server = fork_servers.request_worker(frameworks, environment, python, request)
             own_ends.pop_all()
+        connection_socket.watch_stalls(self._on_stall)
         self._connection = Connection(connection_socket)
         self._requests = RequestServer(self._connection, requests_socket, self._forwarder)
         self._poll = SpinPoller([connection_socket, self._status]).wait
         self._status_fd = self._status.fileno()
-        self.streams = output.CallerStreams()
         _processes.add(self)
 
     def __repr__(self) -> str:
@@ -133,6 +141,10 @@ class WorkerProcess:
         if self._is_killed:
             raise WorkerDied("The worker was stopped as it started.")
         return self.pid
+
+    def is_stopped(self) -> bool:
+        """Return whether a signal has stopped the process."""
+        return self.pid is not None and linux.is_stopped(self.pid)
 
     def has_died(self) -> bool:
         """Return whether the process is known to be gone. Do not wait."""
@@ -168,6 +180,9 @@ class WorkerProcess:
             if channel_sockets:
                 self._has_had_channels = True
                 fds = [each.fileno() for each in channel_sockets]
+            if countdown:
+                self._countdown = countdown
+                countdown()  # It starts here, so that it covers the sending.
             self._call_number += 1
             self._is_busy = True
             self._connection.send(header, payloads, fds, keep=True)  # Another process may need the payloads.
@@ -181,7 +196,7 @@ class WorkerProcess:
                     events = None
                     while not events:
                         milliseconds = _next_slice(countdown) if countdown else _SLICE_MILLISECONDS
-                        events = signals.allow_sigint(self._poll, milliseconds)
+                        events = signals.allow(self._poll, milliseconds)
                     if events[0][0] == self._status_fd:
                         raise EOFError  # The worker is dead, but a child that native code forked keeps its socket open.
                 except EOFError:
@@ -204,6 +219,7 @@ class WorkerProcess:
             raise WorkerDied(f"The worker (pid {self.pid}) {how} while running {label}.{self._crash_report}") from None
         finally:
             self._is_busy = False
+            self._countdown = None
             if is_reusable:
                 self._forwarder.drain()
             else:
@@ -239,8 +255,9 @@ class WorkerProcess:
     def end(self, grace: float = EXIT_SECONDS) -> None:
         """Let the worker exit, kill it after `grace` seconds, and return once it has been reaped."""
         with self._end_lock:
-            if self.ended:
+            if self.ended or self._is_ending:
                 return
+            self._is_ending = True
             if self._call_number and self._interrupted_call == self._call_number:
                 grace = min(grace, self._timeouts.grace)
             try:
@@ -249,7 +266,7 @@ class WorkerProcess:
                     with contextlib.suppress(WorkerDied, ConfigError):  # Then there is no worker to wait for.
                         self.wait_until_started()
                 if self.pid is not None:
-                    has_exited = self._status.wait(grace)
+                    has_exited = signals.allow(self.fork_server.wait_for, self._status, grace)
                     self.exit_timed_out = not has_exited and grace == EXIT_SECONDS
                     if not has_exited:
                         logger.debug("Killing worker %d, which has not exited in %g seconds.", self.pid, grace)
@@ -275,7 +292,7 @@ class WorkerProcess:
     def _receive_pid(self) -> int:
         """Wait for the fork server's answer, and return the pid in it or raise the reason why there is none."""
         server = self.fork_server
-        if not signals.allow_sigint(self._status.wait, self._timeouts.startup):
+        if not signals.allow(server.wait_for, self._status, self._timeouts.startup):
             report = server.kill_hung_import()
             raise TimeoutError(f"Importing {server.name} {startup_timeout_text(self._timeouts.startup)}{report}")
         server.drain_output()
@@ -285,6 +302,7 @@ class WorkerProcess:
             report = ""
             exit_code = None
             if not self._is_killed:
+                self.lost_fork_server = server.has_forked
                 report = server.wait_for_crash_report()
                 exit_code = server.exit_code
             raise WorkerDied(f"The process that imports {server.name} {_describe_exit(exit_code)}.{report}") from None
@@ -295,15 +313,26 @@ class WorkerProcess:
     def _interrupt_and_wait(self) -> bool:
         """Interrupt the call, discard its reply, and return whether that came within the grace period."""
         self.interrupt()
-        countdown = waits.countdown(self._timeouts.grace, TimeoutError)
+        countdown = self._countdown = waits.countdown(self._timeouts.grace, TimeoutError)
         with contextlib.suppress(EOFError, TimeoutError):
             self._requests.abandon_unanswered()
-            while signals.allow_sigint(self._connection.socket.wait, countdown()):
+            while signals.allow(self.fork_server.wait_for, self._connection.socket, countdown()):
                 message = self._connection.receive()
                 if type(message[0]) is not RequestHeader:
                     return True
                 self._requests.serve_for_call(message, countdown, self._is_gone)  # From a `finally` block, perhaps.
         return False
+
+    def _on_stall(self, seconds: float) -> None:
+        """Raise to give up a message in transit. That costs the process, so a timeout or a signal waits for `grace`."""
+        if self._is_gone():
+            raise EOFError
+        is_overdue = seconds >= self._timeouts.grace
+        if is_overdue:
+            signals.run_pending()
+        if self._countdown:
+            with contextlib.nullcontext() if is_overdue else contextlib.suppress(TimeoutError):
+                self._countdown()
 
     def _is_gone(self) -> bool:
         return self._is_killed or self.has_died()
@@ -317,13 +346,29 @@ class WorkerProcess:
         """Kill the worker if it still runs, wait until the fork server has reaped it, and close everything."""
         was_stopped = self._is_killed and not self._status.wait(0)
         self._request_kill()
-        if self.pid is not None:
-            with contextlib.suppress(EOFError):  # The fork server has died, and its workers with it.
-                exited, _fds = self._status.receive()
-                self.exit_code = None if was_stopped else exited.exit_code
-        if self.exit_code != 0 or self._is_busy:
-            self._forwarder.drain()
-            self._crash_report = self._crash_log.take_report()
+        try:
+            if self.pid is not None:
+                exit_code = self._receive_exit_code()
+                self.exit_code = None if was_stopped else exit_code
+            if self.exit_code != 0 or self._is_busy:
+                self._forwarder.drain()
+                self._crash_report += self._crash_log.take_report()
+        finally:  # Also at a second Ctrl-C.
+            self._close()
+
+    def _receive_exit_code(self) -> int | None:
+        wait = functools.partial(self.fork_server.wait_for, self._status)
+        if not (wait(_DYING_SECONDS) or signals.allow(wait, REAP_SECONDS)):  # Usually no signal cuts the reaping short.
+            logger.warning("Worker %d was killed but has not ended, as when it is stuck in a driver.", self.pid)
+            return None
+        try:
+            exited, _fds = self._status.receive()
+        except EOFError:
+            self._crash_report = " Its fork server has died, which ends all of its workers."
+            return None
+        return int(exited.exit_code)
+
+    def _close(self) -> None:
         with self._close_lock:
             self.ended = True
             self._status.close()

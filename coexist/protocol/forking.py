@@ -28,7 +28,8 @@ class ForkServerFds(NamedTuple):
     """The descriptors that a fork server inherits."""
 
     control: int
-    #: The read end. If the caller dies during the imports, the kernel kills the fork server.
+    #: The read end. If the caller dies during the imports, the kernel kills the fork server. After them, that only
+    #: continues one that is stopped, and the caller pings it by writing a byte here, which it must read.
     death_pipe: int
     #: The two files of its crash log.
     stderr_tail: int
@@ -61,6 +62,7 @@ class ForkServerConfig(NamedTuple):
     frameworks: tuple[str, ...]
     #: The fork server exits once it has had no worker for this long.
     idle_seconds: float
+    caller_pid: int
 
 
 class ForkRequest(NamedTuple):

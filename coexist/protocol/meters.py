@@ -3,10 +3,11 @@
 import ctypes
 import math
 import time
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from coexist.adapter import Array
-from coexist.base.waits import timed_out
+from coexist.base.waits import Clock, Countdown, timed_out
 from coexist.ipc.pool import Pool
 
 
@@ -20,7 +21,8 @@ class Meter(ctypes.Structure):
         ("busy", ctypes.c_double),
         ("starved", ctypes.c_double),
         ("blocked", ctypes.c_double),
-        ("call_began", ctypes.c_double),  # By `time.monotonic`, and 0 between calls.
+        # When the work on the present item began, by `time.monotonic`. It is 0 during a wait for a neighbour.
+        ("call_began", ctypes.c_double),
         ("is_set_up", ctypes.c_bool),
         ("has_failed", ctypes.c_bool),
         ("fallback_reason", ctypes.c_char * 300),
@@ -36,7 +38,7 @@ class MeterRow(NamedTuple):
     label: str = ""
     timeout: float | None = None
 
-    def seconds_left(self) -> float:
+    def seconds_left(self, clock: Clock) -> float:
         """Return the time until the present item passes the timeout, or raise `TimeoutError` if it has."""
         if self.timeout is None:
             return math.inf
@@ -44,10 +46,28 @@ class MeterRow(NamedTuple):
         began: float = meter.call_began
         if not began:
             return self.timeout
-        if (left := began + self.timeout - time.monotonic()) < 0:
+        if (left := self.timeout - clock.since(began)) < 0:
             meter.has_failed = True
             raise timed_out(self.label, self.timeout)
         return left
+
+
+def countdown(rows: Sequence[MeterRow], is_stopped: Callable[[], bool]) -> Countdown:
+    """Make the countdown for the stages of one process. All the time for which that is stopped counts, waits too."""
+    timed = [(row.timeout, row.label) for row in rows if row.timeout]
+    clock = Clock()
+    last_seen_running = time.monotonic()
+
+    def seconds_left() -> float:
+        nonlocal last_seen_running
+        if not (timed and is_stopped()):
+            last_seen_running = time.monotonic()
+        for timeout, label in timed:
+            if clock.since(last_seen_running) > timeout:
+                raise timed_out(label, timeout)
+        return min(row.seconds_left(clock) for row in rows)
+
+    return seconds_left
 
 
 def allocate(count: int) -> Array:

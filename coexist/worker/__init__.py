@@ -1,6 +1,7 @@
 """The programs of a fork server and of a worker. Runs in those processes.
 
     fork_server     imports the frameworks, and forks and reaps workers
+    suspension      stops them while the caller is stopped
     main            the worker's loop, which uses the rest
     loading         unpacks a call
     gpu_limits      applies the caps, and recognises out-of-memory errors

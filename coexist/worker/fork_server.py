@@ -28,7 +28,7 @@ from typing import NoReturn
 from coexist import registry
 from coexist.base import cuda, lifecycle, linux
 from coexist.ipc.sockets import MessageSocket
-from coexist.ledger import ledger_files
+from coexist.ledger.ledger_files import LedgerFile
 from coexist.protocol import forking
 from coexist.protocol.crash_log import DUMP_STACKS, CrashLog
 from coexist.protocol.forking import (
@@ -43,6 +43,7 @@ from coexist.protocol.forking import (
 from coexist.state import python_state, settings
 from coexist.state.interpreters import Interpreter
 from coexist.worker import main
+from coexist.worker.suspension import Suspension
 
 
 def run_fork_server(*inherited: int) -> NoReturn:
@@ -56,11 +57,8 @@ def run_fork_server(*inherited: int) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The mask was inherited from whichever thread started this.
     with contextlib.suppress(EOFError):  # The caller has gone.
         config, _fds = control.receive()
-        server = _Server(control, config)
-        # The imports are over, and only they need the death pipe and the crash log.
-        linux.disarm_death_pipe(fds.death_pipe)
-        os.close(fds.death_pipe)
-        crash_log.disable_stack_dumps()
+        server = _Server(control, config, fds.death_pipe)
+        crash_log.disable_stack_dumps()  # Only the imports need it.
         crash_log.close()
         server.serve()
     os._exit(0)
@@ -79,7 +77,7 @@ def run_worker(*inherited: int) -> NoReturn:
 class _Server:
     """Forks workers, signals them for the caller, and reaps them."""
 
-    def __init__(self, control: MessageSocket, config: ForkServerConfig) -> None:
+    def __init__(self, control: MessageSocket, config: ForkServerConfig, death_pipe: int) -> None:
         """Import the frameworks, and prepare to fork."""
         self._control = control
         self._idle_seconds = config.idle_seconds
@@ -88,6 +86,7 @@ class _Server:
         self._workers: dict[int, MessageSocket] = {}
         #: What stays open until each worker has been reaped: its ledger file and its death pipe.
         self._until_reaped: dict[int, contextlib.ExitStack] = {}
+        self._suspension = Suspension(config.caller_pid)
         #: Descendants of dead workers, which have been killed but not yet reaped.
         self._orphans: set[int] = set()
         self._import_traceback = ""
@@ -104,6 +103,10 @@ class _Server:
 
         self._selector = selectors.PollSelector()
         self._selector.register(control, selectors.EVENT_READ)
+        linux.soften_death_pipe(death_pipe)
+        self._pings = io.FileIO(death_pipe)
+        lifecycle.close_in_children(self._pings)
+        self._selector.register(self._pings, selectors.EVENT_READ)
         # A child's death wakes the selector through this pipe.
         self._wakeup_reader, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._selector.register(self._wakeup_reader, selectors.EVENT_READ)
@@ -113,17 +116,22 @@ class _Server:
     def serve(self) -> None:
         """Handle events until the control socket has closed, and every worker and its descendants are reaped."""
         while self._workers or self._orphans or self._control.fileno() >= 0:
-            events = self._selector.select(None if self._workers else self._idle_seconds)
-            if not events:  # Idle for too long. Requests already sent can be read and later ones fail, so none is lost.
+            events = self._selector.select(self._suspension.period if self._workers else self._idle_seconds)
+            # Idle for too long. Requests already sent can be read and later ones fail, so none is lost.
+            if not (events or self._workers):
                 self._control.shutdown(socket.SHUT_RD)
             for key, _mask in events:
                 if key.fileobj is self._control:
                     self._handle_request()
+                elif key.fileobj is self._pings:
+                    if not self._pings.read(1):
+                        self._selector.unregister(self._pings)
                 elif key.fileobj == self._wakeup_reader:
                     os.read(self._wakeup_reader, 4096)
                 else:
                     self._interrupt_or_kill(pid=key.data)
             self._reap()
+            self._suspension.follow_caller()
         for pid in self._children_of_imports:
             linux.kill_with_group(pid)
 
@@ -135,12 +143,15 @@ class _Server:
             self._selector.unregister(self._control)
             self._control.close()
             return
+        except OSError:  # No descriptors are left for it. Its status socket is closed, and the other workers go on.
+            self._control.shutdown(socket.SHUT_RD)
+            return
         status = MessageSocket(request.status_fd)
         until_reaped = contextlib.ExitStack()
+        ledger_file = None
         if request.ledger_fd is not None:
-            # If the caller has died, nobody else will remove the file.
-            until_reaped.callback(ledger_files.remove_if_ended, request.ledger_path)
-            lifecycle.close_in_children(until_reaped.enter_context(io.FileIO(request.ledger_fd)))
+            ledger_file = LedgerFile(request.ledger_path, request.ledger_fd)
+            until_reaped.callback(ledger_file.close)  # If the caller has died, nobody else will remove the file.
         try:
             if self._import_traceback:
                 self._control.shutdown(socket.SHUT_RD)  # So that a later request gets a new try at the import.
@@ -148,6 +159,8 @@ class _Server:
             elif not status.wait(0):  # Otherwise the caller gave up during the import.
                 pid = self._fork(request.worker_fds, until_reaped)
                 self._workers[pid] = status
+                if ledger_file:
+                    until_reaped.enter_context(self._suspension.including(pid, ledger_file))
                 self._until_reaped[pid] = until_reaped.pop_all()
                 self._selector.register(status, selectors.EVENT_READ, data=pid)
                 _send_status(status, Started(pid))
@@ -177,8 +190,12 @@ class _Server:
         death_pipe, write_end = os.pipe()  # If this process is killed, so is the worker's whole group.
         lifecycle.close_in_children(until_reaped.enter_context(io.FileIO(write_end, "w")))
         signal.pthread_sigmask(signal.SIG_BLOCK, (DUMP_STACKS, signal.SIGINT))  # Until the worker has its handlers.
-        with warnings.catch_warnings(action="ignore"):  # The threads that `fork` warns of are idle pools.
-            pid = os.fork()
+        try:
+            with warnings.catch_warnings(action="ignore"):  # The threads that `fork` warns of are idle pools.
+                pid = os.fork()
+        except OSError:
+            os.close(death_pipe)
+            raise
         if pid:
             os.close(death_pipe)
             with contextlib.suppress(OSError):  # Both sides set the group, so that neither has to be first.

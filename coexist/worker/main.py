@@ -26,7 +26,7 @@ from coexist.ipc.connection import Connection, Payload
 from coexist.ipc.pool import Pool
 from coexist.ipc.sockets import MessageSocket, SpinPoller
 from coexist.limits import allocators
-from coexist.pickling import by_reference, exceptions, fastpath, fetched_arrays, payloads
+from coexist.pickling import by_reference, exceptions, fastpath, fetched_arrays, originals, payloads
 from coexist.pickling.values import CALLER
 from coexist.protocol.crash_log import CrashLog
 from coexist.protocol.forking import WorkerFds
@@ -156,6 +156,7 @@ class _Worker:
             if header and not header.is_cached:
                 result = self._load_and_run(header, incoming, call_handles)
                 by_reference.report_dropped()
+                originals.report_dropped()
             else:  # No variable holds the loaded call, since it would keep the arguments' blocks.
                 result = self._interrupts.run(*loading.load_cached_call(label, incoming, self._settings))
             if fetched_arrays.watched:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType
@@ -11,7 +12,7 @@ from typing import Any
 
 from coexist.analysis.graph import ATOMS
 from coexist.base import locks, signals
-from coexist.ipc.connection import Connection, Payload
+from coexist.ipc.connection import LARGE_PICKLE_BYTES, Connection, Payload
 from coexist.ipc.pool import Pool
 from coexist.ipc.sockets import MessageSocket, SpinPoller
 from coexist.pickling import exceptions, payloads
@@ -109,11 +110,15 @@ class Requester:
         for sender in senders:
             if not sender.is_busy_here():
                 return sender
+        senders.append(self._connect())
+        return senders[-1]
+
+    @signals.deferred
+    def _connect(self) -> "_Sender":
         own_end, callers_end = MessageSocket.pair()
         sender = _ThreadSender(Connection(own_end))
-        with contextlib.closing(callers_end), signals.defer_sigint(), self._requests_socket_lock:
+        with contextlib.closing(callers_end), self._requests_socket_lock:
             self._requests_socket.send(None, [callers_end.fileno()])
-        senders.append(sender)
         return sender
 
 
@@ -136,18 +141,7 @@ class _Sender:
         outgoing = [self._pack(request)]
         try:
             self._thread = threading.get_ident()
-            with signals.defer_sigint():
-                self.skip_withdrawn_answer()
-                self._is_answer_due = header.waits
-                self._send(header, outgoing)
-                if not header.waits:
-                    return None
-                try:
-                    self._wait()
-                except BaseException:
-                    self._send(RequestHeader(), [])
-                    raise
-                return self._receive()
+            return self._exchange(header, outgoing)
         finally:
             self._thread = None
 
@@ -156,6 +150,20 @@ class _Sender:
         if self._is_answer_due:
             self._wait()
             self._receive()
+
+    @signals.deferred
+    def _exchange(self, header: RequestHeader, outgoing: list[Payload]) -> Answer | None:
+        self.skip_withdrawn_answer()
+        self._is_answer_due = header.waits
+        self._send(header, outgoing)
+        if not header.waits:
+            return None
+        try:
+            self._wait()
+        except BaseException:
+            self._send(RequestHeader(), [])
+            raise
+        return self._receive()
 
     def _pack(self, request: Any) -> Payload:
         if _is_plain(request):
@@ -166,7 +174,7 @@ class _Sender:
         return payloads.pack(request, self._pool, CALLER, labels)
 
     def _wait(self) -> None:
-        while not signals.allow_sigint(self._poll, _SLICE_MILLISECONDS):
+        while not signals.allow(self._poll, _SLICE_MILLISECONDS):
             pass
 
     def _send(self, header: RequestHeader, outgoing: list[Payload]) -> None:
@@ -196,8 +204,9 @@ class _ThreadSender(_Sender):
         super().__init__(connection)
         self._pid = os.getpid()
 
-    def __del__(self) -> None:
-        if os.getpid() == self._pid:  # In a forked child, closing would free memory that the parent uses.
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # In a forked child, closing would free memory that the parent uses.
+        if not is_finalizing() and os.getpid() == self._pid:
             self._pool.abandon()
             self._connection.close()
 
@@ -206,7 +215,7 @@ def _is_plain(value: Any, depth: int = 0) -> bool:
     """Return whether `pickle` alone packs this as coexist's own pickler would, which takes far longer to set up."""
     cls = type(value)
     if cls in ATOMS:
-        return True
+        return sys.getsizeof(value) < LARGE_PICKLE_BYTES
     if cls is tuple or cls is list or cls is dict:
         parts = (*value, *value.values()) if cls is dict else value
         return depth < _MAX_PLAIN_DEPTH and all(_is_plain(part, depth + 1) for part in parts)

@@ -62,7 +62,7 @@ def run_stage(stage: Callable[..., Any], inbox: Channel, outbox: Channel, meter:
 
 
 class _Metering:
-    """A context manager that gives the `Meter` in these bytes, and marks it as failed if the block raises.
+    """A context manager that gives the `Meter` in these bytes, and marks it as failed or idle at the end.
 
     It is a class because `contextlib.contextmanager` assigns to the exception, which a frozen dataclass forbids.
     """
@@ -76,6 +76,21 @@ class _Metering:
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is not None:
             self._meter.has_failed = True
+        else:
+            self._meter.call_began = 0
+
+
+class _Untimed:
+    """A context manager for a stage's waits for its neighbours, after each of which its timeout starts again."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+
+    def __enter__(self) -> None:
+        self._meter.call_began = 0
+
+    def __exit__(self, *_: object) -> None:
+        self._meter.call_began = time.monotonic()
 
 
 def _run_loop(
@@ -92,15 +107,15 @@ def _run_loop(
     writer.remove_probe_timeout()
     if fallback_reason:
         writer.gpu_sender.disable(fallback_reason)
+    writer.wait_inside(_Untimed(meter))
     meter.is_set_up = True
     start = time.monotonic()
     while True:
-        item = None if inbox is None else _next_item(inbox)
+        meter.call_began = time.monotonic()  # Both `get` and `put` may wait for the stage's kernels.
+        item = None if inbox is None else _next_item(inbox, meter)
         if item is _END_OF_ITEMS:
             return
-        meter.call_began = time.monotonic()
         item = function(item)  # Reusing the name drops the input before the result is put.
-        meter.call_began = 0
         if item is _END_OF_ITEMS:
             return
         try:
@@ -118,9 +133,11 @@ def _run_loop(
         meter.fallback_reason = writer.gpu_sender.last_fallback_reason.encode()[: Meter.fallback_reason.size]
 
 
-def _next_item(inbox: Channel) -> Any:
+def _next_item(inbox: Channel, meter: Meter) -> Any:
     """Return the next item, or `_END_OF_ITEMS` once the writer has gone."""
     try:
+        if not meter.items:
+            inbox._reader().wait_inside(_Untimed(meter))
         return inbox.get()
     except Exception as error:
         if writer_has_gone(error):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from coexist.base import cuda, waits
+from coexist.base import cuda, signals, waits
 from coexist.channels.transfers import CallHandles
 from coexist.protocol.messages import ThreadSpec
 
@@ -35,16 +35,19 @@ def run_together(
         outcomes.put((index, result))
 
     start = time.monotonic()
+    clock = waits.Clock()
     for index, spec in enumerate(specs):
         threading.Thread(target=run, args=(index,), name=spec.label, daemon=True).start()
 
     results: dict[int, Any] = {}
     while running := [spec for index, spec in enumerate(specs) if index not in results]:
         first_due = min(running, key=_timeout_of)
-        seconds_left = start + _timeout_of(first_due) - time.monotonic()
+        seconds_left = _timeout_of(first_due) - clock.since(start)
         try:
-            index, result = outcomes.get(timeout=max(0, min(seconds_left, threading.TIMEOUT_MAX)))
+            index, result = outcomes.get(timeout=max(0, min(seconds_left, signals.SLICE_SECONDS)))
         except queue.Empty:
+            if seconds_left > 0:
+                continue
             raise waits.timed_out(first_due.label, _timeout_of(first_due)) from None
         results[index] = result
         failed = _failure_to_raise(list(failures), ended=results, specs=specs)

@@ -212,6 +212,8 @@ def test_a_kill_in_mid_transfer(worker, monkeypatch, direction):
     from coexist.ipc.sockets import MessageSocket
 
     pid, read = worker.call(os.getpid), MessageSocket._read
+    support.send_large_text_by_socket(monkeypatch.setitem)
+    worker.call(support.send_large_text_by_socket)
     if direction == "in":
         os.kill(pid, signal.SIGSTOP)
         support.when(lambda: unread_socket_bytes() > 16_384, lambda: os.kill(pid, signal.SIGKILL))
@@ -283,8 +285,10 @@ def test_nothing_outlives_the_caller(ending, tmp_path):
 def test_a_killed_fork_server_takes_its_workers_children_too():
     with coexist.Worker("toyflow", env={"TOYFLOW_FLAVOUR": "bereaved"}) as worker:
         child = worker.call(lambda: subprocess.Popen(["sleep", "600"]).pid)
+        daemon = int(worker.call(subprocess.check_output, "env -i setsid sleep 600 >/dev/null & echo $!", shell=True))
+        support.wait_for(lambda: os.getsid(daemon) == daemon)
         os.kill(worker.call(os.getppid), signal.SIGKILL)
-        assert support.eventually(lambda: support.is_gone(child))
+        assert support.eventually(lambda: support.is_gone(child) and support.is_gone(daemon))
 
 
 @pytest.mark.parametrize("end, code", [(int, 0), (exit_politely, 4), (throw, 1)])

@@ -2,10 +2,13 @@
 
 import ctypes
 import errno
+import math
 import mmap
+import operator
 import os
 import platform
 import re
+import signal
 import struct
 import subprocess
 import sys
@@ -19,6 +22,7 @@ import psutil
 from coexist.base import signals
 from coexist.broker import own_entries, watchdog
 from coexist.ipc import shared
+from coexist.pickling import fastpath
 from coexist.process import fork_servers
 
 TESTS = Path(__file__).parents[1]
@@ -64,7 +68,7 @@ def calls_of(function, thread):
 def is_waiting(thread=None):
     """Whether a thread of this process, by default the main one, is in one of coexist's blocking waits."""
     thread = thread or threading.main_thread()
-    return bool(calls_of(signals.allow_sigint, thread))
+    return bool(calls_of(signals.allow, thread))
 
 
 def is_idle(pid):
@@ -114,6 +118,17 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def stop(pid):
+    """Send SIGSTOP, and wait until it has taken effect."""
+    os.kill(pid, signal.SIGSTOP)
+    wait_for(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+
+
+def send_large_text_by_socket(patch=operator.setitem):
+    """Have this process put `bytes` of any size in the message itself, so that a message can outgrow its socket."""
+    patch(vars(fastpath), "LARGE_PICKLE_BYTES", math.inf)
 
 
 def arena_mappings(pid="self"):

@@ -32,8 +32,7 @@ class AsyncResult:
         self.value: Any = None
         self.error: BaseException | None = None
         self._done = waits.Latch()
-        with signals.defer_sigint():
-            reference.future().add_done_callback(self._set)
+        reference.future().add_done_callback(self._set)
 
     @property
     def is_done(self) -> bool:
@@ -57,7 +56,7 @@ def connect() -> None:
         if not ray.is_initialized():
             state = random.getstate()  # Ray draws from it, and a seeded script must not notice.
             try:
-                ray.init(address=os.environ.get("RAY_ADDRESS") or "auto")
+                signals.allow(_init)
             except ConnectionError as error:
                 raise ConfigError(
                     "engine='ray' finds no Ray cluster. Start one with `ray start --head`, name one in RAY_ADDRESS, "
@@ -65,6 +64,10 @@ def connect() -> None:
                 ) from error
             finally:
                 random.setstate(state)
+
+
+def _init() -> None:
+    ray.init(address=os.environ.get("RAY_ADDRESS") or "auto")
 
 
 def identity() -> object:
@@ -77,7 +80,7 @@ def identity() -> object:
 
 def living_nodes() -> dict[str, dict[str, Any]]:
     """Return Ray's record of each node that is alive, by its id."""
-    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    return {node["NodeID"]: node for node in signals.allow(ray.nodes) if node["Alive"]}
 
 
 def label_selector(node_ids: list[str]) -> dict[str, str]:

@@ -67,9 +67,8 @@ class RayNode(Engine[RayReservation]):
             gpus = 0
             options = {"label_selector": connection.label_selector([fit.node_id for fit in group.fits if not fit.gpus])}
         options["max_concurrency"] = _THREADS_PER_WORKER * (len(group.specs) + 1)
-        with signals.defer_sigint():
-            actor = _RemoteNodeActor.options(**options).remote(bool(gpus), self._bridged)
-            self.actor = ActorHandle(actor, on_close=self._release_shares)
+        actor = _RemoteNodeActor.options(**options).remote(bool(gpus), self._bridged)
+        self.actor = ActorHandle(actor, on_close=self._release_shares)
 
         self._id, gpu_ids = self._wait_for_actor(group.fits, stop)
         connection.held_shares[self._id][id(self)] = dict.fromkeys(gpu_ids, min(gpus, 1))
@@ -200,6 +199,7 @@ def _any_alive(fits: list[NodeFit]) -> bool:
 
 
 @lifecycle.hook(Phase.CLOSE_RAY)
+@signals.deferred
 def _close_all() -> None:
     for node in list(_nodes):
         node.close_at_exit()

@@ -72,7 +72,7 @@ def export_call(call: PackedCall, settings: Settings) -> PackedCall:
         "meters": [meter._replace(table=meter.table.copy()) for meter in rows],
         "context": None,
     }
-    return call._replace(settings=settings, proxies=None, scope=None, **changes)
+    return call._replace(settings=settings, proxies=None, scope=None, originals=None, **changes)
 
 
 def export_startup(startup: Startup) -> Startup:

@@ -1,10 +1,11 @@
 """A long call in one slot of a node's actor. The caller polls it for output until it ends, and may ask it to stop."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
-from coexist.base import log, signals, waits
+from coexist.base import log, waits
 from coexist.engine.base import Stop, StopCheck
 from coexist.engine.ray.actors import ActorHandle
 from coexist.engine.ray.connection import AsyncResult
@@ -14,6 +15,8 @@ from coexist.process import output
 
 # How long a node has to confirm a kill.
 _KILL_SECONDS = 10.0
+# How much longer than a call's timeout its node may be silent. The node itself enforces the timeout.
+_SILENCE_SECONDS = 10.0
 
 
 class RemoteCall:
@@ -26,23 +29,26 @@ class RemoteCall:
         #: None while a poll is being sent or read. An exception then leaves the two sides out of step.
         self._awaited: AsyncResult | None = None
         self._final: PollResult | None = None
+        self._last_answer = time.monotonic()
 
-    def run(self, method: str, *arguments: Any, grace: float, stop: StopCheck) -> Any:
+    def run(self, method: str, *arguments: Any, grace: float, stop: StopCheck, timeout: float | None = None) -> Any:
         """Call the method, and return its result.
 
         However this ends, either the call has ended or the actor has. So no outcome can go to a later call.
         """
-        with signals.defer_sigint():
-            try:
-                self._actor.mark_busy(self._slot)
-                self._awaited = self._actor.call_async("begin", self._slot, method, *arguments)
-                while not self._final and (wanted := stop()) != Stop.KILL:
-                    self._poll(wanted)
-            except BaseException:
-                with log.ignoring("stopping a call on a Ray node", WorkerDied):
-                    self._end(grace)
-                raise
-            self._end(grace=0)
+        clock = waits.Clock()
+        try:
+            self._actor.mark_busy(self._slot)
+            self._awaited = self._actor.call_async("begin", self._slot, method, *arguments)
+            while not self._final and (wanted := stop()) != Stop.KILL:
+                self._poll(wanted)
+                if timeout and clock.since(self._last_answer) > timeout + _SILENCE_SECONDS:
+                    raise waits.timed_out("A call whose Ray node gave no answer", timeout)
+        except BaseException:
+            with log.ignoring("stopping a call on a Ray node", WorkerDied):
+                self._end(grace)
+            raise
+        self._end(grace=0)
         final = self._final
         self._final = None
         try:
@@ -91,3 +97,4 @@ class RemoteCall:
             for stream, text in result.output:
                 output.write(stream, text)
             self._on_poll(result)
+            self._last_answer = time.monotonic()

@@ -137,17 +137,21 @@ class RaySupervisor(Supervisor):
         # After an exception nothing shows what has arrived, so then the next request says everything again.
         sent = self._sent_settings
         self._sent_settings = {}
-        outcome = self._call("run", RunRequest(exported, startup, released_keys))
+        timeouts = [self._spec.request.timeout, *(meter.timeout for meter in call.meters or ())]
+        timeout = min(filter(None, timeouts), default=None)
+        outcome = self._call("run", RunRequest(exported, startup, released_keys), timeout=timeout)
         self._sent_settings = sent | changed
         for _ in released_keys:
             self._released_keys.popleft()
         return outcome
 
-    def _call(self, method: str, *arguments: Any) -> Any:
+    def _call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
         """Call a method of the `WorkerSlot` on the node."""
         self._stop = Stop.NO  # A request to stop that came too late for the last call is not for this one.
         remote_call = RemoteCall(self._actor, self._slot, self._on_poll)
-        return remote_call.run(method, *arguments, grace=self._spec.config.grace, stop=lambda: self._stop)
+        return remote_call.run(
+            method, *arguments, grace=self._spec.config.grace, stop=lambda: self._stop, timeout=timeout
+        )
 
     def _on_poll(self, result: PollResult) -> None:
         self._pid = result.pid

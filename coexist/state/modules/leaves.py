@@ -15,7 +15,7 @@ from coexist.base import isolation
 from coexist.errors import TransferError
 from coexist.ipc.connection import Payload
 from coexist.ipc.pool import Pool
-from coexist.pickling import payloads
+from coexist.pickling import originals, payloads
 from coexist.pickling.code import CodePickler
 from coexist.pickling.values import CallOnLoad, Destination
 from coexist.state.modules import digests, patches, records, twins
@@ -119,9 +119,10 @@ class LeafReader:
             value = CallOnLoad(twins.with_registrations, value, dict(value.registry))
         pickler = functools.partial(RecordingPickler, {}, self._patched)
         pool = Pool()
+        sent = originals.collected()
 
         def pack() -> Payload:
-            with isolation.collecting(None):  # The worker may never need it.
+            with isolation.collecting(None), originals.collecting(sent):  # The worker may never need it.
                 return payloads.pack(value, pool, self._destination, {}, pickler_class=pickler)
 
         try:

@@ -2,14 +2,13 @@
 
 import contextlib
 import importlib
-import pickle
 from collections.abc import Iterator
 from typing import Any
 
 from coexist import registry
 from coexist.analysis import origins
 from coexist.base import locks, log
-from coexist.ipc.connection import Constant
+from coexist.ipc.connection import Constant, Payload
 from coexist.pickling import namespaces
 from coexist.pickling.values import arriving_models
 from coexist.state.modules import replacing, twins
@@ -141,7 +140,7 @@ def _is_ready(name: str, just_imported: str) -> bool:
 _receiver = _Receiver()
 
 
-def load_after(data: bytes, state: Constant, *attachments: Any) -> Any:
+def load_after(data: bytes | int, state: Constant, *attachments: Any) -> Any:
     """Apply the state, and then unpickle a call. Pickles call this."""
     with_no_models = arriving_models.set([])  # A model in a module is the worker's to keep, unlike an argument.
     try:
@@ -151,7 +150,7 @@ def load_after(data: bytes, state: Constant, *attachments: Any) -> Any:
     found = ((stamp, twins.twins.get(key)) for stamp, key in state.value.stamps.items())
     token = namespaces.in_modules.set({stamp: twin.value for stamp, twin in found if twin is not None})
     try:
-        return pickle.loads(data, buffers=attachments)
+        return Payload(data, list(attachments)).load()
     finally:
         namespaces.in_modules.reset(token)
         _receiver.apply_waiting("")

@@ -53,7 +53,8 @@ class ModuleSender:
         self, value: Any, pool: Pool, destination: Destination, labels: Mapping[str, Any], reducers: Reducers
     ) -> tuple[Payload, Snapshot]:
         """Pack a value as `payloads.pack` does. Unpickling it first brings the worker's modules up to date."""
-        return self._pack(value, pool, destination, labels, reducers, may_need_patches=True)
+        payload, snapshot = self._pack(value, pool, destination, labels, reducers, may_need_patches=True)
+        return _after_state(snapshot.constant, payload), snapshot
 
     def pack_function(
         self, function: Any, keywords: tuple[str, ...], pool: Pool, destination: Destination, reducers: Reducers
@@ -61,10 +62,15 @@ class ModuleSender:
         """Pack a function for the `CallCache`, with the names of its keyword arguments. Those are all plain values."""
         may_need_patches = not references.has_only_operators(function)
         payload, snapshot = self._pack((function, keywords), pool, destination, {}, reducers, may_need_patches)
+        payload = _after_state(snapshot.constant, payload.with_inline_pickle())  # A constant can hold no block.
         if not may_need_patches:  # Nothing else in its module can matter to it, and this is much quicker.
             code = function.__code__
             snapshot = snapshot._replace(is_current=lambda: function.__code__ is code and not function.__defaults__)
         return Constant(payload.data, cast(list[Constant], payload.attachments)), snapshot
+
+    def forget_snapshots(self) -> None:
+        """Let go of the functions and classes of earlier calls."""
+        self._snapshots = {}
 
     def close(self) -> None:
         """Let go of the script's objects."""
@@ -94,7 +100,7 @@ class ModuleSender:
             self._snapshots = dict([*list(self._snapshots.items())[-_MAX_KEPT:], (key, snapshot)])
         for reference in snapshot.references:
             by_reference.add_to_call(reference)
-        return (payload if snapshot.constant is None else _after_state(snapshot.constant, payload)), snapshot
+        return payload, snapshot
 
     def _capture(self, code: list[Any], found: Findings, destination: Destination, may_need_patches: bool) -> Snapshot:
         if not may_need_patches:
@@ -137,8 +143,10 @@ def _brings_no_guest(plugin: str, hosts: list[str], destination: Destination) ->
     return all(guests <= origins.frameworks_of(host) for host in hosts)
 
 
-def _after_state(state: Constant, payload: Payload) -> Payload:
-    """Return a payload that applies the state, and then loads this one."""
+def _after_state(state: Constant | None, payload: Payload) -> Payload:
+    """Return a payload that applies the state, if there is any, and then loads this one."""
+    if state is None:
+        return payload
     attachments = Attachments()
     placeholders = list(map(attachments.attach, [state, *payload.attachments]))
     call = CallOnLoad(receiver.load_after, payload.data, *placeholders)

@@ -17,8 +17,10 @@ import sys
 import threading
 import time
 import traceback
+import unittest.mock
 
 import numpy as np
+import psutil
 import pytest
 
 import coexist
@@ -464,3 +466,38 @@ def test_a_worker_reaches_objects_that_stay_in_the_caller(cluster):
             worker.call(ref(never.wait))
         assert worker.call(os.getpid) == pid
     assert support.eventually(lambda: "coexist-request" not in [thread.name for thread in threading.enumerate()])
+
+
+def test_only_listed_variables_of_the_callers_shell_go_to_a_node(script):
+    given = ["TF_CPP_MIN_LOG_LEVEL", "JAX_ENABLE_X64", "TOYFLOW_FLAVOUR"]
+    kept = ["TF_VAR_password", "TF_TOKEN_app_terraform_io", "TF_HTTP_PASSWORD", "TORCHSERVE_TOKEN", "JAX_API_KEY"]
+    source = """
+        import os
+        from coexist.engine.ray import node_settings
+        os.environ.update(TF_VAR_from_dotenv="1", SET_BY_SCRIPT="1")
+        print(*node_settings.read_portable({"TF_VAR_asked_for": "1"}, ())["environment"])
+    """
+    sent = set(script(source, env=dict.fromkeys(given + kept, "1")).split())
+    assert sent >= {*given, "SET_BY_SCRIPT", "TF_VAR_asked_for"} and not sent & {*kept, "TF_VAR_from_dotenv"}
+
+
+def test_a_timeout_ends_a_call_whose_node_does_not_answer(cluster):
+    from coexist.engine.ray import remote_calls
+
+    with coexist.Worker("numpy", engine="ray", timeout=1) as worker:
+        actor = psutil.Process(worker.call(os.getppid)).parent()
+        limits = {"_SILENCE_SECONDS": 0.5, "_KILL_SECONDS": 0.5}
+        with unittest.mock.patch.dict(vars(remote_calls), limits), pytest.raises(TimeoutError, match="gave no answer"):
+            support.stop(actor.pid)
+            worker.call(int)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            actor.resume()
+        assert worker.call(abs, -1) == 1
+
+
+def test_the_manual_lists_those_variables():
+    from coexist import registry
+
+    section = (support.ROOT / "docs/ray.md").read_text().partition("## Variables that go to a node")[2]
+    listed = {name for adapter in registry.adapters().values() for name in adapter.portable_variables or ()}
+    assert set(re.findall(r"`([A-Z][A-Z0-9_]+)`", section)) == listed

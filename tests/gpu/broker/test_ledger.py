@@ -76,7 +76,9 @@ def written():
 
     def write(data):
         uuid = coexist.status()["gpus"][0]["uuid"]
-        files.append(ledger_files.LedgerFile(data if isinstance(data, bytes) else data.replace("UUID", uuid).encode()))
+        files.append(
+            ledger_files.LedgerFile.create(data if isinstance(data, bytes) else data.replace("UUID", uuid).encode())
+        )
         return files[-1]
 
     yield write
@@ -171,11 +173,14 @@ def test_a_reservation_lasts_until_its_worker_is_gone_and_leaves_no_file(simgpu,
     gpu = simgpu()
     other = holder("6GiB", 1000)
     fork_server = psutil.Process(other.worker).parent()
-    fork_server.suspend()  # So it cannot yet kill the worker.
-    other.kill()
-    other.wait()
-    assert [(each["pid"], each["reserved"]) for each in holders()] == [(other.worker, 6656 * MiB)]
-    fork_server.resume()
+    with contextlib.ExitStack() as held_open:  # Or the caller's death would close the pipe that continues it.
+        for fd, target in support.descriptors(fork_server.pid).items():
+            if target.startswith("pipe:"):
+                held_open.callback(os.close, os.open(f"/proc/{fork_server.pid}/fd/{fd}", os.O_RDWR))
+        support.stop(fork_server.pid)  # So it cannot yet kill the worker.
+        other.kill()
+        other.wait()
+        assert [(each["pid"], each["reserved"]) for each in holders()] == [(other.worker, 6656 * MiB)]
     assert support.eventually(lambda: not os.listdir(state_dir)) and gpu.used() == [0]
 
 
@@ -359,10 +364,11 @@ def test_a_waiter_is_not_overtaken_on_another_gpu(simgpu, holder):
     assert large.stdout.readline()
 
 
-def test_a_pools_child_does_not_wait_for_its_parent(simgpu, script):
+@pytest.mark.parametrize("library", ["multiprocessing", "multiprocess"])
+def test_a_pools_child_does_not_wait_for_its_parent(simgpu, script, library):
     simgpu()
-    assert "Waiting cannot help" in script("""
-        import multiprocessing, coexist
+    assert "Waiting cannot help" in script(f"""
+        import {library} as multiprocessing, coexist
 
         def launch():
             try:
@@ -446,3 +452,98 @@ def test_a_workers_name_shows_in_status_refusals_and_the_log(simgpu, caplog):
             job("4GiB")()
     assert "Reserved for chat: 6,656 MiB on GPU 0" in caplog.text
     assert "Released the reservation for chat: 6,656 MiB on GPU 0" in caplog.text
+
+
+@pytest.mark.parametrize("is_suspended", [False, True])
+@pytest.mark.parametrize("deleted", ["file", "folder", "parent"])
+def test_a_deleted_entry_comes_back_before_its_memory_is_promised_again(
+    simgpu, holder, state_dir, config_file, tmp_path, deleted, is_suspended
+):
+    simgpu()
+    config_file("wait = 0")
+    other = holder("6GiB")
+    [before] = holders()
+    if is_suspended:
+        support.stop(other.pid)
+    for _ in range(2):
+        if deleted == "file":
+            next(state_dir.iterdir()).unlink()
+        else:
+            gone = state_dir if deleted == "folder" else state_dir.parent
+            gone.rename(tempfile.mkdtemp(dir=tmp_path))  # In one step, and its inode is not used again.
+        with pytest.raises(coexist.BudgetError):
+            job("4GiB")()
+        assert holders() == [before]
+    other.send_signal(signal.SIGCONT)
+    other.communicate("\n")
+    assert not list(state_dir.iterdir())
+
+
+def test_an_entry_that_cannot_come_back_gives_a_warning(simgpu, program, state_dir, monkeypatch):
+    simgpu()
+    monkeypatch.setitem(vars(reservations), "RESTORE_SECONDS", 0.2)
+    other = program("import sys, coexist; coexist.partition(toyflow='1GiB'); print(flush=True); sys.stdin.read()")
+    other.stdout.readline()
+    support.stop(other.pid)  # It has no fork server to act for it.
+    shutil.rmtree(state_dir)
+    with pytest.warns(UserWarning, match="has been deleted from the ledger and has not come back"):
+        job("1GiB")()
+
+
+def test_an_entry_never_grows_old_enough_for_a_cleaner(simgpu, state_dir):
+    simgpu()
+    with coexist.Worker("toyflow", memory="1GiB"):
+        [file] = state_dir.iterdir()
+        os.utime(file, (0, 0))
+        assert support.eventually(lambda: min(file.stat().st_mtime, file.stat().st_atime) > time.time() - 600)
+
+
+def test_with_no_descriptor_left_the_ledger_is_not_taken_for_empty(simgpu, script):
+    script("""
+        import contextlib, os, resource, pytest
+        from coexist.ledger import ledger_files
+        held = ledger_files.LedgerFile.create(b"{}")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        taken = []
+        with contextlib.suppress(OSError):
+            while True:
+                taken.append(os.dup(0))
+        with pytest.raises(OSError, match="Too many open files"):
+            ledger_files.scan()
+    """)
+
+
+def test_a_driver_call_that_never_returns_keeps_nobody_else_waiting(simgpu, script):
+    simgpu()
+    script("""
+        import signal, threading, pynvml, pytest, coexist
+        from coexist.base import waits
+        from coexist.broker import nvml
+        from testkit import support
+
+        job, count, stuck = coexist.task(int, framework="toyflow", memory="1GiB"), pynvml.nvmlDeviceGetCount, []
+
+        def hang():
+            vars(pynvml)["nvmlDeviceGetCount"] = count
+            stuck.append(True)
+            threading.Event().wait()
+
+        def hang_next_query():
+            support.wait_for(lambda: all(each.name != "coexist-watchdog" for each in threading.enumerate()))
+            vars(pynvml)["nvmlDeviceGetCount"] = hang
+
+        hang_next_query()
+        waits.run_in_thread(job, "stuck")
+        support.wait_for(lambda: stuck)
+        assert job() == 0
+
+        hang_next_query()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        support.when(lambda: len(stuck) == 2, lambda: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            job()
+
+        hang_next_query()
+        vars(nvml)["ANSWER_SECONDS"] = 0.2
+        assert "has not answered in 0.2 seconds" in " ".join(coexist.status()["notes"])
+    """)

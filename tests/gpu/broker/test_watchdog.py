@@ -4,8 +4,10 @@ import ctypes
 import itertools
 import logging
 import os
+import signal
 import time
 
+import psutil
 import pytest
 
 import coexist
@@ -254,3 +256,48 @@ def test_a_command_that_is_already_exiting_keeps_its_exit_code(simgpu):
     """
     done = support.python("-c", source, "run", "--memory", "256MiB", "sh", "-c", "exit 3", check=False)
     assert done.returncode == 3 and "it had ended before it could be stopped, but it used too much" in done.stderr
+
+
+def test_a_suspended_caller_suspends_its_workers_on_the_gpu(simgpu, library, program):
+    simgpu()
+    caller = program("""
+        import os, signal, coexist
+        from testkit import support
+
+        def grow_once_continued():
+            continued = []
+            signal.signal(signal.SIGCONT, lambda *_: continued.append(True))
+            print(os.getpid(), flush=True)
+            support.wait_for(lambda: continued)
+            __import__("toycaffe").grow(7000)
+
+        try:
+            coexist.task(grow_once_continued, framework="toycaffe", memory="256MiB")()
+        except coexist.OutOfMemory as error:
+            print(error)
+    """)
+    worker = psutil.Process(int(caller.stdout.readline()))
+    support.stop(caller.pid)
+    assert support.eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
+    caller.send_signal(signal.SIGCONT)
+    assert "watchdog stopped" in caller.stdout.readline()
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_capped_workers_multiprocess_children_are_charged_to_it(simgpu, method):
+    def start_child(mebibytes):
+        source = f"import time, toyflow; toyflow.allocate({mebibytes * MiB}); time.sleep(600)"
+        __import__("multiprocess").get_context(method).Process(target=exec, args=[source], daemon=True).start()
+
+    simgpu()
+    with coexist.Worker("toyflow", memory="512MiB") as worker:
+        worker.call(start_child, 400)
+        assert support.eventually(lambda: row_of(worker)["used"] >= 700 * MiB, 30)
+        with pytest.raises(coexist.OutOfMemory, match=r"watchdog stopped.*It had [2-4] processes there"):
+            worker.call(lambda: (start_child(400), start_child(400), time.sleep(60)))
+
+
+def test_an_orphan_of_a_worker_is_still_charged_to_it(simgpu, toycaffe):
+    simgpu()
+    with coexist.Worker("ctypes", memory="256MiB") as worker, pytest.raises(coexist.OutOfMemory, match="watchdog"):
+        worker.call(lambda: (os.system(f"{toycaffe}/toycaffe-train 7000 0 &"), time.sleep(60)))

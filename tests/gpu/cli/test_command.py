@@ -276,7 +276,7 @@ def test_other_users_text_is_shown_without_markup_or_control_characters(simgpu):
     fields = json.loads(entries.new("", {uuid: MiB}).dump()) | dict.fromkeys(["name", "program", "guard"], markup)
     with contextlib.ExitStack() as cleanup:
         for ticket in (0, 1):
-            cleanup.callback(ledger_files.LedgerFile(json.dumps(fields | {"ticket": ticket}).encode()).remove)
+            cleanup.callback(ledger_files.LedgerFile.create(json.dumps(fields | {"ticket": ticket}).encode()).remove)
         shown = command("status").stdout
     assert shown.count("[red]x[/b]?]0;t???:smile:") == 5 and "\x1b" not in shown
 
