@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHONS := $(abspath $(VENV))/pythons
 
-.PHONY: demo bench bench-release test test-main test-differential test-benchmarks lint simgpu clean
+.PHONY: demo bench bench-release soak test test-main test-differential test-benchmarks lint simgpu clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -13,6 +13,11 @@ bench: $(VENV)/.bench
 
 bench-release: $(VENV)/.bench
 	$(BIN)/python benchmarks/against_commit.py $(ARGS)
+
+# On the simulated GPU, of which it needs only the driver and NVML.
+soak: simgpu
+	LD_LIBRARY_PATH=$(abspath $(VENV))/simgpu/lib SIMGPU_LEDGER=$(abspath $(VENV))/simgpu/soak SIMGPU_MIB=8192 \
+		$(BIN)/python benchmarks/soak $(ARGS)
 
 # With ARGS, only the main suite runs. Otherwise, steps that each leave a core idle run side by side.
 ifdef ARGS

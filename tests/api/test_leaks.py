@@ -100,8 +100,3 @@ def test_a_failed_call_keeps_nothing_alive(worker, tmp_path):
     with pytest.raises(ValueError):
         worker.call(fail)
     assert (tmp_path / "freed").exists()
-
-
-def test_the_soak_passes_in_small():
-    printed = support.python(support.ROOT / "benchmarks/soak.py", "--calls", 1500, "--launches", 30).stdout
-    assert "0 wrong" in printed and "PASSED" in printed

@@ -1,0 +1,199 @@
+"""What the soak does. Each operation checks its own values. A new feature adds one to `WEIGHTS`."""
+
+import contextlib
+import functools
+import os
+import random
+import subprocess
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import coexist
+
+#: coexist has no adapter for this library, so a budget for it gives a reservation and a watchdog at little cost.
+LIBRARY = "sqlite3"
+#: The standing worker's share of the GPU. Another program must never be given more than the rest.
+HELD_SHARE = 0.5
+TABLE = np.arange(20_000)
+
+
+class Subject:
+    """The workers that last from one operation to the next."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        #: The options of a short-lived worker that reserves memory.
+        self.budget: Any = {"framework": LIBRARY, "memory": "256MiB", "timeout": timeout}
+        self.worker = coexist.Worker(LIBRARY, memory=HELD_SHARE, timeout=timeout)
+        self.state = self.worker.create(dict, {"kept": True})
+
+    def recover(self, *, may_have_lost_state: bool) -> None:
+        """After a fault, check that the worker works and, unless the fault can cost that, still has its object."""
+        if not may_have_lost_state:
+            assert self.state["kept"]
+            return
+        for _ in range(2):  # The process may be dying, and may then have its fork server die too.
+            with contextlib.suppress(coexist.WorkerDied):
+                self.worker.call(time.sleep, 0.005)
+        self.state = self.worker.create(dict, {"kept": True})
+
+    def close(self) -> None:
+        self.worker.shutdown()
+        self.state = None
+
+
+Operation = Callable[[Subject, random.Random], None]
+
+
+def check(actual: Any, expected: Any) -> None:
+    assert np.array_equal(actual, expected), f"A wrong value: {actual!r:.200} in place of {expected!r:.200}."
+
+
+def some_array(draw: random.Random) -> Any:
+    """Return one that goes in the message, or in a block of any size."""
+    start = draw.randrange(1 << 40)
+    return np.arange(start, start + draw.choice([1, 1, 100, 5_000, draw.randrange(1, 100_000)]))
+
+
+def call_with_number(subject: Subject, draw: random.Random) -> None:
+    number = draw.random()
+    assert subject.worker.call(abs, -number) == number
+
+
+def call_with_array(subject: Subject, draw: random.Random) -> None:
+    array = some_array(draw)
+    check(subject.worker.call(np.negative, array), -array)
+
+
+def call_with_bytes(subject: Subject, draw: random.Random) -> None:
+    data = draw.randbytes(16) * draw.choice([1, 7_000, 60_000])
+    assert subject.worker.call(lambda parts: parts[0][::-1], [data]) == data[::-1]
+
+
+def call_that_raises(subject: Subject, draw: random.Random) -> None:
+    key = draw.random()
+    try:
+        subject.worker.call(look_up, key)
+    except KeyError as error:
+        assert error.args == (key,)
+    else:
+        raise AssertionError("It did not raise.")
+
+
+def call_back(subject: Subject, draw: random.Random) -> None:
+    array = some_array(draw)
+    seen: list[Any] = []
+    check(subject.worker.call(append_and_read, coexist.by_reference(seen), array), array)
+    check(seen, [array])
+
+
+def use_proxy(subject: Subject, draw: random.Random) -> None:
+    number = subject.state["number"] = draw.random()
+    assert subject.state["number"] == number
+
+
+def submit(subject: Subject, draw: random.Random) -> None:
+    array = some_array(draw)
+    future = subject.worker.submit(np.negative, array)
+    future.add_done_callback(id)
+    check(future.result(), -array)
+
+
+def map_over_global(subject: Subject, draw: random.Random) -> None:
+    indices = [draw.randrange(len(TABLE)) for _ in range(6)]
+    check(list(subject.worker.map(lambda index, table=TABLE: table[index], indices)), indices)
+
+
+def share_array(subject: Subject, draw: random.Random) -> None:
+    shared, number = coexist.empty(2_000), draw.random()
+    subject.worker.call(np.copyto, shared, number)
+    check(shared, np.full(2_000, number))
+
+
+def stream_from_worker(subject: Subject, draw: random.Random) -> None:
+    array = some_array(draw)
+    with coexist.Channel() as channel:
+        future = subject.worker.submit(put_parts, channel, array)
+        try:
+            received = list(channel)
+        except (coexist.RemoteError, coexist.WorkerDied):
+            future.result()  # It has the writer's own error.
+            raise
+    future.result()
+    check(np.concatenate(received), array)
+
+
+def launch(subject: Subject, draw: random.Random) -> None:
+    array = some_array(draw)
+    with_budget = coexist.task(lambda: -2 * array, **subject.budget)
+    check(sum(coexist.launch(lambda: array, with_budget, timeout=subject.timeout)), -array)
+
+
+def launch_with_channel(subject: Subject, draw: random.Random) -> None:
+    array, channel = some_array(draw), coexist.Channel()
+    write = functools.partial(put_parts, channel, array)
+    check(coexist.launch(write, lambda: np.concatenate(list(channel)), timeout=subject.timeout)[1], array)
+
+
+def run_task_with_daemon(subject: Subject, draw: random.Random) -> None:
+    assert coexist.task(start_daemon, timeout=subject.timeout)() != os.getpid()
+
+
+def run_pipeline(subject: Subject, draw: random.Random) -> None:
+    array = some_array(draw)
+    stages: list[Any] = [coexist.task(np.negative, timeout=subject.timeout), coexist.task(np.flip, **subject.budget)]
+    results = coexist.pipeline(np.array_split(array, 5), *stages)
+    if draw.random() < 0.3:  # It is dropped while it runs.
+        check(next(results)[::-1], -np.array_split(array, 5)[0])
+    else:
+        check(np.concatenate([part[::-1] for part in results]), -array)
+
+
+def use_new_worker(subject: Subject, draw: random.Random) -> None:
+    array = some_array(draw)
+    with coexist.Worker(**subject.budget) as worker:
+        futures = [worker.submit(np.add, array, n) for n in range(3)]
+    check([future.result() for future in futures], [array + n for n in range(3)])
+
+
+def look_up(key: float) -> None:
+    raise KeyError(key)
+
+
+def append_and_read(log: list[Any], value: Any) -> Any:
+    log.append(value)
+    return log[0]
+
+
+def put_parts(channel: coexist.Channel, array: Any) -> None:
+    for part in np.array_split(array, 5):
+        channel.put(part)
+
+
+def start_daemon() -> int:
+    """Leave a process behind, in a session of its own."""
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
+    return os.getpid()
+
+
+#: How often each is drawn where there is no fault. A fault strikes each equally often.
+WEIGHTS: dict[Operation, float] = {
+    call_with_number: 500,
+    call_with_array: 300,
+    use_proxy: 100,
+    submit: 60,
+    call_that_raises: 8,
+    share_array: 8,
+    call_with_bytes: 8,
+    call_back: 8,
+    map_over_global: 3,
+    stream_from_worker: 3,
+    launch: 0.4,
+    launch_with_channel: 0.4,
+    run_task_with_daemon: 0.4,
+    run_pipeline: 0.4,
+    use_new_worker: 0.4,
+}
