@@ -94,7 +94,8 @@ def use_fork_servers_at(address):
         request.send(messages)
         attributes, _fds = messages.receive()
         messages.close()
-        return types.SimpleNamespace(**attributes, mark_forked=lambda: None, drain_output=lambda: None)
+        methods = {"mark_forked": lambda: None, "drain_output": lambda: None, "wait_for": MessageSocket.wait}
+        return types.SimpleNamespace(**attributes, **methods, has_forked=False)
 
     fork_servers.request_worker = request_worker
 
