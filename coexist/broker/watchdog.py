@@ -84,7 +84,7 @@ class WatchedProcess:
         placement = self.reservation.placement
         return placement.request.has_budget and WATCHDOG not in placement.guard
 
-    def check(self, whole_host: HostSnapshot) -> None:
+    def check(self, whole_host: HostSnapshot, *, is_second_look: bool = False) -> None:
         """Stop the process if it uses too much. Otherwise give any warnings, or update its caps."""
         self.inbox.read()  # It holds only a few reports.
         host = whole_host.seen_by(self.reservation.entry, self.config)
@@ -100,6 +100,10 @@ class WatchedProcess:
             reason = self._reason_to_stop(gpu, claims)
             if reason and gpu.under_mps:
                 self.warn_once("mps", f"Under MPS, the watchdog does not stop {self.name}, although {reason}")
+            elif reason and not is_second_look:
+                # NVML is read before the ledger. A descendant that ended in between seems to have had no reservation.
+                self.check(own_entries.snapshot(_inventory_for([self])), is_second_look=True)
+                return
             elif reason:
                 logger.debug("The watchdog stops %s, because %s", self.name, reason)
                 unwatch(self)

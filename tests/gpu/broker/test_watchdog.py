@@ -1,6 +1,7 @@
 """Libraries with no cap, and workers with no budget."""
 
 import ctypes
+import dataclasses
 import itertools
 import logging
 import os
@@ -301,3 +302,16 @@ def test_an_orphan_of_a_worker_is_still_charged_to_it(simgpu, toycaffe):
     simgpu()
     with coexist.Worker("ctypes", memory="256MiB") as worker, pytest.raises(coexist.OutOfMemory, match="watchdog"):
         worker.call(lambda: (os.system(f"{toycaffe}/toycaffe-train 7000 0 &"), time.sleep(60)))
+
+
+def test_nobody_is_stopped_on_figures_that_a_second_look_does_not_confirm(simgpu, library):
+    simgpu()
+    with coexist.Worker("toycaffe", memory="256MiB") as worker:
+        worker.call(grow, 64)
+        pid, host = worker.pid, coexist.broker.reservations.snapshot()
+        [gpu] = host.inventory.gpus
+        ended_child = gpu.processes[0]._replace(pid=0, used=4000 * MiB, ancestors=(pid,))
+        gpu = dataclasses.replace(gpu, holders=(*gpu.processes, ended_child))
+        stale = dataclasses.replace(host, inventory=dataclasses.replace(host.inventory, gpus=(gpu,)))
+        worker._client._supervisor._watched.check(stale)
+        assert worker.call(os.getpid) == pid

@@ -180,7 +180,7 @@ ECHO = """if True:
         signal.signal(number, lambda number, _: print("got", number, flush=True))
     print("ready", sys.stdin.isatty(), __import__("os").getpid(), flush=True)
     while True:
-        time.sleep(600)
+        time.sleep(0.05)  # A signal that lands just before a sleep is handled only after it.
 """
 
 
