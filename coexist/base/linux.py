@@ -177,7 +177,7 @@ def arm_death_pipe(read_end: int, group: int) -> None:
     fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def soften_death_pipe(read_end: int) -> None:
+def continue_on_pipe_event(read_end: int) -> None:
     """Have the kernel only continue this process, if it is stopped, when the pipe is written to or closed."""
     import fcntl
 
@@ -193,7 +193,7 @@ def unread_bytes(pipe: int) -> int:
     return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
-def write_if_read(pipe: int, data: bytes) -> None:
+def write_without_sigpipe(pipe: int, data: bytes) -> None:
     """Write to a pipe, unless its reader has gone. That sends no SIGPIPE, which the script may have left fatal."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
     try:

@@ -272,7 +272,7 @@ def _set_handler(number: int, handler: _Handler) -> None:
 
 @lifecycle.hook(Phase.FORGET_PARENT)
 def _forget_parents_call() -> None:
-    """The thread that forked is now the main one, and the parent's may have been inside coexist."""
+    """Reset the state in a forked child, since the parent's main thread may have been inside coexist."""
     global _main_thread, _mode, _raised
     _main_thread = get_ident()
     _mode, _raised = _OUTSIDE, None

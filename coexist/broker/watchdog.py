@@ -145,7 +145,7 @@ class WatchedProcess:
         context = self._contexts[gpu.uuid]
         pids = {claim.pid for claim in claims}
         own = [process for process in gpu.processes if owner_of(process, pids) == entry.pid]
-        if self.is_held_by_caps:  # Its own context and direct allocations are outside the caps, and are let be.
+        if self.is_held_by_caps:  # Its own context and direct allocations are outside the caps, so do not count.
             used -= max(0, nvml.used_by(entry.pid, own) - reserved)
         # A capped framework may fill its budget, and then only its context is more than was expected.
         capped = {entry.pid} if self.is_held_by_caps else self.inbox.read()

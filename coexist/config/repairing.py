@@ -39,7 +39,7 @@ def repair(text: str) -> str:
     repaired = _PART.sub(_repair_part, text)
     if _is_valid(repaired):
         return repaired
-    # Straight and curly marks may be so mixed that strings cannot be told apart. Such a file has always opened.
+    # Straight and curly marks may be so mixed that strings cannot be told apart. Format 1 accepts such a file.
     by_line = "\n".join(line if _is_valid(line + "\n") else _repair_all(line) for line in text.split("\n"))
     return next(filter(_is_valid, [by_line, _repair_all(text)]), repaired)
 

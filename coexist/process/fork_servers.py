@@ -90,7 +90,7 @@ class ForkServer:
             self._control.watch_stalls(_take_no_more)
             with contextlib.suppress(EOFError):  # A worker's status socket will tell of its death.
                 self._control.send(ForkServerConfig(frameworks, IDLE_SECONDS, os.getpid()))
-            threading.Thread(target=self._outlive, name="coexist-fork-server", daemon=True).start()
+            threading.Thread(target=self._clean_up_if_killed, name="coexist-fork-server", daemon=True).start()
             self._resources = own_ends.pop_all()
 
     def __repr__(self) -> str:
@@ -198,7 +198,7 @@ class ForkServer:
                 return True
             has_read = not linux.unread_bytes(self._death_pipe.fileno())
             if has_read:
-                linux.write_if_read(self._death_pipe.fileno(), b".")
+                linux.write_without_sigpipe(self._death_pipe.fileno(), b".")
             return has_read
 
     def _kill(self) -> None:
@@ -210,8 +210,8 @@ class ForkServer:
         if self._process.returncode != 0:
             self._kill_descendants()
 
-    def _outlive(self) -> None:
-        """Wait for its end. If it was killed, kill the descendants that it would have, which nothing else would."""
+    def _clean_up_if_killed(self) -> None:
+        """Wait for the server to end, and kill its descendants if it was killed before it could do so itself."""
         with contextlib.suppress(ChildProcessError):  # It has been reaped, after which `_kill` does this.
             ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
             if ended and ended.si_status != 0:

@@ -330,7 +330,7 @@ class WorkerProcess:
         is_overdue = seconds >= self._timeouts.grace
         if is_overdue:
             signals.run_pending()
-        if self._countdown:
+        if self._countdown:  # Read it within `grace` too, or its clock would take the wait for a suspension.
             with contextlib.nullcontext() if is_overdue else contextlib.suppress(TimeoutError):
                 self._countdown()
 

@@ -103,7 +103,7 @@ class _Server:
 
         self._selector = selectors.PollSelector()
         self._selector.register(control, selectors.EVENT_READ)
-        linux.soften_death_pipe(death_pipe)
+        linux.continue_on_pipe_event(death_pipe)
         self._pings = io.FileIO(death_pipe)
         lifecycle.close_in_children(self._pings)
         self._selector.register(self._pings, selectors.EVENT_READ)
