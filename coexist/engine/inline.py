@@ -5,7 +5,6 @@ type as they would between processes, and channels close as they would.
 """
 
 import contextvars
-import ctypes
 import functools
 import os
 import sys
@@ -18,7 +17,7 @@ import numpy as np
 from coexist import registry
 from coexist.adapter import Adapter
 from coexist.analysis import detection
-from coexist.base import log, signals, waits
+from coexist.base import async_exceptions, log, signals, waits
 from coexist.channels import transfers
 from coexist.channels.channel import Channel
 from coexist.channels.inline_handles import InlineHandles
@@ -128,7 +127,7 @@ class InlineClient(Client):
         with self._running_lock:
             if self.running is call and self._interruptible is not None:
                 self._handles.break_off()
-                _raise_in_thread(self._interruptible, KeyboardInterrupt)
+                async_exceptions.raise_in_thread(self._interruptible, KeyboardInterrupt)
                 self._interruptible = None
 
     def kill(self, call: PackedCall) -> None:
@@ -160,7 +159,7 @@ class InlineClient(Client):
         finally:
             with self._running_lock:
                 if self._interruptible is None:  # An interrupt that is still pending must not reach later code.
-                    _raise_in_thread(threading.get_ident(), None)
+                    async_exceptions.withdraw()
                 self._interruptible = outer
 
 
@@ -231,8 +230,3 @@ def _warn_of_unused_options(spec: WorkerSpec) -> None:
             f"{spec.name} runs inline, in this process, and so without its {' and '.join(names)}. "
             "For a worker, unset COEXIST_INLINE and use another `mode`."
         )
-
-
-def _raise_in_thread(thread_id: int, kind: type[BaseException] | None) -> None:
-    """Have the thread raise this exception or, with None, withdraw one that it has not raised yet."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), kind and ctypes.py_object(kind))

@@ -6,7 +6,6 @@ dies, leaves no read behind that would take the next line.
 
 import builtins
 import contextvars
-import ctypes
 import getpass
 import os
 import select
@@ -16,7 +15,7 @@ import time
 from concurrent import futures
 from typing import Any
 
-from coexist.base import locks, waits
+from coexist.base import async_exceptions, locks, waits
 
 _POLL_SECONDS = 0.1
 #: How long a reader keeps its turn without asking for anything, as while a debugger steps over a line.
@@ -98,8 +97,7 @@ def ask_user(reader: str, prompt: str, is_secret: bool) -> str | None:
 def _end_turn() -> None:
     global _holder, _question
     if _question is not None and not _question[1].done():  # A notebook polls for the answer, so this reaches it.
-        thread = ctypes.c_ulong(_question[0].ident or 0)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(KeyboardInterrupt))
+        async_exceptions.raise_in_thread(_question[0].ident or 0, KeyboardInterrupt)
     _holder = _question = None
 
 
