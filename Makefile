@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHONS := $(abspath $(VENV))/pythons
+SHIM := coexist/shim/libshim.so
 
-.PHONY: demo bench bench-release soak test test-main test-differential test-benchmarks lint simgpu clean
+.PHONY: demo bench bench-release bench-shim soak test test-main test-differential test-benchmarks lint simgpu clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -14,10 +15,14 @@ bench: $(VENV)/.bench
 bench-release: $(VENV)/.bench
 	$(BIN)/python benchmarks/against_commit.py $(ARGS)
 
-# On the simulated GPU, of which it needs only the driver and NVML.
+# These two need only the simulated GPU's driver and NVML.
+ON_SIMGPU = LD_LIBRARY_PATH=$(abspath $(VENV))/simgpu/lib SIMGPU_LEDGER=$(abspath $(VENV))/simgpu/$@ SIMGPU_MIB=8192
+
+bench-shim: simgpu
+	$(ON_SIMGPU) $(BIN)/python benchmarks/shim/overhead.py $(ARGS)
+
 soak: simgpu
-	LD_LIBRARY_PATH=$(abspath $(VENV))/simgpu/lib SIMGPU_LEDGER=$(abspath $(VENV))/simgpu/soak SIMGPU_MIB=8192 \
-		$(BIN)/python benchmarks/soak $(ARGS)
+	$(ON_SIMGPU) $(BIN)/python benchmarks/soak $(ARGS)
 
 # With ARGS, only the main suite runs. Otherwise, steps that each leave a core idle run side by side.
 ifdef ARGS
@@ -46,12 +51,17 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/mypy gpu_check
 	$(BIN)/lint-imports
+	$(BIN)/python shim/build.py build/lint/libshim.so -Wall -Wextra -Wno-unused-parameter -Werror
 
-simgpu: $(VENV)/.test
+simgpu: $(VENV)/.test $(SHIM)
 	$(MAKE) -C tests/simgpu OUT=$(abspath $(VENV))/simgpu PYTHON=$(abspath $(BIN))/python
 
+# Installing builds it too, but not again after its source has changed.
+$(SHIM): $(wildcard shim/*.[ch]) shim/build.py
+	$(PYTHON) shim/build.py $@
+
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) $(SHIM) build dist *.egg-info
 
 # Another version of Python, as in $(PYTHONS)/3.14/bin/python.
 $(PYTHONS)/%/bin/python:

@@ -28,6 +28,12 @@ PARTS = [
     ),
     Part("nvml", "Whom NVML charges, and the watchdog at work", 45, ("measurements/test_nvml_facts.py::*",)),
     Part("cuda", "What coexist assumes of the driver and the allocators", 45, ("measurements/test_cuda_facts.py::*",)),
+    Part(
+        "shim",
+        "The driver cap: its self-test, a static binary, each framework behind it, and its cost",
+        60,
+        ("measurements/test_shim_facts.py::*",),
+    ),
     Part("doctor", "The report of `coexist doctor --json`", 60, ("measurements/test_doctor_report.py::*",)),
     Part("handoff", "Hand-off between each pair of frameworks", 45, ("channels/test_handoff.py::*",)),
     Part("races", "Hand-off under running kernels, with each wait and without it", 45, ("channels/test_races.py::*",)),

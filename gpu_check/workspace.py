@@ -1,7 +1,10 @@
 """The temporary folder that holds the packages that the checks import, and every file that they write."""
 
+import contextlib
 import os
+import runpy
 import shutil
+import subprocess
 import tomllib
 import zipfile
 from pathlib import Path
@@ -44,6 +47,7 @@ class Workspace:
         for wheel in find_wheels(wheels):
             _unpack(wheel, site)
         _copy_coexist(site)
+        _build_shim(site)
         shutil.copytree(ROOT / "gpu_check", site / "gpu_check")
         shutil.copy(ROOT / "gpu_check/pure_psutil.py", site / "psutil.py")
 
@@ -78,6 +82,12 @@ def _unpack(wheel: Path, site: Path) -> None:
             archive.extractall(site)
     except zipfile.BadZipFile:
         raise CannotRun(f"{wheel} is damaged. Delete it, and run `python3 gpu_check/fetch.py` again.") from None
+
+
+def _build_shim(site: Path) -> None:
+    """Build it for this machine's C library. With no compiler, any that came with the checkout is used."""
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):  # The part "shim" reports a missing one.
+        runpy.run_path(str(ROOT / "shim/build.py"))["build"](site / "coexist/shim/libshim.so")
 
 
 def _copy_coexist(site: Path) -> None:

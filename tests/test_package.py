@@ -74,13 +74,16 @@ def test_the_leak_check_sees_a_leak():
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_runs_with_no_framework(tmp_path, source):
-    def run(*command, cwd=tmp_path):
-        done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
+    """From git, there is no compiler."""
+
+    def run(*command, cwd=tmp_path, code=0):
+        environment = os.environ | ({"CC": "no-such-compiler"} if source == "git" else {})
+        done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+        assert done.returncode == code, done.stdout + done.stderr
         return done.stdout
 
     copy = tmp_path / "checkout"
-    unwanted = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
+    unwanted = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__", "*.so")
     shutil.copytree(support.ROOT, copy, ignore=unwanted)
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, copy)
@@ -88,6 +91,8 @@ def test_it_installs_and_runs_with_no_framework(tmp_path, source):
         listing = run(sys.executable, "-m", "zipfile", "-l", target)
         assert "coexist/py.typed" in listing and "LICENSE" in listing and "tests/" not in listing
         assert "coexist/cli/site/sitecustomize.py" in listing
+        assert "coexist/shim/libshim.so" in listing
+        assert "-py3-none-linux_" in target.name
     else:
         run("git", "init", "-q", cwd=copy)
         run("git", "add", ".", cwd=copy)
@@ -100,3 +105,4 @@ def test_it_installs_and_runs_with_no_framework(tmp_path, source):
     assert "torch is not installed" in printed and "coexist env add torch" in printed
     assert 'pip install ".[ray]"' in printed
     assert run(tmp_path / "env/bin/coexist", "--version").startswith("coexist ")
+    assert ("needs a C compiler" in run(tmp_path / "env/bin/coexist", "doctor", "--json", code=1)) == (source == "git")

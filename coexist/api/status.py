@@ -3,21 +3,22 @@
 import collections
 import dataclasses
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from coexist.base import linux, signals
 from coexist.base.tracebacks import hide_own_frames
-from coexist.broker import reservations
+from coexist.broker import own_entries, reservations, shims
 from coexist.broker.capacity import Capacity
 from coexist.broker.claims import owner_of, usage
 from coexist.broker.devices import Gpu
 from coexist.broker.nvml import GpuProcess
-from coexist.broker.plans import NOTHING, guard_on
+from coexist.broker.plans import NOTHING, describe_missing_driver_cap, guard_on
 from coexist.broker.snapshots import HostSnapshot
 from coexist.config import Config, load_config
 from coexist.config.units import format_size
 from coexist.ledger import entries, ledger_files
-from coexist.ledger.entries import LedgerEntry
+from coexist.ledger.entries import CountedUse, LedgerEntry
 
 
 @hide_own_frames
@@ -32,7 +33,8 @@ def status() -> dict[str, Any]:
 
         - "gpus": for each, its "index", "uuid", "name", "total", "free", "exclusive", what is "available" to reserve,
           and its "holders". A holder has a "user", "program", "name", "framework", "pid", "budget", "reserved" and
-          "used", and the "guard" that enforces its budget.
+          "used", and the "guard" that enforces its budget. Its "driver_cap" is None, or has what that has counted:
+          "used", "peak" and "refusals". Where NVML gives no figure, "used" is that one, which leaves out contexts.
         - "queue": for each waiting request in order, its "user", "program", "name" and "pid", what it "wants" as
           "gpu" and "bytes", and the "seconds" that it has waited.
         - "notes": sentences on what could not be found out.
@@ -47,6 +49,7 @@ def status() -> dict[str, Any]:
         ['gpus', 'ledger', 'notes', 'queue']
         >>> available = {gpu["index"]: gpu["available"] for gpu in report["gpus"]}
     """
+    own_entries.record_use()
     host = reservations.snapshot()
     config = load_config()
     gpus = host.inventory.gpus
@@ -57,9 +60,14 @@ def status() -> dict[str, Any]:
     return {
         "gpus": [_gpu_row(gpu, host, config) for gpu in gpus],
         "queue": [_queue_row(entry, indices) for entry in host.queue() if indices.keys() & entry.reserved.keys()],
-        "notes": [*host.inventory.notes, *graphics_notes],
+        "notes": [*host.inventory.notes, *graphics_notes, *_shim_notes(gpus)],
         "ledger": ledger_files.folder(),
     }
+
+
+def _shim_notes(gpus: Sequence[Gpu]) -> list[str]:
+    shim = shims.look_up(gpus, {}) if gpus else None
+    return [describe_missing_driver_cap(shim)] if shim and shim.problem else []
 
 
 def _gpu_row(gpu: Gpu, host: HostSnapshot, config: Config) -> dict[str, Any]:
@@ -106,8 +114,9 @@ def _holder_rows(gpu: Gpu, host: HostSnapshot) -> list[dict[str, Any]]:
             "pid": entry.pid or None,
             "budget": entry.budget.get(gpu.uuid),
             "reserved": max(0, entry.reserved[gpu.uuid] - reserved_inside[entry.file]),
-            "used": _used_by(entry, gpu, used),
+            "used": _used_by(entry, gpu, used, has_inner_entries=entry.file in reserved_inside),
             "guard": guard_on(gpu, entry.guard),
+            "driver_cap": _driver_cap_row(entry.counted.get(gpu.uuid)),
         }
         for entry in sorted(shown, key=lambda entry: (entry.since, entry.pid))
     ]
@@ -126,10 +135,17 @@ def _entries_to_show(gpu: Gpu, host: HostSnapshot) -> list[LedgerEntry]:
     return shown
 
 
-def _used_by(entry: LedgerEntry, gpu: Gpu, used: dict[int, int]) -> int | None:
+def _used_by(entry: LedgerEntry, gpu: Gpu, used: dict[int, int], *, has_inner_entries: bool) -> int | None:
     if entry.is_slab:
         return entry.reserved[gpu.uuid]
-    return used.get(entry.pid, 0) if gpu.is_attributed and entry.in_own_namespace else None
+    if gpu.is_attributed and entry.in_own_namespace:
+        return used.get(entry.pid, 0)
+    counted = entry.counted.get(gpu.uuid)
+    return counted.used if counted and not has_inner_entries else None  # A command's count includes its workers'.
+
+
+def _driver_cap_row(counted: CountedUse | None) -> dict[str, int] | None:
+    return None if counted is None else {"used": counted.used, "peak": counted.peak, "refusals": counted.refusals}
 
 
 def _unreserved_row(process: GpuProcess) -> dict[str, Any]:
@@ -144,4 +160,5 @@ def _unreserved_row(process: GpuProcess) -> dict[str, Any]:
         "reserved": 0,
         "used": process.used,
         "guard": NOTHING,
+        "driver_cap": None,
     }

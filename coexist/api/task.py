@@ -98,8 +98,8 @@ def task(fn: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
 
     Args:
         fn: The function. Without it, `task` returns a decorator.
-        **options: `framework`, `memory`, `per_process_gpu_memory_fraction`, `allow_growth`, `device`, `python`, `env`,
-            `setup`, `timeout`, `engine`, `mode` and `name`. docs/api.md describes each.
+        **options: `framework`, `memory`, `per_process_gpu_memory_fraction`, `allow_growth`, `driver_cap`, `device`,
+            `python`, `env`, `setup`, `timeout`, `engine`, `mode` and `name`. docs/api.md describes each.
 
     Returns:
         A `Task` with the function's signature. A call of it raises what the function raises, and otherwise the same

@@ -15,7 +15,9 @@ from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-_LIBRARY = "libcuda.so.1"
+LIBRARY = "libcuda.so.1"
+#: The name of the driver itself, in a process in which the shim has taken the other.
+DRIVER_LINK = "libcoexist-driver.so"
 
 # From cuda.h, less their prefixes.
 _SUCCESS = 0
@@ -53,7 +55,16 @@ class DriverError(Exception):
 @functools.cache
 def library() -> ctypes.CDLL:
     """Load the driver's library, without starting the driver. Raise `OSError` if there is none."""
-    return ctypes.CDLL(_LIBRARY)
+    return ctypes.CDLL(LIBRARY)
+
+
+@functools.cache
+def _uncounted_library() -> ctypes.CDLL:
+    """Return the driver's library without any shim in front of it."""
+    shim_or_driver = library()
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(DRIVER_LINK, os.RTLD_NOLOAD | os.RTLD_LAZY)
+    return shim_or_driver
 
 
 def error_name(status: int) -> str:
@@ -64,8 +75,8 @@ def error_name(status: int) -> str:
 
 
 def _call(function: str, *arguments: Any) -> None:
-    """Call a function of the driver, and raise `DriverError` if it fails."""
-    if status := getattr(library(), function)(*arguments):
+    """Call a function of the driver, and raise `DriverError` if it fails. No driver cap counts what this allocates."""
+    if status := getattr(_uncounted_library(), function)(*arguments):
         raise DriverError(function, status)
 
 
@@ -96,7 +107,7 @@ def has_started() -> bool:
     """Return whether something in this process has called `cuInit`, after which a forked child cannot use CUDA."""
     if not library.cache_info().currsize:
         try:
-            ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD | os.RTLD_LAZY)  # Finds it only if other code has loaded it.
+            ctypes.CDLL(LIBRARY, os.RTLD_NOLOAD | os.RTLD_LAZY)  # Finds it only if other code has loaded it.
         except OSError:
             return False
     return library().cuDeviceGetCount(byref(c_int())) in (_SUCCESS, _ERROR_NO_DEVICE)

@@ -14,5 +14,6 @@ Start at `reservations`, which the engine calls. From the bottom up:
                        admission             whether to go ahead, queue or refuse
     Reserving          own_entries           this program's entries in the ledger
                        reservations, slabs   making them without colliding with another program
-    Enforcing          watchdog              where no allocator has a cap
+    Enforcing          shims, driver_caps    at the driver: whether the shim works, and the limits that it is given
+                       watchdog              behind that, and where there is no cap
 """

@@ -15,6 +15,7 @@ from coexist.base.text import printable
 from coexist.broker import contexts, nvml
 from coexist.broker.contexts import ContextSizes
 from coexist.broker.nvml import GpuProcess, NvmlDevice
+from coexist.shim import variables as shim_variables
 
 _PROBE_SECONDS = 60
 _MPS_NOTE = (
@@ -50,6 +51,8 @@ class Gpu:
     model: str = ""
     #: What has been measured for that model.
     contexts: ContextSizes = ()
+    #: The driver's version, if NVML gives it.
+    driver: str = ""
 
     @property
     def processes(self) -> tuple[GpuProcess, ...]:
@@ -192,7 +195,8 @@ def _select(devices: list[NvmlDevice], visible: str | None) -> list[NvmlDevice]:
 @functools.cache
 def _ask_driver(_cache_key: object) -> list[cuda.CudaDevice]:
     """List the GPUs in a child process. A failure raises `ProbeFailed`, and so is not cached."""
-    rows = probes.run([sys.executable, "-I", "-S", cuda.__file__], timeout=_PROBE_SECONDS)
+    without_driver_cap = {**os.environ, shim_variables.COUNTERS: None}  # It would shrink the GPUs.
+    rows = probes.run([sys.executable, "-I", "-S", cuda.__file__], env=without_driver_cap, timeout=_PROBE_SECONDS)
     return [cuda.CudaDevice(*row) for row in rows]
 
 
@@ -240,6 +244,7 @@ def _with_nvml_facts(gpu: Gpu, device: NvmlDevice) -> Gpu:
         under_mps=under_mps,
         capability=device.capability,
         model=f"{device.name}, driver {device.driver}",
+        driver=device.driver,
     )
 
 

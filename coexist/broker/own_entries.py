@@ -4,20 +4,22 @@ import dataclasses
 import os
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from coexist import registry
 from coexist.base import cuda, lifecycle, locks, log
 from coexist.base.lifecycle import Phase
 from coexist.base.log import logger
-from coexist.broker import devices
+from coexist.broker import devices, driver_caps
 from coexist.broker.claims import unreserved_used, with_estimated_graphics
 from coexist.broker.devices import Inventory
 from coexist.broker.explanations import RELEASE_OWN, describe_other_holders
 from coexist.broker.plans import Placement
 from coexist.broker.snapshots import HostSnapshot
+from coexist.config import Config
 from coexist.config.units import format_size
 from coexist.ledger import entries, ledger_files, restoring
-from coexist.ledger.entries import LedgerEntry
+from coexist.ledger.entries import CountedUse, LedgerEntry
 
 #: Keeps this program's threads from reserving at once, or from seeing a reservation that is about to be withdrawn.
 lock = locks.rlock()
@@ -31,6 +33,7 @@ class OwnEntry:
         self.ledger_file: ledger_files.LedgerFile | None = None
         #: Why the ledger cannot be used, or "".
         self.warning = ""
+        self._amend_lock = locks.rlock()
         if entry.reserved:  # Otherwise it has no GPU.
             try:
                 self.ledger_file = ledger_files.LedgerFile.create(entry.dump())
@@ -41,12 +44,21 @@ class OwnEntry:
                     restoring.keep(self.ledger_file, is_reservation=not entry.is_waiting)
         self.entry = dataclasses.replace(entry, file=self.ledger_file.name if self.ledger_file else "")
 
-    def amend(self, *, pid: int | None = None, reserved: Mapping[str, int] | None = None) -> None:
+    def amend(
+        self,
+        *,
+        pid: int | None = None,
+        reserved: Mapping[str, int] | None = None,
+        counted: Mapping[str, CountedUse] | None = None,
+    ) -> None:
         """Change the given fields of the entry, and rewrite its file."""
-        if pid is not None:
-            self.entry = dataclasses.replace(self.entry, pid=pid)
-        if reserved is not None:
-            self.entry = dataclasses.replace(self.entry, reserved=reserved)
+        given = {"pid": pid, "reserved": reserved, "counted": counted}
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        with self._amend_lock:
+            self.entry = dataclasses.replace(self.entry, **changes)
+            self._rewrite()
+
+    def _rewrite(self) -> None:
         if self.ledger_file is not None:
             with log.ignoring("updating a ledger entry", OSError, ValueError):  # It may have been released meanwhile.
                 self.ledger_file.write(self.entry.dump())
@@ -61,12 +73,20 @@ class OwnEntry:
 class Reservation(OwnEntry):
     """A placement that every program's plans respect until it is released."""
 
-    def __init__(self, placement: Placement, host: HostSnapshot, *, pid: int, program: str | None) -> None:
+    def __init__(
+        self, placement: Placement, host: HostSnapshot, config: Config, *, pid: int, program: str | None
+    ) -> None:
         self.placement = placement
         visible = host.inventory.gpus
         #: The environment variables that hide the other GPUs from the process. None on a machine that has no GPU.
         self.variables = devices.variables_to_select(placement.gpus, among=visible) if visible else None
-        super().__init__(_entry_for(placement, host, pid=pid, program=program))
+        entry = _entry_for(placement, host, pid=pid, program=program)
+        #: The paths of the counters around its own, which its processes are charged to as well.
+        self.enclosing_counters = driver_caps.enclosing_counters(placement, host)
+        self.driver_cap = None
+        if placement.has_driver_cap:
+            self.driver_cap = driver_caps.DriverCap(placement, entry, host.seen_by(entry, config).claims())
+        super().__init__(entry)
         _live.add(self)
 
     def __repr__(self) -> str:
@@ -79,6 +99,8 @@ class Reservation(OwnEntry):
     def release(self) -> None:
         """End the reservation, once its process has been reaped. It takes no lock, so a finaliser may call it."""
         _live.discard(self)
+        if self.driver_cap:
+            self.driver_cap.counters.close()
         super().release()
 
     def release_and_log(self, reason: str) -> None:
@@ -92,6 +114,11 @@ class Reservation(OwnEntry):
         """Record what its process may take for slabs, where the plan left that open."""
         request = dataclasses.replace(self.placement.request, needs_slabs=True)
         self.placement = dataclasses.replace(self.placement, request=request, slabs=size)
+
+    def record_use(self) -> None:
+        """Copy the driver cap's figures to the entry, where every program's `status` finds them without NVML."""
+        if self.driver_cap and (counted := self.driver_cap.read_use()) != self.entry.counted:
+            self.amend(counted=counted)
 
     def describe_others(self) -> str:
         """Say who else holds memory on its GPUs now."""
@@ -130,6 +157,12 @@ def has_collided(host: HostSnapshot) -> bool:
 def lacks_entries(host: HostSnapshot) -> bool:
     """Return whether another program holds a reservation that is not in the snapshot, as just after a deletion."""
     return bool(host.inventory.gpus and restoring.held_by_others() - {entry.file for entry in host.others})
+
+
+def record_use() -> None:
+    """Bring the driver caps' figures in all of this program's entries up to date."""
+    for reservation in list(_live):
+        reservation.record_use()
 
 
 def any_reserved() -> bool:

@@ -8,7 +8,7 @@ from coexist.broker.claims import GpuClaim
 from coexist.broker.devices import Inventory
 from coexist.broker.explanations import add_to_cause, format_refusal
 from coexist.broker.placer import Placer
-from coexist.broker.plans import NOTHING, Placement, Plan, describe_unguarded, guard_on
+from coexist.broker.plans import NOTHING, Placement, Plan, describe_missing_driver_cap, describe_unguarded, guard_on
 from coexist.broker.requests import Request, merge
 from coexist.config import Config
 from coexist.config.units import format_size
@@ -63,7 +63,8 @@ def _place(requests: Sequence[Request], inventory: Inventory, claims: Sequence[G
         raise DoesNotFitNow(format_refusal("This does not fit now.", placer.explain(unplaced), gpus, claims))
     placements = placer.placements()
     warnings = _describe_unenforced_budgets(placements)
-    reasons = (*placer.reasons, *_describe_deductions(placements, config), *inventory.notes, *warnings)
+    deductions = _describe_deductions(placements, config)
+    reasons = (*placer.reasons, *deductions, *_describe_shims(placements), *inventory.notes, *warnings)
     return Plan(mode="", placements=placements, reasons=reasons, warnings=warnings)
 
 
@@ -102,10 +103,22 @@ def _describe_deductions(placements: Sequence[Placement], config: Config) -> lis
     return list(dict.fromkeys(sentences))
 
 
+def _describe_shims(placements: Sequence[Placement]) -> list[str]:
+    """Say why a process that would have the driver cap has none, or may yet lose it."""
+    sentences = []
+    for placement in placements:
+        shim = placement.request.shim
+        if shim and shim.problem:
+            sentences.append(describe_missing_driver_cap(shim))
+        elif shim and shim.is_untested:
+            sentences.append("The shim tests itself before its first use. If it fails, there is no driver cap.")
+    return list(dict.fromkeys(sentences))
+
+
 def _describe_unenforced_budgets(placements: Sequence[Placement]) -> tuple[str, ...]:
     """Return a warning for each budget that only the watchdog could enforce, on a GPU where it cannot."""
     return tuple(
-        describe_unguarded(placement.request.name, gpu)
+        describe_unguarded(placement.request, gpu)
         for placement in placements
         for gpu in placement.gpus
         if placement.request.has_budget and guard_on(gpu, placement.guard) == NOTHING

@@ -8,9 +8,11 @@ from coexist.base.text import format_table
 from coexist.broker.devices import Gpu
 from coexist.broker.requests import UNDECIDED, Request
 from coexist.config.units import format_size
+from coexist.shim.self_test import Shim
 
-# A guard is what enforces a budget: one or both of the first two, joined by ", ". These texts are in the ledger.
+# A guard is what enforces a budget: any of the first three, joined by ", ". These texts are in the ledger.
 CAP = "allocator cap"
+DRIVER_CAP = "driver cap"
 WATCHDOG = "watchdog"
 NOTHING = "nothing"
 
@@ -23,12 +25,18 @@ def guard_on(gpu: Gpu, guard: str) -> str:
     return ", ".join(part for part in guard.split(", ") if part != WATCHDOG or can_watch) or NOTHING
 
 
-def describe_unguarded(name: str, gpu: Gpu) -> str:
+def describe_missing_driver_cap(shim: Shim) -> str:
+    """Say why there is no driver cap, given a shim that has a problem."""
+    return f"There is no driver cap. {shim.problem} {shim.fix}"
+
+
+def describe_unguarded(request: Request, gpu: Gpu) -> str:
     """Return the warning for a budget that nothing enforces on this GPU."""
     why = "a kill could harm other clients of MPS" if gpu.under_mps else "NVML does not say who uses what"
+    fix = describe_missing_driver_cap(request.shim) if request.shim else "Turn `driver_cap` on."
     return (
-        f"The budget of {name} is reserved, but may not be enforced: its library has no allocator cap, "
-        f"and on {gpu} {why}. Set a limit in the library itself."
+        f"The budget of {request.name} is reserved, but may not be enforced: its library has no allocator cap, "
+        f"and on {gpu} {why}. {fix} Or set a limit in the library itself."
     )
 
 
@@ -50,10 +58,16 @@ class Placement:
     within: tuple[str, ...] = ()
 
     @property
+    def has_driver_cap(self) -> bool:
+        """Whether its process runs behind the shim, with counters of its own."""
+        shim = self.request.shim
+        return bool(self.gpus and self.request.wants_driver_cap and shim and not shim.problem)
+
+    @property
     def guard(self) -> str:
         """What enforces the process's budget or, with none, keeps it out of others' reservations."""
         request = self.request
-        parts = set()
+        parts = {DRIVER_CAP, WATCHDOG} if self.has_driver_cap else set()
         for framework, budgets in request.budgets.items():
             is_cappable = registry.is_cappable(framework)
             # A cap that is fixed at the start cannot follow later reservations.

@@ -10,6 +10,7 @@ from coexist.config.loader import Config, find_interpreter
 from coexist.config.options import Device, Options
 from coexist.config.units import Budget
 from coexist.errors import ConfigError
+from coexist.shim.self_test import Shim
 
 #: Stands for the framework of a process whose code does not show which it will use.
 UNDECIDED = "undecided"
@@ -37,11 +38,24 @@ class Request:
     is_command: bool = False
     #: Whether it is for the calling process itself, as with `partition`.
     is_caller: bool = False
+    #: As the user gave it. None leaves it to `wants_driver_cap`.
+    driver_cap: bool | None = None
+    #: If it wants the driver cap, what is known of the shim. That is filled in just before it is planned.
+    shim: Shim | None = None
 
     @property
     def wants_gpu(self) -> bool:
         """Whether it is to be given a GPU."""
         return bool(self.budgets) and self.device != "cpu"
+
+    @property
+    def wants_driver_cap(self) -> bool:
+        """Whether it is to have the driver cap, if the shim works. By default that is where no allocator has a cap."""
+        if not self.wants_gpu or self.is_caller:
+            return False
+        if self.driver_cap is not None:
+            return self.driver_cap
+        return self.is_command or not (self.shows_no_gpu_use or all(map(registry.is_cappable, self.budgets)))
 
     @property
     def grows(self) -> bool:
@@ -78,6 +92,7 @@ def make(name: str, frameworks: tuple[str, ...], options: Options, config: Confi
         if allow_growth is not None:
             growth[framework] = allow_growth
     without_adapter = (each for each in gpu_frameworks if each not in (*registry.adapters(), UNDECIDED))
+    driver_cap = _resolve_option("driver_cap", name, options, tables)
     return Request(
         name=name,
         budgets=_resolve_budgets(gpu_frameworks, options.memory, tables),
@@ -87,6 +102,7 @@ def make(name: str, frameworks: tuple[str, ...], options: Options, config: Confi
         env=env,
         timeout=_resolve_option("timeout", name, options, tables),
         own_context_framework=_first_with_own_context(gpu_frameworks) or next(without_adapter, ""),
+        driver_cap=config.driver_cap if driver_cap is None else driver_cap,
     )
 
 
@@ -97,6 +113,8 @@ def merge(requests: Sequence[Request]) -> Request:
     _check_same("python", requests)
     _check_same("env", requests)
     _check_same("device", on_gpu)
+    with_choice = [request for request in on_gpu if request.driver_cap is not None]
+    _check_same("driver_cap", with_choice)
 
     merged = on_gpu or requests
     budgets: dict[str, tuple[Budget, ...]] = {}
@@ -113,6 +131,8 @@ def merge(requests: Sequence[Request]) -> Request:
         python=merged[0].python,
         env=merged[0].env,
         needs_slabs=any(request.needs_slabs for request in on_gpu),
+        driver_cap=with_choice[0].driver_cap if with_choice else None,
+        shim=next((request.shim for request in merged if request.shim), None),
     )
 
 

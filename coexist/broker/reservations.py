@@ -1,7 +1,7 @@
 """Plans and reserves GPU memory, after a wait in the queue if need be. This is the engine's way into the broker.
 
-    read the ledger -> admit -> write the entries -> read it again -> confirm the contexts -> done
-       ^                 | must wait                    | collided        | larger than planned
+    read the ledger -> admit -> write the entries -> read it again -> confirm by probes ---> done
+       ^                 | must wait                    | collided        | a larger context, or no shim
        +-----------------+------------------------------+-----------------+
 
 No lock decides who gets memory. If another program's entry has appeared by the second reading, this one withdraws and
@@ -21,7 +21,7 @@ from collections.abc import Callable, Sequence
 
 from coexist.base import signals
 from coexist.base.log import logger
-from coexist.broker import devices, measuring, nvml, own_entries
+from coexist.broker import devices, measuring, nvml, own_entries, shims
 from coexist.broker.admission import MustWait, admit
 from coexist.broker.capacity import usable
 from coexist.broker.claims import unreserved_used, usage
@@ -108,7 +108,7 @@ def reserve(
                     lacking_since = min(lacking_since, time.monotonic()) if is_lacking else math.inf
                     reservations = None
                     if not is_lacking or time.monotonic() - lacking_since > RESTORE_SECONDS:
-                        reservations = _write_entries(admitted, host, pid=pid, program=program)
+                        reservations = _write_entries(admitted, host, config, pid=pid, program=program)
             except MustWait as reason:
                 if time.monotonic() >= deadline or not is_wanted():
                     waited = f"It has waited for {config.wait:g} seconds, which is `wait`."
@@ -124,7 +124,7 @@ def reserve(
             elif _confirm(admitted, reservations, config):
                 return _with_ledger_warnings(admitted, reservations, is_lacking), reservations
             else:
-                logger.debug("Planning %s again, since its context is larger than planned.", joined_name(requests))
+                logger.debug("Planning %s again, since a probe has contradicted the plan.", joined_name(requests))
             signals.allow(time.sleep, _jitter.uniform(0, _POLL_SECONDS))
     finally:
         if queued is not None:
@@ -165,6 +165,7 @@ def _admit(
     for_workers = not any(request.is_caller for request in requests)
     if host.inventory.gpus and for_workers and any(each.wants_gpu and not each.shows_no_gpu_use for each in requests):
         warnings = own_entries.describe_uncapped_frameworks()
+    requests = [shims.add_to(request, host.inventory.gpus) for request in requests]
     try:
         admitted = admit(host, requests, config, mode, queued)
     except BudgetError as error:
@@ -174,12 +175,14 @@ def _admit(
     )
 
 
-def _write_entries(admitted: Plan, host: HostSnapshot, *, pid: int, program: str | None) -> list[Reservation] | None:
+def _write_entries(
+    admitted: Plan, host: HostSnapshot, config: Config, *, pid: int, program: str | None
+) -> list[Reservation] | None:
     """Reserve each placement. After a collision, withdraw them all and return None."""
     with contextlib.ExitStack() as withdrawal:
         reservations = []
         for placement in admitted.placements:
-            reservation = Reservation(placement, host, pid=pid, program=program)
+            reservation = Reservation(placement, host, config, pid=pid, program=program)
             withdrawal.callback(reservation.release)
             reservations.append(reservation)
         if own_entries.has_collided(host):
@@ -189,12 +192,13 @@ def _write_entries(admitted: Plan, host: HostSnapshot, *, pid: int, program: str
 
 
 def _confirm(admitted: Plan, reservations: Sequence[Reservation], config: Config) -> bool:
-    """Keep and log the reservations if their contexts are large enough, or else withdraw them and return False."""
+    """Keep and log the reservations if their contexts suffice and the shim works. Otherwise withdraw them."""
     with contextlib.ExitStack() as withdrawal:
         for reservation in reservations:
             withdrawal.callback(reservation.release)
-        if not all(measuring.confirm_contexts(reservation.placement, config) for reservation in reservations):
-            return False
+        for reservation in reservations:
+            if not (measuring.confirm_contexts(reservation.placement, config) and shims.confirm(reservation.placement)):
+                return False
         if logger.isEnabledFor(logging.DEBUG):
             _log_reserved(admitted, reservations)
         withdrawal.pop_all()

@@ -1,4 +1,4 @@
-"""A thread that enforces the limits of this program's own processes, by NVML's figures, where no allocator does.
+"""A thread that enforces the limits of this program's own processes, by NVML's figures, where no cap does.
 
     watchdog thread -- `Callbacks.stop`, `Callbacks.update_caps` --> a worker or command, with its descendants
                     <-- "a framework is capped", through its `Inbox` --
@@ -21,8 +21,10 @@ from coexist.broker import devices, nvml, own_entries
 from coexist.broker.capacity import current_best_effort_cap
 from coexist.broker.claims import GpuClaim, owner_of, reserved_unused, uncharged, usage
 from coexist.broker.devices import Gpu, Inventory
+from coexist.broker.nvml import GpuProcess
 from coexist.broker.own_entries import Reservation
 from coexist.broker.plans import WATCHDOG, describe_unguarded
+from coexist.broker.requests import UNDECIDED
 from coexist.broker.snapshots import HostSnapshot
 from coexist.config import Config
 from coexist.config.units import MiB, format_size
@@ -57,10 +59,11 @@ class WatchedProcess:
         #: For a process with no budget, the last caps that it was given.
         self.caps = None if placement.request.has_budget else next(iter(placement.caps.values()), None)
         self.inbox = Inbox()
-        # These three are bytes by UUID.
+        # These four are bytes by UUID.
         self._contexts = {gpu.uuid: size for gpu, size in zip(placement.gpus, placement.contexts, strict=True)}
         self._last_safe_use: dict[str, int] = {}  # What it used when every reservation could last be met.
         self._least_uncharged: dict[str, int] = {}
+        self._last_use: dict[str, int] = {}  # At the last check that it passed.
         # How many checks in a row have found each kind of problem, on each GPU.
         self._streaks: dict[tuple[str, str], int] = {}
         self._warned: set[str] = set()
@@ -89,6 +92,8 @@ class WatchedProcess:
         self.inbox.read()  # It holds only a few reports.
         host = whole_host.seen_by(self.reservation.entry, self.config)
         claims = host.claims()
+        if self.reservation.driver_cap:
+            self.reservation.driver_cap.follow_reservations(claims)
         placement = self.reservation.placement
         by_uuid = {gpu.uuid: gpu for gpu in host.inventory.gpus}
         # Each keeps the index that the user knows it by.
@@ -129,40 +134,45 @@ class WatchedProcess:
         """Return text that follows "because", or "" if the process may go on."""
         if not gpu.is_attributed:
             return ""
+        used = usage(gpu, claims).get(self.reservation.entry.pid, 0)
         if self.reservation.placement.request.has_budget:
-            return self._check_budget(gpu, claims)
-        return self._check_growth(gpu, claims)
+            reason = self._check_budget(used, gpu, claims)
+        else:
+            reason = self._check_growth(used, gpu, claims)
+        if not reason:
+            self._last_use[gpu.uuid] = used
+        return reason
 
-    def _check_budget(self, gpu: Gpu, claims: list[GpuClaim]) -> str:
+    def _check_budget(self, used: int, gpu: Gpu, claims: list[GpuClaim]) -> str:
         """Return the reason to stop a process that uses more than it has reserved, or ""."""
         entry = self.reservation.entry
-        used = usage(gpu, claims).get(entry.pid, 0)
         reserved = entry.reserved.get(gpu.uuid, 0)
         if used <= reserved:
             return ""
         if not reserved:
             return f"it used {gpu.uuid}, on which it has no reservation. Choose its GPUs with --device."
         context = self._contexts[gpu.uuid]
-        pids = {claim.pid for claim in claims}
-        own = [process for process in gpu.processes if owner_of(process, pids) == entry.pid]
+        own = self._own_processes(gpu, claims)
+        request = self._describe_request(used, gpu, own)
         if self.is_held_by_caps:  # Its own context and direct allocations are outside the caps, so do not count.
             used -= max(0, nvml.used_by(entry.pid, own) - reserved)
-        # A capped framework may fill its budget, and then only its context is more than was expected.
-        capped = {entry.pid} if self.is_held_by_caps else self.inbox.read()
+        # What is capped may fill its budget, and then only its context is more than was expected.
+        driver_cap = self.reservation.driver_cap
+        is_counted = driver_cap is not None and driver_cap.counters.peaks()[gpu.uuid] > 0
+        capped = {entry.pid} if self.is_held_by_caps or is_counted else self.inbox.read()
         if used <= reserved + context and any(capped & {process.pid, *process.ancestors} for process in own):
             return ""
         several = f"It had {len(own)} processes there, each with a context of its own. " if len(own) > 1 else ""
         return (
             f"it used {format_size(used)} of {gpu}, past its budget of {format_size(entry.budget[gpu.uuid])} and "
-            f"{format_size(context)} of context. {several}Raise `memory`, or use smaller batches."
+            f"{format_size(context)} of context. {request} {several}Raise `memory`, or use smaller batches."
         )
 
-    def _check_growth(self, gpu: Gpu, claims: list[GpuClaim]) -> str:
+    def _check_growth(self, used: int, gpu: Gpu, claims: list[GpuClaim]) -> str:
         """Return the reason to stop a process with no budget that has grown into reserved memory, or "".
 
         It is not stopped when the one that grew is a program outside coexist.
         """
-        used = usage(gpu, claims).get(self.reservation.entry.pid, 0)
         # What a process in another container uses is unknown, and nobody is stopped on a guess.
         if gpu.free >= reserved_unused(gpu, [claim for claim in claims if claim.in_own_namespace]):
             self._last_safe_use[gpu.uuid] = used
@@ -170,8 +180,19 @@ class WatchedProcess:
             return ""
         return (
             f"it has no budget, and grew to {format_size(used)} of {gpu}, into memory that is reserved. "
+            f"{self._describe_request(used, gpu, self._own_processes(gpu, claims))} "
             "Reserve enough with `memory`, choose another `device`, or use smaller batches."
         )
+
+    def _own_processes(self, gpu: Gpu, claims: list[GpuClaim]) -> list[GpuProcess]:
+        pids = {claim.pid for claim in claims}
+        return [process for process in gpu.processes if owner_of(process, pids) == self.reservation.entry.pid]
+
+    def _describe_request(self, used: int, gpu: Gpu, own: list[GpuProcess]) -> str:
+        """Say which library took how much. NVML shows no single request, and only each process's program."""
+        libraries = [name for name in self.reservation.placement.request.budgets if name != UNDECIDED]
+        names = " and ".join(libraries or sorted({process.program for process in own}))
+        return f"{names} had taken {format_size(max(0, used - self._last_use.get(gpu.uuid, 0)))} since the last check."
 
     def _update_caps(self, gpus: list[Gpu], claims: list[GpuClaim]) -> None:
         pid = self.reservation.entry.pid
@@ -191,7 +212,7 @@ class WatchedProcess:
         """Warn if NVML's process list has proved useless. The plan could not, since an idle GPU does not show it."""
         is_only_guard = self.reservation.placement.guard == WATCHDOG
         if self._persists("unattributed", gpu, is_only_guard and planned.is_attributed and not gpu.is_attributed):
-            self.warn_once("unattributed", describe_unguarded(self.name, gpu))
+            self.warn_once("unattributed", describe_unguarded(self.reservation.placement.request, gpu))
 
     def _warn_of_managed_memory(self, gpu: Gpu, claims: list[GpuClaim]) -> None:
         """Warn if memory that NVML charges to nobody would put it over budget. Nobody is stopped on that guess."""
@@ -254,6 +275,7 @@ def _run() -> None:
             if not _is_running:
                 return
         with _logging_errors(all_watched):
+            own_entries.record_use()
             is_urgent = not all(watched.is_held_by_caps for watched in all_watched)
             if period % _QUIET_PERIODS == 0 or (is_urgent and own_entries.any_reserved()):
                 host = own_entries.snapshot(_inventory_for(all_watched))

@@ -1,6 +1,6 @@
 """The `coexist` command. main.py declares the subcommands, and views.py formats their reports.
 
-    run       run.py, with monitor.py and signals.py; inside.py and site/sitecustomize.py
+    run       run.py, with monitor.py, signals.py and summary.py; inside.py and site/sitecustomize.py
     status    coexist.status()
     doctor    doctor.py, with trials.py and mounts.py
     env add   environments.py

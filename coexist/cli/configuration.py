@@ -29,6 +29,7 @@ _COMMENTS = {
     "wait": "How long a request queues for memory.",
     "startup": "How long an import or a setup may take.",
     "grace": "How long an interrupted function has before it is killed.",
+    "driver_cap": "Whether budgets are enforced at the driver: true, false, or auto for where no allocator has a cap.",
 }
 # The example budgets are multiples of this.
 _BUDGET_STEP = 64 * MiB
@@ -55,14 +56,14 @@ def write_new(path: Path | None) -> str:
 def values_in_effect() -> list[dict[str, Any]]:
     """Return the report of `config show`: each key, its value as a file would give it, and what set it."""
     config = load_config()
-    values: dict[str, Any] = _global_values(config)
+    values = _global_values(config)
     for framework, options in config.tables.items():
         for key, value in _table_values(options).items():
             values[f"{framework}.{key}"] = value
     return [{"key": key, "value": value, "source": config.sources.get(key, "default")} for key, value in values.items()]
 
 
-def _global_values(config: Config) -> dict[str, str]:
+def _global_values(config: Config) -> dict[str, Any]:
     """Return the keys outside the frameworks' tables, as a file would give them."""
     return {
         "mode": config.mode,
@@ -73,6 +74,7 @@ def _global_values(config: Config) -> dict[str, str]:
         "wait": f"{config.wait:g}s",
         "startup": f"{config.startup:g}s",
         "grace": f"{config.grace:g}s",
+        "driver_cap": "auto" if config.driver_cap is None else config.driver_cap,
     }
 
 
@@ -86,6 +88,7 @@ def _table_values(options: Options) -> dict[str, Any]:
     elif isinstance(options.memory, Share):
         values["memory"] = str(options.memory)
     values["allow_growth"] = options.allow_growth
+    values["driver_cap"] = options.driver_cap
     values["device"] = options.device
     values["python"] = options.python
     for name, text in (options.env or {}).items():

@@ -10,13 +10,15 @@ from typing import Any, TypedDict
 
 from coexist import registry
 from coexist.adapter import NEWEST_CUDA
-from coexist.broker import devices, nvml
+from coexist.broker import devices, nvml, shims
 from coexist.broker.devices import Gpu, Inventory
 from coexist.cli import mounts, trials
 from coexist.cli.trials import Trial
 from coexist.config import Config, load_config, loader
 from coexist.errors import ConfigError
 from coexist.ledger import ledger_files
+from coexist.shim import installing, self_test
+from coexist.shim.self_test import Shim
 from coexist.state.interpreters import Interpreter
 
 
@@ -35,6 +37,10 @@ def examine(pythons: Sequence[str] = ()) -> dict[str, Any]:
 
     frameworks, problems = _try_frameworks(pythons)
     problems += _host_problems(inventory)
+    shim = _try_shim(inventory)
+    # A test that could not be completed, as on a full GPU, shows no fault.
+    if shim.problem and shim.is_final:
+        problems.append(Problem(problem=f"There is no driver cap. {shim.problem}", fix=shim.fix))
     for trial in frameworks:
         if problem := _framework_problem(trial, driver.get("cuda"), has_gpu=bool(inventory.gpus)):
             problems.append(problem)
@@ -47,7 +53,8 @@ def examine(pythons: Sequence[str] = ()) -> dict[str, Any]:
         "driver": driver,
         "gpus": [_gpu_report(gpu) for gpu in inventory.gpus],
         "frameworks": frameworks,
-        "notes": _notes(inventory) if inventory.gpus else [],
+        "driver_cap": {"works": shim.has_passed if shim.is_final else None, "reason": shim.problem or None},
+        "notes": _notes(inventory, shim) if inventory.gpus else [],
         "problems": problems,
     }
 
@@ -116,6 +123,16 @@ def _host_problems(inventory: Inventory) -> list[Problem]:
     return [Problem(problem=inventory.notes[0], fix=fix)]
 
 
+def _try_shim(inventory: Inventory) -> Shim:
+    """Run the shim's self-test again, whatever was remembered. With no GPU, only see whether it was built."""
+    if not inventory.gpus:
+        problem, fix = installing.NOT_BUILT
+        return Shim() if installing.BUILT.exists() else Shim(problem=problem, fix=fix, is_final=True)
+    shim = shims.look_up(inventory.gpus, {})
+    emptiest = max(inventory.gpus, key=lambda gpu: gpu.free)
+    return self_test.run(shim.folder, emptiest.uuid) if shim.folder else shim
+
+
 def _ledger_problems() -> list[Problem]:
     try:
         ledger_files.check()
@@ -132,9 +149,11 @@ def _ledger_problems() -> list[Problem]:
     return [Problem(problem=problem, fix=fix)]
 
 
-def _notes(inventory: Inventory) -> list[str]:
+def _notes(inventory: Inventory, shim: Shim) -> list[str]:
     """Return what the user should know about a host with GPUs, but need not fix."""
     notes = list(inventory.notes)
+    if not shim.is_final:
+        notes.append(f"{shim.problem} {shim.fix}")
     for gpu in inventory.gpus:
         if gpu.exclusive:
             notes.append(

@@ -70,6 +70,14 @@ def _run(
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="What to call the command in `status` and in errors.")
     ] = None,
+    driver_cap: Annotated[
+        bool | None,
+        typer.Option(
+            "--driver-cap/--no-driver-cap",
+            help="Insist on enforcing the budget at the driver, or do without. By default it is on where it works.",
+            show_default=False,
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Run an unchanged script or program under a reservation, and print its peak use on stderr.
@@ -77,7 +85,7 @@ def _run(
     The exit code is the command's own; or 137 if it was stopped for its memory, 125 if it got none,
     126 if it cannot be run, and 127 if it is not found.
     """
-    flags = {"memory": memory, "device": device, "framework": framework or None, "name": name}
+    flags = {"memory": memory, "device": device, "framework": framework or None, "name": name, "driver_cap": driver_cap}
     with _exit_on_error(run.EXIT_NOT_STARTED):
         try:
             code = run.supervise(command, flags, as_json=as_json)

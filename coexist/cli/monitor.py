@@ -55,7 +55,7 @@ class Monitor:
                 continue
 
             orphans = linux.children() - {self._signals.detector_pid}
-            if not orphans or not (used or self.stop_reason):
+            if not orphans or not (used or self.stop_reason or self._has_counted_memory()):
                 break
             self._signal_orphans(orphans, child.returncode)
             time.sleep(watchdog.PERIOD_SECONDS)
@@ -82,6 +82,11 @@ class Monitor:
         if not any(gpu.uuid in entry.reserved for gpu in attributed):
             return None
         return max(usage(gpu, host.claims()).get(os.getpid(), 0) for gpu in attributed)
+
+    def _has_counted_memory(self) -> bool:
+        """Return whether the driver cap shows memory in use, as it does where NVML shows nothing."""
+        driver_cap = self._reservation.driver_cap
+        return driver_cap is not None and any(driver_cap.counters.used().values())
 
     def _reap_orphans(self, child: subprocess.Popen[bytes]) -> None:
         """Reap the adopted processes that have ended. The child itself is left for `Popen` to reap."""

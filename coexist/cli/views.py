@@ -64,6 +64,8 @@ def doctor(report: dict[str, Any]) -> Group:
     for gpu in report["gpus"]:
         size = format_size(gpu["total"])
         parts.append(_text(f"GPU {gpu['index']}  {gpu['name']}  {size}, compute mode {gpu['compute_mode']}"))
+    if report["driver_cap"]["works"]:
+        parts.append(Text("The driver cap has passed its self-test."))
     if report["frameworks"]:
         parts += [Text(), _framework_table(report["frameworks"])]
     parts.append(Text())

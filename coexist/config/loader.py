@@ -21,6 +21,17 @@ from coexist.errors import ConfigError
 
 SYSTEM_FILE = "/etc/coexist.toml"
 
+_BOOLEANS = {"true": True, "false": False}
+
+
+def _parse_switch(value: Any) -> bool | None:
+    """Parse true or false, quoted or not, or "auto", which becomes None."""
+    word = str(value).strip().lower()
+    if word not in (*_BOOLEANS, "auto"):
+        raise ConfigError(f'It must be true, false or "auto"; got {value!r}.')
+    return _BOOLEANS.get(word)
+
+
 # The keys outside the frameworks' tables, each with its parser. Each sets the field of `Config` that has its name.
 _GLOBAL_KEYS: dict[str, Callable[[Any], Any]] = {
     "mode": parse_mode,
@@ -31,9 +42,10 @@ _GLOBAL_KEYS: dict[str, Callable[[Any], Any]] = {
     "wait": units.parse_duration,
     "startup": units.parse_duration,
     "grace": units.parse_duration,
+    "driver_cap": _parse_switch,
 }
 # The options that a framework's table may set.
-_FRAMEWORK_KEYS = ("memory", FRACTION, "allow_growth", "device", "python", "env", "timeout", "engine")
+_FRAMEWORK_KEYS = ("memory", FRACTION, "allow_growth", "driver_cap", "device", "python", "env", "timeout", "engine")
 _QUOTED_FRACTION = re.compile(r"\s*(0?[.,][0-9]+|1[.,]0)\s*")
 
 #: The keys that lead from the top of a file to a table or a value, as in `("host", "node-*", "torch")`.
@@ -64,6 +76,8 @@ class Config:
     tables: dict[str, Options] = dataclasses.field(default_factory=dict)
     #: The file and key that set each value, by a name such as `wait` or `torch.memory`.
     sources: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    #: The default of that option. None leaves it to each process's frameworks.
+    driver_cap: bool | None = None
 
 
 def load_config() -> Config:
@@ -239,7 +253,9 @@ def _coerce(key: str, value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if key == "allow_growth":
-        return {"true": True, "false": False}.get(value.strip().lower(), value)
+        return _BOOLEANS.get(value.strip().lower(), value)
+    if key == "driver_cap":
+        return parse_named(key, _parse_switch, value)
     if key in ("memory", FRACTION) and _QUOTED_FRACTION.fullmatch(value):
         return float(value.replace(",", "."))
     if key == "timeout":

@@ -35,6 +35,7 @@ class WorkerOptions(TypedDict, total=False):
     memory: str | float | Mapping[str, str | float] | None
     per_process_gpu_memory_fraction: float | None
     allow_growth: bool | None
+    driver_cap: bool | None
     device: int | str | Sequence[int | str] | None
     python: str | os.PathLike[str] | None
     env: Mapping[str, str | os.PathLike[str]] | None
@@ -67,6 +68,7 @@ class Options:
     engine: str | None = None
     mode: str | None = None
     name: str | None = None
+    driver_cap: bool | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -221,6 +223,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "memory": _memory,
     FRACTION: units.parse_fraction,
     "allow_growth": _boolean,
+    "driver_cap": _boolean,
     "device": _device,
     "python": _interpreter,
     "env": _environment,

@@ -1,18 +1,21 @@
 """Turns a reservation into the GPUs and caps that its worker is given, and explains when it runs out of memory."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
 
 from coexist import registry
 from coexist.adapter import Grant
 from coexist.broker.capacity import unplanned_cap_of
 from coexist.broker.devices import Gpu
-from coexist.broker.plans import Placement
 from coexist.broker.requests import UNDECIDED
 from coexist.broker.reservations import Reservation
 from coexist.config import Config
 from coexist.config.options import Options
 from coexist.config.units import Budget, format_size
 from coexist.protocol.messages import GpuAssignment
+from coexist.shim import counters, variables
+
+_RESERVE = "Reserve enough with `memory`, choose another `device`, or use smaller batches."
 
 
 def assignment_of(reservation: Reservation, config: Config) -> GpuAssignment | None:
@@ -21,7 +24,7 @@ def assignment_of(reservation: Reservation, config: Config) -> GpuAssignment | N
         return None
     placement = reservation.placement
     request = placement.request
-    grants = _grants(placement, config) if placement.gpus else {}
+    grants = _grants(reservation, config) if placement.gpus else {}
     required = [name for name, budgets in request.budgets.items() if budgets or request.device is not None]
     adjustable = [name for name in grants if not request.has_budget and _is_adjustable(name, config)]
     return GpuAssignment(
@@ -30,13 +33,15 @@ def assignment_of(reservation: Reservation, config: Config) -> GpuAssignment | N
         grants=grants,
         required=frozenset(required),
         adjustable=frozenset(adjustable),
+        shim_folder=request.shim.folder if request.shim and reservation.driver_cap else "",
+        enclosing_counters=tuple(reservation.enclosing_counters),
     )
 
 
 def grant_of(framework: str, budget: Budget, gpus: Sequence[Gpu], config: Config, among: Collection[str]) -> Grant:
     """Return the grant for a budget that is in no plan. `among` is all the frameworks of the process."""
     return Grant(
-        totals=tuple(gpu.total for gpu in gpus),
+        totals=_totals(gpus, variables.inherited_counters()),
         caps=tuple(unplanned_cap_of(budget, among, gpu, config) for gpu in gpus),
         growth=_table(framework, config).allow_growth,
     )
@@ -51,15 +56,33 @@ def oom_message(label: str, framework: str, reservation: Reservation, grant: Gra
         fix = f"Raise `memory`, as an argument or under [{framework}] in the config file, or use smaller batches."
     else:
         limit = f"It has no budget, and may use the {caps} that nobody has reserved." if caps else "It has no budget."
-        fix = "Reserve enough with `memory`, choose another `device`, or use smaller batches."
+        fix = _RESERVE
     return f"{framework} ran out of GPU memory in {label}. {limit} {reservation.describe_others()} {fix}"
 
 
-def _grants(placement: Placement, config: Config) -> dict[str, Grant]:
+def refusal_message(label: str, frameworks: Sequence[str], reservation: Reservation) -> str:
+    """Return the text of an `OutOfMemory` for a call that has failed after the driver cap refused a request."""
+    assert reservation.driver_cap is not None
+    library = " and ".join(frameworks) or reservation.driver_cap.counters.last_refusal().library
+    fix = "Raise `memory`, or use smaller batches." if reservation.placement.request.has_budget else _RESERVE
+    refusal = reservation.driver_cap.describe_refusal()
+    return f"{library} ran out of GPU memory in {label}. {refusal} {reservation.describe_others()} {fix}"
+
+
+def _totals(gpus: Sequence[Gpu], counter_paths: Sequence[str]) -> tuple[int, ...]:
+    """Return the GPUs' sizes as a process with these counters sees them. Frameworks take their fractions of those."""
+    return tuple(min(gpu.total, counters.reported_total(gpu.uuid, counter_paths)) for gpu in gpus)
+
+
+def _grants(reservation: Reservation, config: Config) -> dict[str, Grant]:
+    placement = reservation.placement
     request = placement.request
+    totals = _totals(placement.gpus, reservation.enclosing_counters)
+    if reservation.driver_cap and request.has_budget:
+        totals = tuple(map(min, totals, reservation.entry.budget.values()))
     grants = {
         framework: Grant(
-            totals=tuple(gpu.total for gpu in placement.gpus),
+            totals=totals,
             caps=placement.caps.get(framework),
             growth=request.growth.get(framework) if budgets else True,
             is_budget=bool(budgets),
@@ -73,7 +96,8 @@ def _grants(placement: Placement, config: Config) -> dict[str, Grant]:
     if not request.has_budget:
         for framework, table in config.tables.items():
             if isinstance(table.memory, Budget):
-                grants[framework] = grant_of(framework, table.memory, placement.gpus, config, among=request.budgets)
+                grant = grant_of(framework, table.memory, placement.gpus, config, among=request.budgets)
+                grants[framework] = dataclasses.replace(grant, totals=totals)
     return grants
 
 

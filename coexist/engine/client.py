@@ -158,7 +158,7 @@ class Client:
                 outcome = supervisor.run(call, None) if supervisor is not None and supervisor.is_warm else None
                 if outcome is None:
                     outcome = self._run_in_new_process(call)
-            except OutOfMemory as error:  # The watchdog has killed the worker.
+            except OutOfMemory as error:  # The worker has died of it.
                 raise error_types.with_framework_types(OutOfMemory, str(error), self.spec.frameworks) from None
             finally:
                 self.running = self.running_thread = None  # First, since Ctrl-C can land in any function call.

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import math
+import os
 import pickle
 from collections.abc import Mapping, Sequence
 
@@ -27,6 +28,7 @@ from coexist.limits import allocators
 from coexist.process.worker_process import EXIT_SECONDS, Timeouts, WorkerProcess, startup_timeout_text
 from coexist.protocol import meters
 from coexist.protocol.messages import GpuAssignment, ReplyHeader
+from coexist.shim import variables as shim_variables
 from coexist.state import interpreters, settings
 from coexist.state.settings import Settings
 
@@ -62,6 +64,8 @@ def read_settings(spec: WorkerSpec, frameworks: tuple[str, ...] | None) -> Setti
         **allocators.original_variables,
         **spec.request.env,
     }
+    if shim_variables.COUNTERS in os.environ:  # A worker's assignment says which of them it is charged to.
+        variables[shim_variables.COUNTERS] = None
     return settings.read(variables, spec.interpreter.module_path(), frameworks)
 
 
@@ -74,6 +78,8 @@ class LocalSupervisor(Supervisor):
         self._warned: set[str] = set()
         #: Why the watchdog stopped the process, until the user has been told.
         self._watchdog_reasons: list[str] = []
+        self._counters = reservation.driver_cap.counters if reservation.driver_cap else None
+        self._refusals_before_call = 0
         # The rest describes the present process.
         self._process: WorkerProcess | None = None
         self._headers = HeaderBuilder(spec, reservation, self._released_keys)
@@ -106,14 +112,18 @@ class LocalSupervisor(Supervisor):
 
     def run(self, call: PackedCall, startup: Startup | None) -> Payload | Failure | None:
         self.frameworks = call.frameworks or self.frameworks
+        if self._counters:
+            self._refusals_before_call = self._counters.refusals
         try:
             return self._run_warm(call) if startup is None else self._run_first(call, startup)
-        except WorkerDied:
-            if not self._watchdog_reasons:
-                raise
-            reason = self._watchdog_reasons.pop()
-            others = self._reservation.describe_others()
-            raise OutOfMemory(f"The watchdog stopped {self._describe(call)}, because {reason} {others}") from None
+        except WorkerDied as death:
+            if self._watchdog_reasons:
+                reason = self._watchdog_reasons.pop()
+                others = self._reservation.describe_others()
+                raise OutOfMemory(f"The watchdog stopped {self._describe(call)}, because {reason} {others}") from None
+            if message := self._refusal_message(call):  # Many libraries abort when an allocation fails.
+                raise OutOfMemory(f"{message}\n{death}") from None
+            raise
 
     def interrupt(self) -> None:
         if process := self._process:
@@ -148,10 +158,14 @@ class LocalSupervisor(Supervisor):
             timeouts = Timeouts(startup=config.startup or math.inf, grace=config.grace)
             logger.debug("Starting a process for %s.", self._spec.name)
             self._assignment = assignments.assignment_of(self._reservation, config)
+            if self._assignment and self._assignment.shim_folder:
+                environment = {**environment, **shim_variables.for_shim(self._assignment.shim_folder, environment)}
             self._call_count = 0
             self._sticky_cuda_error = ""
             self._headers = HeaderBuilder(self._spec, self._reservation, self._released_keys)
             self._process = WorkerProcess(imports, environment, python, timeouts, self._reservation.ledger_file)
+            if self._counters:
+                self._process.send_counters(self._counters.fd)
         return self._process
 
     def _started_process(self, environment: Mapping[str, str], *, may_retry: bool = True) -> WorkerProcess:
@@ -284,9 +298,17 @@ class LocalSupervisor(Supervisor):
             if note:
                 self._warn_once(note)
             return payloads[0]
+        if message := self._refusal_message(call):
+            return Failure(reply.failure, payloads, oom_message=f"{message} {note}".strip())
         if reply.oom_framework and self._assignment:
             return Failure(reply.failure, payloads, oom_message=self._oom_message(call, reply.oom_framework))
         return Failure(reply.failure, payloads, note)
+
+    def _refusal_message(self, call: PackedCall) -> str:
+        """Return the text of an `OutOfMemory` if the driver cap has refused a request during the call, or else ""."""
+        if not self._counters or self._counters.refusals == self._refusals_before_call:
+            return ""
+        return assignments.refusal_message(self._describe(call), self.frameworks, self._reservation)
 
     def _oom_message(self, call: PackedCall, framework: str) -> str:
         assert self._assignment is not None

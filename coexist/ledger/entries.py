@@ -10,7 +10,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from coexist.base import linux
 from coexist.base.text import printable
@@ -29,6 +29,15 @@ _NUMBER_LIMIT = 1 << 62
 _LONGEST_TEXT = 60
 # A waiting program rewrites its entry all the time. One that has stopped doing so must not block the queue.
 _STALE_SECONDS = 10.0
+
+
+class CountedUse(NamedTuple):
+    """What a driver cap has counted on one GPU. Contexts are not included."""
+
+    used: int
+    peak: int
+    #: How many requests it has refused, on any GPU.
+    refusals: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +69,8 @@ class LedgerEntry:
     within: tuple[str, ...] = ()
     #: Whether it is for a slab, which is in use from the start and belongs to no process.
     is_slab: bool = False
+    #: By UUID, if it has a driver cap.
+    counted: Mapping[str, CountedUse] = dataclasses.field(default_factory=dict, compare=False)
 
     # These are the file's name and owner, and are not stored in it.
     file: str = ""
@@ -111,7 +122,8 @@ class LedgerEntry:
             }
             # To a program that knows only version 1 it must reserve nothing, and its process belong to the outer one.
             stored |= {"version": INNER_VERSION, "reserved": dict.fromkeys(self.reserved, 0), "pid": 0, "grows": False}
-        return json.dumps(stored, ensure_ascii=False, separators=(",", ":")).encode()
+        with_figures = _encode(stored | {"counted": [self.counted[uuid] for uuid in self.reserved if self.counted]})
+        return with_figures if self.counted and len(with_figures) <= ledger_files.FILE_BYTES else _encode(stored)
 
 
 def own_program() -> str:
@@ -163,6 +175,10 @@ def user_name(uid: int) -> str:
     return f"user {uid}"
 
 
+def _encode(stored: dict[str, Any]) -> bytes:
+    return json.dumps(stored, ensure_ascii=False, separators=(",", ":")).encode()
+
+
 def _from_json(stored: Any, file: ledger_files.ScannedFile) -> LedgerEntry:
     _number(stored["version"])  # Every version can be read.
     is_inner = "inner" in stored
@@ -183,6 +199,10 @@ def _from_json(stored: Any, file: ledger_files.ScannedFile) -> LedgerEntry:
         namespace=_number(stored["namespace"]),
         within=tuple(map(_text, actual["within"])) if is_inner else (),
         is_slab=is_inner and actual["is_slab"] is True,
+        counted={
+            uuid: CountedUse(*map(_number, figures))
+            for uuid, figures in zip(actual["reserved"], stored.get("counted", ()), strict=False)
+        },
         file=file.name,
         user=user_name(file.uid),
     )

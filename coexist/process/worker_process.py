@@ -237,6 +237,11 @@ class WorkerProcess:
             self._status.send(Interrupt())
         logger.debug("Interrupted the call in worker %s.", self.pid or "(not yet forked)")
 
+    def send_counters(self, fd: int) -> None:
+        """Send the worker the counters of its driver cap. This must come before any `update_caps`."""
+        with contextlib.suppress(EOFError):  # Its first call will tell of its death.
+            self._caps_socket.send(None, [fd])
+
     def update_caps(self, caps: tuple[int, ...]) -> bool:
         """Send the worker new caps if that needs no waiting, and return whether they were sent."""
         with self._close_lock, contextlib.suppress(EOFError):

@@ -28,6 +28,10 @@ class GpuAssignment(NamedTuple):
     adjustable: frozenset[str]
     #: The address of the worker's watchdog, if it has one.
     watchdog: str = ""
+    #: The shim's folder, if it has a driver cap. The first message on its caps socket then has the counters.
+    shim_folder: str = ""
+    #: The paths of the counters of the commands that it is part of.
+    enclosing_counters: tuple[str, ...] = ()
 
 
 class ThreadSpec(NamedTuple):

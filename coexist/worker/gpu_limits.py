@@ -20,6 +20,7 @@ from coexist.ipc.sockets import MessageSocket
 from coexist.limits import allocators, cap_reports
 from coexist.pickling import error_types
 from coexist.protocol.messages import GpuAssignment
+from coexist.shim import counters, variables
 from coexist.worker.gpu_choices import GpuChoices
 
 
@@ -37,8 +38,15 @@ class GpuLimits:
     In each method, `frameworks` are those that the worker is for. Any other that has no grant is a guest.
     """
 
-    def __init__(self, assignment: GpuAssignment, scripts_choices: Mapping[str, str]) -> None:
+    def __init__(
+        self, assignment: GpuAssignment, scripts_choices: Mapping[str, str], caps_socket: MessageSocket
+    ) -> None:
         self._assignment = assignment
+        self._caps_socket = caps_socket
+        self._counter_paths = list(assignment.enclosing_counters)
+        if assignment.shim_folder:
+            _, [fd] = caps_socket.receive()  # It stays open, for the worker's descendants too.
+            self._counter_paths.insert(0, counters.path_of(fd))
         self.choices = GpuChoices(assignment, scripts_choices)
         #: The frameworks that are known to be on the GPU or on the CPU, and so are not checked again.
         self._located: set[str] = set()
@@ -54,6 +62,10 @@ class GpuLimits:
         os.environ.update(self._assignment.variables)
         if self._assignment.watchdog:
             os.environ.update(cap_reports.variables(self._assignment.watchdog))
+        if self._assignment.shim_folder:
+            os.environ.update(variables.for_shim(self._assignment.shim_folder, os.environ))
+        if self._counter_paths:
+            os.environ.update(variables.for_counters(self._counter_paths))
         allocators.set_variables()
 
     def apply_grants(self, frameworks: tuple[str, ...]) -> list[str]:
@@ -72,13 +84,13 @@ class GpuLimits:
             allocators.verify_caps(name)
         return warnings
 
-    def start_cap_updates(self, caps_socket: MessageSocket, frameworks: tuple[str, ...]) -> None:
+    def start_cap_updates(self, frameworks: tuple[str, ...]) -> None:
         """Start a thread that applies each new cap from the caller, if any framework's cap is adjustable."""
         adjustable = {
             name: grant for name, grant in allocators.grants.items() if grant and name in self._assignment.adjustable
         }
         if adjustable:
-            args = (caps_socket, adjustable, max(1, len(frameworks)))
+            args = (adjustable, max(1, len(frameworks)))
             threading.Thread(target=self._receive_caps, args=args, name="coexist-caps", daemon=True).start()
 
     def new_warnings(self, frameworks: tuple[str, ...]) -> list[str]:
@@ -153,12 +165,12 @@ class GpuLimits:
                 "Set CUDA_VISIBLE_DEVICES to the UUID of the GPU to use."
             )
 
-    def _receive_caps(self, caps_socket: MessageSocket, grants: dict[str, Grant], framework_count: int) -> None:
+    def _receive_caps(self, grants: dict[str, Grant], framework_count: int) -> None:
         """Divide each cap that the caller sends among the frameworks, until the socket closes."""
         totals = self._assignment.grants[next(iter(grants))].totals
         with contextlib.suppress(EOFError, OSError):
             while True:
-                caps, _fds = caps_socket.receive()
+                caps, _fds = self._caps_socket.receive()
                 if caps != totals:  # The whole of each GPU means no limit, and is not divided.
                     caps = tuple(max(GRANULE, cap // framework_count // GRANULE * GRANULE) for cap in caps)
                 with log.ignoring("changing a worker's caps", Exception):  # The watchdog still enforces them.

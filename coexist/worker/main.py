@@ -192,14 +192,14 @@ class _Worker:
         if header.seeds:
             self._settings.seed(header.seeds)
         if header.assignment:
-            self._limits = GpuLimits(header.assignment, self._settings.device_choices)
+            self._limits = GpuLimits(header.assignment, self._settings.device_choices, self._caps_socket)
         if header.settings:
             self._settings.apply(header.settings)
             if self._limits:
                 self._limits.set_variables()
         if self._limits and header.assignment:
             self._warnings += self._limits.apply_grants(self._frameworks)
-            self._limits.start_cap_updates(self._caps_socket, self._frameworks)
+            self._limits.start_cap_updates(self._frameworks)
             for name in self._frameworks:  # If the fork server could not, import them now, as part of the start-up.
                 importlib.import_module(registry.adapter_for(name).modules[0])
         if header.is_first:

@@ -181,6 +181,18 @@ def toycaffe(tmp_path_factory, request):
 
 
 @pytest.fixture
+def library(toycaffe, monkeypatch):
+    """Makes toycaffe importable."""
+    monkeypatch.syspath_prepend(toycaffe)
+
+
+@pytest.fixture
+def no_driver_cap(config_file):
+    """Leaves libraries and commands to the watchdog."""
+    config_file("driver_cap = false")
+
+
+@pytest.fixture
 def program():
     """Starts another Python program, with pipes, and kills it after the test."""
     with contextlib.ExitStack() as started:

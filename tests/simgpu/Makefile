@@ -19,7 +19,7 @@ define library
 	@mkdir -p $(@D)
 	$(CC) -O1 -g -Wall -Wno-deprecated-declarations -D_GNU_SOURCE -shared -fPIC -pthread \
 		-isystem $(2) -idirafter $(CUDA13) -I$(OUT)/generated/$(@F) \
-		$(filter %.c %.so.1,$^) $(OUT)/generated/$(@F)/stubs.c -o $@ $(3) \
+		$(filter %.c,$^) $(OUT)/generated/$(@F)/stubs.c -o $@ $(3) \
 		-Wl,-soname,$(@F),-Bsymbolic,-z,nodelete,-rpath,'$$ORIGIN'
 endef
 
@@ -32,8 +32,8 @@ $(LIB)/libnvidia-ml.so.1: nvml.c $(BASE)
 	$(call library,nvml,$(CUDA13))
 
 # --default-symver gives each symbol the version "libcudart.so.N", which PyTorch asks for.
-$(LIB)/libcudart.so.%: runtime.c $(LIB)/libcuda.so.1 $(BASE)
-	$(call library,runtime,$(CUDA$*),-Xlinker --default-symver)
+$(LIB)/libcudart.so.%: runtime.c $(BASE) | $(LIB)/libcuda.so.1
+	$(call library,runtime,$(CUDA$*),-ldl -Xlinker --default-symver)
 
 # A PyTorch for CUDA 12 brings a real cuBLAS and cuFFT and needs them, so those are linked to instead.
 $(OUT)/empty/libcublas% $(OUT)/empty/libcufft%: REAL = $(wildcard $(dir $(PYTHON))../lib/python3.*/site-packages/nvidia/*/lib/$(@F))

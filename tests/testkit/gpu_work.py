@@ -117,6 +117,18 @@ def grow(mebibytes):
         time.sleep(0.05)
 
 
+def take(mebibytes):
+    """Take memory from the driver at once, and return its status."""
+    return use_primary_context().cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(mebibytes * MiB))
+
+
+def free_and_total():
+    """In MiB, as the driver reports them to this process."""
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    assert use_primary_context().cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
+    return free.value // MiB, total.value // MiB
+
+
 def used_here():
     """In MiB, over all GPUs. None where NVML does not know this process by its pid."""
     from coexist.broker import nvml

@@ -16,10 +16,7 @@ import toyflow
 from testkit import gpu_work, support
 from testkit.gpu_work import MiB
 
-
-@pytest.fixture
-def library(toycaffe, monkeypatch):
-    monkeypatch.syspath_prepend(toycaffe)
+pytestmark = pytest.mark.usefixtures("no_driver_cap")
 
 
 def grow(mebibytes):
@@ -52,7 +49,9 @@ def test_a_library_is_stopped_past_its_budget_and_context(simgpu, library, frame
         assert row_of(worker)["used"] == 748 * MiB and "watchdog" in row_of(worker)["guard"]
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # As a caller that keeps itself on the CPU does.
         with pytest.raises(
-            coexist.OutOfMemory, match=r"watchdog stopped grow.*budget of 256 MiB and 512 MiB of context"
+            coexist.OutOfMemory,
+            match=r"watchdog stopped grow.*budget of 256 MiB and 512 MiB of context. "
+            r"(toycaffe|python.*) had taken \d+ MiB.*GPU 0 .* has [\d,]+ MiB free",
         ):
             worker.call(grow, 7000)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")

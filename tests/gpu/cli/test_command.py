@@ -61,6 +61,7 @@ def test_run_goes_by_the_name_that_it_is_given(simgpu):
     assert "one line of text" in command("run", "--name", "", "true", code=125).stderr
 
 
+@pytest.mark.usefixtures("no_driver_cap")
 def test_run_reports_a_programs_peak_and_stops_it_past_its_budget(simgpu, toycaffe):
     gpu = simgpu(4096, 4096)
     train = toycaffe / "toycaffe-train"
@@ -140,6 +141,7 @@ def test_a_script_under_run_keeps_its_own_partition_and_its_choice_among_its_gpu
     assert done.stdout == "64\n" and "would leave" not in done.stderr
 
 
+@pytest.mark.usefixtures("no_driver_cap")
 def test_run_stops_a_command_that_leaves_its_gpu(simgpu, toycaffe):
     simgpu(8192, 8192)
     line = f"CUDA_VISIBLE_DEVICES=1 {toycaffe}/toycaffe-train 6000 0"
@@ -149,6 +151,7 @@ def test_run_stops_a_command_that_leaves_its_gpu(simgpu, toycaffe):
     )
 
 
+@pytest.mark.usefixtures("no_driver_cap")
 def test_run_lasts_while_the_commands_children_use_the_gpu(simgpu, toycaffe, program):
     gpu = simgpu()
     until_it_allocates = f'until [ "$(grep -cs "^$! cuMemAlloc" {gpu.trace})" -ge 2 ]; do sleep 0.01; done'
@@ -249,7 +252,7 @@ def test_status_shows_each_holder_and_the_queue(simgpu, program, toycaffe, tmp_p
         ("serve.py", 6144 * MiB, 4500, "allocator cap"),
         ("explore.py", None, 1800, "allocator cap"),
         ("python", None, 2300, "nothing"),
-        ("coexist run", 8192 * MiB, 5300, "allocator cap, watchdog"),
+        ("coexist run", 8192 * MiB, 5300, "allocator cap, driver cap, watchdog"),
     }
     shown = command("status").stdout
     assert re.search(r"serve\.py: a Worker \(\d+\) +cupy +6,144 MiB +4,500 MiB +allocator cap", shown)

@@ -75,6 +75,7 @@ def test_a_worker_with_no_budget_gets_what_is_left_of_it(simgpu):
     assert command(*under_run("2GiB", source)).stdout == "1024\n"
 
 
+@pytest.mark.usefixtures("no_driver_cap")
 def test_a_worker_with_no_cap_counts_against_the_command(simgpu, toycaffe):
     simgpu()
     source = f"""

@@ -42,6 +42,9 @@ def test_ray_counts_a_share_and_the_node_enforces_it(cluster):
             on_ray(node, framework="cupy", memory="5GiB")()
     assert not cluster.ledger("a")
 
+    with pytest.raises(coexist.OutOfMemory, match=r"driver cap refused 64 MiB.*Its budget is 256 MiB"):
+        on_ray(gpu_work.grow, framework="ctypes", memory="256MiB")(512)
+    assert on_ray(gpu_work.free_and_total, framework="cupy", memory="256MiB", driver_cap=True)() == (256, 256)
     with pytest.raises(coexist.BudgetError, match=r"(?s)No node.*can never fit"):
         on_ray(node, framework="cupy", memory="9GiB")()
     with pytest.raises(coexist.BudgetError, match="no room for all"):

@@ -102,7 +102,7 @@ def test_a_slab_that_nobody_is_charged_for_is_recorded_as_that(simgpu, monkeypat
 
 def test_the_watchdog_stops_a_library_past_its_budget(gpu, record_property):
     before = gpu.used()[0]
-    with coexist.Worker("ctypes", memory="256MiB") as worker:
+    with coexist.Worker("ctypes", memory="256MiB", driver_cap=False) as worker:
         worker.call(gpu_work.grow, 192)
         row = gpu.status_of(worker)
         record_property("status", {key: row[key] for key in ("budget", "reserved", "used", "guard")})

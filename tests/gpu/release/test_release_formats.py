@@ -132,7 +132,10 @@ def test_the_run_report_and_a_commands_entry(simgpu, state_dir):
         print(*(path.read_text() for path in pathlib.Path(os.environ["COEXIST_STATE_DIR"]).glob("*.entry")))
     """
     done = pins.run("-mcoexist", "run", "--json", "--memory", "5GiB", "--", sys.executable, "-c", source)
-    assert comparable(json.loads(done.stdout)) == comparable(stored("command"))
+    entry = json.loads(done.stdout)
+    entry.pop("counted", None)  # It is there once the watchdog has run.
+    entry["guard"] = entry["guard"].replace("driver cap, ", "")  # It is only shown.
+    assert comparable(entry) == comparable(stored("command"))
     pins.check("json_run", pins.key_types(json.loads(done.stderr.splitlines()[-1])))
 
 

@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define REGION_SIZE (1ull << 40)
+#define REGION_SIZE (1ull << 38) /* ThreadSanitizer has no room for more. */
 #define UNBACKED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
 Range *reservations, *mappings, *pinned;

@@ -31,6 +31,8 @@ bool use_breaks_a_capture(CUstream stream) {
     return invalidate_if(is_legacy && capture.stream && !(capture.stream->flags & CU_STREAM_NON_BLOCKING));
 }
 
+bool is_captured(CUstream stream) { return stream && stream == capture.stream; }
+
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
     NEEDS_CONTEXT();
     LOCK_DRIVER();

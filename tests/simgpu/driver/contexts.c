@@ -22,10 +22,20 @@ static CUresult retain(CUcontext context, CUdevice device) {
     return CUDA_SUCCESS;
 }
 
+static void free_memory_of(CUcontext context) {
+    finish_all_work();
+    for (Range *range = mappings, *next; range; range = next) {
+        next = range->next;
+        if (range->context == context) free_range(range);
+    }
+}
+
 static CUresult release(CUcontext context) {
     LOCK_DRIVER();
     if (!context || !context->references) return CUDA_ERROR_INVALID_CONTEXT;
-    if (--context->references == 0) ledger_release(context->record);
+    if (--context->references) return CUDA_SUCCESS;
+    free_memory_of(context);
+    ledger_release(context->record);
     return CUDA_SUCCESS;
 }
 
@@ -41,8 +51,17 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
     return release(&primaries[device]);
 }
 
+/* The context itself stays, where a real one is made again at its next use. */
+CUresult cuDevicePrimaryCtxReset(CUdevice device) {
+    NEEDS_DEVICE(device);
+    LOCK_DRIVER();
+    free_memory_of(&primaries[device]);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
     NEEDS_DEVICE(device);
+    LOCK_DRIVER();
     *flags = primaries[device].flags;
     *active = primaries[device].references > 0;
     return CUDA_SUCCESS;

@@ -41,6 +41,7 @@ CUcontext current_context(void);
 /* queue.c */
 struct CUstream_st {
     unsigned flags;
+    CUcontext context;
 };
 
 typedef struct Work {
@@ -64,6 +65,8 @@ CUresult context_fault(void);
 bool breaks_any_capture(void);
 bool breaks_a_global_capture(void);
 bool use_breaks_a_capture(CUstream stream);
+/* This one only asks. */
+bool is_captured(CUstream stream);
 
 /* addresses.c */
 typedef struct {
@@ -77,7 +80,7 @@ typedef struct Range {
     CUdeviceptr base;
     size_t size;
     Physical *memory;  /* Null for a bare reservation and for pinned host memory. */
-    CUcontext context; /* Null for memory mapped with cuMemMap. */
+    CUcontext context; /* Null for a pool's memory, and for that mapped with cuMemMap. */
     int access;
 } Range;
 
@@ -95,5 +98,13 @@ void map_range(Range range);
 void unmap_range(Range *range);
 bool is_mapped(CUdeviceptr address, size_t size, int access);
 char *host_view(CUdeviceptr address, size_t size, int access);
+
+/* memory.c. These need the driver's lock. */
+CUresult allocate_range(CUdeviceptr *address, size_t size, CUdevice device, CUcontext context);
+void free_range(Range *range);
+
+/* pools.c */
+bool free_to_pool(CUdeviceptr address); /* False if it is from no pool. */
+void shrink_pools(void);                /* The host has synchronised. */
 
 #pragma GCC visibility pop

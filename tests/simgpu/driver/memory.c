@@ -5,9 +5,23 @@
 CUresult cuMemGetInfo(size_t *free_bytes, size_t *total) {
     NEEDS_CONTEXT();
     int gpu = gpu_of_device(current_context()->device);
-    *total = gpu_total(gpu);
-    *free_bytes = *total - ledger_usage(gpu).used;
+    if (total) *total = gpu_total(gpu);
+    if (free_bytes) *free_bytes = gpu_total(gpu) - ledger_usage(gpu).used;
     return CUDA_SUCCESS;
+}
+
+CUresult allocate_range(CUdeviceptr *address, size_t size, CUdevice device, CUcontext context) {
+    Physical *memory = physical_create(device, size);
+    if (!memory) return CUDA_ERROR_OUT_OF_MEMORY;
+    *address = reserve_addresses(memory->size, GRANULE);
+    if (!*address) die("out of device addresses");
+    map_range((Range){NULL, *address, size, memory, context, CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
+    return CUDA_SUCCESS;
+}
+
+void free_range(Range *range) {
+    range_erase(&reservations, range_at(reservations, range->base));
+    unmap_range(range);
 }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
@@ -15,12 +29,12 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
     LOCK_DRIVER();
     if (!size) return CUDA_ERROR_INVALID_VALUE;
     if (breaks_a_global_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    Physical *memory = physical_create(current_context()->device, size);
-    if (!memory) return CUDA_ERROR_OUT_OF_MEMORY;
-    *address = reserve_addresses(memory->size, GRANULE);
-    if (!*address) die("out of device addresses");
-    map_range((Range){NULL, *address, size, memory, current_context(), CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
-    return CUDA_SUCCESS;
+    return allocate_range(address, size, current_context()->device, current_context());
+}
+
+CUresult cuMemAllocPitch(CUdeviceptr *address, size_t *pitch, size_t width, size_t height, unsigned element_size) {
+    *pitch = ROUND_UP(width, 512);
+    return cuMemAlloc(address, *pitch * height);
 }
 
 /* As if all of it had been touched on the GPU at once. */
@@ -34,12 +48,11 @@ CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags) {
 CUresult cuMemFree(CUdeviceptr address) {
     NEEDS_INIT();
     LOCK_DRIVER();
-    if (!address) return CUDA_SUCCESS;
+    if (!address || free_to_pool(address)) return CUDA_SUCCESS;
     Range *range = range_at(mappings, address);
     if (!range || range->base != address || !range->context) return CUDA_ERROR_INVALID_VALUE;
     finish_all_work(); /* Unlike cuMemUnmap. */
-    unmap_range(range);
-    range_erase(&reservations, range_at(reservations, address));
+    free_range(range);
     return CUDA_SUCCESS;
 }
 

@@ -8,12 +8,18 @@ struct CUevent_st {
 
 CUresult cuCtxSynchronize(void) {
     NEEDS_CONTEXT();
-    return breaks_any_capture() ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : finish_all_work();
+    if (breaks_any_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    CUresult status = finish_all_work();
+    shrink_pools();
+    return status;
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
     NEEDS_INIT();
-    return use_breaks_a_capture(stream) ? CUDA_ERROR_STREAM_CAPTURE_IMPLICIT : finish_stream(stream);
+    if (use_breaks_a_capture(stream)) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+    CUresult status = finish_stream(stream);
+    shrink_pools();
+    return status;
 }
 
 CUresult cuStreamQuery(CUstream stream) { return cuStreamSynchronize(stream); }
@@ -48,8 +54,14 @@ CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     NEEDS_CONTEXT();
     *stream = malloc(sizeof **stream);
-    (*stream)->flags = flags;
+    **stream = (struct CUstream_st){flags, current_context()};
     return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
+    NEEDS_INIT();
+    *context = stream > CU_STREAM_PER_THREAD ? stream->context : current_context();
+    return *context ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority) {

@@ -1,0 +1,58 @@
+/* Finds the driver's own functions, and puts the hooks in their place in the answers of cuGetProcAddress. */
+#include "shim.h"
+#include <dlfcn.h>
+#include <string.h>
+
+struct driver driver;
+pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+
+static const struct hook {
+    const char *name, *suffix;
+    int version;
+    void *function;
+} hooks[] = {
+#define HOOK(name, suffix, version) {#name, #suffix, version, name##suffix},
+    HOOKS(HOOK)};
+
+static CUresult not_supported(void) { return CUDA_ERROR_NOT_SUPPORTED; }
+
+static void before_fork(void) { pthread_mutex_lock(&mutex); }
+static void after_fork(void) { pthread_mutex_unlock(&mutex); }
+
+static void after_fork_in_child(void) {
+    forget_counters();
+    after_fork();
+}
+
+/* This runs in every program that the shim is preloaded into, so it calls nothing in the driver. */
+__attribute__((constructor)) static void find_driver(void) {
+    void *library = dlopen(DRIVER_LINK, RTLD_LAZY | RTLD_NOLOAD);
+#define FIND(name, suffix, version)                                                                                    \
+    driver.name##suffix = (library ? dlsym(library, #name #suffix) : NULL) ?: (void *)not_supported;
+    HOOKS(FIND)
+    CALLS(FIND)
+    dlerror(); /* An older driver lacks some, which is no error of the program's. */
+    pthread_atfork(before_fork, after_fork, after_fork_in_child);
+}
+
+/* The driver need not answer with an address that it exports, and a later version of a name may take other arguments.
+ * So a hook replaces an answer only if the driver gives the same one for that hook's own version. */
+static CUresult replace(CUresult status, const char *name, void **function) {
+    if (status != CUDA_SUCCESS || !*function) return status;
+    for (const struct hook *hook = hooks; hook < hooks + sizeof hooks / sizeof *hooks; hook++) {
+        if (strcmp(hook->name, name)) continue;
+        CUflags flags = strcmp(hook->suffix, "_ptsz") ? 0 : CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
+        void *own = NULL;
+        driver.cuGetProcAddress(name, &own, hook->version, flags);
+        if (own == *function) *function = hook->function;
+    }
+    return status;
+}
+
+CUresult cuGetProcAddress(const char *name, void **function, int version, CUflags flags) {
+    return replace(driver.cuGetProcAddress(name, function, version, flags), name, function);
+}
+
+CUresult cuGetProcAddress_v2(const char *name, void **function, int version, CUflags flags, int *found) {
+    return replace(driver.cuGetProcAddress_v2(name, function, version, flags, found), name, function);
+}
