@@ -16,7 +16,7 @@ class BuildWithShim(build_py):
         super().run()
         root = Path() if self.editable_mode else Path(self.build_lib)
         try:
-            runpy.run_path("shim/build.py")["build"](root / "coexist/shim/libshim.so")
+            runpy.run_path("shim/build.py")["build"](root / "coexist/shim")
         except (OSError, subprocess.CalledProcessError) as error:
             self.warn(f"The shim was not built, so there will be no driver cap: {error}")
 

@@ -96,6 +96,11 @@ class CuPy(Adapter):
         with cupy.cuda.Device(device):
             return int(cupy.get_default_memory_pool().total_bytes())
 
+    def empty_cache(self) -> None:
+        for device in _devices_in_use():
+            with device:
+                sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
+
     def escaped_cap(self) -> str:
         cupy = sys.modules["cupy"]
         is_capped = cupy.cuda.get_allocator() in (cupy.get_default_memory_pool().malloc, _refuse_allocation)

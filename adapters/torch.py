@@ -113,6 +113,9 @@ class Torch(Adapter):
     def pool_bytes(self, device: int) -> int | None:
         return None if self.escaped_cap() else int(sys.modules["torch"].cuda.memory_reserved(device))
 
+    def empty_cache(self) -> None:
+        sys.modules["torch"].cuda.empty_cache()
+
     def escaped_cap(self) -> str:
         if self.started() and sys.modules["torch"].cuda.get_allocator_backend() == "pluggable":
             return "`change_current_allocator` has replaced the allocator that a budget caps"

@@ -58,6 +58,16 @@ else:
         raise AttributeError(f"module 'coexist' has no attribute {name!r}")
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """Let the kernel's GPU memory sleep between cells while another program waits. `%load_ext coexist` calls this."""
+    importlib.import_module("coexist.api.notebook").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """Undo `load_ipython_extension`. `%unload_ext coexist` calls this."""
+    importlib.import_module("coexist.api.notebook").unload(shell)
+
+
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 

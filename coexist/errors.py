@@ -33,7 +33,7 @@ class WorkerDied(Error):
 
 
 class OutOfMemory(Error):
-    """A worker ran out of GPU memory, whichever framework it used, or the watchdog killed it for exceeding its budget.
+    """A worker ran out of GPU memory, whichever framework it used, or the driver cap or watchdog held it to its budget.
 
     If the caller has imported the framework, this is also an instance of the framework's own error, with its
     attributes, so a handler for either catches it. The message is the framework's, and then gives the budget, the GPU's

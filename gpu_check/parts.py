@@ -34,6 +34,12 @@ PARTS = [
         60,
         ("measurements/test_shim_facts.py::*",),
     ),
+    Part(
+        "sleep",
+        "Sleep: its self-test, kernels and a graph after a wake, and the time that a wake takes",
+        60,
+        ("measurements/test_sleep_facts.py::*",),
+    ),
     Part("doctor", "The report of `coexist doctor --json`", 60, ("measurements/test_doctor_report.py::*",)),
     Part("handoff", "Hand-off between each pair of frameworks", 45, ("channels/test_handoff.py::*",)),
     Part("races", "Hand-off under running kernels, with each wait and without it", 45, ("channels/test_races.py::*",)),

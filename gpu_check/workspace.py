@@ -87,7 +87,7 @@ def _unpack(wheel: Path, site: Path) -> None:
 def _build_shim(site: Path) -> None:
     """Build it for this machine's C library. With no compiler, any that came with the checkout is used."""
     with contextlib.suppress(OSError, subprocess.CalledProcessError):  # The part "shim" reports a missing one.
-        runpy.run_path(str(ROOT / "shim/build.py"))["build"](site / "coexist/shim/libshim.so")
+        runpy.run_path(str(ROOT / "shim/build.py"))["build"](site / "coexist/shim")
 
 
 def _copy_coexist(site: Path) -> None:

@@ -1,6 +1,6 @@
-"""Compiles the shim, with no CUDA toolkit. Usage: build.py OUTPUT [FLAG ...]
+"""Compiles the shim's two layers, with no CUDA toolkit. Usage: build.py FOLDER [FLAG ...]
 
-setup.py, the Makefile and gpu_check all build it through this file, so it uses only the standard library.
+setup.py, the Makefile and gpu_check all build them through this file, so it uses only the standard library.
 """
 
 import os
@@ -10,27 +10,36 @@ import sys
 import tempfile
 from pathlib import Path
 
-#: The private name under which the shim depends on the driver. coexist/base/cuda.py has it too.
-DRIVER_LINK = "libcoexist-driver.so"
+HERE = Path(__file__).parent
+#: The private name of the library behind each layer. coexist/shim/installing.py gives the files these names.
+NEXT_LIBRARIES = {"cap": "libcoexist-driver.so", "sleep": "libcoexist-cap.so"}
 
 _FLAGS = [
-    *("-O2", "-std=gnu11", "-D_GNU_SOURCE", f'-DDRIVER_LINK="{DRIVER_LINK}"', "-fvisibility=hidden", "-pthread"),
-    # It must stay loaded, since it has fork handlers. `-Bsymbolic` keeps its hooks' addresses its own.
-    *("-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic", "-Wl,-z,nodelete", "-Wl,-rpath,$ORIGIN"),
+    *("-O2", "-std=gnu11", "-D_GNU_SOURCE", "-fvisibility=hidden", "-pthread"),
+    # A layer must stay loaded, since it has fork handlers. `-Bsymbolic` keeps its hooks' addresses its own.
+    *("-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic", "-Wl,-z,nodelete"),
+    "-Wl,-rpath,$ORIGIN,--disable-new-dtags",  # Its own folder comes before LD_LIBRARY_PATH.
 ]
 
 
-def build(output: Path, *flags: str) -> None:
-    """Write the shim to `output`. Raise `OSError` if there is no compiler, or `CalledProcessError` if it fails."""
+def build(folder: Path, *flags: str) -> None:
+    """Write libcap.so and libsleep.so. Raise `OSError` if there is no compiler, or `CalledProcessError` if it fails."""
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), "-shared", "-fPIC"]
-    sources = sorted(Path(__file__).parent.glob("*.c"))
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".") as folder:
-        placeholder, draft = Path(folder, DRIVER_LINK), Path(folder, output.name)
-        subprocess.run([*compiler, "-x", "c", os.devnull, f"-Wl,-soname,{DRIVER_LINK}", "-o", placeholder], check=True)
-        libraries = ["-ldl", "-Wl,--no-as-needed", str(placeholder)]
-        subprocess.run([*compiler, *_FLAGS, *flags, *sources, *libraries, "-o", draft], check=True)
-        draft.replace(output)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as drafts:
+        for layer, next_library in NEXT_LIBRARIES.items():
+            # A notebook loads the sleep layer by its path. If it depends on its other name, `dlopen` finds it by that.
+            names = [next_library, "libcuda.so"] if layer == "sleep" else [next_library]
+            needed = [os.path.join(drafts, name) for name in names]
+            for path in needed:
+                soname = f"-Wl,-soname,{os.path.basename(path)}"
+                subprocess.run([*compiler, "-x", "c", os.devnull, soname, "-o", path], check=True)
+            sources = [HERE / "driver.c", *sorted(HERE.glob(f"{layer}/*.c"))]
+            inputs = [f"-I{HERE / layer}", f'-DNEXT_LIBRARY="{next_library}"', *map(str, sources)]
+            draft = Path(drafts, f"lib{layer}.so")
+            libraries = ["-ldl", "-Wl,--no-as-needed", *needed]
+            subprocess.run([*compiler, *_FLAGS, *flags, *inputs, *libraries, "-o", str(draft)], check=True)
+            draft.replace(folder / draft.name)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,11 @@ typedef int CUresult, CUdevice;
 typedef unsigned long long CUdeviceptr, CUmemHandle, CUflags;
 typedef void *CUcontext, *CUstream, *CUmemoryPool, *CUarray;
 
-enum { CUDA_SUCCESS = 0, CUDA_ERROR_OUT_OF_MEMORY = 2, CUDA_ERROR_NOT_SUPPORTED = 801 };
-enum { CU_MEM_LOCATION_TYPE_DEVICE = 1 };
+enum { CUDA_SUCCESS = 0, CUDA_ERROR_INVALID_VALUE = 1, CUDA_ERROR_OUT_OF_MEMORY = 2 };
+enum { CUDA_ERROR_NOT_READY = 600, CUDA_ERROR_NOT_SUPPORTED = 801 };
+enum { CUDA_ERROR_STREAM_CAPTURE_INVALIDATED = 901, CUDA_ERROR_STREAM_CAPTURE_UNJOINED = 904 };
+enum { CU_MEM_LOCATION_TYPE_DEVICE = 1, CU_MEM_ALLOCATION_TYPE_PINNED = 1, CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3 };
+enum { CU_MEMHOSTALLOC_PORTABLE = 1 };
 enum { CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5, CU_MEMPOOL_ATTR_USED_MEM_CURRENT = 7 };
 enum { CU_STREAM_CAPTURE_MODE_RELAXED = 2, CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2 };
 enum { CU_AD_FORMAT_UNSIGNED_INT16 = 0x02, CU_AD_FORMAT_SIGNED_INT16 = 0x09, CU_AD_FORMAT_HALF = 0x10 };
@@ -15,10 +18,19 @@ enum { CU_AD_FORMAT_UNSIGNED_INT32 = 0x03, CU_AD_FORMAT_SIGNED_INT32 = 0x0a, CU_
 enum { CUDA_ARRAY3D_SPARSE = 0x40, CUDA_ARRAY3D_DEFERRED_MAPPING = 0x80 };
 #define CU_STREAM_PER_THREAD ((CUstream)2)
 
-/* The first fields of both CUmemAllocationProp and CUmemPoolProps. */
+/* CUmemAllocationProp. CUmemPoolProps starts with the same four fields. */
 typedef struct {
     int type, handle_types, location_type, location_id;
+    unsigned long long others[2];
 } CUmemProperties;
+
+typedef struct {
+    int location_type, location_id, flags;
+} CUmemAccess;
+
+typedef struct {
+    unsigned long long before[8], handle, after[3];
+} CUarrayMapInfo;
 
 typedef struct {
     size_t width, height;
@@ -32,7 +44,6 @@ typedef struct {
 
 #pragma GCC visibility push(default)
 
-/* The shim defines these in the driver's place. */
 CUresult cuGetProcAddress(const char *name, void **function, int version, CUflags flags);
 CUresult cuGetProcAddress_v2(const char *name, void **function, int version, CUflags flags, int *found);
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total);
@@ -66,8 +77,6 @@ CUresult cuMemFreeAsync_ptsz(CUdeviceptr address, CUstream stream);
 CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemProperties *properties);
 CUresult cuMemPoolDestroy(CUmemoryPool pool);
 CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t bytes);
-
-/* It only calls these. */
 CUresult cuDeviceGetCount(int *count);
 CUresult cuDeviceGetUuid_v2(unsigned char uuid[16], CUdevice device);
 CUresult cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice device);
@@ -82,58 +91,23 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext *context);
 CUresult cuStreamIsCapturing(CUstream stream, int *status);
 CUresult cuThreadExchangeStreamCaptureMode(int *mode);
 CUresult cuMemPoolGetAttribute(CUmemoryPool pool, int attribute, void *value);
+CUresult cuCtxSetCurrent(CUcontext context);
+CUresult cuCtxSynchronize(void);
+CUresult cuStreamSynchronize(CUstream stream);
+CUresult cuDeviceCanAccessPeer(int *can_access, CUdevice device, CUdevice peer);
+CUresult cuMemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream stream);
+CUresult cuMemHostAlloc(void **buffer, size_t bytes, unsigned flags);
+CUresult cuMemAddressReserve(CUdeviceptr *address, size_t bytes, size_t alignment, CUdeviceptr hint, CUflags flags);
+CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes);
+CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccess *rules, size_t count);
+CUresult cuMemGetAllocationGranularity(size_t *bytes, const CUmemProperties *properties, int option);
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemProperties *properties, CUmemHandle handle);
+CUresult cuMemExportToShareableHandle(void *exported, CUmemHandle handle, int type, CUflags flags);
+CUresult cuMemGetHandleForAddressRange(void *exported, CUdeviceptr address, size_t bytes, int type, CUflags flags);
+CUresult cuMemMapArrayAsync(CUarrayMapInfo *list, unsigned count, CUstream stream);
+CUresult cuMemMapArrayAsync_ptsz(CUarrayMapInfo *list, unsigned count, CUstream stream);
+CUresult cuMulticastBindMem(CUmemHandle group, size_t place, CUmemHandle handle, size_t offset, size_t bytes,
+                            CUflags flags);
+CUresult cuMulticastBindAddr(CUmemHandle group, size_t place, CUdeviceptr address, size_t bytes, CUflags flags);
 
 #pragma GCC visibility pop
-
-/* Each hook: its name for cuGetProcAddress, the suffix of its symbol, and the version of CUDA that introduced it. */
-#define HOOKS(X)                                                                                                       \
-    X(cuGetProcAddress, , 11030)                                                                                       \
-    X(cuGetProcAddress, _v2, 12000)                                                                                    \
-    X(cuMemGetInfo, _v2, 3020)                                                                                         \
-    X(cuDeviceTotalMem, _v2, 3020)                                                                                     \
-    X(cuMemAlloc, _v2, 3020)                                                                                           \
-    X(cuMemAllocManaged, , 6000)                                                                                       \
-    X(cuMemAllocPitch, _v2, 3020)                                                                                      \
-    X(cuMemFree, _v2, 3020)                                                                                            \
-    X(cuArrayCreate, _v2, 3020)                                                                                        \
-    X(cuArray3DCreate, _v2, 3020)                                                                                      \
-    X(cuMipmappedArrayCreate, , 5000)                                                                                  \
-    X(cuArrayDestroy, , 2000)                                                                                          \
-    X(cuMipmappedArrayDestroy, , 5000)                                                                                 \
-    X(cuCtxDestroy, _v2, 4000)                                                                                         \
-    X(cuCtxDestroy, , 2000)                                                                                            \
-    X(cuDevicePrimaryCtxRelease, _v2, 11000)                                                                           \
-    X(cuDevicePrimaryCtxRelease, , 7000)                                                                               \
-    X(cuDevicePrimaryCtxReset, _v2, 11000)                                                                             \
-    X(cuDevicePrimaryCtxReset, , 7000)                                                                                 \
-    X(cuMemCreate, , 10020)                                                                                            \
-    X(cuMemRetainAllocationHandle, , 11000)                                                                            \
-    X(cuMemRelease, , 10020)                                                                                           \
-    X(cuMemMap, , 10020)                                                                                               \
-    X(cuMemUnmap, , 10020)                                                                                             \
-    X(cuMemAllocAsync, , 11020)                                                                                        \
-    X(cuMemAllocAsync, _ptsz, 11020)                                                                                   \
-    X(cuMemAllocFromPoolAsync, , 11020)                                                                                \
-    X(cuMemAllocFromPoolAsync, _ptsz, 11020)                                                                           \
-    X(cuMemFreeAsync, , 11020)                                                                                         \
-    X(cuMemFreeAsync, _ptsz, 11020)                                                                                    \
-    X(cuMemPoolCreate, , 11020)                                                                                        \
-    X(cuMemPoolDestroy, , 11020)                                                                                       \
-    X(cuMemPoolTrimTo, , 11020)
-
-/* The other functions, in the same form. */
-#define CALLS(X)                                                                                                       \
-    X(cuDeviceGetCount, , 2000)                                                                                        \
-    X(cuDeviceGetUuid, _v2, 11040)                                                                                     \
-    X(cuDeviceGetMemPool, , 11020)                                                                                     \
-    X(cuDeviceGetDefaultMemPool, , 11020)                                                                              \
-    X(cuDevicePrimaryCtxGetState, , 7000)                                                                              \
-    X(cuDevicePrimaryCtxRetain, , 7000)                                                                                \
-    X(cuCtxGetCurrent, , 4000)                                                                                         \
-    X(cuCtxGetDevice, , 2000)                                                                                          \
-    X(cuCtxPushCurrent, _v2, 4000)                                                                                     \
-    X(cuCtxPopCurrent, _v2, 4000)                                                                                      \
-    X(cuStreamGetCtx, , 9020)                                                                                          \
-    X(cuStreamIsCapturing, , 10000)                                                                                    \
-    X(cuThreadExchangeStreamCaptureMode, , 10010)                                                                      \
-    X(cuMemPoolGetAttribute, , 11020)

@@ -1,5 +1,6 @@
-/* Finds the driver's own functions, and puts the hooks in their place in the answers of cuGetProcAddress. */
-#include "shim.h"
+/* For either layer: finds the next library's functions, and puts the hooks in their place in the answers of
+ * cuGetProcAddress. */
+#include "layer.h"
 #include <dlfcn.h>
 #include <string.h>
 
@@ -20,19 +21,32 @@ static void before_fork(void) { pthread_mutex_lock(&mutex); }
 static void after_fork(void) { pthread_mutex_unlock(&mutex); }
 
 static void after_fork_in_child(void) {
-    forget_counters();
+    forget_parent();
     after_fork();
+}
+
+void *find_next(const char *symbol) {
+    void *library = dlopen(NEXT_LIBRARY, RTLD_LAZY | RTLD_NOLOAD), *function = library ? dlsym(library, symbol) : NULL;
+    dlerror(); /* An older driver lacks some, which is no error of the program's. */
+    return function ?: (void *)not_supported;
 }
 
 /* This runs in every program that the shim is preloaded into, so it calls nothing in the driver. */
 __attribute__((constructor)) static void find_driver(void) {
-    void *library = dlopen(DRIVER_LINK, RTLD_LAZY | RTLD_NOLOAD);
-#define FIND(name, suffix, version)                                                                                    \
-    driver.name##suffix = (library ? dlsym(library, #name #suffix) : NULL) ?: (void *)not_supported;
+#define FIND(name, suffix, version) driver.name##suffix = find_next(#name #suffix);
     HOOKS(FIND)
     CALLS(FIND)
-    dlerror(); /* An older driver lacks some, which is no error of the program's. */
     pthread_atfork(before_fork, after_fork, after_fork_in_child);
+}
+
+CUcontext primary_context(CUdevice device) {
+    unsigned flags;
+    int is_active;
+    CUcontext context;
+    if (driver.cuDevicePrimaryCtxGetState(device, &flags, &is_active) || !is_active) return NULL;
+    if (driver.cuDevicePrimaryCtxRetain(&context, device)) return NULL;
+    driver.cuDevicePrimaryCtxRelease_v2(device);
+    return context;
 }
 
 /* The driver need not answer with an address that it exports, and a later version of a name may take other arguments.
@@ -44,8 +58,11 @@ static CUresult replace(CUresult status, const char *name, void **function) {
         CUflags flags = strcmp(hook->suffix, "_ptsz") ? 0 : CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
         void *own = NULL;
         driver.cuGetProcAddress(name, &own, hook->version, flags);
-        if (own == *function) *function = hook->function;
+        if (own != *function) continue;
+        *function = hook->function;
+        return status;
     }
+    *function = wrap_other_function(name, *function);
     return status;
 }
 

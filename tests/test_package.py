@@ -91,7 +91,7 @@ def test_it_installs_and_runs_with_no_framework(tmp_path, source):
         listing = run(sys.executable, "-m", "zipfile", "-l", target)
         assert "coexist/py.typed" in listing and "LICENSE" in listing and "tests/" not in listing
         assert "coexist/cli/site/sitecustomize.py" in listing
-        assert "coexist/shim/libshim.so" in listing
+        assert "coexist/shim/libcap.so" in listing and "coexist/shim/libsleep.so" in listing
         assert "-py3-none-linux_" in target.name
     else:
         run("git", "init", "-q", cwd=copy)

@@ -1,7 +1,7 @@
-"""Measures what the driver cap costs: for each allocation, and as `coexist run` starts. Prints JSON.
+"""Measures what the shim costs: for an allocation, as `coexist run` starts, and for a sleeper's call. Prints JSON.
 
 Allocations are timed against a driver that does nothing or, with --real-driver, against the first visible GPU.
-The start is timed only if a GPU is visible.
+The others are timed only if a GPU is visible.
 """
 
 import argparse
@@ -15,7 +15,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
+import coexist
 from coexist.broker import devices
 from coexist.shim import counters, installing, variables
 from coexist.shim.counters import Counters, Limit
@@ -68,19 +70,38 @@ def time_start(repeats: int) -> dict[str, float]:
     return {"with ms": round(with_cap), "without ms": round(without), "ratio": round(with_cap / without, 3)}
 
 
+def time_calls(restarts: int) -> float:
+    """Return the time of an awake sleeper's call over a plain worker's: the median of samples that take turns."""
+
+    def time_200(worker: coexist.Worker) -> float:
+        start = time.perf_counter()
+        for _ in range(200):
+            worker.call(int)
+        return time.perf_counter() - start
+
+    ratios = []
+    options: Any = {"memory": "256MiB", "driver_cap": False}
+    for _ in range(restarts):  # A process's place in memory and on the cores changes its times.
+        with coexist.Worker("ctypes", **options) as plain, coexist.Worker("ctypes", **options, sleep=True) as sleeper:
+            ratios += [time_200(sleeper) / time_200(plain) for _ in range(11)][1:]
+    return round(statistics.median(ratios), 3)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--real-driver", action="store_true")
     parser.add_argument("--rounds", type=int, default=100_000, help="allocations in each sample")
     parser.add_argument("--live-blocks", type=int, default=10_000, help="allocations that are held meanwhile")
-    parser.add_argument("--starts", type=int, default=30, help="runs of the command, with the cap and without")
+    parser.add_argument("--starts", type=int, default=30, help="how often the command and the workers are started")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         allocations = time_allocations(
             Path(folder), real_driver=given.real_driver, rounds=given.rounds, live_blocks=given.live_blocks
         )
-    start = time_start(given.starts) if devices.inventory().gpus else None
-    print(json.dumps({"allocations": allocations, "start": start}, indent=1))
+    figures: dict[str, Any] = {"allocations": allocations}
+    if devices.inventory().gpus:
+        figures |= {"start": time_start(given.starts), "awake call's ratio": time_calls(given.starts)}
+    print(json.dumps(figures, indent=1))
 
 
 if __name__ == "__main__":

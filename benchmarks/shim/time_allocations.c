@@ -11,7 +11,7 @@
     if (call) fprintf(stderr, "%s failed\n", #call), exit(1)
 
 enum { BYTES = 2 << 20, REPEATS = 15 };
-CUresult cuInit(unsigned flags), cuCtxSetCurrent(CUcontext context);
+CUresult cuInit(unsigned flags);
 
 static double now(void) {
     struct timespec time;
@@ -26,7 +26,7 @@ static double time_pairs(void *library, int way, int rounds) {
     __auto_type release = FIND(cuMemRelease);
     __auto_type allocate_async = FIND(cuMemAllocAsync);
     __auto_type free_async = FIND(cuMemFreeAsync);
-    CUmemProperties on_device[2] = {{1, 0, CU_MEM_LOCATION_TYPE_DEVICE, 0}}; /* The second is the rest of its fields. */
+    CUmemProperties on_device = {CU_MEM_ALLOCATION_TYPE_PINNED, 0, CU_MEM_LOCATION_TYPE_DEVICE, 0};
     CUdeviceptr memory;
     double start = now();
     for (int round = 0; round < rounds; round++) {
@@ -34,7 +34,7 @@ static double time_pairs(void *library, int way, int rounds) {
             CHECK(allocate(&memory, BYTES) || free_memory(memory));
         }
         if (way == 1) {
-            CHECK(create(&memory, BYTES, on_device, 0) || release(memory));
+            CHECK(create(&memory, BYTES, &on_device, 0) || release(memory));
         }
         if (way == 2) {
             CHECK(allocate_async(&memory, BYTES, NULL) || free_async(memory, NULL));

@@ -67,6 +67,8 @@ class Soak:
         """End every worker, and leave a fork server for each kind, so that the footprint is always the same."""
         self._subject.close()
         coexist.launch(int, coexist.task(int, **self._subject.budget))
+        with coexist.Worker(**self._subject.budget, sleep=True) as sleeper:
+            sleeper.call(int)
 
     def resume(self) -> None:
         """Start the standing workers again."""

@@ -101,7 +101,8 @@ class Stop(Fault):
         self._injector.send(self._delay, "signal_descendant", signal.SIGSTOP, self._choice, seconds)
 
     def explains(self, error: BaseException) -> bool:
-        return isinstance(error, TimeoutError | coexist.WorkerDied)
+        cannot_give_way = isinstance(error, coexist.BudgetError) and "Waiting cannot help" in str(error)
+        return cannot_give_way or isinstance(error, TimeoutError | coexist.WorkerDied)
 
     def end(self) -> None:
         super().end()

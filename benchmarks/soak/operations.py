@@ -1,23 +1,53 @@
 """What the soak does. Each operation checks its own values. A new feature adds one to `WEIGHTS`."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import random
 import subprocess
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import coexist
+import coexist.driver
 
 #: coexist has no adapter for this library, so a budget for it gives a reservation and a watchdog at little cost.
 LIBRARY = "sqlite3"
 #: The standing worker's share of the GPU. Another program must never be given more than the rest.
 HELD_SHARE = 0.5
+BLOCK_BYTES = 6 << 20
 TABLE = np.arange(20_000)
+
+
+class Block:
+    """GPU memory with a checksum, in a sleeper."""
+
+    def __init__(self) -> None:
+        self._address = ctypes.c_uint64()
+        self._checksum: int | None = None
+        assert not self._driver().cuMemAlloc_v2(ctypes.byref(self._address), ctypes.c_size_t(BLOCK_BYTES))
+        self.check_and_rewrite()
+
+    def check_and_rewrite(self) -> None:
+        driver, size = self._driver(), ctypes.c_size_t(BLOCK_BYTES)
+        expected, self._checksum = self._checksum, None  # An interrupt may come at any step.
+        found = ctypes.create_string_buffer(BLOCK_BYTES)
+        assert not driver.cuMemcpyDtoH_v2(found, self._address, size)
+        assert expected in (None, zlib.crc32(found)), "A sleeper's memory has changed."
+        data = os.urandom(1021) * (BLOCK_BYTES // 1021 + 1)
+        assert not driver.cuMemcpyHtoD_v2(self._address, data, size)
+        self._checksum = zlib.crc32(data[:BLOCK_BYTES])
+
+    def _driver(self) -> ctypes.CDLL:
+        driver, context = coexist.driver.library(), ctypes.c_void_p()
+        assert not (driver.cuInit(0) or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0))
+        assert not driver.cuCtxSetCurrent(context)
+        return driver
 
 
 class Subject:
@@ -29,20 +59,33 @@ class Subject:
         self.budget: Any = {"framework": LIBRARY, "memory": "256MiB", "timeout": timeout}
         self.worker = coexist.Worker(LIBRARY, memory=HELD_SHARE, timeout=timeout)
         self.state = self.worker.create(dict, {"kept": True})
+        #: They do not both fit beside the standing worker.
+        self.sleepers = [coexist.Worker(LIBRARY, memory="1536MiB", timeout=timeout, sleep=True) for _ in range(2)]
+        self.blocks = [sleeper.create(Block) for sleeper in self.sleepers]
 
     def recover(self, *, may_have_lost_state: bool) -> None:
         """After a fault, check that the worker works and, unless the fault can cost that, still has its object."""
         if not may_have_lost_state:
             assert self.state["kept"]
+            for block in self.blocks:
+                block.check_and_rewrite()
             return
-        for _ in range(2):  # The process may be dying, and may then have its fork server die too.
-            with contextlib.suppress(coexist.WorkerDied):
-                self.worker.call(time.sleep, 0.005)
+        for worker in (self.worker, *self.sleepers):
+            for _ in range(2):  # The process may be dying, and may then have its fork server die too.
+                with contextlib.suppress(coexist.WorkerDied):
+                    worker.call(time.sleep, 0.005)
         self.state = self.worker.create(dict, {"kept": True})
+        for index, sleeper in enumerate(self.sleepers):
+            try:
+                self.blocks[index].check_and_rewrite()
+            except coexist.WorkerDied:
+                self.blocks[index] = sleeper.create(Block)
 
     def close(self) -> None:
-        self.worker.shutdown()
+        for worker in (self.worker, *self.sleepers):
+            worker.shutdown()
         self.state = None
+        self.blocks = []
 
 
 Operation = Callable[[Subject, random.Random], None]
@@ -159,6 +202,17 @@ def use_new_worker(subject: Subject, draw: random.Random) -> None:
     check([future.result() for future in futures], [array + n for n in range(3)])
 
 
+def take_turns(subject: Subject, draw: random.Random) -> None:
+    for block in draw.sample(subject.blocks, 2):
+        block.check_and_rewrite()
+
+
+def sleep_and_wake(subject: Subject, draw: random.Random) -> None:
+    index = draw.randrange(2)
+    subject.sleepers[index].sleep()
+    subject.blocks[index].check_and_rewrite()
+
+
 def look_up(key: float) -> None:
     raise KeyError(key)
 
@@ -191,6 +245,8 @@ WEIGHTS: dict[Operation, float] = {
     call_back: 8,
     map_over_global: 3,
     stream_from_worker: 3,
+    sleep_and_wake: 1,
+    take_turns: 1,
     launch: 0.4,
     launch_with_channel: 0.4,
     run_task_with_daemon: 0.4,

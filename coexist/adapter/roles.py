@@ -126,6 +126,12 @@ class MemoryLimits:
         """
         return None
 
+    def empty_cache(self) -> None:
+        """Give the blocks that its allocator has cached back to the driver.
+
+        This is called on any thread while the process is idle, and must not start the framework.
+        """
+
     def escaped_cap(self) -> str:
         """Return what the user's code has done that lets the framework allocate outside its cap, or ""."""
         return ""

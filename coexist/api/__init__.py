@@ -6,4 +6,5 @@ group                 functions that run at the same time, for `launch` and `pip
 worker                `Worker`, with its queue in `futures` and `done_callbacks`, and its objects' proxies in `proxy`
 pipeline              `pipeline`, with its running state in `pipeline_run` and its figures in `stats`
 partition, status     the functions of those names
+notebook              the IPython extension, which lets a kernel sleep between cells
 """

@@ -169,7 +169,7 @@ class CallQueue:
         """Run the call once no other thread is using the client."""
         with self.turn:
             self.client.restore(call)
-            return self.client.run(call)
+            return self.client.run(call, is_followed=len(self.pending) > 1)
 
     def wait_for_pending(self) -> None:
         """Wait until the calls that have been submitted so far are done."""

@@ -52,6 +52,11 @@ def partition(**budgets: str | float) -> None:
         warn(warning)
 
 
+def reservation() -> reservations.Reservation | None:
+    """Return the reservation that `partition` has made, if it has."""
+    return _reservation
+
+
 def _update(wanted: _Budgets) -> list[str]:
     """Reserve for the budgets and put them in force, beside the earlier ones. Return the warnings to give."""
     global _reservation

@@ -35,8 +35,9 @@ def status() -> dict[str, Any]:
           and its "holders". A holder has a "user", "program", "name", "framework", "pid", "budget", "reserved" and
           "used", and the "guard" that enforces its budget. Its "driver_cap" is None, or has what that has counted:
           "used", "peak" and "refusals". Where NVML gives no figure, "used" is that one, which leaves out contexts.
+          Its "sleep" is None, or has its "state" and the bytes "on_host".
         - "queue": for each waiting request in order, its "user", "program", "name" and "pid", what it "wants" as
-          "gpu" and "bytes", and the "seconds" that it has waited.
+          "gpu" and "bytes", the "seconds" that it has waited, and whether it is a sleeper that is "waking".
         - "notes": sentences on what could not be found out.
         - "ledger": the folder in which reservations are recorded.
 
@@ -91,6 +92,7 @@ def _queue_row(entry: LedgerEntry, indices: dict[str, int]) -> dict[str, Any]:
         "pid": entry.program_pid,
         "wants": [{"gpu": indices[uuid], "bytes": size} for uuid, size in entry.reserved.items() if uuid in indices],
         "seconds": max(0, int(time.time()) - entry.since),
+        "waking": entry.is_waking,
     }
 
 
@@ -117,6 +119,7 @@ def _holder_rows(gpu: Gpu, host: HostSnapshot) -> list[dict[str, Any]]:
             "used": _used_by(entry, gpu, used, has_inner_entries=entry.file in reserved_inside),
             "guard": guard_on(gpu, entry.guard),
             "driver_cap": _driver_cap_row(entry.counted.get(gpu.uuid)),
+            "sleep": entry.sleep and {"state": entry.sleep.state, "on_host": entry.sleep.on_host},
         }
         for entry in sorted(shown, key=lambda entry: (entry.since, entry.pid))
     ]
@@ -161,4 +164,5 @@ def _unreserved_row(process: GpuProcess) -> dict[str, Any]:
         "used": process.used,
         "guard": NOTHING,
         "driver_cap": None,
+        "sleep": None,
     }

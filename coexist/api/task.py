@@ -17,6 +17,7 @@ from coexist.engine.calls import name_of
 from coexist.engine.inline import client_class
 from coexist.engine.packing import CallArgs
 from coexist.engine.spec import WorkerSpec, detect_frameworks, resolve_spec, with_frameworks
+from coexist.errors import ConfigError
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -117,6 +118,8 @@ def task(fn: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
         49
     """
     parsed = Options.parse(options)
+    if parsed.sleep is not None:
+        raise ConfigError("`sleep` is for a `Worker`. A task's process ends with its call, and gives everything back.")
     if fn is None:
         return functools.partial(task, **options)
     if not callable(fn):

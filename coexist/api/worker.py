@@ -1,6 +1,7 @@
 """`Worker`: a warm process that runs calls in order."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -46,6 +47,8 @@ class Worker(Executor):
             the first call, whose code then decides.
         max_calls: Replace the process after this many calls.
         max_host_memory: Replace the process, between two calls, once it has grown past this size.
+        sleep: With True, it moves its GPU memory to the host while it is idle and something waits for that memory.
+            With a duration such as "5min", it also does so after that long idle. The next call wakes it.
         **options: The other options of `task`.
 
     Raises:
@@ -68,11 +71,13 @@ class Worker(Executor):
         *,
         max_calls: int | None = None,
         max_host_memory: str | int | None = None,
+        sleep: bool | str | float | None = None,
         **options: Unpack[WorkerOptions],
     ) -> None:
         recycle = _parse_recycle_policy(max_calls, max_host_memory)
         config = load_config()
-        parsed = inline.settle(Options.parse({"framework": framework, **options}), config)
+        given = Options.parse({"framework": framework, "sleep": sleep, **options})
+        parsed = inline.settle(dataclasses.replace(given, is_warm=True), config)
         spec = resolve_spec("a Worker", parsed, config, recycle)
         self._is_inline = spec.is_inline
         # Neither the client nor the reducer may refer to this object, which must be free to die.
@@ -99,6 +104,38 @@ class Worker(Executor):
         with self._queue.turn:
             self._check_open()
             return self._client.wait_for_pid()
+
+    @property
+    @signals.deferred
+    def asleep(self) -> bool:
+        """Whether its GPU memory is on the host. A worker that has no GPU never sleeps."""
+        return not self._is_closed and os.getpid() == self._owner_pid and self._client.is_asleep()
+
+    @hide_own_frames
+    @signals.deferred
+    def sleep(self) -> None:
+        """Give its GPU memory back now, after the calls already made. The next call wakes it, with all its values.
+
+        This needs the option `sleep`. Where the memory cannot be moved, a warning says why, and only the framework's
+        cache is given back.
+
+        Raises:
+            RuntimeError: The worker has been shut down.
+
+        Example:
+            >>> with coexist.Worker("numpy", sleep=True) as worker:
+            ...     names = worker.create(list, ["a"])
+            ...     worker.sleep()
+            ...     names[0]
+            'a'
+        """
+        self._check_open()
+        self._queue.refuse_to_reenter()
+        if not self._queue.in_callback:
+            self._queue.wait_for_pending()
+        with self._queue.turn:
+            self._check_open()
+            self._client.sleep()
 
     @hide_own_frames
     @signals.deferred
@@ -207,7 +244,7 @@ class Worker(Executor):
         elif self._is_inline:
             state = "inline"
         elif pid := self._client.pid:
-            state = f"pid {pid}"
+            state = f"pid {pid}{', asleep' if spec.engine == LOCAL and self.asleep else ''}"
         else:
             state = "not started"
         return f"<coexist.Worker {name}{' and '.join(spec.frameworks) or 'undecided'}, {state}>"

@@ -74,9 +74,9 @@ def error_name(status: int) -> str:
     return name.value.decode() if name.value else str(status)
 
 
-def _call(function: str, *arguments: Any) -> None:
-    """Call a function of the driver, and raise `DriverError` if it fails. No driver cap counts what this allocates."""
-    if status := getattr(_uncounted_library(), function)(*arguments):
+def _call(function: str, *arguments: Any, through: ctypes.CDLL | None = None) -> None:
+    """Call a function of the driver, and raise `DriverError` if it fails."""
+    if status := getattr(through or library(), function)(*arguments):
         raise DriverError(function, status)
 
 
@@ -103,14 +103,19 @@ def may_have_gpu() -> bool:
     return True
 
 
-def has_started() -> bool:
-    """Return whether something in this process has called `cuInit`, after which a forked child cannot use CUDA."""
+def is_loaded() -> bool:
+    """Return whether anything in this process has loaded the driver's library."""
     if not library.cache_info().currsize:
         try:
-            ctypes.CDLL(LIBRARY, os.RTLD_NOLOAD | os.RTLD_LAZY)  # Finds it only if other code has loaded it.
+            ctypes.CDLL(LIBRARY, os.RTLD_NOLOAD | os.RTLD_LAZY)
         except OSError:
             return False
-    return library().cuDeviceGetCount(byref(c_int())) in (_SUCCESS, _ERROR_NO_DEVICE)
+    return True
+
+
+def has_started() -> bool:
+    """Return whether something in this process has called `cuInit`, after which a forked child cannot use CUDA."""
+    return is_loaded() and library().cuDeviceGetCount(byref(c_int())) in (_SUCCESS, _ERROR_NO_DEVICE)
 
 
 def newest_major_version() -> int:
@@ -297,7 +302,8 @@ def create_memory(device: int, size: int) -> int:
     fd = c_int()
     no_flags = c_uint64()
     with _in_primary_context(device):
-        _call("cuMemCreate", byref(handle), c_size_t(size), byref(_shareable_on(device)), no_flags)
+        arguments = (byref(handle), c_size_t(size), byref(_shareable_on(device)), no_flags)
+        _call("cuMemCreate", *arguments, through=_uncounted_library())  # Slabs are reserved beside the budget.
         try:
             _call("cuMemExportToShareableHandle", byref(fd), handle, _MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, no_flags)
         finally:

@@ -1,10 +1,13 @@
 """Decides whether requests may go ahead now, must wait in the queue, or are refused."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
-from coexist.broker import planner
+from coexist.broker import giving_way, planner
 from coexist.broker.capacity import usable
+from coexist.broker.claims import GpuClaim
+from coexist.broker.devices import Inventory
 from coexist.broker.explanations import RELEASE_OWN, add_to_cause
 from coexist.broker.planner import DoesNotFitNow
 from coexist.broker.plans import Plan
@@ -15,14 +18,28 @@ from coexist.config.units import format_size
 from coexist.errors import BudgetError
 from coexist.ledger.entries import LedgerEntry
 
+T = TypeVar("T")
+#: Fits a request on the GPUs beside the claims, or raises `DoesNotFitNow`.
+_Attempt = Callable[[Inventory, Sequence[GpuClaim]], T]
 
+
+@dataclasses.dataclass(eq=False)
 class MustWait(Exception):
-    """The requests do not fit now, and waiting can help. The text says who holds the memory."""
+    """The requests do not fit now, and waiting can help."""
 
-    def __init__(self, reason: str, needed: dict[str, int]) -> None:
-        super().__init__(reason)
-        #: The bytes that later requests must leave for these, by UUID.
-        self.needed = needed
+    #: Says who holds the memory.
+    reason: str
+    #: The bytes that later requests must leave for these, by UUID.
+    needed: Mapping[str, int]
+    #: The files of the sleepers that should give way.
+    sleepers: tuple[str, ...] = ()
+    #: Whether this program's own workers can make the room.
+    is_own_turn: bool = False
+    #: For `LedgerEntry.within`, if they wait for part of a command's reservation.
+    within: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 def admit(
@@ -38,8 +55,13 @@ def admit(
     inside = host.inside(command, config)
     limit = f"the {format_size(max(command.reserved.values()))} that `coexist run` has reserved"
     try:
-        plan = planner.plan(requests, inside.inventory, inside.claims(), config, mode)
-    except BudgetError:
+        if any(entry.sleep for entry in inside.reservations):
+            plan = _admit_to_host(inside, requests, config, mode, queued)
+        else:
+            plan = planner.plan(requests, inside.inventory, inside.claims(), config, mode)
+    except (BudgetError, MustWait) as refusal:
+        if isinstance(refusal, MustWait) and (refusal.sleepers or inside.queue()):
+            raise dataclasses.replace(refusal, within=(command.file,)) from None
         cause = f"{joined_name(requests)} does not fit in what is left of {limit}."
     else:
         placements = tuple(dataclasses.replace(each, within=(command.file,)) for each in plan.placements)
@@ -57,36 +79,93 @@ def admit(
     return dataclasses.replace(plan, reasons=(*plan.reasons, warning), warnings=(*plan.warnings, warning))
 
 
+def admit_wake(
+    host: HostSnapshot, entry: LedgerEntry, extra: Mapping[str, int], config: Config, queued: LedgerEntry | None
+) -> None:
+    """Raise `MustWait` or `BudgetError` unless a sleeper's reservation may grow by `extra` now."""
+    view = host.seen_by(entry, config)
+    attempt = giving_way.attempt_to_add(entry.name, extra, config)
+    try:
+        _take_turn(view, attempt, _before(queued, view), lambda _: extra, config)
+    except MustWait as reason:
+        raise dataclasses.replace(reason, within=entry.within) from None
+
+
+def plan_by_turns(host: HostSnapshot, requests: Sequence[Request], config: Config, mode: str) -> Plan | None:
+    """Return the plan that sleepers would make room for, or None if they cannot."""
+    if command := host.enclosing_command():
+        host = host.inside(command, config)
+    sleepers = giving_way.choose(host, _attempt_for(requests, config, mode), ahead=())
+    if not sleepers:
+        return None
+    plan = planner.plan(requests, *giving_way.after_sleep(host, sleepers), config, mode)
+    names = " and ".join(entry.name if entry in host.own else str(entry) for entry in sleepers)
+    # The GPUs are given as they are now, since that says what can enforce a budget on each.
+    gpus = {gpu.uuid: gpu for gpu in host.inventory.gpus}
+    placements = [
+        dataclasses.replace(each, gpus=tuple(gpus[gpu.uuid] for gpu in each.gpus)) for each in plan.placements
+    ]
+    reason = f"This fits only by turns: {names} would sleep first."
+    return dataclasses.replace(plan, placements=tuple(placements), reasons=(*plan.reasons, reason))
+
+
+def _attempt_for(requests: Sequence[Request], config: Config, mode: str) -> _Attempt[Plan]:
+    return lambda inventory, claims: planner.plan(requests, inventory, claims, config, mode)
+
+
 def _admit_to_host(
     host: HostSnapshot, requests: Sequence[Request], config: Config, mode: str, queued: LedgerEntry | None
 ) -> Plan:
-    held = host.held_by_this_program()
     ahead = _ahead_in_queue(host, requests, queued)
+    attempt = _attempt_for(requests, config, mode)
+    return _take_turn(host, attempt, ahead, lambda plan: _needed_by(plan, host, config), config)
+
+
+def _take_turn(
+    host: HostSnapshot,
+    attempt: _Attempt[T],
+    ahead: Sequence[LedgerEntry],
+    needed_by: Callable[[T], Mapping[str, int]],
+    config: Config,
+) -> T:
+    """Return the result of the attempt behind the waiters `ahead`, or raise `MustWait` or `BudgetError`."""
+    held = host.held_by_this_program()
     # Some wait for what this program holds. To queue behind them would be to wait for itself.
     blocked = [waiter for waiter in ahead if _needs_any_of(held, waiter, host, config)]
     ahead = [waiter for waiter in ahead if waiter not in blocked]
     try:
-        return planner.plan(requests, host.inventory, host.claims() + host.claims(ahead), config, mode)
+        return attempt(host.inventory, host.claims() + host.claims_of(ahead))
     except DoesNotFitNow as refusal:
         reason = str(refusal)
 
     # Nor will those release what they hold while this program waits.
     for waiter in blocked:
-        held += [entry for entry in host.held_by(waiter.namespace, waiter.program_pid) if entry not in held]
+        files = {entry.file for entry in held}
+        held += [entry for entry in host.held_by(waiter.namespace, waiter.program_pid) if entry.file not in files]
     try:
-        best_case = _plan_beside_only(held, host, requests, config, mode)
+        best_case = attempt(host.inventory_with_only(held), host.claims(held))
     except DoesNotFitNow:
         holder = "this program, or one that is waiting for this one," if blocked else "this program itself"
         message = add_to_cause(reason, f"Waiting cannot help, because {holder} holds what is missing.")
         raise BudgetError(f"{message}\n{RELEASE_OWN}" if host.own_workers() else message) from None
-    raise MustWait(reason, _needed_by(best_case, host, config))
+    sleepers = giving_way.choose(host, attempt, ahead)
+    is_own_turn = any(entry.has_cache for entry in host.own) or (
+        sleepers is not None and giving_way.choose(host, attempt, ahead, among=host.own) is not None
+    )
+    raise MustWait(reason, needed_by(best_case), tuple(entry.file for entry in sleepers or ()), is_own_turn)
 
 
 def _ahead_in_queue(host: HostSnapshot, requests: Sequence[Request], queued: LedgerEntry | None) -> list[LedgerEntry]:
     """Return the waiting entries that come before these requests."""
     if not any(request.has_budget for request in requests) and not any(gpu.exclusive for gpu in host.inventory.gpus):
         return []
-    return [waiter for waiter in host.queue() if queued is None or waiter.queue_order < queued.queue_order]
+    return _before(queued, host)
+
+
+def _before(queued: LedgerEntry | None, host: HostSnapshot) -> list[LedgerEntry]:
+    """Return the waiting entries that come before this one, less those that wait inside a command's reservation."""
+    waiters = [waiter for waiter in host.queue() if not host.outer_of(waiter)]
+    return [waiter for waiter in waiters if queued is None or waiter.queue_order < queued.queue_order]
 
 
 def _plan_beside_only(

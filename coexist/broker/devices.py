@@ -8,7 +8,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from coexist.base import cuda, memory, probes
 from coexist.base.text import printable
@@ -135,6 +135,14 @@ def whole_machine() -> Inventory:
         if device.total is not None and device.free is not None and not device.mig
     )
     return Inventory(gpus, tuple(device.error for device in nvml_devices if device.error))
+
+
+def whole_machine_with(planned: Iterable[Gpu]) -> Inventory:
+    """Like `whole_machine`, with those of the planned GPUs that NVML does not list. No processes are known on them."""
+    machine = whole_machine()
+    listed = {gpu.uuid for gpu in machine.gpus}
+    unlisted = {gpu.uuid: dataclasses.replace(gpu, holders=None) for gpu in planned if gpu.uuid not in listed}
+    return dataclasses.replace(machine, gpus=(*machine.gpus, *unlisted.values()))
 
 
 def lowest_capability() -> tuple[int, int] | None:

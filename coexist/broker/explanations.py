@@ -21,7 +21,7 @@ from coexist.config.units import format_size
 #: The fix where this program's own workers hold the memory.
 RELEASE_OWN = (
     "If this program has an earlier Worker that it no longer needs, as when a notebook's cell runs again, call its "
-    "`shutdown()` first. A pipeline has `close()`."
+    "`shutdown()` first. A pipeline has `close()`. Workers with `sleep=True` take turns."
 )
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Protocol, TypedDict, Unpack
 
 from coexist import registry
 from coexist.base import cuda, lifecycle, locks, log
@@ -19,11 +19,29 @@ from coexist.broker.snapshots import HostSnapshot
 from coexist.config import Config
 from coexist.config.units import format_size
 from coexist.ledger import entries, ledger_files, restoring
-from coexist.ledger.entries import CountedUse, LedgerEntry
+from coexist.ledger.entries import CountedUse, LedgerEntry, Sleep
 
 #: Keeps this program's threads from reserving at once, or from seeing a reservation that is about to be withdrawn.
 lock = locks.rlock()
 _live: set["Reservation"] = set()
+
+
+class _Changes(TypedDict, total=False):
+    """The fields of an entry that may change."""
+
+    pid: int
+    reserved: Mapping[str, int]
+    counted: Mapping[str, CountedUse]
+    asks: tuple[str, ...] | None
+    within: tuple[str, ...]
+
+
+class _Sleeper(Protocol):
+    """What a reservation needs to know of its `sleepers.Sleeper`."""
+
+    def describe(self, entry: LedgerEntry) -> Sleep | None: ...
+    def has_cache(self) -> bool: ...
+    def waits_for_this_thread(self) -> bool: ...
 
 
 class OwnEntry:
@@ -34,6 +52,7 @@ class OwnEntry:
         #: Why the ledger cannot be used, or "".
         self.warning = ""
         self._amend_lock = locks.rlock()
+        self._written_at = time.monotonic()
         if entry.reserved:  # Otherwise it has no GPU.
             try:
                 self.ledger_file = ledger_files.LedgerFile.create(entry.dump())
@@ -44,21 +63,17 @@ class OwnEntry:
                     restoring.keep(self.ledger_file, is_reservation=not entry.is_waiting)
         self.entry = dataclasses.replace(entry, file=self.ledger_file.name if self.ledger_file else "")
 
-    def amend(
-        self,
-        *,
-        pid: int | None = None,
-        reserved: Mapping[str, int] | None = None,
-        counted: Mapping[str, CountedUse] | None = None,
-    ) -> None:
+    def amend(self, **changes: Unpack[_Changes]) -> None:
         """Change the given fields of the entry, and rewrite its file."""
-        given = {"pid": pid, "reserved": reserved, "counted": counted}
-        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         with self._amend_lock:
-            self.entry = dataclasses.replace(self.entry, **changes)
+            self.entry = self._brought_up_to_date(dataclasses.replace(self.entry, **changes))
             self._rewrite()
 
+    def _brought_up_to_date(self, entry: LedgerEntry) -> LedgerEntry:
+        return entry
+
     def _rewrite(self) -> None:
+        self._written_at = time.monotonic()
         if self.ledger_file is not None:
             with log.ignoring("updating a ledger entry", OSError, ValueError):  # It may have been released meanwhile.
                 self.ledger_file.write(self.entry.dump())
@@ -83,8 +98,9 @@ class Reservation(OwnEntry):
         entry = _entry_for(placement, host, pid=pid, program=program)
         #: The paths of the counters around its own, which its processes are charged to as well.
         self.enclosing_counters = driver_caps.enclosing_counters(placement, host)
+        self._sleeper: _Sleeper | None = None
         self.driver_cap = None
-        if placement.has_driver_cap:
+        if placement.shim:
             self.driver_cap = driver_caps.DriverCap(placement, entry, host.seen_by(entry, config).claims())
         super().__init__(entry)
         _live.add(self)
@@ -99,6 +115,7 @@ class Reservation(OwnEntry):
     def release(self) -> None:
         """End the reservation, once its process has been reaped. It takes no lock, so a finaliser may call it."""
         _live.discard(self)
+        self._sleeper = None
         if self.driver_cap:
             self.driver_cap.counters.close()
         super().release()
@@ -115,15 +132,39 @@ class Reservation(OwnEntry):
         request = dataclasses.replace(self.placement.request, needs_slabs=True)
         self.placement = dataclasses.replace(self.placement, request=request, slabs=size)
 
+    def set_sleeper(self, sleeper: _Sleeper | None) -> None:
+        """Have the entry show this sleeper's state from now on."""
+        self._sleeper = sleeper
+        if self.placement.can_sleep or self.placement.request.is_caller:
+            self.amend()
+
     def record_use(self) -> None:
-        """Copy the driver cap's figures to the entry, where every program's `status` finds them without NVML."""
-        if self.driver_cap and (counted := self.driver_cap.read_use()) != self.entry.counted:
+        """Copy the driver cap's figures and the sleeper's state to the entry, where every program finds them."""
+        entry = self.entry
+        counted = self.driver_cap.read_use() if self.driver_cap and self.placement.has_driver_cap else {}
+        is_due = entry.sleep and time.monotonic() - self._written_at > entries.HEARTBEAT_SECONDS
+        if is_due or counted != entry.counted or self._brought_up_to_date(entry).sleep != entry.sleep:
             self.amend(counted=counted)
+
+    def present_entry(self) -> LedgerEntry:
+        """Return the entry with its sleeper's state as of now, and as it is to the thread that asks."""
+        sleeper, entry = self._sleeper, self.entry
+        if sleeper is None:
+            return entry
+        entry = self._brought_up_to_date(entry)
+        if sleeper.waits_for_this_thread() or not entry.file:  # It is asked through the ledger.
+            return dataclasses.replace(entry, sleep=entry.sleep and entry.sleep._replace(frees={}))
+        return dataclasses.replace(entry, has_cache=sleeper.has_cache())
+
+    def _brought_up_to_date(self, entry: LedgerEntry) -> LedgerEntry:
+        sleeper = self._sleeper
+        return dataclasses.replace(entry, sleep=sleeper.describe(entry) if sleeper else None)
 
     def describe_others(self) -> str:
         """Say who else holds memory on its GPUs now."""
-        host = snapshot()
-        gpus = [gpu for gpu in host.inventory.gpus if gpu.uuid in self.entry.reserved]
+        host = snapshot(devices.whole_machine_with(self.placement.gpus))  # The caller may have hidden them by now.
+        now = {gpu.uuid: gpu for gpu in host.inventory.gpus}
+        gpus = [dataclasses.replace(now[gpu.uuid], index=gpu.index) for gpu in self.placement.gpus]
         holders = [describe_other_holders(gpu, host.claims(), self.entry.pid) for gpu in gpus]
         # With a budget, what others hold is not what it lacks.
         neighbours = [each for each in host.own_workers() if each.reserved.keys() & self.entry.reserved.keys()]
@@ -135,12 +176,11 @@ def snapshot(inventory: Inventory | None = None, besides: OwnEntry | None = None
     """Read the ledger, leaving out the entry `besides`. The GPUs are the visible ones, unless `inventory` is given."""
     inventory = inventory or devices.inventory()
     with lock:
-        own = [reservation.entry for reservation in list(_live)]
+        own = [reservation.present_entry() for reservation in list(_live) if reservation is not besides]
         stored = entries.read() if inventory.gpus else []
     own_files = {entry.file for entry in own}
     if besides is not None:
         own_files.add(besides.entry.file)
-        own = [entry for entry in own if entry is not besides.entry]
     host = HostSnapshot(inventory, own, others=[entry for entry in stored if entry.file not in own_files])
     claims = host.claims()
     gpus = tuple(with_estimated_graphics(gpu, claims) for gpu in inventory.gpus)
@@ -160,7 +200,7 @@ def lacks_entries(host: HostSnapshot) -> bool:
 
 
 def record_use() -> None:
-    """Bring the driver caps' figures in all of this program's entries up to date."""
+    """Bring the driver caps' figures and the sleepers' states in all of this program's entries up to date."""
     for reservation in list(_live):
         reservation.record_use()
 

@@ -62,7 +62,7 @@ def _place(requests: Sequence[Request], inventory: Inventory, claims: Sequence[G
         gpus = [capacity.gpu for capacity in placer.candidates(unplaced)]
         raise DoesNotFitNow(format_refusal("This does not fit now.", placer.explain(unplaced), gpus, claims))
     placements = placer.placements()
-    warnings = _describe_unenforced_budgets(placements)
+    warnings = (*_describe_unenforced_budgets(placements), *_describe_failures_to_sleep(placements))
     deductions = _describe_deductions(placements, config)
     reasons = (*placer.reasons, *deductions, *_describe_shims(placements), *inventory.notes, *warnings)
     return Plan(mode="", placements=placements, reasons=reasons, warnings=warnings)
@@ -113,6 +113,14 @@ def _describe_shims(placements: Sequence[Placement]) -> list[str]:
         elif shim and shim.is_untested:
             sentences.append("The shim tests itself before its first use. If it fails, there is no driver cap.")
     return list(dict.fromkeys(sentences))
+
+
+def _describe_failures_to_sleep(placements: Sequence[Placement]) -> list[str]:
+    return [
+        f"{placement.request.name} cannot sleep, and gives back only its cache. {shim.problem} {shim.fix}"
+        for placement in placements
+        if (shim := placement.request.sleep_shim) and shim.problem
+    ]
 
 
 def _describe_unenforced_budgets(placements: Sequence[Placement]) -> tuple[str, ...]:

@@ -59,14 +59,29 @@ class Placement:
 
     @property
     def has_driver_cap(self) -> bool:
-        """Whether its process runs behind the shim, with counters of its own."""
+        """Whether the shim holds its process to its budget."""
         shim = self.request.shim
         return bool(self.gpus and self.request.wants_driver_cap and shim and not shim.problem)
+
+    @property
+    def can_sleep(self) -> bool:
+        """Whether its process runs behind the shim's sleep layer."""
+        shim = self.request.sleep_shim
+        return bool(self.gpus and shim and not shim.problem)
+
+    @property
+    def shim(self) -> Shim | None:
+        """The shim that its process runs behind, if any."""
+        if self.can_sleep:
+            return self.request.sleep_shim
+        return self.request.shim if self.has_driver_cap else None
 
     @property
     def guard(self) -> str:
         """What enforces the process's budget or, with none, keeps it out of others' reservations."""
         request = self.request
+        if request.is_caller and UNDECIDED in request.budgets:  # A notebook.
+            return NOTHING
         parts = {DRIVER_CAP, WATCHDOG} if self.has_driver_cap else set()
         for framework, budgets in request.budgets.items():
             is_cappable = registry.is_cappable(framework)

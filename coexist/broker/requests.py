@@ -1,6 +1,7 @@
 """What a process asks of the GPUs: its options, filled in from the config file."""
 
 import dataclasses
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -42,6 +43,12 @@ class Request:
     driver_cap: bool | None = None
     #: If it wants the driver cap, what is known of the shim. That is filled in just before it is planned.
     shim: Shim | None = None
+    #: Whether it is for a `Worker`, which is idle between its calls.
+    is_warm: bool = False
+    #: None if it never sleeps. Otherwise the seconds of idleness after which it does so unasked, which may be infinite.
+    sleep: float | None = None
+    #: If it may sleep, what is known of the shim with its sleep layer.
+    sleep_shim: Shim | None = None
 
     @property
     def wants_gpu(self) -> bool:
@@ -86,9 +93,12 @@ def make(name: str, frameworks: tuple[str, ...], options: Options, config: Confi
     env: dict[str, str] = {}
     for source in (*tables.values(), options):
         env |= source.env or {}
+    sleep = _resolve_option("sleep", name, options, tables) if options.is_warm else None
     growth = {}
     for framework in gpu_frameworks:
         allow_growth = options.over(tables.get(framework, Options())).allow_growth
+        if allow_growth is None and sleep:  # A pool that is taken at once would be copied whole at each sleep.
+            allow_growth = True
         if allow_growth is not None:
             growth[framework] = allow_growth
     without_adapter = (each for each in gpu_frameworks if each not in (*registry.adapters(), UNDECIDED))
@@ -103,6 +113,8 @@ def make(name: str, frameworks: tuple[str, ...], options: Options, config: Confi
         timeout=_resolve_option("timeout", name, options, tables),
         own_context_framework=_first_with_own_context(gpu_frameworks) or next(without_adapter, ""),
         driver_cap=config.driver_cap if driver_cap is None else driver_cap,
+        is_warm=bool(options.is_warm),
+        sleep=math.inf if sleep is True else sleep or None,
     )
 
 

@@ -17,28 +17,30 @@ import math
 import os
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from coexist.base import signals
 from coexist.base.log import logger
 from coexist.broker import devices, measuring, nvml, own_entries, shims
-from coexist.broker.admission import MustWait, admit
+from coexist.broker.admission import MustWait, admit, admit_wake, plan_by_turns
 from coexist.broker.capacity import usable
 from coexist.broker.claims import unreserved_used, usage
 from coexist.broker.devices import Inventory
 from coexist.broker.explanations import add_to_cause
-from coexist.broker.own_entries import OwnEntry, Reservation, snapshot
+from coexist.broker.own_entries import Reservation, snapshot
 from coexist.broker.plans import Plan
+from coexist.broker.queueing import POLL_SECONDS, QueuePlace
 from coexist.broker.requests import Request, joined_name
 from coexist.broker.slabs import reserve_slab, slabs_of
 from coexist.broker.snapshots import HostSnapshot
 from coexist.config import Config
 from coexist.errors import BudgetError
-from coexist.ledger import entries, ledger_files
+from coexist.ledger import ledger_files
 from coexist.ledger.entries import LedgerEntry
 
 __all__ = [
     "Reservation",
+    "enlarge",
     "plan",
     "reserve",
     "reserve_for_caller",
@@ -48,7 +50,6 @@ __all__ = [
     "unbudgeted_share",
 ]
 
-_POLL_SECONDS = 0.1
 #: How long a deleted entry is waited for. Its program may be stopped, or be unable to write.
 RESTORE_SECONDS = 5.0
 _UNRESTORED = (
@@ -60,10 +61,14 @@ _jitter = random.SystemRandom()  # The script's own generator must not advance.
 
 
 def plan(requests: Sequence[Request], config: Config, mode: str) -> Plan:
-    """Return what `reserve` would do now, or raise `BudgetError` where it would wait."""
+    """Return what `reserve` would do now, or raise `BudgetError` where it would wait for more than a turn."""
+    host = snapshot()
     try:
-        return _admit(snapshot(), requests, config, mode, queued=None)
+        return _admit(host, requests, config, mode, queued=None)
     except MustWait as reason:
+        with_shims = [shims.add_to(request, host.inventory.gpus) for request in requests]
+        if by_turns := plan_by_turns(host, with_shims, config, mode):
+            return by_turns
         raise BudgetError(add_to_cause(reason, f"It would wait for up to {config.wait:g} seconds.")) from None
 
 
@@ -94,8 +99,7 @@ def reserve(
     Raises:
         BudgetError: The requests cannot fit, or have not within `wait`.
     """
-    deadline = time.monotonic() + config.wait
-    queued: OwnEntry | None = None
+    place = QueuePlace(joined_name(requests), config, is_wanted, time.monotonic())
     lacking_since = math.inf
     try:
         while True:
@@ -103,21 +107,18 @@ def reserve(
             try:
                 with own_entries.lock, ledger_files.folder_lock() if inventory.gpus else contextlib.nullcontext():
                     host = take_snapshot(inventory)
-                    admitted = _admit(host, requests, config, mode, queued.entry if queued else None)
+                    admitted = _admit(host, requests, config, mode, place.entry)
                     is_lacking = own_entries.lacks_entries(host)
                     lacking_since = min(lacking_since, time.monotonic()) if is_lacking else math.inf
                     reservations = None
                     if not is_lacking or time.monotonic() - lacking_since > RESTORE_SECONDS:
                         reservations = _write_entries(admitted, host, config, pid=pid, program=program)
             except MustWait as reason:
-                if time.monotonic() >= deadline or not is_wanted():
-                    waited = f"It has waited for {config.wait:g} seconds, which is `wait`."
-                    raise BudgetError(add_to_cause(reason, waited)) from None
-                queued = queued or _join_queue(host, requests, reason, config)
-                queued.amend(reserved=reason.needed)  # Writing it also shows that this program is still waiting.
-                signals.allow(time.sleep, _POLL_SECONDS)
+                place.wait(reason, host)
                 continue
 
+            if reservations is not None:
+                place.hold()
             if reservations is None:
                 event = "another program's entry is missing" if is_lacking else "another program has just reserved"
                 logger.debug("Planning %s again, since %s.", joined_name(requests), event)
@@ -125,11 +126,44 @@ def reserve(
                 return _with_ledger_warnings(admitted, reservations, is_lacking), reservations
             else:
                 logger.debug("Planning %s again, since a probe has contradicted the plan.", joined_name(requests))
-            signals.allow(time.sleep, _jitter.uniform(0, _POLL_SECONDS))
+            signals.allow(time.sleep, _jitter.uniform(0, POLL_SECONDS))
     finally:
-        if queued is not None:
-            queued.release()
-            logger.debug("%s has left the queue.", queued.entry.name)
+        place.leave()
+
+
+def enlarge(
+    reservation: Reservation,
+    sizes: Mapping[str, int],
+    extra: Mapping[str, int],
+    config: Config,
+    is_wanted: Callable[[], bool],
+    start: float,
+) -> None:
+    """Raise a sleeper's reservation to `sizes`, once `extra` more bytes fit. It queues as `reserve` does.
+
+    `wait` counts from `start`, which is a moment of `time.monotonic`.
+    """
+    place = QueuePlace(reservation.entry.name, config, is_wanted, start, is_waking=True)
+    lacking_since = math.inf
+    try:
+        while True:
+            inventory = devices.whole_machine_with(reservation.placement.gpus)
+            try:
+                with own_entries.lock, ledger_files.folder_lock():
+                    host = snapshot(inventory)
+                    admit_wake(host, reservation.entry, extra, config, place.entry)
+                    is_lacking = own_entries.lacks_entries(host)
+                    lacking_since = min(lacking_since, time.monotonic()) if is_lacking else math.inf
+                    may_write = not is_lacking or time.monotonic() - lacking_since > RESTORE_SECONDS
+                    if may_write and _amend_unless_collided(reservation, sizes, host):
+                        place.hold()
+                        return
+            except MustWait as reason:
+                place.wait(reason, host)
+            else:
+                signals.allow(time.sleep, _jitter.uniform(0, POLL_SECONDS))
+    finally:
+        place.leave()
 
 
 def reserve_for_caller(request: Request, config: Config, replacing: Reservation | None) -> tuple[Plan, Reservation]:
@@ -191,6 +225,16 @@ def _write_entries(
     return reservations
 
 
+def _amend_unless_collided(reservation: Reservation, sizes: Mapping[str, int], host: HostSnapshot) -> bool:
+    with contextlib.ExitStack() as withdrawal:
+        withdrawal.callback(reservation.amend, reserved=reservation.entry.reserved)
+        reservation.amend(reserved=sizes)
+        if own_entries.has_collided(host):
+            return False
+        withdrawal.pop_all()
+    return True
+
+
 def _confirm(admitted: Plan, reservations: Sequence[Reservation], config: Config) -> bool:
     """Keep and log the reservations if their contexts suffice and the shim works. Otherwise withdraw them."""
     with contextlib.ExitStack() as withdrawal:
@@ -218,16 +262,6 @@ def _with_ledger_warnings(admitted: Plan, reservations: Sequence[Reservation], i
     if is_lacking and not warnings:
         warnings.add(_UNRESTORED)
     return dataclasses.replace(admitted, warnings=(*admitted.warnings, *warnings))
-
-
-def _join_queue(host: HostSnapshot, requests: Sequence[Request], reason: MustWait, config: Config) -> OwnEntry:
-    name = joined_name(requests)
-    last = max((entry.queue_position for entry in host.queue()), default=0)
-    position = min(last + 1, entries.LAST_QUEUE_POSITION)
-    logger.warning("%s waits for GPU memory, for up to %g seconds. %s", name, config.wait, str(reason))
-    logger.debug("%s joins the queue, as number %d.", name, len(host.queue()) + 1)
-    entry = entries.new(name, reason.needed)
-    return OwnEntry(dataclasses.replace(entry, queue_position=position, since=int(time.time())))
 
 
 def _snapshot_without_caller(replacing: Reservation | None, inventory: Inventory) -> HostSnapshot:

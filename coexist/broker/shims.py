@@ -1,4 +1,4 @@
-"""Decides which requests get the driver cap, and has the shim test itself before the first relies on it."""
+"""Decides which requests run behind the shim, and has the shim test itself before the first relies on it."""
 
 import dataclasses
 import os
@@ -15,29 +15,30 @@ from coexist.shim.self_test import Shim
 _LOCK_SECONDS = 5
 
 
-def look_up(gpus: Sequence[Gpu], env: Mapping[str, str]) -> Shim:
+def look_up(gpus: Sequence[Gpu], env: Mapping[str, str], *, with_sleep: bool = False) -> Shim:
     """Return what is known of the shim, for a process with these changes to the environment."""
     library_path = env.get("LD_LIBRARY_PATH", os.environ.get("LD_LIBRARY_PATH", ""))
-    return self_test.look_up(library_path, max(gpu.driver for gpu in gpus))
+    return self_test.look_up(library_path, max(gpu.driver for gpu in gpus), with_sleep=with_sleep)
 
 
 def add_to(request: Request, gpus: Sequence[Gpu]) -> Request:
-    """Return the request with its `shim`, if it wants the driver cap. Raise `BudgetError` if it insists in vain."""
-    if not (gpus and request.wants_driver_cap):
+    """Return the request with the shims that it wants. Raise `BudgetError` if it insists on the driver cap in vain."""
+    if not (gpus and request.wants_gpu):
         return request
-    shim = look_up(gpus, request.env)
-    if shim.problem and request.driver_cap:
+    shim = look_up(gpus, request.env) if request.wants_driver_cap else None
+    if shim and shim.problem and request.driver_cap:
         raise BudgetError(
             f"{request.name} asks for `driver_cap`, which cannot be enforced here. {shim.problem}\n"
             f"{shim.fix} To go on with the watchdog alone, leave `driver_cap` out."
         )
-    return dataclasses.replace(request, shim=shim)
+    sleep_shim = look_up(gpus, request.env, with_sleep=True) if request.sleep else None
+    return dataclasses.replace(request, shim=shim, sleep_shim=sleep_shim)
 
 
 def confirm(placement: Placement) -> bool:
     """Return whether the shim works, if the placement relies on it. It must be reserved, so that a test has room."""
-    shim = placement.request.shim
-    if not (shim and placement.has_driver_cap and shim.is_untested):
+    shim = placement.shim
+    if not (shim and shim.is_untested):
         return True
     # Another program may be measuring a context by the GPU's total use, or be running the same test.
     with ledger_files.folder_lock(_LOCK_SECONDS):

@@ -39,17 +39,21 @@ class HostSnapshot:
 
     def claims(self, entries: Sequence[LedgerEntry] | None = None) -> list[GpuClaim]:
         """Return the claims of these entries, or by default of all reservations, less those inside another."""
-        totals = {gpu.uuid: gpu.total for gpu in self.inventory.gpus}
-        claims = []
-        for entry in self.reservations if entries is None else entries:
-            if self.outer_of(entry):
-                continue
-            for uuid, reserved in entry.reserved.items():
-                if uuid in totals and reserved <= totals[uuid]:  # More than the GPU has can only be damage.
-                    claims.append(self._claim(entry, uuid))
+        claims = self.claims_of(self.reservations if entries is None else entries)
         for uuid, size in self.withheld.items():
             claims.append(GpuClaim("the host beyond `coexist run`", uuid, size, is_process=False))
         return claims
+
+    def claims_of(self, entries: Sequence[LedgerEntry]) -> list[GpuClaim]:
+        """Like `claims`, but without the claim on what is withheld, so that they can be added to those."""
+        totals = {gpu.uuid: gpu.total for gpu in self.inventory.gpus}
+        return [
+            self._claim(entry, uuid)
+            for entry in entries
+            if not self.outer_of(entry)
+            for uuid, reserved in entry.reserved.items()
+            if uuid in totals and reserved <= totals[uuid]  # More than the GPU has can only be damage.
+        ]
 
     def estimate_use(self, entry: LedgerEntry, gpu: Gpu) -> int:
         """Estimate what an entry's process uses, where NVML does not say.
@@ -113,17 +117,21 @@ class HostSnapshot:
         return [entry for entry in self.own if entry.reserved and entry.pid != os.getpid()]
 
     def held_by_this_program(self) -> list[LedgerEntry]:
-        """Return this program's reservations, with those of what it runs in, and of its parent if it is in a pool."""
+        """Return this program's reservations, with those of what it runs in, and of its parent if it is in a pool.
+
+        Here and in `held_by`, a sleeper counts with only what it would keep.
+        """
         modules = filter(None, map(sys.modules.get, ("multiprocessing", "multiprocess")))
         parent = next(filter(None, (module.parent_process() for module in modules)), None)
-        held = [*self.own, *self.held_by(linux.pid_namespace(), parent.pid if parent else os.getpid())]
+        own = [entry.once_asleep() for entry in self.own]
+        held = [*own, *self.held_by(linux.pid_namespace(), parent.pid if parent else os.getpid())]
         return [entry for entry in held if not self.outer_of(entry)]
 
     def held_by(self, namespace: int, program_pid: int) -> list[LedgerEntry]:
         """Return another program's reservations, with that of the worker or `coexist run` that it runs in."""
         lineage = linux.lineage(program_pid) if namespace == linux.pid_namespace() else ()
         return [
-            entry
+            entry if entry.pid in lineage else entry.once_asleep()
             for entry in self.others
             if not entry.is_waiting and not self.outer_of(entry) and entry.namespace == namespace
             if entry.program_pid == program_pid or entry.pid in lineage
@@ -144,7 +152,7 @@ class HostSnapshot:
     def _claim(self, entry: LedgerEntry, uuid: str) -> GpuClaim:
         in_own_namespace = entry.in_own_namespace
         return GpuClaim(
-            name=entry.name if entry in self.own else str(entry),
+            name=entry.name if any(entry.file == own.file for own in self.own) else str(entry),
             uuid=uuid,
             reserved=entry.reserved[uuid],
             pid=entry.pid if in_own_namespace else 0,

@@ -90,6 +90,8 @@ class WatchedProcess:
     def check(self, whole_host: HostSnapshot, *, is_second_look: bool = False) -> None:
         """Stop the process if it uses too much. Otherwise give any warnings, or update its caps."""
         self.inbox.read()  # It holds only a few reports.
+        if any(entry.is_moved for entry in whole_host.own if entry.file == self.reservation.entry.file):
+            return  # Its shim lets it take nothing, and its reservation is not its budget now.
         host = whole_host.seen_by(self.reservation.entry, self.config)
         claims = host.claims()
         if self.reservation.driver_cap:
@@ -297,20 +299,14 @@ def _logging_errors(affected: list[WatchedProcess]) -> Iterator[None]:
 
 
 def _inventory_for(all_watched: list[WatchedProcess]) -> Inventory:
-    """Return the machine's GPUs, whatever CUDA_VISIBLE_DEVICES has become.
-
-    A watched GPU that NVML does not list is included, with no processes known.
-    """
-    machine = devices.whole_machine()
-    listed = {gpu.uuid: gpu for gpu in machine.gpus}
-    unlisted = {}
+    """Return the machine's GPUs, whatever CUDA_VISIBLE_DEVICES has become. Warn of those that NVML has lost."""
+    machine = devices.whole_machine_with(gpu for each in all_watched for gpu in each.reservation.placement.gpus)
+    blind = {gpu.uuid for gpu in machine.gpus if gpu.holders is None} if machine.notes else set()
     for watched in all_watched:
-        for gpu in watched.reservation.placement.gpus:
-            if gpu.uuid not in listed:
-                unlisted[gpu.uuid] = dataclasses.replace(gpu, holders=None)
-                if gpu.is_attributed and machine.notes and not watched.is_held_by_caps:
-                    watched.warn_once("nvml", f"The watchdog cannot see {watched.name} now. {machine.notes[0]}")
-    return Inventory((*listed.values(), *unlisted.values()))
+        gpus = watched.reservation.placement.gpus
+        if any(gpu.is_attributed and gpu.uuid in blind for gpu in gpus) and not watched.is_held_by_caps:
+            watched.warn_once("nvml", f"The watchdog cannot see {watched.name} now. {machine.notes[0]}")
+    return Inventory(machine.gpus)
 
 
 @lifecycle.hook(Phase.FORGET_PARENT)

@@ -89,6 +89,7 @@ def _table_values(options: Options) -> dict[str, Any]:
         values["memory"] = str(options.memory)
     values["allow_growth"] = options.allow_growth
     values["driver_cap"] = options.driver_cap
+    values["sleep"] = options.sleep if not isinstance(options.sleep, float) else f"{options.sleep:g}s"
     values["device"] = options.device
     values["python"] = options.python
     for name, text in (options.env or {}).items():

@@ -41,6 +41,7 @@ def examine(pythons: Sequence[str] = ()) -> dict[str, Any]:
     # A test that could not be completed, as on a full GPU, shows no fault.
     if shim.problem and shim.is_final:
         problems.append(Problem(problem=f"There is no driver cap. {shim.problem}", fix=shim.fix))
+    sleep_shim = _try_shim(inventory, with_sleep=True) if shim.has_passed else shim
     for trial in frameworks:
         if problem := _framework_problem(trial, driver.get("cuda"), has_gpu=bool(inventory.gpus)):
             problems.append(problem)
@@ -53,8 +54,9 @@ def examine(pythons: Sequence[str] = ()) -> dict[str, Any]:
         "driver": driver,
         "gpus": [_gpu_report(gpu) for gpu in inventory.gpus],
         "frameworks": frameworks,
-        "driver_cap": {"works": shim.has_passed if shim.is_final else None, "reason": shim.problem or None},
-        "notes": _notes(inventory, shim) if inventory.gpus else [],
+        "driver_cap": _shim_report(shim),
+        "sleep": _shim_report(sleep_shim),
+        "notes": _notes(inventory, shim, sleep_shim) if inventory.gpus else [],
         "problems": problems,
     }
 
@@ -79,6 +81,10 @@ def _gpu_report(gpu: Gpu) -> dict[str, Any]:
         "free": gpu.free,
         "compute_mode": "exclusive process" if gpu.exclusive else "default",
     }
+
+
+def _shim_report(shim: Shim) -> dict[str, Any]:
+    return {"works": shim.has_passed if shim.is_final else None, "reason": shim.problem or None}
 
 
 def _try_frameworks(pythons: Sequence[str]) -> tuple[list[Trial], list[Problem]]:
@@ -123,12 +129,12 @@ def _host_problems(inventory: Inventory) -> list[Problem]:
     return [Problem(problem=inventory.notes[0], fix=fix)]
 
 
-def _try_shim(inventory: Inventory) -> Shim:
+def _try_shim(inventory: Inventory, *, with_sleep: bool = False) -> Shim:
     """Run the shim's self-test again, whatever was remembered. With no GPU, only see whether it was built."""
     if not inventory.gpus:
         problem, fix = installing.NOT_BUILT
-        return Shim() if installing.BUILT.exists() else Shim(problem=problem, fix=fix, is_final=True)
-    shim = shims.look_up(inventory.gpus, {})
+        return Shim() if installing.is_built() else Shim(problem=problem, fix=fix, is_final=True)
+    shim = shims.look_up(inventory.gpus, {}, with_sleep=with_sleep)
     emptiest = max(inventory.gpus, key=lambda gpu: gpu.free)
     return self_test.run(shim.folder, emptiest.uuid) if shim.folder else shim
 
@@ -149,11 +155,13 @@ def _ledger_problems() -> list[Problem]:
     return [Problem(problem=problem, fix=fix)]
 
 
-def _notes(inventory: Inventory, shim: Shim) -> list[str]:
+def _notes(inventory: Inventory, shim: Shim, sleep_shim: Shim) -> list[str]:
     """Return what the user should know about a host with GPUs, but need not fix."""
     notes = list(inventory.notes)
     if not shim.is_final:
         notes.append(f"{shim.problem} {shim.fix}")
+    elif shim.has_passed and sleep_shim.problem:  # It is opt-in, and so no problem for most.
+        notes.append(f"Workers cannot sleep. {sleep_shim.problem} {sleep_shim.fix}")
     for gpu in inventory.gpus:
         if gpu.exclusive:
             notes.append(

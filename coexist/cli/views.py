@@ -65,7 +65,8 @@ def doctor(report: dict[str, Any]) -> Group:
         size = format_size(gpu["total"])
         parts.append(_text(f"GPU {gpu['index']}  {gpu['name']}  {size}, compute mode {gpu['compute_mode']}"))
     if report["driver_cap"]["works"]:
-        parts.append(Text("The driver cap has passed its self-test."))
+        tested = "the driver cap and sleep" if report["sleep"]["works"] else "the driver cap"
+        parts.append(Text(f"The shim has passed its self-test for {tested}."))
     if report["frameworks"]:
         parts += [Text(), _framework_table(report["frameworks"])]
     parts.append(Text())
@@ -105,13 +106,24 @@ def _holder_table(holders: list[dict[str, Any]]) -> Table:
         budget = format_size(holder["budget"]) if holder["budget"] else "none"
         used = "unknown" if holder["used"] is None else format_size(holder["used"])
         rows.append([swatch, holder["user"], _program(holder), holder["framework"], budget, used, holder["guard"]])
-    return _table(["", "user", "program", "framework", "budget", "used", "held by"], rows)
+    columns = ["", "user", "program", "framework", "budget", "used", "held by"]
+    if any(holder["sleep"] for holder in holders):
+        columns.append("sleep")
+        rows = [[*row, _sleep_state(holder["sleep"])] for row, holder in zip(rows, holders, strict=True)]
+    return _table(columns, rows)
+
+
+def _sleep_state(sleep: dict[str, Any] | None) -> str:
+    if sleep is None:
+        return ""
+    return f"{sleep['state']}, {format_size(sleep['on_host'])} on the host" if sleep["on_host"] else str(sleep["state"])
 
 
 def _queue_table(queue: list[dict[str, Any]]) -> Table:
     rows = []
     for position, request in enumerate(queue, start=1):
         wants = ", ".join(f"{format_size(want['bytes'])} of GPU {want['gpu']}" for want in request["wants"])
+        wants += ", to wake" if request["waking"] else ""
         rows.append([str(position), request["user"], _program(request), wants, f"{request['seconds']} s"])
     return _table(["", "user", "program", "wants", "for"], rows)
 

@@ -45,7 +45,18 @@ _GLOBAL_KEYS: dict[str, Callable[[Any], Any]] = {
     "driver_cap": _parse_switch,
 }
 # The options that a framework's table may set.
-_FRAMEWORK_KEYS = ("memory", FRACTION, "allow_growth", "driver_cap", "device", "python", "env", "timeout", "engine")
+_FRAMEWORK_KEYS = (
+    "memory",
+    FRACTION,
+    "allow_growth",
+    "driver_cap",
+    "sleep",
+    "device",
+    "python",
+    "env",
+    "timeout",
+    "engine",
+)
 _QUOTED_FRACTION = re.compile(r"\s*(0?[.,][0-9]+|1[.,]0)\s*")
 
 #: The keys that lead from the top of a file to a table or a value, as in `("host", "node-*", "torch")`.
@@ -252,7 +263,7 @@ def _coerce(key: str, value: Any) -> Any:
         return {name: str(item) if type(item) is int else item for name, item in value.items()}
     if not isinstance(value, str):
         return value
-    if key == "allow_growth":
+    if key in ("allow_growth", "sleep"):
         return _BOOLEANS.get(value.strip().lower(), value)
     if key == "driver_cap":
         return parse_named(key, _parse_switch, value)

@@ -69,6 +69,10 @@ class Options:
     mode: str | None = None
     name: str | None = None
     driver_cap: bool | None = None
+    #: True, False, or the seconds of idleness after which it sleeps anyway.
+    sleep: bool | float | None = None
+    #: Whether they are a `Worker`'s. This is no option, and only `Worker` sets it.
+    is_warm: bool | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -163,6 +167,14 @@ def _boolean(value: Any) -> bool:
     return value
 
 
+def _sleep(value: Any) -> bool | float:
+    if isinstance(value, bool):
+        return value
+    if not (seconds := units.parse_duration(value)) > 0:
+        raise ConfigError(f"It must be true, false, or a time above 0 such as '5min'; got {value!r}.")
+    return seconds
+
+
 def _device(value: Any) -> Device:
     if isinstance(value, str):
         if value.strip().lower() in ("all", "cpu"):
@@ -224,6 +236,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     FRACTION: units.parse_fraction,
     "allow_growth": _boolean,
     "driver_cap": _boolean,
+    "sleep": _sleep,
     "device": _device,
     "python": _interpreter,
     "env": _environment,

@@ -13,6 +13,7 @@ It runs in the caller. On Ray, a node's actor also runs the local supervisor, an
     base          the interfaces `Engine` and `Supervisor`
     selection     which engine gets which specs
     local         the engine for this machine, with `assignments` and `headers` for what it tells a worker
+    sleeping      what a local supervisor does for a worker that gives way
     inline        the client that runs calls in the caller, with `turns` for the order of several
     ray           the engine for a cluster
 """

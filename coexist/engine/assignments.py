@@ -33,7 +33,8 @@ def assignment_of(reservation: Reservation, config: Config) -> GpuAssignment | N
         grants=grants,
         required=frozenset(required),
         adjustable=frozenset(adjustable),
-        shim_folder=request.shim.folder if request.shim and reservation.driver_cap else "",
+        shim_folder=placement.shim.folder if placement.shim else "",
+        empties_cache=request.is_warm and bool(adjustable or request.sleep),
         enclosing_counters=tuple(reservation.enclosing_counters),
     )
 
@@ -78,7 +79,7 @@ def _grants(reservation: Reservation, config: Config) -> dict[str, Grant]:
     placement = reservation.placement
     request = placement.request
     totals = _totals(placement.gpus, reservation.enclosing_counters)
-    if reservation.driver_cap and request.has_budget:
+    if placement.has_driver_cap and request.has_budget:
         totals = tuple(map(min, totals, reservation.entry.budget.values()))
     grants = {
         framework: Grant(

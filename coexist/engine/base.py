@@ -95,6 +95,14 @@ class Supervisor(abc.ABC):
     def close_without_locks(self) -> bool:
         """Close if that needs no lock and no wait, as a finaliser must. Return whether it is closed."""
 
+    @abc.abstractmethod
+    def sleep(self) -> None:
+        """Give the process's GPU memory back now, or warn why it stays."""
+
+    @abc.abstractmethod
+    def is_asleep(self) -> bool:
+        """Return whether its GPU memory is on the host. Any thread may ask."""
+
     def is_lost(self) -> bool:
         """Return whether its machine has gone, and the reservation with it."""
         return False

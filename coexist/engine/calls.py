@@ -47,6 +47,8 @@ class PackedCall(NamedTuple):
     scope: Scope | None = None
     #: The top-level functions and classes that it has copies of.
     originals: Originals | None = None
+    #: Whether another call is queued behind it.
+    is_followed: bool = False
 
     def discard(self) -> None:
         """Let go of its memory and channels, once it has run or never will. A traceback would keep them."""

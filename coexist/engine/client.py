@@ -92,6 +92,16 @@ class Client:
         settings = read_settings(self.spec, ())
         return self._supervise().wait_for_pid(settings)
 
+    def sleep(self) -> None:
+        """Give the worker's GPU memory back now, if it has reserved any."""
+        if self._supervisor is not None:
+            self._supervisor.sleep()
+
+    def is_asleep(self) -> bool:
+        """Return whether the worker's GPU memory is on the host. Any thread may ask."""
+        supervisor = self._supervisor
+        return supervisor is not None and supervisor.is_asleep()
+
     def pack(
         self,
         call: CallArgs,
@@ -146,8 +156,8 @@ class Client:
         if call.payloads[0].attachments:
             self.packer.backlog.restore(call.payloads[0])
 
-    def run(self, call: PackedCall) -> Any:
-        """Run a packed call, and return its result or raise its exception."""
+    def run(self, call: PackedCall, is_followed: bool = False) -> Any:
+        """Run a packed call, and return its result or raise its exception. `is_followed` is as in `PackedCall`."""
         try:
             try:
                 self.running_thread = threading.get_ident()
@@ -155,9 +165,10 @@ class Client:
                 if call.originals:
                     self._originals.update(call.originals)
                 supervisor = self._supervisor
-                outcome = supervisor.run(call, None) if supervisor is not None and supervisor.is_warm else None
+                sent = call._replace(is_followed=True) if is_followed and self.spec.request.sleep else call
+                outcome = supervisor.run(sent, None) if supervisor is not None and supervisor.is_warm else None
                 if outcome is None:
-                    outcome = self._run_in_new_process(call)
+                    outcome = self._run_in_new_process(sent)
             except OutOfMemory as error:  # The worker has died of it.
                 raise error_types.with_framework_types(OutOfMemory, str(error), self.spec.frameworks) from None
             finally:

@@ -104,7 +104,7 @@ class InlineClient(Client):
     def restore(self, call: PackedCall) -> None:
         """Do nothing, as in `shrink`."""
 
-    def run(self, call: PackedCall) -> Any:
+    def run(self, call: PackedCall, is_followed: bool = False) -> Any:
         outer = self.running, self.running_thread  # A function may use a proxy of its own worker.
         job: Any = call.payloads[0]
         try:

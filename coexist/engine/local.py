@@ -21,6 +21,7 @@ from coexist.engine import assignments
 from coexist.engine.base import Engine, StopCheck, Supervisor, Warn
 from coexist.engine.calls import Failure, PackedCall, Startup
 from coexist.engine.headers import HeaderBuilder
+from coexist.engine.sleeping import WorkerSleep, may_give_way
 from coexist.engine.spec import WorkerSpec
 from coexist.errors import OutOfMemory, WorkerDied
 from coexist.ipc.connection import Payload
@@ -80,6 +81,7 @@ class LocalSupervisor(Supervisor):
         self._watchdog_reasons: list[str] = []
         self._counters = reservation.driver_cap.counters if reservation.driver_cap else None
         self._refusals_before_call = 0
+        self._sleep = WorkerSleep(spec, reservation) if may_give_way(reservation) else None
         # The rest describes the present process.
         self._process: WorkerProcess | None = None
         self._headers = HeaderBuilder(spec, reservation, self._released_keys)
@@ -112,9 +114,11 @@ class LocalSupervisor(Supervisor):
 
     def run(self, call: PackedCall, startup: Startup | None) -> Payload | Failure | None:
         self.frameworks = call.frameworks or self.frameworks
-        if self._counters:
-            self._refusals_before_call = self._counters.refusals
+        if self._sleep:
+            self._sleep.begin_call()
         try:
+            if self._counters:
+                self._refusals_before_call = self._counters.refusals
             return self._run_warm(call) if startup is None else self._run_first(call, startup)
         except WorkerDied as death:
             if self._watchdog_reasons:
@@ -124,24 +128,42 @@ class LocalSupervisor(Supervisor):
             if message := self._refusal_message(call):  # Many libraries abort when an allocation fails.
                 raise OutOfMemory(f"{message}\n{death}") from None
             raise
+        finally:
+            if self._sleep:
+                self._sleep.end_call(call.is_followed, bool(self.frameworks))
+
+    def sleep(self) -> None:
+        placement = self._reservation.placement
+        reason = self._sleep.sleep() if self._sleep else ""
+        if placement.gpus and not placement.request.sleep:
+            self._warn(f"{self._spec.name} has no `sleep`, so it keeps its tensors on the GPU. Pass `sleep=True`.")
+        elif reason:
+            self._warn(f"{self._spec.name} has given back only its cache, because {reason}.")
+
+    def is_asleep(self) -> bool:
+        return self._sleep is not None and self._sleep.sleeper.is_asleep
 
     def interrupt(self) -> None:
-        if process := self._process:
+        if not (self._sleep and self._sleep.stop_waking()) and (process := self._process):
             process.interrupt()
 
     def kill(self) -> None:
-        if process := self._process:
+        if not (self._sleep and self._sleep.stop_waking()) and (process := self._process):
             process.kill()
 
     def close(self) -> None:
         try:
-            self._end_process("its work is done")
+            self._end_process("its work is done")  # Its exit handlers may need it woken.
         finally:
+            if self._sleep:
+                self._sleep.close()
             self._reservation.release_and_log("its worker has ended")
 
     def close_without_locks(self) -> bool:
         if self._process is not None and not self._process.ended:
             return False
+        if self._sleep:
+            self._sleep.close()
         self._reservation.release()
         return True
 
@@ -165,8 +187,18 @@ class LocalSupervisor(Supervisor):
             self._headers = HeaderBuilder(self._spec, self._reservation, self._released_keys)
             self._process = WorkerProcess(imports, environment, python, timeouts, self._reservation.ledger_file)
             if self._counters:
-                self._process.send_counters(self._counters.fd)
+                self._send_to_shim(self._process, self._counters.fd)
         return self._process
+
+    def _send_to_shim(self, process: WorkerProcess, counters_fd: int) -> None:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._end_process, "its shim cannot be set up")
+            if self._sleep and self._reservation.placement.can_sleep:
+                with self._sleep.open_control() as other_end:
+                    process.send_to_shim([counters_fd, other_end.fileno()])
+            else:
+                process.send_to_shim([counters_fd])
+            on_failure.pop_all()
 
     def _started_process(self, environment: Mapping[str, str], *, may_retry: bool = True) -> WorkerProcess:
         """Return the present process or a new one, once it has been forked."""
@@ -189,6 +221,8 @@ class LocalSupervisor(Supervisor):
         finally:
             self._process = None
             watchdog.unwatch(self._watched)
+            if self._sleep:
+                self._sleep.detach()
         name = self._spec.name
         logger.debug("Ended process %s of %s, with exit code %s: %s.", process.pid, name, process.exit_code, reason)
         if process.exit_timed_out:
@@ -203,7 +237,7 @@ class LocalSupervisor(Supervisor):
             self._warn(f"The watchdog stopped the worker between two calls, because {self._watchdog_reasons.pop()}")
         if self._headers.has_started:
             return self._run_call(process, call, None)
-        process.serve_requests(startup.serve)
+        process.serve_requests(self._sleep.marking_callbacks(startup.serve) if self._sleep else startup.serve)
         if startup.setup is None and self._assignment is None:
             return self._run_call(process, call, startup)
         if failure := self._set_up(process, call, startup):
@@ -240,6 +274,8 @@ class LocalSupervisor(Supervisor):
             if isinstance(outcome, Failure):
                 return outcome
             on_failure.pop_all()
+        if self._sleep and self._assignment and self._assignment.empties_cache:
+            self._sleep.attach(process)
         return None
 
     def _watch(self, process: WorkerProcess) -> None:

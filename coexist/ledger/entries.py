@@ -25,6 +25,17 @@ COMMAND = "coexist run"
 #: The last position in the queue. It leaves a margin below the largest number that is read.
 LAST_QUEUE_POSITION = 1 << 61
 
+# A sleeper's states. These texts are in the ledger.
+BUSY = "busy"
+IDLE = "idle"
+FALLING = "falling asleep"
+ASLEEP = "asleep"
+WAKING = "waking"
+#: A sleeper's entry is written again at least this often. One that is much older is of a program that is suspended.
+HEARTBEAT_SECONDS = 1.0
+
+_MISSED_HEARTBEATS = 5
+_MOST_ASKED = 32
 _NUMBER_LIMIT = 1 << 62
 _LONGEST_TEXT = 60
 # A waiting program rewrites its entry all the time. One that has stopped doing so must not block the queue.
@@ -38,6 +49,18 @@ class CountedUse(NamedTuple):
     peak: int
     #: How many requests it has refused, on any GPU.
     refusals: int
+
+
+class Sleep(NamedTuple):
+    """The state of a process that may sleep."""
+
+    state: str
+    #: By UUID, the bytes that a sleep would give back now.
+    frees: Mapping[str, int]
+    #: When it was last used, in milliseconds of the host's monotonic clock.
+    used_at: int
+    #: The bytes that it has moved to the host.
+    on_host: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +94,14 @@ class LedgerEntry:
     is_slab: bool = False
     #: By UUID, if it has a driver cap.
     counted: Mapping[str, CountedUse] = dataclasses.field(default_factory=dict, compare=False)
+    sleep: Sleep | None = dataclasses.field(default=None, compare=False)
+    #: For a waiting request, the files of the sleepers that should give way. None if its program has not chosen.
+    asks: tuple[str, ...] | None = None
+    #: Whether the waiting request is a sleeper's.
+    is_waking: bool = False
 
+    #: For one of this program's own, whether its process is idle and may have cached blocks. This is not stored.
+    has_cache: bool = dataclasses.field(default=False, compare=False)
     # These are the file's name and owner, and are not stored in it.
     file: str = ""
     user: str = ""
@@ -90,6 +120,24 @@ class LedgerEntry:
     def in_own_namespace(self) -> bool:
         """Whether its pids mean the same to this process. They do not if it is from another container."""
         return self.namespace == linux.pid_namespace()
+
+    @property
+    def can_give_way(self) -> bool:
+        """Whether its process would give memory back by sleeping."""
+        return self.sleep is not None and any(self.sleep.frees.values())
+
+    @property
+    def is_moved(self) -> bool:
+        """Whether its process is asleep, or on its way there or back."""
+        return self.sleep is not None and self.sleep.state in (FALLING, ASLEEP, WAKING)
+
+    def once_asleep(self) -> "LedgerEntry":
+        """Return the entry as it would be once its process had given back all that it can."""
+        if not (self.can_give_way or self.has_cache or (self.is_moved and self.budget)):
+            return self
+        frees = self.sleep.frees if self.sleep else {}
+        reserved = {uuid: max(0, size - frees.get(uuid, 0)) for uuid, size in self.reserved.items()}
+        return dataclasses.replace(self, reserved=reserved, pid=0)  # With no pid, what it uses now does not count.
 
     def __str__(self) -> str:
         return f"{self.name} in {self.user}'s {self.program}"
@@ -122,6 +170,11 @@ class LedgerEntry:
             }
             # To a program that knows only version 1 it must reserve nothing, and its process belong to the outer one.
             stored |= {"version": INNER_VERSION, "reserved": dict.fromkeys(self.reserved, 0), "pid": 0, "grows": False}
+        if self.asks is not None:
+            stored |= {"asks": self.asks[:_MOST_ASKED], "waking": self.is_waking}
+        if sleep := self.sleep:
+            frees = [sleep.frees.get(uuid, 0) for uuid in self.reserved]
+            stored["sleep"] = {"state": sleep.state, "frees": frees, "used_at": sleep.used_at, "on_host": sleep.on_host}
         with_figures = _encode(stored | {"counted": [self.counted[uuid] for uuid in self.reserved if self.counted]})
         return with_figures if self.counted and len(with_figures) <= ledger_files.FILE_BYTES else _encode(stored)
 
@@ -203,9 +256,18 @@ def _from_json(stored: Any, file: ledger_files.ScannedFile) -> LedgerEntry:
             uuid: CountedUse(*map(_number, figures))
             for uuid, figures in zip(actual["reserved"], stored.get("counted", ()), strict=False)
         },
+        sleep=_sleep(stored["sleep"], list(actual["reserved"]), file.age) if "sleep" in stored else None,
+        asks=tuple(map(_text, stored["asks"])) if "asks" in stored else None,
+        is_waking=stored.get("waking") is True,
         file=file.name,
         user=user_name(file.uid),
     )
+
+
+def _sleep(stored: Any, uuids: list[str], age: float) -> Sleep:
+    is_answering = abs(age) < _MISSED_HEARTBEATS * HEARTBEAT_SECONDS
+    frees = dict(zip(uuids, map(_number, stored["frees"]), strict=True)) if is_answering else {}
+    return Sleep(_text(stored["state"]), frees, _number(stored["used_at"]), _number(stored["on_host"]))
 
 
 def _may_claim_pid(entry: LedgerEntry, uid: int) -> bool:

@@ -2,5 +2,6 @@
 
 allocators     gives each adapter its grant, now or when its framework is imported
 import_hook    notices those imports
+caches         empties the frameworks' caches
 cap_reports    tells the watchdog that a cap is in force
 """

@@ -3,7 +3,7 @@
     WorkerProcess <-- status socket --> fork server    the pid and the exit code; interrupts and the kill
                   <== connection =====> worker         calls and replies, and the requests of a call's thread
                   <-- requests socket - worker         a connection for the requests of each other thread
-                  --- caps socket ----> worker         new caps, if it has no budget
+                  <-- caps socket ----> worker         new caps, the shim's descriptors, and "empty your cache"
                   <-- two pipes ------- worker         output
 
 Only the fork server signals a worker. It is the one that reaps it, so no signal goes to a pid that has been reused.
@@ -14,6 +14,7 @@ import contextvars
 import functools
 import signal
 import socket
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -30,6 +31,7 @@ from coexist.process import fork_servers, output
 from coexist.process.output import OutputForwarder
 from coexist.process.requests import RequestServer
 from coexist.protocol.forking import ForkRequest, Interrupt, StartFailed, WorkerFds
+from coexist.protocol.messages import EMPTY_CACHE
 from coexist.protocol.requests import RequestHeader, Serve
 from coexist.state.interpreters import Interpreter
 
@@ -39,6 +41,8 @@ EXIT_SECONDS = 10.0
 _DYING_SECONDS = 0.5
 #: How long a killed worker is waited for. One that is stuck in a driver may never go.
 REAP_SECONDS = 60.0
+_CACHE_SECONDS = 10.0
+_CACHE_POLL_SECONDS = 0.005
 _SLICE_MILLISECONDS = int(signals.SLICE_SECONDS * 1000)
 
 _processes: weakref.WeakSet["WorkerProcess"] = weakref.WeakSet()
@@ -53,7 +57,7 @@ class Timeouts(NamedTuple):
 
 
 class WorkerProcess:
-    """One worker process. One thread at a time uses it, but any may `interrupt`, `update_caps` or `kill`."""
+    """One worker process, for one thread at a time. Any may `interrupt`, `update_caps`, `empty_cache` or `kill`."""
 
     def __init__(
         self,
@@ -237,18 +241,23 @@ class WorkerProcess:
             self._status.send(Interrupt())
         logger.debug("Interrupted the call in worker %s.", self.pid or "(not yet forked)")
 
-    def send_counters(self, fd: int) -> None:
-        """Send the worker the counters of its driver cap. This must come before any `update_caps`."""
+    def send_to_shim(self, fds: Sequence[int]) -> None:
+        """Send the worker what its shim needs. This must come before any `update_caps`."""
         with contextlib.suppress(EOFError):  # Its first call will tell of its death.
-            self._caps_socket.send(None, [fd])
+            self._caps_socket.send(None, fds)
+
+    def empty_cache(self) -> None:
+        """Have an idle worker give up its cached blocks. Return once it has, has gone, or has taken too long."""
+        with contextlib.suppress(EOFError):
+            self._take_answers()  # Any that came too late.
+            if self._send_if_room(EMPTY_CACHE):
+                deadline = time.monotonic() + _CACHE_SECONDS
+                while not self._take_answers() and time.monotonic() < deadline:
+                    time.sleep(_CACHE_POLL_SECONDS)
 
     def update_caps(self, caps: tuple[int, ...]) -> bool:
         """Send the worker new caps if that needs no waiting, and return whether they were sent."""
-        with self._close_lock, contextlib.suppress(EOFError):
-            if not self.ended and self._caps_socket.has_room():
-                self._caps_socket.send(caps)
-                return True
-        return False
+        return self._send_if_room(caps)
 
     def kill(self) -> None:
         """Have the fork server kill the worker, or not fork it. Do not wait."""
@@ -360,6 +369,24 @@ class WorkerProcess:
                 self._crash_report += self._crash_log.take_report()
         finally:  # Also at a second Ctrl-C.
             self._close()
+
+    def _send_if_room(self, message: object) -> bool:
+        with self._close_lock, contextlib.suppress(EOFError):
+            if not self.ended and self._caps_socket.has_room():
+                self._caps_socket.send(message)
+                return True
+        return False
+
+    def _take_answers(self) -> int:
+        """Read what has come on the caps socket, and return the count. Raise `EOFError` if the worker has gone."""
+        count = 0
+        with self._close_lock:
+            if self.ended:
+                raise EOFError
+            while self._caps_socket.wait(0):
+                self._caps_socket.receive()
+                count += 1
+        return count
 
     def _receive_exit_code(self) -> int | None:
         wait = functools.partial(self.fork_server.wait_for, self._status)

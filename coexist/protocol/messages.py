@@ -13,6 +13,9 @@ from coexist.adapter import Grant
 from coexist.channels.transfers import HandleInfo
 from coexist.state.settings import Seeds, Settings
 
+#: Asks an idle worker to give up its frameworks' cached blocks. It answers once it has.
+EMPTY_CACHE = "empty cache"
+
 
 class GpuAssignment(NamedTuple):
     """The GPUs that a worker may use, and each framework's caps on them."""
@@ -28,8 +31,11 @@ class GpuAssignment(NamedTuple):
     adjustable: frozenset[str]
     #: The address of the worker's watchdog, if it has one.
     watchdog: str = ""
-    #: The shim's folder, if it has a driver cap. The first message on its caps socket then has the counters.
+    #: The shim's folder, if it runs behind one. The first message on its caps socket then has the counters and, if it
+    #: can sleep, the socket for that.
     shim_folder: str = ""
+    #: Whether the caller may send `EMPTY_CACHE` on that socket.
+    empties_cache: bool = False
     #: The paths of the counters of the commands that it is part of.
     enclosing_counters: tuple[str, ...] = ()
 

@@ -56,6 +56,7 @@ class _Layout(ctypes.Structure):
         ("gpu_count", c_uint64),
         ("rows", _Row * _MAX_ROWS),
         ("slots", c_uint64 * _MAX_ROWS * _MAX_SLOTS),  # What each process uses, by row.
+        ("pids", c_uint64 * _MAX_SLOTS),
     ]
 
 
@@ -150,25 +151,32 @@ class Counters:
     def used(self) -> dict[str, int]:
         """Return the bytes that the tree's live processes have in use on each GPU, by UUID."""
         slots = self._shared.slots[: self._shared.slot_count]
-        with self._lock, contextlib.suppress(ValueError, OSError):  # They have been closed.
-            for index, slot in enumerate(slots):
-                if any(slot):
-                    self._clear_if_dead(index)
+        self.pids()
         return {uuid: sum(slot[row] for slot in slots) for row, uuid in enumerate(self._uuids)}
+
+    def pids(self) -> set[int]:
+        """Return the tree's live processes that have used the driver. This clears the slots of the dead."""
+        shared = self._shared
+        with self._lock, contextlib.suppress(ValueError, OSError):  # They have been closed.
+            return {shared.pids[slot] for slot in range(shared.slot_count) if not self._clear_if_dead(slot)} - {0}
+        return set()
 
     def close(self) -> None:
         """Close the memfd. A finaliser may call this."""
         self._file.close()
 
-    def _clear_if_dead(self, slot: int) -> None:
+    def _clear_if_dead(self, slot: int) -> bool:
         import fcntl
 
         with contextlib.suppress(BlockingIOError):  # Its owner has the lock.
             fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, slot, 1, 0))
             try:
                 self._shared.slots[slot][:] = [0] * _MAX_ROWS
+                self._shared.pids[slot] = 0
             finally:
                 fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, slot, 1, 0))
+            return True
+        return False
 
 
 def path_of(fd: int) -> str:

@@ -1,31 +1,38 @@
 """Puts the shim in a folder of the user's own, under the driver's name and beside a link to the driver.
 
-    libcuda.so.1           a copy of the shim
+    libcuda.so.1           a copy of the cap layer or, for a process that may sleep, of the sleep layer
     libcuda.so             a link to that
+    libcoexist-cap.so      behind the sleep layer, a copy of the cap layer
     libcoexist-driver.so   a link to NVIDIA's libcuda.so.1
 
 There is a folder for each shim and driver. None is ever changed, so an upgrade does not disturb a running program.
 """
 
 import contextlib
-import ctypes
+import errno
+import functools
 import hashlib
 import os
+import re
 import stat
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from coexist.base import cuda, linux
+from coexist.base import cuda
 
-BUILT = Path(__file__).with_name("libshim.so")
-#: The problem and the fix, if that file is missing.
+#: The folder in which libcap.so and libsleep.so have been built.
+BUILT = Path(__file__).parent
+#: The name of the cap layer behind the sleep layer.
+CAP_LAYER = "libcoexist-cap.so"
+#: The problem and the fix, if they have not been built.
 NOT_BUILT = (
     "coexist was installed without its shim, which needs a C compiler to build.",
     "Install gcc, and then coexist again, with pip's --force-reinstall --no-deps --no-cache-dir.",
 )
 
-_RTLD_DI_ORIGIN = 6
-_PATH_MAX = 4096
+_LOADER_SECONDS = 60
 # The loader splits its variables at these, or expands them.
 _SPECIAL_CHARACTERS = ":;$"
 _CHOOSE_ANOTHER = "Set XDG_STATE_HOME to a folder that only you can write to."
@@ -35,52 +42,49 @@ class Unavailable(Exception):
     """The shim cannot be installed. The arguments are the problem and the fix."""
 
 
-def install(library_path: str, driver_version: str) -> Path:
+def is_built() -> bool:
+    """Return whether the shim was built when coexist was installed."""
+    return (BUILT / "libcap.so").exists()
+
+
+def install(library_path: str, driver_version: str, *, with_sleep: bool = False) -> Path:
     """Return the folder for the driver that a program with this LD_LIBRARY_PATH loads, or raise `Unavailable`."""
+    layers = {CAP_LAYER: "libcap.so", cuda.LIBRARY: "libsleep.so"} if with_sleep else {cuda.LIBRARY: "libcap.so"}
     try:
-        shim = BUILT.read_bytes()
+        files = {name: (BUILT / built).read_bytes() for name, built in layers.items()}
     except FileNotFoundError:
         raise Unavailable(*NOT_BUILT) from None
-    driver = _find_driver(library_path, shim)
     parent = _parent_folder()
     try:
+        driver = _find_driver(library_path)
         status = driver.stat()
         identity = (driver, driver.resolve(), status.st_size, status.st_mtime_ns, driver_version, os.uname().release)
-        folder = parent / hashlib.sha256(shim + repr(identity).encode()).hexdigest()[:16]
+        folder = parent / hashlib.sha256(b"".join([*files.values(), repr(identity).encode()])).hexdigest()[:16]
         _make_folders(parent)
-        if not all((folder / name).exists() for name in (cuda.LIBRARY, "libcuda.so", cuda.DRIVER_LINK)):
-            _write_files(folder, shim, driver)
-        for path in (folder / cuda.LIBRARY, folder, *folder.parents):
+        if not all((folder / name).exists() for name in (*files, "libcuda.so", cuda.DRIVER_LINK)):
+            _write_files(folder, files, driver)
+        for path in (*(folder / name for name in files), folder, *folder.parents):
             _check_private(path)
     except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):  # That will pass, and must not cost a process its cap.
+            raise
         raise Unavailable(f"The shim cannot be put in {parent}: {error.strerror}.", _CHOOSE_ANOTHER) from None
     return folder
 
 
-def _find_driver(library_path: str, shim: bytes) -> Path:
-    """Return the path of NVIDIA's library. Its links are not resolved, since an upgrade removes their target."""
-    listed = (Path(folder, cuda.LIBRARY) for folder in library_path.split(os.pathsep) if folder)
-    found = next((path for path in listed if _is_for_same_machine(path, shim)), None) or _ask_loader()
-    link = found.with_name(cuda.DRIVER_LINK)
-    return link.readlink() if link.is_symlink() else found.absolute()  # This process may be behind a shim itself.
+@functools.cache
+def _find_driver(library_path: str) -> Path:
+    """Return the path of NVIDIA's library. Its links are not resolved, since an upgrade removes their target.
 
-
-def _is_for_same_machine(library: Path, shim: bytes) -> bool:
-    """Return whether the file has the shim's ELF class, type and machine. The loader passes over a 32-bit driver."""
-    with contextlib.suppress(OSError), library.open("rb") as file:
-        header = file.read(20)
-        return (header[:6], header[16:]) == (shim[:6], shim[16:20])
-    return False
-
-
-def _ask_loader() -> Path:
-    try:
-        handle = ctypes.c_void_p(cuda.library()._handle)
-    except OSError as error:
-        raise Unavailable(f"CUDA's driver cannot be loaded: {error}.", "Install NVIDIA's driver.") from None
-    folder = ctypes.create_string_buffer(_PATH_MAX)
-    linux.libc().dlinfo(handle, _RTLD_DI_ORIGIN, folder)
-    return Path(os.fsdecode(folder.value), cuda.LIBRARY)
+    The loader is asked as `ldd` asks it, and runs nothing. Loading the driver here would keep a shim out for good.
+    """
+    variables = {"LD_TRACE_LOADED_OBJECTS": "1", "LD_PRELOAD": cuda.LIBRARY, "LD_LIBRARY_PATH": library_path}
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        listed = subprocess.run([sys.executable, "-V"], env=variables, capture_output=True, timeout=_LOADER_SECONDS)
+        if match := re.search(rf"{re.escape(cuda.LIBRARY)} => (.+) \(0x", os.fsdecode(listed.stdout)):
+            link = Path(match[1]).with_name(cuda.DRIVER_LINK)  # This process may be behind a shim itself.
+            return link.readlink() if link.is_symlink() else Path(match[1]).absolute()
+    raise Unavailable(f"The loader does not find {cuda.LIBRARY}.", "Add the driver's folder to LD_LIBRARY_PATH.")
 
 
 def _parent_folder() -> Path:
@@ -103,17 +107,18 @@ def _make_folders(path: Path) -> None:
         path.mkdir(0o755, exist_ok=True)
 
 
-def _write_files(folder: Path, shim: bytes, driver: Path) -> None:
-    """Put each file in place whole, and the shim last, since another program may be doing the same."""
+def _write_files(folder: Path, files: dict[str, bytes], driver: Path) -> None:
+    """Put each file in place whole, and the first layer last, since another program may be doing the same."""
     folder.mkdir(0o755, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as name:
-        drafts = Path(name)
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+        drafts = Path(temporary)
         (drafts / cuda.DRIVER_LINK).symlink_to(driver)
         (drafts / "libcuda.so").symlink_to(cuda.LIBRARY)
-        (drafts / cuda.LIBRARY).write_bytes(shim)
-        (drafts / cuda.LIBRARY).chmod(0o755)
-        for file in (cuda.DRIVER_LINK, "libcuda.so", cuda.LIBRARY):
-            (drafts / file).replace(folder / file)
+        for name, content in files.items():
+            (drafts / name).write_bytes(content)
+            (drafts / name).chmod(0o755)
+        for name in (cuda.DRIVER_LINK, "libcuda.so", *files):
+            (drafts / name).replace(folder / name)
 
 
 def _check_private(path: Path) -> None:

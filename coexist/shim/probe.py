@@ -7,7 +7,11 @@ uses only the standard library.
 import ctypes
 import json
 import os
+import socket
+import struct
 import sys
+import threading
+import time
 from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
@@ -24,6 +28,7 @@ _ATTRIBUTE_MEMORY_POOLS_SUPPORTED = 115
 _PER_THREAD_DEFAULT_STREAM = 2
 # A CUmemAllocationProp for pinned memory on device 0.
 _ON_DEVICE = (c_int * 8)(1, 0, 1, 0)
+_QUERY, _SLEEP, _WAKE = range(3)
 
 #: Finds a function of the driver, given its name and the suffix of its symbol.
 _Route = Callable[[str, str], Any]
@@ -92,6 +97,48 @@ def _check_route(route: str, find: _Route, driver: ctypes.CDLL) -> None:
         check("cuMemAllocAsync", "", (None,), lambda memory: find("cuMemFreeAsync", "")(memory, None))
 
 
+def _check_sleep(routes: dict[str, _Route], shim: ctypes.CDLL, driver: ctypes.CDLL) -> None:
+    """Memory must leave the GPU, a copy by each route must wait for the wake, and then give the right bytes."""
+    own_end, shims_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    shim.coexist_serve_sleep(shims_end.detach())
+
+    def ask(action: int) -> tuple[int, ...]:
+        """Return the status, whether it is asleep, and how many threads wait. sleep_control.py has the format."""
+        own_end.send(struct.pack("2Q", 0, action))
+        return struct.unpack("7Q", own_end.recv(56))[1:4]
+
+    address, context, free = c_uint64(), c_void_p(), c_size_t()
+    size, data = c_size_t(_INSIDE), os.urandom(_INSIDE)
+    driver.cuCtxGetCurrent(byref(context))
+    if status := shim.cuMemAlloc_v2(byref(address), size) or shim.cuMemcpyHtoD_v2(address, data, size):
+        raise _Failure(f"a block from virtual memory gave error {status}")
+    if status := ask(_SLEEP)[0]:
+        raise _Failure(f"the sleep gave error {status}")
+    if shim.cuMemGetInfo_v2(byref(free), byref(c_size_t())) or free.value != CAP:
+        raise _Failure("the sleep did not release the memory")
+
+    copies = {}
+
+    def read(route: str, copy: Any) -> None:
+        buffer = ctypes.create_string_buffer(_INSIDE)
+        copies[route] = not (driver.cuCtxSetCurrent(context) or copy(buffer, address, size)) and buffer.raw == data
+
+    arguments = [(route, find("cuMemcpyDtoH", "_v2")) for route, find in routes.items()]
+    readers = [threading.Thread(target=read, args=each, daemon=True) for each in arguments]
+    for reader in readers:
+        reader.start()
+    while ask(_QUERY)[2] < len(readers) and not copies:
+        time.sleep(0.001)
+    if copies:
+        raise _Failure(f"{next(iter(copies))}, a copy did not wait for the wake")
+    if status := ask(_WAKE)[0]:
+        raise _Failure(f"the wake gave error {status}")
+    for reader in readers:
+        reader.join()
+    if not all(copies.values()):
+        raise _Failure("the bytes had changed after the wake")
+
+
 def _test() -> str:
     try:
         driver = ctypes.CDLL("libcoexist-driver.so", os.RTLD_NOLOAD | os.RTLD_LAZY)
@@ -109,6 +156,8 @@ def _test() -> str:
     try:
         for route, find in routes.items():
             _check_route(route, find, driver)
+        if hasattr(shim, "coexist_serve_sleep"):
+            _check_sleep(routes, shim, driver)
     except _Failure as failure:
         return str(failure)
     shim.cuMemAlloc_v2(byref(c_uint64()), c_size_t(_INSIDE))  # The exit must give this back.

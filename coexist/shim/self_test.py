@@ -48,10 +48,10 @@ class Shim(NamedTuple):
 _unsaved: dict[str, tuple[Shim, float]] = {}
 
 
-def look_up(library_path: str, driver_version: str) -> Shim:
+def look_up(library_path: str, driver_version: str, *, with_sleep: bool = False) -> Shim:
     """Install the shim for a program with this LD_LIBRARY_PATH, and return what is known. This starts no process."""
     try:
-        return recall(str(installing.install(library_path, driver_version)))
+        return recall(str(installing.install(library_path, driver_version, with_sleep=with_sleep)))
     except installing.Unavailable as error:
         problem, fix = error.args
         return Shim(problem=problem, fix=fix, is_final=True)

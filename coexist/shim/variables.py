@@ -31,5 +31,10 @@ def inherited_counters() -> list[str]:
 
 
 def _put_first(entry: str, entries: str) -> str:
-    others = [each for each in entries.split(":") if each != entry] if entries else []
+    """Return the list with the entry at its front, and with no other shim, which would count some calls by itself."""
+    others = [each for each in entries.split(":") if each != entry and not _is_shim(each)] if entries else []
     return ":".join([entry, *others])
+
+
+def _is_shim(path: str) -> bool:
+    return os.path.isabs(path) and os.path.islink(os.path.join(path.removesuffix(cuda.LIBRARY), cuda.DRIVER_LINK))

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import io
 import os
 import threading
 from collections.abc import Mapping
@@ -11,16 +12,16 @@ from typing import NamedTuple
 
 from coexist import driver, registry
 from coexist.adapter import Grant
-from coexist.base import cuda, log
+from coexist.base import cuda, lifecycle, log
 from coexist.base.log import logger
 from coexist.config.units import GRANULE
 from coexist.errors import BudgetError
 from coexist.ipc import slabs
 from coexist.ipc.sockets import MessageSocket
-from coexist.limits import allocators, cap_reports
+from coexist.limits import allocators, caches, cap_reports
 from coexist.pickling import error_types
-from coexist.protocol.messages import GpuAssignment
-from coexist.shim import counters, variables
+from coexist.protocol.messages import EMPTY_CACHE, GpuAssignment
+from coexist.shim import counters, sleep_control, variables
 from coexist.worker.gpu_choices import GpuChoices
 
 
@@ -45,8 +46,12 @@ class GpuLimits:
         self._caps_socket = caps_socket
         self._counter_paths = list(assignment.enclosing_counters)
         if assignment.shim_folder:
-            _, [fd] = caps_socket.receive()  # It stays open, for the worker's descendants too.
-            self._counter_paths.insert(0, counters.path_of(fd))
+            _, [counters_fd, *control_fds] = caps_socket.receive()  # The first stays open, for descendants too.
+            self._counter_paths.insert(0, counters.path_of(counters_fd))
+            for fd in control_fds:
+                self._sleep_socket = io.FileIO(fd)
+                lifecycle.close_in_children(self._sleep_socket)
+                sleep_control.serve(fd)
         self.choices = GpuChoices(assignment, scripts_choices)
         #: The frameworks that are known to be on the GPU or on the CPU, and so are not checked again.
         self._located: set[str] = set()
@@ -85,11 +90,11 @@ class GpuLimits:
         return warnings
 
     def start_cap_updates(self, frameworks: tuple[str, ...]) -> None:
-        """Start a thread that applies each new cap from the caller, if any framework's cap is adjustable."""
+        """Start a thread that applies each new cap from the caller and empties the caches, if it may be asked to."""
         adjustable = {
             name: grant for name, grant in allocators.grants.items() if grant and name in self._assignment.adjustable
         }
-        if adjustable:
+        if adjustable or self._assignment.empties_cache:
             args = (adjustable, max(1, len(frameworks)))
             threading.Thread(target=self._receive_caps, args=args, name="coexist-caps", daemon=True).start()
 
@@ -167,10 +172,14 @@ class GpuLimits:
 
     def _receive_caps(self, grants: dict[str, Grant], framework_count: int) -> None:
         """Divide each cap that the caller sends among the frameworks, until the socket closes."""
-        totals = self._assignment.grants[next(iter(grants))].totals
+        totals = next(iter(self._assignment.grants.values())).totals
         with contextlib.suppress(EOFError, OSError):
             while True:
                 caps, _fds = self._caps_socket.receive()
+                if caps == EMPTY_CACHE:
+                    caches.empty()
+                    self._caps_socket.send(None)
+                    continue
                 if caps != totals:  # The whole of each GPU means no limit, and is not divided.
                     caps = tuple(max(GRANULE, cap // framework_count // GRANULE * GRANULE) for cap in caps)
                 with log.ignoring("changing a worker's caps", Exception):  # The watchdog still enforces them.

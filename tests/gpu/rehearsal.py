@@ -25,7 +25,7 @@ MACHINES = {
     "h100": ({"SIMGPU_CONTEXT_MIB": "620"}, [], None),
     "gvisor": (
         {"SIMGPU_CONTEXT_MIB": "690", "SIMGPU_NVML": "pid-1"},
-        ["contexts", "nvml", "shim", "doctor", "benchmark", "main"],
+        ["contexts", "nvml", "shim", "sleep", "doctor", "benchmark", "main"],
         support.refuse_hole_punching,
     ),
 }
@@ -93,7 +93,15 @@ def test_the_report_says_that_it_is_simulated_and_has_no_times(report):
 def test_checks_that_need_kernels_are_not_run(reports):
     checks = reports["h100"]["checks"]
     with_kernels = [each for each in checks if re.search(r"(?<!no-)kernel|products", each["name"])]
-    assert {each["part"] for each in with_kernels} >= {"contexts", "shim", "budgets", "races", "benchmark", "main"}
+    assert {each["part"] for each in with_kernels} >= {
+        "contexts",
+        "shim",
+        "sleep",
+        "budgets",
+        "races",
+        "benchmark",
+        "main",
+    }
     assert {each["outcome"] for each in with_kernels} == {"not run"}
 
 

@@ -129,6 +129,21 @@ def free_and_total():
     return free.value // MiB, total.value // MiB
 
 
+class Block:
+    """A block of GPU memory with known bytes. It needs no framework, and no kernel."""
+
+    def __init__(self, mebibytes, written=1):
+        self._address, self._data = ctypes.c_uint64(), os.urandom(written * MiB)
+        library = use_primary_context()
+        assert library.cuMemAlloc_v2(ctypes.byref(self._address), ctypes.c_size_t(mebibytes * MiB)) == 0
+        assert library.cuMemcpyHtoD_v2(self._address, self._data, ctypes.c_size_t(len(self._data))) == 0
+
+    def is_intact(self):
+        copy = ctypes.create_string_buffer(len(self._data))
+        assert use_primary_context().cuMemcpyDtoH_v2(copy, self._address, ctypes.c_size_t(len(copy))) == 0
+        return copy.raw == self._data
+
+
 def used_here():
     """In MiB, over all GPUs. None where NVML does not know this process by its pid."""
     from coexist.broker import nvml

@@ -25,6 +25,7 @@ ABSENT = re.compile(rf"\b({_FRAMEWORKS}|{_LIBRARIES})\b")
 #: Tests whose frameworks are named in another file.
 INDIRECT_USERS = (
     "test_the_manuals_examples_run",
+    "test_three_frameworks_take_turns_for_100_rounds_and_another_program_gets_the_card",
     "test_config_init_writes_budgets_that_fit_and_replaces_nothing",
     "test_the_search_prunes_poor_trials_and_finds_a_good_one",
 )

@@ -111,6 +111,12 @@ class RaySupervisor(Supervisor):
         failure: Failure = outcome._replace(payloads=list(map(ray_payloads.import_payload, outcome.payloads)))
         return failure
 
+    def sleep(self) -> None:
+        self._call("sleep")
+
+    def is_asleep(self) -> bool:
+        return not (self._is_closed or self.is_lost()) and bool(self._actor.call("is_asleep", self._slot))
+
     def interrupt(self) -> None:
         self._stop = max(self._stop, Stop.INTERRUPT)
 

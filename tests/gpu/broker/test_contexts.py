@@ -162,6 +162,8 @@ GROWING = """if True:
 
 @pytest.mark.parametrize("name", gpu_work.FRAMEWORKS)
 @pytest.mark.usefixtures("counted_watchdog")
+@pytest.mark.usefixtures("no_driver_cap")
+@pytest.mark.slow
 def test_a_capped_command_is_not_stopped_for_a_context_that_grows(make_gpu, name):
     make_gpu(520)
     source = GROWING + "    from testkit import support; support.wait_for_watchdog(10)"
@@ -171,6 +173,7 @@ def test_a_capped_command_is_not_stopped_for_a_context_that_grows(make_gpu, name
     assert report["stopped"] is None and report["peak"] > (512 + 694) * MiB
 
 
+@pytest.mark.usefixtures("no_driver_cap")
 def test_a_capped_command_is_still_stopped_for_what_no_context_explains(make_gpu):
     make_gpu(520)
     done = command(
@@ -179,6 +182,7 @@ def test_a_capped_command_is_still_stopped_for_what_no_context_explains(make_gpu
     assert "past its budget of 512 MiB and 694 MiB of context" in done.stderr
 
 
+@pytest.mark.usefixtures("no_driver_cap")
 def test_a_folder_named_torch_is_no_cap(make_gpu, tmp_path):
     make_gpu(300)
     mapped = support.write(tmp_path / "torch/weights", "x")
@@ -189,6 +193,7 @@ def test_a_folder_named_torch_is_no_cap(make_gpu, tmp_path):
 
 
 @pytest.mark.usefixtures("counted_watchdog")
+@pytest.mark.usefixtures("no_driver_cap")
 def test_a_capped_worker_is_not_stopped_for_a_context_that_grows(make_gpu):
     make_gpu(300)
 

@@ -214,6 +214,8 @@ def test_a_stored_entry_is_read_whole_also_from_a_later_release(simgpu, written,
         "budget": 2048 * MiB,
         "reserved": 2560 * MiB,
         "used": None,
+        "driver_cap": None,
+        "sleep": None,
     }
     with coexist.Worker("toyflow", memory="1GiB") as worker:
         stored = json.loads(Path(worker._client._supervisor._reservation.ledger_file.path).read_bytes())

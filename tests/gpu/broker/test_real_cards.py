@@ -42,6 +42,7 @@ def test_an_implausible_process_list_counts_nothing_twice(simgpu, program, fault
 
 
 @pytest.mark.parametrize("fault", ["hidden", "pid-1"])
+@pytest.mark.usefixtures("no_driver_cap")
 def test_run_does_not_claim_to_know_the_peak_there(simgpu, toycaffe, fault):
     simgpu(nvml=fault)
     assert "peak use is unknown" in support.command("run", toycaffe / "toycaffe-train", 640, 0).stderr
@@ -151,6 +152,7 @@ def test_a_driver_that_disagrees_with_nvml_is_asked_again(simgpu, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["jax", "tensorflow"])
+@pytest.mark.slow
 def test_unified_memory_gives_way_to_a_budget(simgpu, name):
     simgpu()
     unified = coexist.task(gpu_work.fill, framework=name, memory="256MiB", env={"TF_FORCE_UNIFIED_MEMORY": "1"})

@@ -45,6 +45,10 @@ def test_ray_counts_a_share_and_the_node_enforces_it(cluster):
     with pytest.raises(coexist.OutOfMemory, match=r"driver cap refused 64 MiB.*Its budget is 256 MiB"):
         on_ray(gpu_work.grow, framework="ctypes", memory="256MiB")(512)
     assert on_ray(gpu_work.free_and_total, framework="cupy", memory="256MiB", driver_cap=True)() == (256, 256)
+    with coexist.Worker("ctypes", memory="256MiB", sleep=True, engine="ray") as worker:
+        block = worker.create(gpu_work.Block, 8)
+        worker.sleep()
+        assert [worker.asleep, block.is_intact(), worker.asleep] == [True, True, False]
     with pytest.raises(coexist.BudgetError, match=r"(?s)No node.*can never fit"):
         on_ray(node, framework="cupy", memory="9GiB")()
     with pytest.raises(coexist.BudgetError, match="no room for all"):
@@ -78,6 +82,7 @@ def test_a_share_must_fit_one_card_and_a_larger_launch_takes_whole_ones(cluster)
     assert "asked for 2 GPU" in repr(coexist.plan(*pair)) and set(coexist.launch(*pair)) == {"0", "1"}
 
 
+@pytest.mark.slow
 def test_a_busy_cluster_is_waited_for_and_a_lost_node_is_not_retried(cluster, tmp_path):
     import ray
 
@@ -119,6 +124,7 @@ def card_size():
 
 
 @pytest.mark.parametrize("cluster", [{"a": "4096,16384"}], indirect=True)
+@pytest.mark.slow
 def test_each_card_of_a_node_is_offered_at_its_own_size(cluster):
     on_card = functools.partial(coexist.Worker, "cupy", engine="ray")
     with on_card(memory="3GiB") as small:
@@ -136,6 +142,7 @@ def test_each_card_of_a_node_is_offered_at_its_own_size(cluster):
 
 
 @pytest.mark.parametrize("cluster", [{"a": "4096,16384"}], indirect=True)
+@pytest.mark.slow
 def test_a_budget_reaches_a_card_that_is_large_enough_whichever_ray_prefers(cluster):
     import ray
 
@@ -153,6 +160,7 @@ def test_a_budget_reaches_a_card_that_is_large_enough_whichever_ray_prefers(clus
 
 
 @pytest.mark.parametrize("cluster", [{"a": "8192,8192"}], indirect=True)
+@pytest.mark.slow
 def test_rays_count_follows_a_worker_with_no_budget(cluster):
     def card():
         return os.environ["CUDA_VISIBLE_DEVICES"]

@@ -79,6 +79,7 @@ def test_the_functions_own_wrapper_keeps_its_type_attributes_and_notes(simgpu):
     assert (caught.value.batch, caught.value.__notes__) == (64, ["in the first epoch"])
 
 
+@pytest.mark.usefixtures("no_driver_cap")
 def test_the_watchdogs_kill_has_the_type_too(simgpu, toycaffe, monkeypatch):
     simgpu()
     monkeypatch.syspath_prepend(toycaffe)

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 import coexist
-from testkit import support
+from testkit import gpu_work, support
 from testkit.support import MiB
 
 RELEASE = "9de35f4"
@@ -45,7 +45,9 @@ def old_status(old_program):
 def test_each_respects_the_others_reservation_and_place_in_the_queue(simgpu, old_program, old_status):
     simgpu()
     with coexist.Worker("toyflow", memory="5GiB"):
-        assert old_status() == coexist.status()
+        today = coexist.status()
+        del today["gpus"][0]["holders"][0]["driver_cap"], today["gpus"][0]["holders"][0]["sleep"]  # They are new.
+        assert old_status() == today
         old = old_program("with coexist.Worker('toyflow', memory='6GiB'): print('got it', flush=True); input()")
         assert support.eventually(lambda: [each["pid"] for each in coexist.status()["queue"]] == [old.pid], 60)
     assert old.stdout.readline() == "got it\n"
@@ -82,3 +84,20 @@ def test_it_counts_workers_inside_a_command_once(simgpu, program, old_status):
 
 def test_it_counts_a_live_writers_slabs_once(live_slab, old_status):
     assert old_status()["gpus"][0]["available"] == (8192 - 256 - 2 * 1792) * MiB
+
+
+def test_a_sleeper_gives_way_to_the_release_and_then_queues_behind_it(simgpu, old_program, old_status):
+    simgpu()
+    with coexist.Worker("ctypes", memory="5GiB", sleep=True) as worker:
+        block = worker.create(gpu_work.Block, 8)
+        old = old_program("with coexist.Worker('toyflow', memory='6GiB'): print('got it', flush=True); input()")
+        assert old.stdout.readline() == "got it\n"
+        assert worker.asleep
+        woken = worker.submit(lambda block: block.is_intact(), block)
+        support.wait_for(lambda: coexist.status()["queue"])
+        report = old_status()
+        assert sorted(each["reserved"] // MiB for each in report["gpus"][0]["holders"]) == [512, 6656]
+        assert [each["wants"][0]["bytes"] // MiB for each in report["queue"]] == [5120]
+        old.communicate("\n")
+        assert woken.result()
+        assert old_status()["gpus"][0]["available"] == (8192 - 256 - 5632) * MiB

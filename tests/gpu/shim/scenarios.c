@@ -1,42 +1,6 @@
-/* Programs that run behind the shim, with a cap of 256 MiB on device 0 and of 128 MiB on device 1. Usage: scenarios
- * NAME
- *
- * They are built against NVIDIA's own header, and so check the shim's declarations too. */
-#include <cuda.h>
-#include <dlfcn.h>
-#include <pthread.h>
-#include <signal.h>
-#include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#define MiB ((size_t)1 << 20)
-#define CHECK(condition)                                                                                               \
-    if (!(condition)) fprintf(stderr, "line %d: %s\n", __LINE__, #condition), abort()
-#define OK(call) CHECK((call) == CUDA_SUCCESS)
-#define REFUSED(call) CHECK((call) == CUDA_ERROR_OUT_OF_MEMORY)
-#define FREE_IS(mebibytes) CHECK(free_bytes() == (mebibytes) * MiB)
-
-static CUdeviceptr a, b, c;
-static CUmemGenericAllocationHandle handle, other;
-static const CUmemAllocationProp on_device = {
-    CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
-
-static CUcontext use(CUdevice device) {
-    CUcontext context;
-    OK(cuInit(0) ?: cuDevicePrimaryCtxRetain(&context, device) ?: cuCtxSetCurrent(context));
-    return context;
-}
-
-static size_t free_bytes(void) {
-    size_t bytes, total;
-    OK(cuMemGetInfo(&bytes, &total));
-    return bytes;
-}
+/* Programs that run behind the shim, with a cap of 256 MiB on device 0 and of 128 MiB on device 1.
+ * Usage: scenarios NAME. Behind the sleep layer, each is ready to sleep. */
+#include "scenarios.h"
 
 static void plain(void) {
     size_t total, pitch;
@@ -295,6 +259,7 @@ static void forks(void) {
 }
 
 int main(int count, char **arguments) {
+    serve_sleep();
 #define SCENARIO(name)                                                                                                 \
     if (!strcmp(arguments[1], #name)) return use(0), name(), puts("passed"), 0
     SCENARIO(plain);
@@ -309,5 +274,5 @@ int main(int count, char **arguments) {
     SCENARIO(races);
     SCENARIO(kills);
     SCENARIO(forks);
-    return 1;
+    return !run_sleep_scenario(arguments[1]);
 }

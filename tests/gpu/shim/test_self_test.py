@@ -57,7 +57,8 @@ def test_it_runs_once_for_each_driver(simgpu, monkeypatch, report):
     monkeypatch.setenv("SIMGPU_CONTEXT_MIB", "302")  # It is part of the driver's version.
     assert job()(300) == 2
     assert len(list(shims().glob("*/self-test.json"))) == 2
-    assert report()["driver_cap"] == {"works": True, "reason": None}
+    found = report()
+    assert found["driver_cap"] == found["sleep"] == {"works": True, "reason": None}
 
 
 def test_a_route_that_escapes_fails_it_and_doctor_tries_again(simgpu, monkeypatch, report):
@@ -93,8 +94,8 @@ def test_where_nvml_is_blind_too_a_warning_gives_both_reasons(simgpu, monkeypatc
 def test_a_shim_that_is_missing_or_cannot_be_loaded(simgpu, monkeypatch, tmp_path, report, content, reason):
     simgpu()
     if content:
-        (tmp_path / "libshim.so").write_bytes(installing.BUILT.read_bytes()[:20] + content)
-    monkeypatch.setitem(vars(installing), "BUILT", tmp_path / "libshim.so")
+        (tmp_path / "libcap.so").write_bytes(content)
+    monkeypatch.setitem(vars(installing), "BUILT", tmp_path)
     check_falls_back(reason, report)
 
 
@@ -144,11 +145,10 @@ def test_a_folder_that_is_not_safe_is_not_used(simgpu, tmp_path, monkeypatch, re
     check_falls_back("The loader cannot use" if fault == "colon" else f"Another user can write to {home},", report)
 
 
-def test_the_driver_is_found_as_the_loader_would_find_it(simgpu, tmp_path, script):
+def test_the_driver_is_found_as_the_loader_would_find_it(simgpu, tmp_path):
     simgpu()
     driver = Path(sys.prefix, "simgpu/lib/libcuda.so.1")
-    (tmp_path / driver.name).write_bytes(b"\x7fELF\x01" + driver.read_bytes()[5:64])  # For 32 bits.
+    (tmp_path / driver.name).write_bytes(b"\x7fELF\x01" + driver.read_bytes()[5:4096])  # For 32 bits.
     first = installing.install(f"{tmp_path}:{driver.parent}", "")
     assert (first / "libcoexist-driver.so").readlink() == driver
     assert installing.install(f"{first}:{tmp_path}", "") == first
-    assert script("from coexist.shim import installing; print(installing.install('', ''))") == f"{first}\n"

@@ -84,7 +84,7 @@ CUresult cuMemHostUnregister(void *bytes) {
 
 CUresult cuMemHostAlloc(void **bytes, size_t size, unsigned flags) {
     NEEDS_CONTEXT();
-    if (posix_memalign(bytes, 4096, size ?: 1)) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (getenv("SIMGPU_NO_PINNED") || posix_memalign(bytes, 4096, size ?: 1)) return CUDA_ERROR_OUT_OF_MEMORY;
     return cuMemHostRegister(*bytes, size, 0);
 }
 

@@ -78,6 +78,11 @@ class NodeActor:
         spec = dataclasses.replace(spec, config=self._config)
         self._slots[slot] = slots.WorkerSlot(spec, self._reservations[slot], self._take_transfer)
 
+    def is_asleep(self, slot: int) -> bool:
+        """Return whether the slot's worker is asleep."""
+        worker_slot = self._slots[slot]
+        return isinstance(worker_slot, slots.WorkerSlot) and worker_slot.is_asleep()
+
     # The workers' requests
 
     def next_request(self, slot: int) -> RelayedRequest | None:

@@ -160,6 +160,12 @@ class WorkerSlot(Slot):
             return outcome._replace(payloads=list(map(ray_payloads.export_if_possible, outcome.payloads)))
         return ray_payloads.export_payload(outcome, f"{call.label}'s result")
 
+    def sleep(self) -> None:
+        self._supervisor.sleep()
+
+    def is_asleep(self) -> bool:
+        return self._supervisor.is_asleep()
+
     def close(self) -> None:
         try:
             self._supervisor.close()

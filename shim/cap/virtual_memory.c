@@ -3,7 +3,7 @@
  * Imported memory is never seen being created, and so is not counted. As in blocks.c, a record leaves its tree before
  * the driver frees anything, and goes back if that fails.
  */
-#include "shim.h"
+#include "layer.h"
 #include <search.h>
 #include <stdlib.h>
 

@@ -2,7 +2,7 @@
  *
  * Nothing here synchronises. What is allocated during a capture belongs to the graph, and is not counted.
  */
-#include "shim.h"
+#include "layer.h"
 #include <stdlib.h>
 
 static struct pool {

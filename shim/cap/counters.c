@@ -6,7 +6,7 @@
  *
  * Budgets nest, so there may be several files. A request must fit in all of them.
  */
-#include "shim.h"
+#include "layer.h"
 #include <dlfcn.h>
 #include <errno.h>
 #include <execinfo.h>
@@ -23,7 +23,7 @@
 
 #define VARIABLE "COEXIST_COUNTERS"
 #define FORMAT "coexist cap 1"
-enum { MAX_ROWS = 32, MAX_SLOTS = 1024, MAX_DEVICES = 64, MAX_ACCOUNTS = 8, MAX_FRAMES = 16 };
+enum { MAX_ROWS = 32, MAX_SLOTS = 1024, MAX_ACCOUNTS = 8, MAX_FRAMES = 16 };
 
 /* coexist/shim/counters.py has the same layout, and describes the fields. */
 struct counters {
@@ -33,7 +33,7 @@ struct counters {
         unsigned char uuid[16];
         _Atomic uint64_t total, cap, margin, peak;
     } rows[MAX_ROWS];
-    _Atomic uint64_t slots[MAX_SLOTS][MAX_ROWS];
+    _Atomic uint64_t slots[MAX_SLOTS][MAX_ROWS], pids[MAX_SLOTS];
 };
 
 /* This process's part in one file of counters. */
@@ -58,6 +58,7 @@ static bool lock_and_clear(int fd, struct counters *counters, int slot) {
     struct flock byte = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = slot, .l_len = 1};
     if (fcntl(fd, F_OFD_SETLK, &byte)) return false;
     for (int row = 0; row < MAX_ROWS; row++) counters->slots[slot][row] = 0;
+    counters->pids[slot] = 0;
     return true;
 }
 
@@ -86,6 +87,7 @@ static bool map_and_take_slot(struct account *account, int fd) {
     if (counters == MAP_FAILED) return false;
     for (int slot = 0; slot < MAX_SLOTS && !memcmp(counters->format, FORMAT, sizeof FORMAT); slot++) {
         if (!lock_and_clear(fd, counters, slot)) continue;
+        counters->pids[slot] = getpid();
         raise_to(&counters->slot_count, slot + 1);
         account->counters = counters;
         account->slot = slot;
@@ -134,7 +136,7 @@ static void attach(void) {
 }
 
 /* For a forked child, which cannot use a driver that has started, and must not keep its parent's slots alive. */
-void forget_counters(void) {
+void forget_parent(void) {
     while (account_count) munmap(accounts[--account_count].counters, sizeof(struct counters));
 }
 
@@ -165,7 +167,7 @@ static const char *calling_library(void) {
         Dl_info object;
         if (!dladdr(frames[index], &object) || !object.dli_fname) continue;
         const char *name = basename(object.dli_fname);
-        if (fnmatch("lib@(cuda|cudart|ffi|?san)[.-]*", name, FNM_EXTMATCH)) return name;
+        if (fnmatch("lib@(cuda|cudart|coexist|ffi|?san)[.-]*", name, FNM_EXTMATCH)) return name;
     }
     return "";
 }
@@ -203,9 +205,13 @@ CUresult charge(CUdevice device, uint64_t bytes, uint64_t requested) {
 }
 
 /* For memory that the driver has already given. */
-void charge_anyway(CUdevice device, uint64_t bytes) { EACH_ACCOUNT(account, device) OWN_USE(account, device) += bytes; }
+void charge_anyway(CUdevice device, uint64_t bytes) {
+    EACH_ACCOUNT(account, device) OWN_USE(account, device) += bytes;
+}
 
-void credit(CUdevice device, uint64_t bytes) { EACH_ACCOUNT(account, device) OWN_USE(account, device) -= bytes; }
+void credit(CUdevice device, uint64_t bytes) {
+    EACH_ACCOUNT(account, device) OWN_USE(account, device) -= bytes;
+}
 
 void record_peak(CUdevice device) {
     EACH_ACCOUNT(account, device) raise_to(&ROW(account, device)->peak, used(account, device));

@@ -1,5 +1,5 @@
 /* The hooks for memory that belongs to a context: plain allocations and arrays. Also those that report free memory. */
-#include "shim.h"
+#include "layer.h"
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
@@ -180,19 +180,11 @@ static CUresult finish_context(CUcontext context, CUresult status) {
     return status;
 }
 
-static bool has_primary_context(CUdevice device) {
-    unsigned flags;
-    int is_active;
-    return !driver.cuDevicePrimaryCtxGetState(device, &flags, &is_active) && is_active;
-}
-
 /* A release ends the context only if it is the last. A reset always does. */
 static CUresult leave_primary_context(CUresult (*leave)(CUdevice), CUdevice device, bool is_reset) {
-    CUcontext context;
-    if (!has_primary_context(device) || driver.cuDevicePrimaryCtxRetain(&context, device)) return leave(device);
-    driver.cuDevicePrimaryCtxRelease_v2(device);
+    CUcontext context = primary_context(device);
     CUresult status = leave(device);
-    return is_reset || !has_primary_context(device) ? finish_context(context, status) : status;
+    return context && (is_reset || !primary_context(device)) ? finish_context(context, status) : status;
 }
 
 CUresult cuCtxDestroy(CUcontext context) { return finish_context(context, driver.cuCtxDestroy(context)); }
@@ -228,3 +220,5 @@ CUresult cuDeviceTotalMem_v2(size_t *total, CUdevice device) {
     if (status == CUDA_SUCCESS) apply_caps(device, NULL, total);
     return status;
 }
+
+void *wrap_other_function(const char *name, void *function) { return function; }
