@@ -2,9 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHONS := $(abspath $(VENV))/pythons
-SHIM := coexist/shim/libshim.so
+SHIM := coexist/shim/libsleep.so
 
-.PHONY: demo bench bench-release bench-shim soak test test-main test-differential test-benchmarks lint simgpu clean
+.PHONY: demo bench bench-release bench-shim soak test test-main test-slow test-differential test-benchmarks lint simgpu clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -31,12 +31,15 @@ else
 test:
 	$(MAKE) --jobs 2 --output-sync simgpu rehearsal-simgpu
 	$(MAKE) test-main
-	$(MAKE) --jobs 3 --output-sync --keep-going gpu-rehearsal test-python-3.11 test-python-3.14
+	$(MAKE) --jobs 3 --output-sync --keep-going gpu-rehearsal quick-python-3.11 quick-python-3.14
 endif
 
 # Three processes keep two cores busy, since tests spend much of their time waiting.
 test-main: lint simgpu build/wheels/.fetched
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: simgpu build/wheels/.fetched
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m slow $(ARGS)
 
 # Every program, where `test-main` runs only the quick ones.
 test-differential: simgpu
@@ -51,17 +54,17 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/mypy gpu_check
 	$(BIN)/lint-imports
-	$(BIN)/python shim/build.py build/lint/libshim.so -Wall -Wextra -Wno-unused-parameter -Werror
+	$(BIN)/python shim/build.py build/lint -Wall -Wextra -Wno-unused-parameter -Werror
 
 simgpu: $(VENV)/.test $(SHIM)
 	$(MAKE) -C tests/simgpu OUT=$(abspath $(VENV))/simgpu PYTHON=$(abspath $(BIN))/python
 
 # Installing builds it too, but not again after its source has changed.
-$(SHIM): $(wildcard shim/*.[ch]) shim/build.py
-	$(PYTHON) shim/build.py $@
+$(SHIM): $(wildcard shim/*.[ch] shim/*/*.[ch]) shim/build.py
+	$(PYTHON) shim/build.py $(@D)
 
 clean:
-	rm -rf $(VENV) $(SHIM) build dist *.egg-info
+	rm -rf $(VENV) coexist/shim/*.so build dist *.egg-info
 
 # Another version of Python, as in $(PYTHONS)/3.14/bin/python.
 $(PYTHONS)/%/bin/python:

@@ -1,6 +1,8 @@
 import json
 import subprocess
 
+import pytest
+
 from testkit import support
 
 
@@ -11,6 +13,7 @@ def check_a_tiny_run(tmp_path, arguments, rows):
     assert "| ray |" in done.stdout and "<svg" in (tmp_path / "results.svg").read_text()
 
 
+@pytest.mark.slow
 def test_the_benchmarks_of_calls_run_at_a_tiny_size(tmp_path):
     check_a_tiny_run(tmp_path, ["--cases", "calls", "growth"], rows=33)
 

@@ -210,6 +210,7 @@ def test_omegaconf_hydra_and_yaml(check):
     """)
 
 
+@pytest.mark.slow
 def test_mlflow(check):
     check("""
         import os

@@ -1,6 +1,9 @@
 """TensorFlow's objects that belong to one runtime, and the models of tf-keras."""
 
+import pytest
 
+
+@pytest.mark.slow
 def test_tables_and_tf_keras_models_travel_and_the_rest_is_refused_with_the_way_round(script, tmp_path):
     source = """
         import os

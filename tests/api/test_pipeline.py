@@ -290,6 +290,7 @@ def test_a_source_function_must_give_items():
     assert "must yield its items" in str(drain(coexist.pipeline(lambda: 42))[1])
 
 
+@pytest.mark.slow
 def test_100_000_items_leave_memory_and_descriptors_flat():
     def footprint():
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]

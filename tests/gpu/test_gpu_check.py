@@ -34,6 +34,8 @@ PARTS[:] = [
 """
 HEADER = """
 import json, os, pathlib, signal, subprocess, sys, time, pytest
+
+pytestmark = pytest.mark.slow
 HERE = pathlib.Path(os.environ["CHECKOUT"])
 
 def hang():

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from testkit import support
 
 END_OF_STEP = "-- end of step --"
@@ -19,6 +21,7 @@ def matches(shown, printed):
     return re.fullmatch(pattern, printed.strip(), re.DOTALL) is not None
 
 
+@pytest.mark.slow
 def test_the_first_script_runs_out_of_memory(simgpu, tmp_path):
     simgpu(8192).needs("tensorflow", "torch")
     code, shown = steps()[0]

@@ -202,6 +202,7 @@ def wheel(folder, source):
     return path
 
 
+@pytest.mark.slow
 def test_env_add_builds_checks_and_records(tmp_path):
     # The adapter without its framework, as a user has it.
     for name in ("toyflow_adapter.py", "toyflow_adapters-1.0.dist-info"):

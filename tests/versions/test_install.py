@@ -24,6 +24,7 @@ def wheel(tmp_path_factory):
 
 
 @pytest.mark.parametrize("installed", USERS, ids=" ".join)
+@pytest.mark.slow
 def test_installing_changes_nothing_that_is_there(wheel, tmp_path, installed):
     python = environments.make(tmp_path / "env")
     pip(python, *installed)

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
         import sys, warnings, numpy as np, pytest, coexist
         from testkit import gpu_work

@@ -1,5 +1,5 @@
 # The two ends of the supported range. docs/environments.md says what each target shows.
-.PHONY: test-pythons test-python-3.11 test-python-3.14 test-oldest
+.PHONY: test-pythons test-python-3.11 test-python-3.14 quick-python-3.11 quick-python-3.14 test-oldest
 
 VERSIONS := $(abspath $(VENV))/versions
 OLDEST := $(VERSIONS)/oldest
@@ -24,6 +24,12 @@ test-pythons: simgpu
 
 test-python-3.11 test-python-3.14: test-python-%: $(VERSIONS)/%/.installed
 	$(<D)/$(PYTEST) -p versions.framework_free $(ARGS)
+
+# For `make test`. Its main suite runs on 3.11 too, so there only the tests that lean on a dependency are repeated.
+quick-python-3.11: SELECTED = $(addprefix tests/, config pickling versions api/test_worker.py channels gpu/cli gpu/broker/test_devices.py)
+quick-python-3.14: SELECTED = $(addprefix --ignore=tests/, gpu/shim/test_hooks.py gpu/test_soak.py test_package.py)
+quick-python-3.11 quick-python-3.14: quick-python-%: $(VERSIONS)/%/.installed
+	$(<D)/$(PYTEST) -p versions.framework_free -m "not slow" $(SELECTED)
 
 # The GPU tests put the simulated runtime on this path, in the place of NVIDIA's.
 test-oldest: export LD_LIBRARY_PATH := $(OLDEST)/simgpu/headers/nvidia/cuda_runtime/lib

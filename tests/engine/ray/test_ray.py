@@ -146,6 +146,7 @@ def test_ctrl_c_stops_a_call_and_keeps_the_worker(cluster):
             coexist.launch(sleep, engine="ray")
 
 
+@pytest.mark.slow
 def test_no_call_gets_anothers_result_when_a_handler_raises_between_asking_and_awaiting(cluster, tmp_path):
     from coexist.engine.ray.connection import AsyncResult
 
@@ -168,6 +169,7 @@ def test_no_call_gets_anothers_result_when_a_handler_raises_between_asking_and_a
             assert [worker.call(str, text) for text in "ab"] == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_output_waits_for_a_slow_reader(cluster, tmp_path):
     class Slow(io.StringIO):
         def write(self, text):
@@ -205,6 +207,7 @@ def test_a_forked_child_is_refused(cluster):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
+@pytest.mark.slow
 def test_at_exit_a_pipeline_is_closed_and_after_ctrl_c_a_threads_call_is_stopped(two_nodes, tmp_path):
     source = f"""if True:
         import concurrent.futures, itertools, pathlib, time, coexist
@@ -226,6 +229,7 @@ def test_at_exit_a_pipeline_is_closed_and_after_ctrl_c_a_threads_call_is_stopped
     assert sorted(os.listdir(tmp_path)) == ["asleep", "closed", "stopped"]
 
 
+@pytest.mark.slow
 def test_the_scripts_modules_and_variables_go_along_but_not_its_hosts(cluster, tmp_path):
     support.write(tmp_path / "code/spaced/mine/__init__.py", "from .parts import Part")
     support.write(tmp_path / "code/spaced/mine/parts.py", "import threading\nLOCK = threading.Lock()\nclass Part: ...")
@@ -308,6 +312,7 @@ def test_a_pipeline_runs_on_one_node_or_across_two(cluster):
     assert seen == [0, 1, 2] and "stage 1" in caught.value.__notes__[-1] and "item 3" in caught.value.__notes__[-1]
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_bounded_times_each_item_and_closes_early(cluster):
     taken = itertools.count()
     with coexist.pipeline(iter(taken.__next__, None), abs, buffer=1, engine="ray") as results:
@@ -377,6 +382,7 @@ def test_after_ray_shutdown_a_worker_says_so_and_starts_no_cluster(cluster):
         assert not ray.is_initialized()
 
 
+@pytest.mark.slow
 def test_a_killed_caller_leaves_nothing_on_the_nodes(cluster):
     source = "import coexist, os, time; coexist.launch(lambda: (print(os.getpid()), time.sleep(600)), engine='ray')"
     with subprocess.Popen([sys.executable, "-c", source], stdout=subprocess.PIPE) as caller:
@@ -385,6 +391,7 @@ def test_a_killed_caller_leaves_nothing_on_the_nodes(cluster):
     assert support.eventually(lambda: support.is_gone(pid), 60)
 
 
+@pytest.mark.slow
 def test_the_example_runs_on_the_nodes_environments_from_a_caller_with_neither(two_nodes, apart):
     for name in "ab":
         two_nodes.view.configure(

@@ -142,6 +142,7 @@ def test_partition_caps_the_caller_before_and_after_imports(gpu, script):
     """)
 
 
+@pytest.mark.slow
 def test_partition_keeps_frameworks_off_the_gpu(simgpu, script):
     machine = simgpu()
     script("""
@@ -161,6 +162,7 @@ def test_partition_keeps_frameworks_off_the_gpu(simgpu, script):
     assert machine.used() == [0]
 
 
+@pytest.mark.slow
 def test_too_late_says_what_started_the_framework(simgpu, script):
     simgpu()
     script("""
@@ -205,6 +207,7 @@ def test_a_worker_cannot_raise_its_own_budget(simgpu):
         coexist.task(lambda: coexist.partition(cupy="1GiB"), framework="cupy", memory="64MiB")()
 
 
+@pytest.mark.slow
 def test_the_caller_never_starts_the_driver_and_is_told_when_its_tensorflow_has(simgpu, script):
     simgpu(8192)
     script("""

@@ -178,6 +178,7 @@ def test_with_deferred_copies(simgpu, slow, other, wait, record_property):
 
 @pytest.mark.parametrize("slow", ["tensorflow", "torch", "jax", "numpy"])
 @pytest.mark.parametrize("wait", ["for the tensor", "for the reader"])
+@pytest.mark.slow
 def test_the_kernels_keep_the_values_and_are_timed_on_the_cpu(slow, wait):
     values, figures, _ = race(slow, slow, wait, functools.partial(KernelDelay, side=256))
     assert values == RIGHT

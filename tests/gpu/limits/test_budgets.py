@@ -64,6 +64,7 @@ def test_all_together_each_fills_its_budget_and_no_more(gpu, mode, tmp_path, rec
 
 
 @pytest.mark.usefixtures("counted_watchdog")
+@pytest.mark.slow
 def test_run_does_not_stop_a_framework_that_fills_its_budget(gpu, framework, kernels, record_property):
     source = f"""if True:
         from testkit import gpu_work, support
@@ -152,6 +153,7 @@ def test_tensorflows_cap_survives_what_users_write(gpu):
 
 
 @pytest.mark.parametrize("name", ["tensorflow", "jax"])
+@pytest.mark.slow
 def test_growth_is_off_under_a_budget_unless_asked_for(simgpu, name):
     simgpu()
     theirs = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if name == "tensorflow" else {"XLA_PYTHON_CLIENT_PREALLOCATE": "0"}
@@ -174,6 +176,7 @@ def test_growth_is_off_under_a_budget_unless_asked_for(simgpu, name):
         ("jax", "XLA_PYTHON_CLIENT_ALLOCATOR", "platform"),
     ],
 )
+@pytest.mark.slow
 def test_a_variable_that_would_defeat_the_cap_gives_way(gpu, name, variable, value):
     gpu.needs(name)
     with pytest.warns(UserWarning, match=f"{variable}=.* would defeat"):
@@ -181,6 +184,7 @@ def test_a_variable_that_would_defeat_the_cap_gives_way(gpu, name, variable, val
 
 
 @pytest.mark.filterwarnings("error:.*would defeat")
+@pytest.mark.slow
 def test_other_variables_are_kept(simgpu):
     simgpu(8192)
 

@@ -66,6 +66,7 @@ def test_a_function_may_fork_before_it_uses_cuda(simgpu, sizes):
         ("torch", "cuda.set_device(1)", "cuda.current_device()", "set_device(1)"),
     ],
 )
+@pytest.mark.slow
 def test_the_scripts_choice_is_named(simgpu, script, name, choose, use, word):
     simgpu(8192, 4096)
     printed = script(f"""

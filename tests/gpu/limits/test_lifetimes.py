@@ -11,6 +11,7 @@ from testkit import gpu_work, support
 from testkit.gpu_work import MiB
 
 
+@pytest.mark.slow
 def test_a_closed_session_keeps_its_gpu_memory_until_the_process_exits(gpu):
     gpu.needs("tensorflow")
 

@@ -9,6 +9,8 @@ import coexist
 from testkit import gpu_work, support
 from testkit.gpu_work import MiB
 
+pytestmark = pytest.mark.slow
+
 BUDGET = 1024
 
 

@@ -12,6 +12,8 @@ from coexist.broker import devices
 from testkit import gpu_work, slabs
 from testkit.gpu_work import MiB
 
+pytestmark = pytest.mark.slow
+
 
 def test_tensorflows_own_limit_at_even_and_odd_sizes(gpu, record_property):
     gpu.needs("tensorflow")

@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+
 from testkit import support
+
+pytestmark = pytest.mark.slow
 
 
 def test_doctor_finds_that_each_framework_reaches_the_gpu(gpu, record_property):

@@ -6,6 +6,8 @@ import pytest
 
 from testkit import support
 
+pytestmark = pytest.mark.slow
+
 BENCHMARK = support.ROOT / "benchmarks/gpu.py"
 NEED_HARDWARE = ["handoff-torch", "products-isolate", "products-partition", "products-plain"]
 

@@ -14,6 +14,8 @@ import coexist
 from testkit import gpu_work
 from testkit.gpu_work import MiB
 
+pytestmark = pytest.mark.slow
+
 BUDGET = 512
 SHAPE = (64, MiB // 4)
 SIZE = 64 * MiB

@@ -99,6 +99,7 @@ def test_what_the_shim_adds_to_an_allocation(gpu, record_property):
 
 
 @pytest.mark.parametrize("driver", [[], ["--real-driver"]])
+@pytest.mark.slow
 def test_its_benchmark_runs(simgpu, driver):
     simgpu()
     run_benchmark(*driver, "--rounds=2", "--live-blocks=2", "--starts=1")
