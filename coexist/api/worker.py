@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar, Unpack
@@ -181,6 +181,22 @@ class Worker(Executor):
         return future
 
     @hide_own_frames
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        **options: Any,
+    ) -> Iterator[T]:
+        """Submit a call for each item, and return an iterator of their results in order, as any executor does."""
+        try:
+            return super().map(fn, *iterables, timeout=timeout, chunksize=chunksize, **options)
+        except KeyboardInterrupt:  # The caller gets no future with which to stop the calls that are submitted.
+            self._stop_own_calls()
+            raise
+
+    @hide_own_frames
     @signals.deferred
     def create(self, cls: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Build `cls(*args, **kwargs)` in the worker, and return a `Proxy` for it.
@@ -287,6 +303,10 @@ class Worker(Executor):
             if self._is_closed:
                 self._check_open()
             return self._client.run(call)
+
+    @signals.deferred
+    def _stop_own_calls(self) -> None:
+        self._queue.stop(threading.current_thread())
 
     @signals.deferred
     def _shut_down(self, *, wait: bool, cancel_futures: bool, error: BaseException | None) -> None:

@@ -23,8 +23,9 @@ def test_mypy_accepts_a_users_program_and_catches_its_mistakes():
 
 
 def test_each_option_has_a_type_a_parser_and_a_field():
-    assert set(TaskOptions.__annotations__) == set(PARSERS)
-    assert {field.name for field in dataclasses.fields(Options)} == set(PARSERS) - {FRACTION}
+    only_for_workers = set(inspect.signature(coexist.Worker).parameters) & set(PARSERS)
+    assert set(TaskOptions.__annotations__) | only_for_workers == set(PARSERS)
+    assert {field.name for field in dataclasses.fields(Options)} - {"is_warm"} == set(PARSERS) - {FRACTION}
 
 
 @pytest.mark.parametrize("name", [*FUNCTIONS, "Worker", "Channel"])

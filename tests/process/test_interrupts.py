@@ -148,6 +148,18 @@ def test_ctrl_c_stops_a_warm_workers_calls_and_keeps_its_state(worker, busy, ctr
     assert (tmp_path / "unwound").exists() and kept[1] == "b" and not later.exists()
 
 
+def test_ctrl_c_while_map_reads_its_input_stops_the_calls_that_it_has_submitted(worker, busy, tmp_path):
+    def functions():
+        yield from (lambda: busy(lambda: time.sleep(30)), (tmp_path / "later").touch)
+        support.wait_for((tmp_path / "begun").exists)
+        signal.raise_signal(signal.SIGINT)
+
+    kept = worker.create(list, "ab")
+    with pytest.raises(KeyboardInterrupt):
+        worker.map(lambda each: each(), functions())
+    assert (tmp_path / "unwound").exists() and kept[1] == "b" and not (tmp_path / "later").exists()
+
+
 def test_ctrl_c_at_any_moment_of_a_busy_loop_costs_no_state(script):
     script("""
         import os, random, signal, sys, numpy as np, coexist

@@ -21,6 +21,7 @@ import psutil
 
 from coexist.base import signals
 from coexist.broker import own_entries, watchdog
+from coexist.engine.client import Client
 from coexist.ipc import shared
 from coexist.pickling import fastpath
 from coexist.process import fork_servers
@@ -68,7 +69,8 @@ def calls_of(function, thread):
 def is_waiting(thread=None):
     """Whether a thread of this process, by default the main one, is in one of coexist's blocking waits."""
     thread = thread or threading.main_thread()
-    return bool(calls_of(signals.allow, thread))
+    is_packing = calls_of(Client.pack, thread) or calls_of(Client.cache_and_pack, thread)  # That allows signals too.
+    return not is_packing and bool(calls_of(signals.allow, thread))
 
 
 def is_idle(pid):
