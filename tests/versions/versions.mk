@@ -1,5 +1,5 @@
 # The two ends of the supported range. docs/environments.md says what each target shows.
-.PHONY: test-pythons test-python-3.11 test-python-3.14 quick-python-3.11 quick-python-3.14 test-oldest
+.PHONY: test-pythons test-python-3.11 test-python-3.14 quick-python-3.11 quick-python-3.14 quick-gpu-3.14 test-oldest
 
 VERSIONS := $(abspath $(VENV))/versions
 OLDEST := $(VERSIONS)/oldest
@@ -27,8 +27,12 @@ test-python-3.11 test-python-3.14: test-python-%: $(VERSIONS)/%/.installed
 
 # For `make test`. Its main suite runs on 3.11 too, so there only the tests that lean on a dependency are repeated.
 quick-python-3.11: SELECTED = $(addprefix tests/, config pickling versions api/test_worker.py channels gpu/cli gpu/broker/test_devices.py)
-quick-python-3.14: SELECTED = $(addprefix --ignore=tests/, gpu/shim/test_hooks.py gpu/test_soak.py test_package.py)
-quick-python-3.11 quick-python-3.14: quick-python-%: $(VERSIONS)/%/.installed
+# 3.14's are in two halves, which can run side by side.
+quick-python-3.14: SELECTED = --ignore=tests/gpu --ignore=tests/test_package.py
+quick-gpu-3.14: SELECTED = tests/gpu $(addprefix --ignore=tests/gpu/, shim/test_hooks.py test_soak.py)
+quick-python-3.11: $(VERSIONS)/3.11/.installed
+quick-python-3.14 quick-gpu-3.14: $(VERSIONS)/3.14/.installed
+quick-python-3.11 quick-python-3.14 quick-gpu-3.14:
 	$(<D)/$(PYTEST) -p versions.framework_free -m "not slow" $(SELECTED)
 
 # The GPU tests put the simulated runtime on this path, in the place of NVIDIA's.
