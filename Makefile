@@ -31,7 +31,7 @@ else
 test:
 	$(MAKE) --jobs 2 --output-sync simgpu rehearsal-simgpu
 	$(MAKE) test-main
-	$(MAKE) --jobs 3 --output-sync --keep-going gpu-rehearsal quick-python-3.11 quick-python-3.14 quick-gpu-3.14
+	$(MAKE) --jobs 3 --output-sync --keep-going gpu-rehearsal quick-python-3.14 quick-gpu-3.14 quick-python-3.11
 endif
 
 # Three processes keep two cores busy, since tests spend much of their time waiting.

@@ -19,7 +19,7 @@ _FRAMEWORKS = r"tensorflow|torch|cupy|jax|keras|tf_keras|FRAMEWORKS|gpu\.framewo
 _LIBRARIES = (
     "absl|attrs|flax|gevent|gin|hydra|joblib|lightning|loguru|loky|matplotlib|ml_dtypes|mlflow|mpmath|multiprocess|"
     "mypy|omegaconf|optax|optree|optuna|pandas|PIL|pydantic|ray|scipy|skimage|sklearn|sqlalchemy|structlog|"
-    "tensorboard|transformers|yaml"
+    r"tensorboard|transformers|yaml|cuda\.bindings"
 )
 ABSENT = re.compile(rf"\b({_FRAMEWORKS}|{_LIBRARIES})\b")
 #: Tests whose frameworks are named in another file.
