@@ -158,7 +158,7 @@ class Reservation(OwnEntry):
 
     def _brought_up_to_date(self, entry: LedgerEntry) -> LedgerEntry:
         sleeper = self._sleeper
-        return dataclasses.replace(entry, sleep=sleeper.describe(entry) if sleeper else None)
+        return dataclasses.replace(entry, sleep=sleeper.describe(entry) if sleeper else _before_start(self.placement))
 
     def describe_others(self) -> str:
         """Say who else holds memory on its GPUs now."""
@@ -243,7 +243,17 @@ def _entry_for(placement: Placement, host: HostSnapshot, *, pid: int, program: s
         since=int(time.time()),
         pid=pid,
         within=placement.within,
+        sleep=_before_start(placement),
     )
+
+
+def _before_start(placement: Placement) -> Sleep | None:
+    """Describe a sleeper that has not started. Otherwise a request might take its memory to be held for good."""
+    if not placement.can_sleep or placement.request.is_caller:
+        return None
+    sizes = zip(placement.gpus, placement.reserved, placement.contexts, strict=True)
+    frees = {gpu.uuid: max(0, reserved - context) for gpu, reserved, context in sizes}
+    return Sleep(entries.BUSY, frees, used_at=0, on_host=0)
 
 
 @lifecycle.hook(Phase.RELEASE_RESERVATIONS)

@@ -42,13 +42,6 @@ def test_ray_counts_a_share_and_the_node_enforces_it(cluster):
             on_ray(node, framework="cupy", memory="5GiB")()
     assert not cluster.ledger("a")
 
-    with pytest.raises(coexist.OutOfMemory, match=r"driver cap refused 64 MiB.*Its budget is 256 MiB"):
-        on_ray(gpu_work.grow, framework="ctypes", memory="256MiB")(512)
-    assert on_ray(gpu_work.free_and_total, framework="cupy", memory="256MiB", driver_cap=True)() == (256, 256)
-    with coexist.Worker("ctypes", memory="256MiB", sleep=True, engine="ray") as worker:
-        block = worker.create(gpu_work.Block, 8)
-        worker.sleep()
-        assert [worker.asleep, block.is_intact(), worker.asleep] == [True, True, False]
     with pytest.raises(coexist.BudgetError, match=r"(?s)No node.*can never fit"):
         on_ray(node, framework="cupy", memory="9GiB")()
     with pytest.raises(coexist.BudgetError, match="no room for all"):
@@ -65,6 +58,17 @@ def test_ray_counts_a_share_and_the_node_enforces_it(cluster):
         results = coexist.pipeline(*stages)
         assert list(results) == [("cupy", True, [n] * 100_000) for n in range(3)]
         assert results.stats()[0].gpu_bytes == on_gpu
+
+
+@pytest.mark.slow
+def test_the_driver_cap_and_sleep_work_on_a_node(cluster):
+    with pytest.raises(coexist.OutOfMemory, match=r"driver cap refused 64 MiB.*Its budget is 256 MiB"):
+        on_ray(gpu_work.grow, framework="ctypes", memory="256MiB")(512)
+    assert on_ray(gpu_work.free_and_total, framework="cupy", memory="256MiB", driver_cap=True)() == (256, 256)
+    with coexist.Worker("ctypes", memory="256MiB", sleep=True, engine="ray") as worker:
+        block = worker.create(gpu_work.Block, 8)
+        worker.sleep()
+        assert [worker.asleep, block.is_intact(), worker.asleep] == [True, True, False]
 
 
 @pytest.mark.parametrize("cluster", [{"a": "4096,4096"}], indirect=True)

@@ -12,7 +12,7 @@ import pytest
 
 import coexist
 from coexist.broker import sleepers
-from coexist.ledger import entries
+from coexist.ledger import entries, ledger_files
 from testkit import gpu_work, support
 from testkit.gpu_work import Block, MiB
 
@@ -106,11 +106,25 @@ def test_status_and_plan_show_the_turns(simgpu, program):
     assert other.stdout.readline() == "True\n"
 
 
+def test_a_sleepers_entry_offers_its_budget_from_the_moment_it_is_written(simgpu, start, monkeypatch):
+    simgpu()
+    create, seen = ledger_files.LedgerFile.create, []
+
+    def create_and_read(contents):
+        file = create(contents)
+        seen.extend(entry.sleep and sum(entry.sleep.frees.values()) for entry in entries.read())
+        return file
+
+    monkeypatch.setattr(ledger_files.LedgerFile, "create", create_and_read)
+    start("1GiB")
+    assert set(seen) == {1024 * MiB}
+
+
 def test_racing_programs_and_threads_all_get_their_turns_and_never_overbook(simgpu, program, start):
     simgpu()
     others = [program(SLEEPER, "4GiB") for _ in range(2)]
     blocks = [start("4GiB")[1] for _ in range(2)]
-    assert [other.stdout.readline() for other in others] == ["ready\n"] * 2
+    assert [other.stdout.readline() or other.stderr.read() for other in others] == ["ready\n"] * 2
 
     def use(check):
         return all(check() and not time.sleep(0.05) for _ in range(8))
@@ -124,7 +138,7 @@ def test_racing_programs_and_threads_all_get_their_turns_and_never_overbook(simg
         checks = [*(block.is_intact for block in blocks), *(lambda other=other: ask(other) for other in others)]
         results = [threads.submit(use, check) for check in checks]
         while not all(result.done() for result in results):
-            with coexist.ledger.ledger_files.folder_lock(60):
+            with ledger_files.folder_lock(60):
                 reserved = [sum(each.reserved.values()) for each in entries.read() if not each.is_waiting]
             assert sum(reserved) <= (8192 - 256) * MiB
             time.sleep(0.005)
