@@ -163,7 +163,7 @@ class RayNode(Engine[RayReservation]):
         while not connection.wait_for_any(*(share.ready for share in asked)) and time.monotonic() < deadline:
             wait.check()
         kept = next((share for share in asked if share.ready.is_done), None)
-        self._shares.release(share for share in asked if share is not kept)
+        self._shares.withdraw([share for share in asked if share is not kept])
         return kept
 
 

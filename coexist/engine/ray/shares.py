@@ -102,6 +102,13 @@ class Shares:
             return None
         return self.locate(share)
 
+    def withdraw(self, shares: list[Share]) -> None:
+        """Release shares that Ray may still be placing. One that is removed midway can stay counted as used."""
+        deadline = time.monotonic() + _FREE_SECONDS
+        for share in shares:
+            self._wait_for(share.ready, deadline - time.monotonic())
+        self.release(shares)
+
     def release(self, shares: Iterable[Share]) -> None:
         """Give these back to Ray, unless that has been done."""
         with self._lock:
