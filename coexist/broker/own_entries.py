@@ -158,7 +158,9 @@ class Reservation(OwnEntry):
 
     def _brought_up_to_date(self, entry: LedgerEntry) -> LedgerEntry:
         sleeper = self._sleeper
-        return dataclasses.replace(entry, sleep=sleeper.describe(entry) if sleeper else _before_start(self.placement))
+        return dataclasses.replace(
+            entry, sleep=sleeper.describe(entry) if sleeper else _initial_sleep_state(self.placement)
+        )
 
     def describe_others(self) -> str:
         """Say who else holds memory on its GPUs now."""
@@ -243,11 +245,11 @@ def _entry_for(placement: Placement, host: HostSnapshot, *, pid: int, program: s
         since=int(time.time()),
         pid=pid,
         within=placement.within,
-        sleep=_before_start(placement),
+        sleep=_initial_sleep_state(placement),
     )
 
 
-def _before_start(placement: Placement) -> Sleep | None:
+def _initial_sleep_state(placement: Placement) -> Sleep | None:
     """Describe a sleeper that has not started. Otherwise a request might take its memory to be held for good."""
     if not placement.can_sleep or placement.request.is_caller:
         return None

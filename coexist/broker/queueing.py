@@ -77,7 +77,7 @@ class QueuePlace:
         signals.allow(time.sleep, self._pause)
 
     def hold(self) -> None:
-        """Keep the place, but ask for nothing, since the request is reserved for now."""
+        """Stay in the queue, but ask for no memory, while the new reservation may still be withdrawn."""
         if self._own is not None and self._own.entry.asks is not None:
             self._own.amend(reserved=dict.fromkeys(self._own.entry.reserved, 0), asks=())
 

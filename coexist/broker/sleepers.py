@@ -54,7 +54,7 @@ _in_callback_of: contextvars.ContextVar[tuple["Sleeper", ...]] = contextvars.Con
 
 
 class Target(NamedTuple):
-    """The way to the process."""
+    """The means to make one process give up its GPU memory."""
 
     #: Has its frameworks give up their cached blocks.
     empty_cache: Callable[[], None]
@@ -63,7 +63,10 @@ class Target(NamedTuple):
 
 
 class Sleeper:
-    """The sleep of a warm worker, or of a notebook's kernel. One thread at a time makes calls, and any may look."""
+    """Puts a warm worker or a notebook's kernel to sleep, and wakes it.
+
+    One thread at a time may call `begin_call` and `end_call`. Any may call `look`.
+    """
 
     def __init__(self, reservation: Reservation, config: Config) -> None:
         self.reservation = reservation
@@ -198,6 +201,7 @@ class Sleeper:
         return self._calling_thread == threading.get_ident() or self in _in_callback_of.get()
 
     def look(self, *, is_asked: bool, is_anyone_waiting: bool) -> None:
+        """Start a sleep, a wake or the release of its cache, if one is due. This does not wait for it."""
         if control := self._control():
             control.refresh()
         now = time.monotonic()

@@ -20,7 +20,7 @@ def may_give_way(reservation: Reservation) -> bool:
 
 
 class WorkerSleep:
-    """One worker's sleep. Any thread may call `stop_waking`, and read `sleeper`."""
+    """Keeps a worker's `Sleeper` in step with its process. Any thread may call `stop_waking`, and read `sleeper`."""
 
     def __init__(self, spec: WorkerSpec, reservation: Reservation) -> None:
         self.sleeper = Sleeper(reservation, spec.config)

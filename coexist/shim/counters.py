@@ -1,6 +1,6 @@
 """The counters of one budget: shared memory that the shim in each process of a tree maps.
 
-    owner: `Counters` -- caps --> a memfd <-- each process's use, the peak, refusals -- the shim, in shim/counters.c
+    owner: `Counters` -- caps --> a memfd <-- each process's use, the peak, refusals -- shim/cap/counters.c
 
 The shim opens it by a path in /proc, so there is no file to clean up, and no other user can reach it.
 """
@@ -151,7 +151,7 @@ class Counters:
     def used(self) -> dict[str, int]:
         """Return the bytes that the tree's live processes have in use on each GPU, by UUID."""
         slots = self._shared.slots[: self._shared.slot_count]
-        self.pids()
+        self.pids()  # It clears the slots of dead processes.
         return {uuid: sum(slot[row] for slot in slots) for row, uuid in enumerate(self._uuids)}
 
     def pids(self) -> set[int]:
