@@ -31,6 +31,9 @@ def _next_kernel_seed() -> int | None:
 _LIMIT = "CUPY_GPU_MEMORY_LIMIT"
 _SAMPLED_ELEMENTS = 4096
 
+# Under a learned budget, the most bytes that arrays have had at once, by GPU.
+_peaks: dict[int, int] = {}
+
 
 class CuPy(Adapter):
     """Caps CuPy by the limit of its default memory pool, and converts its arrays, which are always on a GPU."""
@@ -77,6 +80,8 @@ class CuPy(Adapter):
         if grant is None:
             cupy.cuda.set_allocator(_refuse_allocation)
         elif grant.caps is not None:
+            if grant.is_learned:
+                cupy.cuda.set_allocator(_allocate_and_count)
             for device in _devices_in_use():
                 with device:
                     cupy.get_default_memory_pool().set_limit(size=_limit_bytes(os.environ[_LIMIT], grant))
@@ -96,6 +101,12 @@ class CuPy(Adapter):
         with cupy.cuda.Device(device):
             return int(cupy.get_default_memory_pool().total_bytes())
 
+    def peak_bytes(self, device: int) -> int | None:
+        if self.escaped_cap():
+            return None
+        is_counted = sys.modules["cupy"].cuda.get_allocator() is _allocate_and_count
+        return _peaks.get(device, 0) if is_counted else max(_peaks.get(device, 0), self.pool_bytes(device))
+
     def empty_cache(self) -> None:
         for device in _devices_in_use():
             with device:
@@ -103,7 +114,8 @@ class CuPy(Adapter):
 
     def escaped_cap(self) -> str:
         cupy = sys.modules["cupy"]
-        is_capped = cupy.cuda.get_allocator() in (cupy.get_default_memory_pool().malloc, _refuse_allocation)
+        capped = (cupy.get_default_memory_pool().malloc, _allocate_and_count, _refuse_allocation)
+        is_capped = cupy.cuda.get_allocator() in capped
         return "" if is_capped else "`set_allocator` has replaced the pool that a budget caps"
 
     def is_out_of_memory(self, error: BaseException) -> bool:
@@ -236,6 +248,14 @@ def _devices_in_use() -> list[Any]:
     if not (driver.has_started() and CuPy().reaches_gpu()):
         return []
     return [cuda.Device(index) for index in range(cuda.runtime.getDeviceCount()) if driver.has_primary_context(index)]
+
+
+def _allocate_and_count(size: int) -> Any:
+    """Allocate from the default pool, and keep the peak, of which the pool has no record."""
+    pool = sys.modules["cupy"].get_default_memory_pool()
+    pointer = pool.malloc(size)
+    _peaks[pointer.device_id] = max(_peaks.get(pointer.device_id, 0), pool.used_bytes())
+    return pointer
 
 
 def _refuse_allocation(size: int) -> None:

@@ -144,6 +144,9 @@ class Jax(Adapter):
             return 0
         return (_gpus()[device].memory_stats() or {}).get("pool_bytes")
 
+    def peak_bytes(self, device: int) -> int | None:
+        return (_gpus()[device].memory_stats() or {}).get("peak_bytes_in_use") if self.holds_gpu() else 0
+
     def is_out_of_memory(self, error: BaseException) -> bool:
         kinds = (_runtime_error(), ValueError)
         return isinstance(error, kinds) and str(error).startswith("RESOURCE_EXHAUSTED") and self.holds_gpu()

@@ -105,6 +105,11 @@ class TensorFlow(Adapter):
             return self._limits
         return [None] * len(sys.modules["tensorflow"].config.list_physical_devices("GPU"))
 
+    def peak_bytes(self, device: int) -> int | None:
+        if not self.holds_gpu():
+            return 0
+        return int(sys.modules["tensorflow"].config.experimental.get_memory_info(f"GPU:{device}")["peak"])
+
     def is_out_of_memory(self, error: BaseException) -> bool:
         errors = sys.modules["tensorflow"].errors
         text = str(error)

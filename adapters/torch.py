@@ -113,6 +113,9 @@ class Torch(Adapter):
     def pool_bytes(self, device: int) -> int | None:
         return None if self.escaped_cap() else int(sys.modules["torch"].cuda.memory_reserved(device))
 
+    def peak_bytes(self, device: int) -> int | None:
+        return None if self.escaped_cap() else int(sys.modules["torch"].cuda.max_memory_allocated(device))
+
     def empty_cache(self) -> None:
         sys.modules["torch"].cuda.empty_cache()
 

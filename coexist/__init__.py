@@ -20,6 +20,7 @@ _MODULES = {
     "Channel": "channels.channel",
     "Pipeline": "api.pipeline",
     "Plan": "broker.plans",
+    "Pool": "api.pool",
     "Proxy": "api.proxy",
     "Task": "api.task",
     "Worker": "api.worker",
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from coexist.api.launch import launch, plan
     from coexist.api.partition import partition
     from coexist.api.pipeline import Pipeline, pipeline
+    from coexist.api.pool import Pool
     from coexist.api.proxy import Proxy
     from coexist.api.status import status
     from coexist.api.task import Task, task
@@ -81,6 +83,7 @@ __all__ = [
     "OutOfMemory",
     "Pipeline",
     "Plan",
+    "Pool",
     "Proxy",
     "RemoteError",
     "Task",

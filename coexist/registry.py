@@ -138,6 +138,11 @@ def is_cappable(framework: str) -> bool:
     return type(adapter_for(framework)).limit is not Adapter.limit
 
 
+def reports_peak(framework: str) -> bool:
+    """Return whether the framework's adapter can tell what its tensors have needed."""
+    return type(adapter_for(framework)).peak_bytes is not Adapter.peak_bytes
+
+
 def names() -> dict[str, Adapter]:
     """Return the adapters by every name that a user may give: their own, their aliases, and "numpy"."""
     known = {alias: adapter for adapter in adapters().values() for alias in (adapter.name, *adapter.aliases)}

@@ -11,6 +11,7 @@ import pytest
 import coexist
 from coexist.ledger import ledger_files
 from testkit import support
+from testkit.gates import Gates
 
 
 def pytest_addoption(parser):
@@ -74,6 +75,13 @@ def nothing_left_behind(state_dir):
 def worker():
     with coexist.Worker("numpy") as started:
         yield started
+
+
+@pytest.fixture
+def gates(tmp_path):
+    made = Gates(tmp_path)
+    yield made
+    made.open()
 
 
 @pytest.fixture

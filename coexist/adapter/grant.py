@@ -15,6 +15,8 @@ class Grant:
     growth: bool | None = None
     #: False if the user gave no budget, and the caps only keep the process out of others' reservations.
     is_budget: bool = True
+    #: Whether the budget is learned from `peak_bytes`, which is then worth some cost at each allocation.
+    is_learned: bool = False
 
     @property
     def must_hold(self) -> bool:

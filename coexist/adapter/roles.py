@@ -126,6 +126,14 @@ class MemoryLimits:
         """
         return None
 
+    def peak_bytes(self, device: int) -> int | None:
+        """Return the most bytes that its tensors have had on that GPU at once, cache left out, or None if unknown.
+
+        A task's worker asks this after its call, if the framework has `started` and the process has a context there.
+        `memory="auto"` is learned from it. Without it, that is learned from the driver cap's count.
+        """
+        return None
+
     def empty_cache(self) -> None:
         """Give the blocks that its allocator has cached back to the driver.
 

@@ -11,10 +11,10 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from coexist.api import done_callbacks
+from coexist.api.base_future import BaseFuture
 from coexist.api.done_callbacks import DoneCallbacks
 from coexist.base import isolation, lifecycle, locks, signals, waits
 from coexist.base.lifecycle import Phase
-from coexist.base.tracebacks import hide_own_frames
 from coexist.channels import transfers
 from coexist.engine.calls import PackedCall
 from coexist.engine.client import Client, stop_calls
@@ -39,27 +39,28 @@ class _Pending(NamedTuple):
     keep_alive: object
 
 
-class CallFuture(Future[T]):
-    """The future of a submitted call. Ctrl-C while it is awaited stops every call that this thread has submitted."""
+class CallFuture(BaseFuture[T]):
+    """The future of a call that has been submitted to a worker."""
 
     def __init__(self, pending: _Pending) -> None:
         super().__init__()
-        self.thread = threading.current_thread()
         self._pending: _Pending | None = pending
-        self._done = waits.Latch()  # Waiting on this is quicker than on `Future`'s condition.
-        super().add_done_callback(CallFuture._finish)  # type: ignore[arg-type]
 
-    @hide_own_frames
-    def result(self, timeout: float | None = None) -> T:
-        try:
-            if (error := self.exception(timeout)) is not None:  # `Future` would pass over one that is falsy.
-                raise error
-            return self._result  # type: ignore[return-value]
-        finally:
-            self = error = None  # type: ignore[assignment]  # The exception refers to this frame.
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        super().add_done_callback(functools.partial(_call_back, fn))
 
-    @signals.deferred
-    def exception(self, timeout: float | None = None) -> BaseException | None:
+    def fail_in_child(self) -> None:
+        self._pending = None
+        super().fail_in_child()
+
+    def run(self) -> None:
+        """Run the call on this thread, unless it has been cancelled."""
+        pending = self._pending
+        if self.set_running_or_notify_cancel() and pending:
+            waits.run_into(self, functools.partial(pending.queue.run_in_turn, pending.call))
+        del self, pending  # An exception refers to this frame, as the caller of one in its traceback.
+
+    def _wait(self, timeout: float | None) -> None:
         if pending := self._pending:
             if pending.queue.client.running:
                 pending.queue.refuse_to_reenter()
@@ -69,36 +70,12 @@ class CallFuture(Future[T]):
             except KeyboardInterrupt:
                 pending.queue.stop(threading.current_thread())
                 raise
-        return super().exception(0)
 
-    @signals.deferred
-    def cancel(self) -> bool:
-        return super().cancel()
-
-    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        super().add_done_callback(functools.partial(_call_back, fn))
-
-    def fail_in_child(self) -> None:
-        """In a forked child, end it with an error, and run none of the parent's callbacks."""
-        Future.__init__(self)  # A thread that is not in this process may have held its lock.
-        self._pending = None
-        self.set_exception(RuntimeError("This future belongs to the parent of this process. Read it there."))
-
-    def run(self) -> None:
-        """Run the call on this thread, unless it has been cancelled."""
-        pending = self._pending
-        if self.set_running_or_notify_cancel() and pending:
-            waits.run_into(self, functools.partial(pending.queue.run_in_turn, pending.call))
-        del self, pending  # An exception refers to this frame, as the caller of one in its traceback.
-
-    def _finish(self) -> None:
+    def _on_done(self) -> None:
         pending = self._pending
         self._pending = None
         if pending:
-            try:
-                pending.queue.forget(self)
-            finally:  # Even at Ctrl-C, or another thread could wait for ever.
-                self._done.set()
+            pending.queue.forget(self)
 
 
 #: What a queue's thread is given: a call to run, a latch to set once it gets that far, or None to end.

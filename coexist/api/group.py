@@ -8,11 +8,13 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from coexist.base import log, waits
+from coexist.broker.lifetimes import Lifetime
 from coexist.broker.plans import Plan
 from coexist.channels.channel import Channel
 from coexist.config import Config
 from coexist.config.options import Options
-from coexist.engine import selection
+from coexist.config.units import Auto
+from coexist.engine import learning, selection
 from coexist.engine.base import Engine, never_stop
 from coexist.engine.calls import PackedCall
 from coexist.engine.client import Client, stop_calls
@@ -21,6 +23,7 @@ from coexist.engine.local import LocalEngine
 from coexist.engine.packing import CallArgs
 from coexist.engine.spec import WorkerSpec, merge_specs
 from coexist.engine.turns import Turns
+from coexist.errors import OutOfMemory
 from coexist.protocol.messages import ThreadSpec
 from coexist.protocol.meters import MeterRow
 
@@ -69,11 +72,16 @@ class WorkerGroup:
         self.inline = Turns()
         self._warnings: list[str] = []
         self._grace = config.grace
+        self._lifetime = Lifetime()
+        # With a channel, as in a pipeline, a function may be waiting for whoever would wait for it.
+        if not (bridged or any(function.spec.request.needs_slabs for function in functions)):
+            self._lifetime.end_with_this_thread()
         with contextlib.ExitStack() as cleanup:
             specs = [function.spec for function in functions]
             placed: dict[int, FunctionSpec] = {}
             parts = []
-            for engine, resolved in selection.choose_engines(specs, config, mode, cleanup, bridged=bridged):
+            engines = selection.choose_engines(specs, config, mode, self._lifetime, cleanup, bridged=bridged)
+            for engine, resolved in engines:
                 here = {index: _with_timeout(functions[index], spec) for index, spec in resolved.items()}
                 parts.append(self._reserve(engine, here, mode, cleanup))
                 placed |= here
@@ -127,6 +135,7 @@ class WorkerGroup:
             supervisor = engine.supervise(spec, reservation, self._warnings.append)
             client = Client(spec, supervisor, count_cpu_sharers=functools.partial(cpu_groups.count, cpu_group))
             cleanup.callback(client.close)
+            self._lifetime.watch(client.callbacks)
             self.processes.append(GroupProcess(client, engine, indices, is_shared))
         return plan
 
@@ -139,7 +148,7 @@ class WorkerGroup:
             options = function.spec.options.over(Options(timeout=function.timeout))  # For the client to warn of.
             client = InlineClient(dataclasses.replace(function.spec, options=options))
             cleanup.callback(client.close)
-            self.processes.append(GroupProcess(client, LocalEngine(config), [index], is_shared=False))
+            self.processes.append(GroupProcess(client, LocalEngine(config, self._lifetime), [index], is_shared=False))
         return inline
 
     def _stop(self, calls: list[tuple[Client, PackedCall]]) -> None:
@@ -198,6 +207,15 @@ def _merge(calls: Sequence[PackedCall], functions: Sequence[FunctionSpec], label
 
 
 def _run(client: Client, call: PackedCall) -> Any:
-    result = client.run(call)
+    auto = client.spec.options.memory
+    try:
+        result = client.run(call)
+    except OutOfMemory as error:
+        if isinstance(auto, Auto) and client.usage.ran_out:
+            learning.give_up(auto, error, "it runs together with other functions")
+        raise
+    finally:
+        if isinstance(auto, Auto):
+            learning.learn(auto, client.usage, client.spec.name)
     client.close()  # Now, so that its memory is free for those that still run.
     return result

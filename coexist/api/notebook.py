@@ -11,6 +11,7 @@ from coexist.base import cuda, log, signals
 from coexist.broker import reservations, shims
 from coexist.broker.capacity import context_of
 from coexist.broker.devices import Gpu
+from coexist.broker.lifetimes import Lifetime
 from coexist.broker.own_entries import Reservation
 from coexist.broker.plans import Placement
 from coexist.broker.requests import UNDECIDED, Request
@@ -46,7 +47,9 @@ class _Kernel:
         contexts = tuple(context_of([UNDECIDED], gpu, config) for gpu in gpus)
         placement = Placement(request, tuple(gpus), reserved=(0,) * len(gpus), contexts=contexts)
         # It reserves nothing, so it needs no admission.
-        self._own = Reservation(placement, reservations.snapshot(), config, pid=os.getpid(), program=None)
+        self._own = Reservation(
+            placement, reservations.snapshot(), config, pid=os.getpid(), program=None, lifetime=Lifetime()
+        )
         self._sleeper = Sleeper(self._own, config)
         self._sleeper.attach(Target(caches.empty, self._load_shim(shim) if shim.has_passed else None))
         # For each cell that has begun, why it must not run, or "".

@@ -5,18 +5,22 @@ import functools
 import pkgutil
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from coexist.analysis import references
+from coexist.api.task_map import Results
+from coexist.api.task_queue import TaskFuture
 from coexist.base import signals
 from coexist.base.tracebacks import hide_own_frames
 from coexist.config import Config, inline, load_config
 from coexist.config.options import Options, TaskOptions
+from coexist.engine import learning
 from coexist.engine.calls import name_of
-from coexist.engine.inline import client_class
 from coexist.engine.packing import CallArgs
 from coexist.engine.spec import WorkerSpec, detect_frameworks, resolve_spec, with_frameworks
+from coexist.engine.task_calls import TaskCall
 from coexist.errors import ConfigError
 
 P = ParamSpec("P")
@@ -42,11 +46,58 @@ class Task(Generic[P, R]):
     @hide_own_frames
     @signals.deferred
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        config = load_config()
-        spec = resolve_spec(name_of(self.__wrapped__), inline.settle(self.options, config), config)
-        with contextlib.closing(client_class(spec)(spec)) as client:
-            result: R = client.run(client.pack(CallArgs(self.__wrapped__, args, kwargs), spec.name))
+        with contextlib.closing(TaskCall.pack(*self._resolve(), CallArgs(self.__wrapped__, args, kwargs))) as call:
+            result: R = call.run()
             return result
+
+    @hide_own_frames
+    @signals.deferred
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Queue a call, and return its future. It gets a fresh process as soon as its memory is free.
+
+        It is packed now, so later changes to its arguments do not reach it. Where no budget limits them, as many calls
+        run at once as there are cores.
+
+        Raises:
+            TransferError: The function or an argument cannot be sent. The future raises any other error of a call.
+
+        Example:
+            >>> futures = [coexist.task(pow).submit(2, n) for n in range(3)]
+            >>> [future.result() for future in futures]
+            [1, 2, 4]
+        """
+        future: TaskFuture[R] = TaskFuture()
+        future.submit(*self._resolve(), CallArgs(self._function(), args, kwargs))
+        return future
+
+    @hide_own_frames
+    @signals.deferred
+    def map(self, *iterables: Iterable[Any]) -> Results[R]:
+        """Run a call for each item, as `submit` would, and return an iterator of the results in order.
+
+        The input is read only a little ahead. A call that fails raises in its place, and the iterator can go on after
+        that. Ctrl-C, or closing or dropping the iterator, stops the rest. A terminal or a notebook shows the progress.
+
+        Example:
+            >>> list(coexist.task(pow).map([2, 3], [10, 2]))
+            [1024, 9]
+        """
+        return Results(self._function(), *self._resolve(), iterables)
+
+    @property
+    def peak(self) -> int | None:
+        """The most GPU memory that a call has needed, in bytes, or None. With memory="auto", earlier runs count too."""
+        return learning.peak_of(learning.key_of(self.__wrapped__, self.options))
+
+    def _function(self) -> Callable[..., R]:
+        return self.__wrapped__
+
+    def _resolve(self) -> tuple[WorkerSpec, str]:
+        """Return the spec for a call now, and the key of the function's peaks."""
+        config = load_config()
+        key = learning.key_of(self.__wrapped__, self.options)
+        options = learning.with_key(inline.settle(self.options, config), key)
+        return resolve_spec(name_of(self.__wrapped__), options, config), key
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -55,7 +106,7 @@ class Task(Generic[P, R]):
         self: "Task[Concatenate[Any, Q], T]", instance: object, owner: type | None = None
     ) -> Callable[Q, T]: ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else types.MethodType(_MethodTask(self, instance), instance)
 
     # `pickle` finds a function by its name, which `@task` has given to the task. So the state holds a getter instead,
     # which `pickle` finds through the task, and which cloudpickle and dill send by value.
@@ -89,6 +140,27 @@ class Task(Generic[P, R]):
         return f"<coexist.task {self.__wrapped__!r}, {self.options.given()}>"
 
 
+class _MethodTask(Task[..., Any]):
+    """The function of a bound method. A method passes on its function's attributes, but `self` only to a call."""
+
+    def __init__(self, task: Task[..., Any], instance: object) -> None:
+        vars(self).update(vars(task))
+        self._task = task
+        self._instance = instance
+
+    def _function(self) -> Callable[..., Any]:
+        return types.MethodType(self.__wrapped__, self._instance)
+
+    def __eq__(self, other: object) -> bool:
+        return self._task is getattr(other, "_task", other)
+
+    def __hash__(self) -> int:
+        return hash(self._task)
+
+    def __reduce__(self) -> Any:
+        return _MethodTask, (self._task, self._instance)
+
+
 @overload
 def task(fn: Callable[P, T], /, **options: Unpack[TaskOptions]) -> Task[P, T]: ...
 @overload
@@ -100,7 +172,8 @@ def task(fn: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
     Args:
         fn: The function. Without it, `task` returns a decorator.
         **options: `framework`, `memory`, `per_process_gpu_memory_fraction`, `allow_growth`, `driver_cap`, `device`,
-            `python`, `env`, `setup`, `timeout`, `engine`, `mode` and `name`. docs/api.md describes each.
+            `python`, `env`, `setup`, `timeout`, `engine`, `mode` and `name`. docs/api.md describes each. With
+            memory="auto" the budget is learned, and a call that outgrows it is run again.
 
     Returns:
         A `Task` with the function's signature. A call of it raises what the function raises, and otherwise the same
@@ -119,7 +192,9 @@ def task(fn: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
     """
     parsed = Options.parse(options)
     if parsed.sleep is not None:
-        raise ConfigError("`sleep` is for a `Worker`. A task's process ends with its call, and gives everything back.")
+        raise ConfigError(
+            "`sleep` is for a `Worker` or a `Pool`. A task's process ends with its call, and gives everything back."
+        )
     if fn is None:
         return functools.partial(task, **options)
     if not callable(fn):
@@ -137,11 +212,20 @@ def resolve_task(
     `built` is a class that the worker will instantiate, as for `detect_frameworks`.
     """
     function, options = split_options(given)
+    key = learning.key_of(split_options(_unbound(given))[0], options)
     options = inline.settle(options.over(Options.parse({"engine": engine})), config, mode)
+    options = learning.with_key(options, key)
     spec = resolve_spec(name_of(function), options, config)
     if not spec.frameworks:
         spec = with_frameworks(spec, detect_frameworks(spec, function, built=built))
     return spec, function
+
+
+def _unbound(given: Any) -> Any:
+    """Return the task under `functools.partial` and bound methods, whose peaks are those of all its calls."""
+    while type(given) is functools.partial or isinstance(given, types.MethodType):
+        given = given.__func__ if isinstance(given, types.MethodType) else given.func
+    return given
 
 
 def split_options(function: Any) -> tuple[Any, Options]:

@@ -77,6 +77,10 @@ class Worker(Executor):
         recycle = _parse_recycle_policy(max_calls, max_host_memory)
         config = load_config()
         given = Options.parse({"framework": framework, "sleep": sleep, **options})
+        if isinstance(given.memory, units.Auto):
+            raise ConfigError(
+                "memory='auto' is for a task or a `Pool`, which can run a call again. Give a size or a share."
+            )
         parsed = inline.settle(dataclasses.replace(given, is_warm=True), config)
         spec = resolve_spec("a Worker", parsed, config, recycle)
         self._is_inline = spec.is_inline
@@ -313,6 +317,7 @@ class Worker(Executor):
         if os.getpid() != self._owner_pid:
             return
         self._is_closed = True
+        self._client.lifetime.end_soon()
         if cancel_futures:
             self._queue.cancel_queued()
         if wait and not (self._queue.in_callback or self._queue.in_call):

@@ -37,6 +37,8 @@ class MustWait(Exception):
     is_own_turn: bool = False
     #: For `LedgerEntry.within`, if they wait for part of a command's reservation.
     within: tuple[str, ...] = ()
+    #: Whether they wait for this program's own tasks, which does not count against `wait`.
+    is_behind_own_tasks: bool = False
 
     def __str__(self) -> str:
         return self.reason
@@ -55,12 +57,12 @@ def admit(
     inside = host.inside(command, config)
     limit = f"the {format_size(max(command.reserved.values()))} that `coexist run` has reserved"
     try:
-        if any(entry.sleep for entry in inside.reservations):
+        if inside.own_tasks() or any(entry.sleep for entry in inside.reservations):
             plan = _admit_to_host(inside, requests, config, mode, queued)
         else:
             plan = planner.plan(requests, inside.inventory, inside.claims(), config, mode)
     except (BudgetError, MustWait) as refusal:
-        if isinstance(refusal, MustWait) and (refusal.sleepers or inside.queue()):
+        if isinstance(refusal, MustWait) and (refusal.sleepers or inside.queue() or inside.own_tasks()):
             raise dataclasses.replace(refusal, within=(command.file,)) from None
         cause = f"{joined_name(requests)} does not fit in what is left of {limit}."
     else:
@@ -141,18 +143,49 @@ def _take_turn(
     # Nor will those release what they hold while this program waits.
     for waiter in blocked:
         files = {entry.file for entry in held}
-        held += [entry for entry in host.held_by(waiter.namespace, waiter.program_pid) if entry.file not in files]
+        held += [entry for entry in host.held_by_waiter(waiter) if entry.file not in files]
     try:
         best_case = attempt(host.inventory_with_only(held), host.claims(held))
     except DoesNotFitNow:
         holder = "this program, or one that is waiting for this one," if blocked else "this program itself"
         message = add_to_cause(reason, f"Waiting cannot help, because {holder} holds what is missing.")
-        raise BudgetError(f"{message}\n{RELEASE_OWN}" if host.own_workers() else message) from None
+        raise BudgetError("\n".join([message, *_fixes_for(held, host)])) from None
     sleepers = giving_way.choose(host, attempt, ahead)
     is_own_turn = any(entry.has_cache for entry in host.own) or (
         sleepers is not None and giving_way.choose(host, attempt, ahead, among=host.own) is not None
     )
-    raise MustWait(reason, needed_by(best_case), tuple(entry.file for entry in sleepers or ()), is_own_turn)
+    wait = MustWait(reason, needed_by(best_case), tuple(entry.file for entry in sleepers or ()), is_own_turn)
+    tasks = host.own_tasks()
+    if (tasks or any(waiter.is_own for waiter in ahead)) and _is_behind(tasks, host, attempt, held):
+        # A callback may be waiting for this very request, in a way that nothing shows. So that wait has a limit.
+        are_all_waiting = bool(tasks) and all(entry.has_callback_running for entry in tasks)
+        wait = dataclasses.replace(wait, is_own_turn=True, is_behind_own_tasks=not are_all_waiting)
+    raise wait
+
+
+def _is_behind(tasks: Sequence[LedgerEntry], host: HostSnapshot, attempt: _Attempt[T], held: list[LedgerEntry]) -> bool:
+    """Return whether the end of these tasks would be enough for the attempt, or is needed whatever others do."""
+
+    def fits(inventory: Inventory, claims: Sequence[GpuClaim]) -> bool:
+        try:
+            attempt(inventory, claims)
+        except DoesNotFitNow:
+            return False
+        return True
+
+    staying = [*held, *tasks]
+    return fits(*host.without(tasks)) or not fits(host.inventory_with_only(staying), host.claims(staying))
+
+
+def _fixes_for(held: Sequence[LedgerEntry], host: HostSnapshot) -> list[str]:
+    """Say what to do about a request that would wait for these reservations for ever."""
+    fixes = [RELEASE_OWN] if host.own_workers() else []
+    if tasks := [entry.name for entry in held if entry.reserved and (entry.ends or entry.waits_for_reader)]:
+        names = " and ".join(tasks)
+        fixes.append(
+            f"{names} cannot end while a call from inside it waits. Make that call afterwards, or lower a budget."
+        )
+    return fixes
 
 
 def _ahead_in_queue(host: HostSnapshot, requests: Sequence[Request], queued: LedgerEntry | None) -> list[LedgerEntry]:
@@ -190,7 +223,7 @@ def _needed_by(plan: Plan, host: HostSnapshot, config: Config) -> dict[str, int]
 
 def _needs_any_of(held: Sequence[LedgerEntry], waiter: LedgerEntry, host: HostSnapshot, config: Config) -> bool:
     """Return whether the waiter cannot go ahead on one of its GPUs for as long as `held` lasts."""
-    waiters_entries = [waiter, *host.held_by(waiter.namespace, waiter.program_pid)]
+    waiters_entries = [waiter, *host.held_by_waiter(waiter)]
     for gpu in host.inventory_with_only(held).gpus:
         if gpu.uuid not in waiter.reserved:
             continue

@@ -3,6 +3,7 @@
     usable       = total - `reserve` - graphics
     cap          = the budget's size, or its share of the GPU less a context
     reservation  = caps + context + slabs
+    learned cap  = peak + margin or, for a call that is measured, a least size that the placer then extends
 
 With no budget, nothing is reserved, and the cap is an even part of what the reservations leave. Sizes are in bytes.
 """
@@ -15,7 +16,15 @@ from coexist.broker.claims import GpuClaim, reserved_unused, unreserved_used, us
 from coexist.broker.devices import Gpu
 from coexist.broker.requests import UNDECIDED, Request
 from coexist.config import Config
-from coexist.config.units import GRANULE, Budget, Share, Size
+from coexist.config.units import GRANULE, Auto, Budget, MiB, Share, Size
+
+# A learned cap is the peak, this part of it, and `_AUTO_STEP`. Pools round up, and leave gaps.
+_AUTO_MARGIN = 0.2
+# It is also the smallest cap for a measurement, and the least by which a call's next cap exceeds its last.
+_AUTO_STEP = 64 * MiB
+# A first call waits until this part of a GPU is free, or this many bytes if that is less.
+_MEASURING_PART = 0.25
+_MEASURING_BYTES = 4096 * MiB
 
 # What a GPU can give.
 
@@ -37,6 +46,8 @@ class Capacity:
     #: How many of those have no budget, and may yet grow.
     growing: int = 0
     has_reservations: bool = False
+    #: How many of its processes are this program's tasks or pool workers.
+    siblings: int = 0
 
     @classmethod
     def when_empty(cls, gpu: Gpu, config: Config) -> "Capacity":
@@ -56,6 +67,7 @@ class Capacity:
             processes=max(len(usage(gpu, claims)), sum(claim.is_process for claim in active)),
             growing=sum(claim.grows for claim in active),
             has_reservations=reserved > 0,
+            siblings=sum(claim.spreads for claim in claims if claim.uuid == gpu.uuid),
         )
 
     @property
@@ -76,8 +88,8 @@ class Capacity:
         else:
             self.growing += 1
 
-    def add_slabs(self, size: int) -> None:
-        """Count the slabs of a process that has been added."""
+    def take(self, size: int) -> None:
+        """Count more memory, such as slabs, for a process that has been added."""
         self.available -= size
 
 
@@ -108,6 +120,8 @@ def cap_of(budgets: Sequence[Budget], frameworks: Collection[str], gpu: Gpu, con
         elif isinstance(budget, Share):
             shared = gpu.total - config.reserve - gpu.estimated_graphics
             cap += max(0, budget.amount * shared - context_of(frameworks, gpu, config))
+        elif isinstance(budget, Auto):
+            cap += budget.amount * _learned_cap(budget, usable(gpu, config) - context_of(frameworks, gpu, config), gpu)
         else:  # TensorFlow's own option, which is a fraction of the whole GPU.
             cap += budget.amount * gpu.total
     return 0 if cap == 0 else _as_cap(cap)
@@ -129,6 +143,43 @@ def reservation_of(request: Request, gpu: Gpu, config: Config) -> int:
         return 0
     caps = sum(cap_of(budgets, request.budgets, gpu, config) for budgets in request.budgets.values())
     return caps + context_of(request.budgets, gpu, config)
+
+
+def count_slots(request: Request, gpus: Sequence[Gpu], config: Config) -> int:
+    """Return how many processes with this request the GPUs could hold if they were empty. It must have a budget."""
+    counts = []
+    for gpu in gpus:
+        count = usable(gpu, config) // reservation_of(request, gpu, config)
+        counts.append(min(count, 1) if gpu.exclusive or is_measured_on(request, gpu) else count)
+    return sum(counts) if request.device is None else max(counts)
+
+
+# Budgets that are learned.
+
+
+def is_measured_on(request: Request, gpu: Gpu) -> bool:
+    """Return whether the request has a budget that is still to be learned for this GPU, and so takes all its room."""
+    return request.auto is not None and request.auto.peak_on(gpu.card) is None
+
+
+def part_of_room(room: int, request: Request) -> int:
+    """Return what each of a measured request's frameworks adds to its cap, out of this much room."""
+    return _round_down(room // len(request.budgets))
+
+
+def _learned_cap(auto: Auto, whole: int, gpu: Gpu) -> float:
+    """Return the cap for all of a process's frameworks. `whole` is the largest that the GPU allows."""
+    ceiling = whole if auto.ceiling is None else auto.ceiling
+    peak = auto.peak_on(gpu.card)
+    if peak is not None:
+        return max(_round_up(peak), min(_with_margin(peak), ceiling, whole), GRANULE)
+    on_other_cards = _with_margin(max(auto.peaks.values(), default=0))
+    wanted = auto.wanted or max(min(whole * _MEASURING_PART, _MEASURING_BYTES), on_other_cards)
+    return max(auto.outgrown + _AUTO_STEP, min(wanted, ceiling))
+
+
+def _with_margin(peak: int) -> int:
+    return int(peak * (1 + _AUTO_MARGIN)) + _AUTO_STEP
 
 
 # Slabs.

@@ -33,6 +33,12 @@ class GpuClaim(NamedTuple):
     is_process: bool = True
     #: Whether all of it is in use, though NVML may charge that to no process.
     is_fully_used: bool = False
+    #: Whether it is for one of this program's tasks or pool workers.
+    spreads: bool = False
+
+    def as_unused(self) -> "GpuClaim":
+        """Return the claim as it would be if none of it were in use yet."""
+        return self._replace(pid=0, in_own_namespace=True, is_fully_used=False)
 
 
 def owner_of(process: GpuProcess, pids: Container[int]) -> int:

@@ -5,11 +5,11 @@ They are kept in a file of the user's. It can be deleted at any time, and they a
 
 import json
 import os
-import tempfile
 from collections.abc import Iterable
 
 from coexist.base import log
 from coexist.base.log import logger
+from coexist.broker import user_state
 from coexist.config.units import MiB, format_size
 
 VERSION = 1
@@ -27,9 +27,7 @@ _unsaved: dict[str, _Models] = {}
 
 def path() -> str:
     """Return the path of the file."""
-    import platformdirs
-
-    return os.path.join(platformdirs.user_state_dir("coexist"), "contexts.json")
+    return user_state.path_of("contexts.json")
 
 
 def load_all() -> dict[str, ContextSizes]:
@@ -56,7 +54,7 @@ def record(model: str, frameworks: Iterable[str], size: int) -> None:
     logger.debug("Measured a context of %s with %s on %s.", format_size(size), key or "no framework", model)
     models.setdefault(model, {})[key] = size
     with log.ignoring("saving the measured contexts", OSError):
-        _write(models)
+        user_state.write(path(), {"version": VERSION, "models": models})
         return
     _unsaved[path()] = models
 
@@ -66,22 +64,9 @@ def _read() -> _Models:
         return _unsaved[path()]
     if not os.path.exists(path()):
         return {}
-    errors = (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
-    with log.ignoring("reading the measured contexts", *errors), open(path(), "rb") as file:
+    with log.ignoring("reading the measured contexts", *user_state.DAMAGE), open(path(), "rb") as file:
         return {
             model: {key: size for key, size in sizes.items() if type(size) is int and 0 < size <= LARGEST}
             for model, sizes in json.load(file)["models"].items()
         }
     return {}
-
-
-def _write(models: _Models) -> None:
-    folder = os.path.dirname(path())
-    if not os.path.isabs(folder):
-        raise FileNotFoundError("There is no home folder.")
-    os.makedirs(folder, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as drafts:
-        draft = os.path.join(drafts, "draft")
-        with open(draft, "w") as file:
-            json.dump({"version": VERSION, "models": models}, file, indent=1)
-        os.replace(draft, path())

@@ -69,6 +69,11 @@ class Gpu:
         """All that is in use, by anything."""
         return self.total - self.free
 
+    @property
+    def card(self) -> str:
+        """Its name and size, on which a job's peak depends. MIG instances of all sizes have one name."""
+        return f"{printable(self.name, 60)}, {round(self.total / 2**30)} GiB"
+
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"
 
@@ -84,9 +89,10 @@ class Inventory:
     has_failed: bool = False
 
 
-def inventory() -> Inventory:
-    """Return the GPUs that CUDA would show this process."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+def inventory(visible: str | None = None) -> Inventory:
+    """Return the GPUs that CUDA would show this process, or one with this value of CUDA_VISIBLE_DEVICES."""
+    if visible is None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and visible.strip() in ("", "-1"):
         return Inventory(notes=("CUDA_VISIBLE_DEVICES hides every GPU.",))
     nvml_devices: list[NvmlDevice] = []
@@ -163,7 +169,7 @@ def _cuda_devices(nvml_devices: list[NvmlDevice], visible: str | None) -> list[c
     if _nvml_is_enough(nvml_devices, visible):
         return [cuda.CudaDevice(each.uuid, each.name, each.total or 0) for each in _select(nvml_devices, visible)]
     variables = sorted(item for item in os.environ.items() if item[0].startswith(("CUDA_", "LD_")))
-    found = _ask_driver((*variables, *(device.uuid for device in nvml_devices)))
+    found = _ask_driver(visible, (*variables, *(device.uuid for device in nvml_devices)))
     if nvml_devices and not found:  # The two disagree, which may pass.
         _ask_driver.cache_clear()
     return found
@@ -201,10 +207,11 @@ def _select(devices: list[NvmlDevice], visible: str | None) -> list[NvmlDevice]:
 
 
 @functools.cache
-def _ask_driver(_cache_key: object) -> list[cuda.CudaDevice]:
+def _ask_driver(visible: str | None, _cache_key: object) -> list[cuda.CudaDevice]:
     """List the GPUs in a child process. A failure raises `ProbeFailed`, and so is not cached."""
-    without_driver_cap = {**os.environ, shim_variables.COUNTERS: None}  # It would shrink the GPUs.
-    rows = probes.run([sys.executable, "-I", "-S", cuda.__file__], env=without_driver_cap, timeout=_PROBE_SECONDS)
+    # A driver cap would shrink the GPUs.
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": visible, shim_variables.COUNTERS: None}
+    rows = probes.run([sys.executable, "-I", "-S", cuda.__file__], env=environment, timeout=_PROBE_SECONDS)
     return [cuda.CudaDevice(*row) for row in rows]
 
 

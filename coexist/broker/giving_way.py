@@ -50,7 +50,7 @@ def after_sleep(host: HostSnapshot, sleepers: Sequence[LedgerEntry]) -> tuple[In
     """Return the GPUs and the claims as they would be once these were asleep. Only unreserved memory shows as used."""
     files = {entry.file for entry in sleepers}
     entries = [entry.once_asleep() if entry.file in files else entry for entry in host.reservations]
-    claims = [claim._replace(pid=0, in_own_namespace=True, is_fully_used=False) for claim in host.claims(entries)]
+    claims = [claim.as_unused() for claim in host.claims(entries)]
     gpus = []
     for gpu in host.inventory.gpus:
         unreserved = [entry for entry in sleepers if not entry.reserved.get(gpu.uuid)]

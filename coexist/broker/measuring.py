@@ -57,6 +57,17 @@ def measure_worker(pid: int, frameworks: Sequence[str], gpus: Sequence[Gpu], poo
                 contexts.record(gpu.model, frameworks, size)
 
 
+def less_context(used: int, gpu: Gpu) -> int:
+    """Return NVML's figure for a process without its bare context, as a budget must cover it."""
+    return max(0, used - _stored_bare_context(gpu))
+
+
+def sample_use(pid: int, gpu: Gpu) -> int | None:
+    """Return what the process uses now, context included, or None if NVML does not say."""
+    now = next((each for each in devices.whole_machine().gpus if each.uuid == gpu.uuid and each.is_attributed), None)
+    return None if now is None else nvml.used_by(pid, now.processes)
+
+
 def print_bare_context(uuid: str) -> None:
     """Print the bytes that a bare context takes. This runs in a child that sees only that GPU."""
     cuda.library().cuInit(0)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import queue
 import time
 from collections.abc import Mapping
 from typing import Protocol, TypedDict, Unpack
@@ -14,6 +15,7 @@ from coexist.broker import devices, driver_caps
 from coexist.broker.claims import unreserved_used, with_estimated_graphics
 from coexist.broker.devices import Inventory
 from coexist.broker.explanations import RELEASE_OWN, describe_other_holders
+from coexist.broker.lifetimes import Lifetime
 from coexist.broker.plans import Placement
 from coexist.broker.snapshots import HostSnapshot
 from coexist.config import Config
@@ -23,6 +25,8 @@ from coexist.ledger.entries import CountedUse, LedgerEntry, Sleep
 
 #: Keeps this program's threads from reserving at once, or from seeing a reservation that is about to be withdrawn.
 lock = locks.rlock()
+#: Each of these is given an item whenever one of this program's entries ends. A finaliser can do that safely.
+listeners: set[queue.SimpleQueue[None]] = set()
 _live: set["Reservation"] = set()
 
 
@@ -83,15 +87,26 @@ class OwnEntry:
         if self.ledger_file is not None:
             restoring.forget(self.ledger_file)
             self.ledger_file.remove()
+        if self.entry.reserved:
+            for listener in list(listeners):
+                listener.put(None)
 
 
 class Reservation(OwnEntry):
     """A placement that every program's plans respect until it is released."""
 
     def __init__(
-        self, placement: Placement, host: HostSnapshot, config: Config, *, pid: int, program: str | None
+        self,
+        placement: Placement,
+        host: HostSnapshot,
+        config: Config,
+        *,
+        pid: int,
+        program: str | None,
+        lifetime: Lifetime,
     ) -> None:
         self.placement = placement
+        self._lifetime = lifetime
         visible = host.inventory.gpus
         #: The environment variables that hide the other GPUs from the process. None on a machine that has no GPU.
         self.variables = devices.variables_to_select(placement.gpus, among=visible) if visible else None
@@ -102,7 +117,7 @@ class Reservation(OwnEntry):
         self.driver_cap = None
         if placement.shim:
             self.driver_cap = driver_caps.DriverCap(placement, entry, host.seen_by(entry, config).claims())
-        super().__init__(entry)
+        super().__init__(dataclasses.replace(entry, ends=lifetime.ends_by_itself))
         _live.add(self)
 
     def __repr__(self) -> str:
@@ -147,8 +162,14 @@ class Reservation(OwnEntry):
             self.amend(counted=counted)
 
     def present_entry(self) -> LedgerEntry:
-        """Return the entry with its sleeper's state as of now, and as it is to the thread that asks."""
-        sleeper, entry = self._sleeper, self.entry
+        """Return the entry as of now, and as it is to the thread that asks."""
+        sleeper, lifetime = self._sleeper, self._lifetime
+        entry = dataclasses.replace(
+            self.entry,
+            ends=lifetime.will_end(),
+            waits_for_reader=lifetime.waits_for_this_thread(),
+            has_callback_running=lifetime.has_callback_running(),
+        )
         if sleeper is None:
             return entry
         entry = self._brought_up_to_date(entry)
@@ -246,6 +267,7 @@ def _entry_for(placement: Placement, host: HostSnapshot, *, pid: int, program: s
         pid=pid,
         within=placement.within,
         sleep=_initial_sleep_state(placement),
+        spreads=request.spreads,
     )
 
 
@@ -269,4 +291,5 @@ def _close_ledger_files() -> None:
 
 @lifecycle.hook(Phase.FORGET_PARENT)
 def _forget_reservations() -> None:
+    listeners.clear()
     _live.clear()  # To the child they are another program's.

@@ -11,6 +11,8 @@ from coexist.broker.capacity import (
     context_of,
     first_best_effort_cap,
     has_caps,
+    is_measured_on,
+    part_of_room,
     reservation_of,
     slabs_that_fit,
     slabs_within_cap,
@@ -79,7 +81,8 @@ class Placer:
         """Set slabs aside, and return the placement of each request."""
         # Slabs come after every budget, and before the requests with none are given what is left.
         slabs = [self._set_slabs_aside(index) for index in range(len(self._requests))]
-        return tuple(self._placement(index, own) for index, own in enumerate(slabs))
+        rooms = {capacity: self._set_room_aside(capacity) for capacity in self._capacities}
+        return tuple(self._placement(index, own, rooms) for index, own in enumerate(slabs))
 
     def explain(self, index: int) -> Shortfall:
         """Say why the request does not fit, on the GPU where it came nearest."""
@@ -121,19 +124,33 @@ class Placer:
         if not fitting:
             return False
         named = [capacity for capacity in fitting if capacity in self._named]
-        active = [self._requests[index] for index in group if not self._requests[index].shows_no_gpu_use]
-        if active and all(request.has_budget for request in active):
-            best = min(named or fitting, key=lambda capacity: self._left_after(group, capacity))
-            reason = "the tightest fit, which leaves larger gaps for others"
-        else:  # What is left is shared with the processes there that may grow.
-            best = min(named or fitting, key=lambda each: -self._left_after(group, each) // (1 + each.growing))
-            reason = "the emptiest"
+        best, reason = self._choose(group, named or fitting)
         if len(self._capacities) == 1:
             reason = "the only one"
         elif named:
             reason = "beside the rest of the launch"
         self._assign(group, [best], reason)
         return True
+
+    def _choose(self, group: list[int], fitting: list[Capacity]) -> tuple[Capacity, str]:
+        """Return the best of the GPUs that fit the requests, and why."""
+        requests = [self._requests[index] for index in group]
+        learned = [each for each in fitting if not any(is_measured_on(request, each.gpu) for request in requests)]
+        if not learned:
+            return max(fitting, key=lambda each: self._left_after(group, each)), "which has the most room"
+        fitting = learned
+        if all(request.spreads for request in requests):
+            fewest = min(each.siblings for each in fitting)
+            fitting = [each for each in fitting if each.siblings == fewest]
+        if len(fitting) < len(learned) and len(fitting) == 1:
+            return fitting[0], "which has the fewest of this program's tasks"
+
+        active = [request for request in requests if not request.shows_no_gpu_use]
+        if active and all(request.has_budget for request in active):
+            best = min(fitting, key=lambda each: self._left_after(group, each))
+            return best, "the tightest fit, which leaves larger gaps for others"
+        # What is left is shared with the processes there that may grow.
+        return min(fitting, key=lambda each: -self._left_after(group, each) // (1 + each.growing)), "the emptiest"
 
     def _fits(self, group: list[int], capacity: Capacity) -> bool:
         trial = dataclasses.replace(capacity)
@@ -184,20 +201,34 @@ class Placer:
                 return _Slabs(slabs_within_cap(cap, self._config), paid_by=framework)
         size = slabs_that_fit(capacities, self._config)
         for capacity in capacities:
-            capacity.add_slabs(size)
+            capacity.take(size)
         if not size:
             self.reasons.append(f"{request.name}: no room is left for slabs, so its GPU tensors go through the host.")
         return _Slabs(size)
 
-    def _placement(self, index: int, slabs: _Slabs) -> Placement:
+    def _set_room_aside(self, capacity: Capacity) -> int:
+        """Divide what is left among the requests that are measured on this GPU, and return the part of each."""
+        count = sum(is_measured_on(self._requests[index], capacity.gpu) for index in self._placed_on(capacity))
+        room = capacity.available // (count + capacity.growing) if count else 0
+        capacity.take(count * room)
+        return room
+
+    def _placement(self, index: int, slabs: _Slabs, rooms: dict[Capacity, int]) -> Placement:
         request = self._requests[index]
         capacities = self._assigned.get(index, [])
         gpus = tuple(capacity.gpu for capacity in capacities)
+        # What each framework gets beyond its budget, so that it is measured with room to spare.
+        spare = {
+            each.gpu: part_of_room(rooms[each], request) if is_measured_on(request, each.gpu) else 0
+            for each in capacities
+        }
         caps = {}
         for framework, budgets in request.budgets.items():
             if budgets and gpus:
                 paid = slabs.size if framework == slabs.paid_by else 0
-                caps[framework] = tuple(cap_of(budgets, request.budgets, gpu, self._config) - paid for gpu in gpus)
+                caps[framework] = tuple(
+                    cap_of(budgets, request.budgets, gpu, self._config) + spare[gpu] - paid for gpu in gpus
+                )
             elif any(capacity.has_reservations for capacity in capacities):
                 caps[framework] = tuple(map(self._best_effort_cap, capacities))
         extra = slabs.size if request.has_budget and not slabs.paid_by else 0
@@ -205,7 +236,7 @@ class Placer:
             request,
             gpus,
             caps=caps,
-            reserved=tuple(self._reservation(index, gpu) + extra for gpu in gpus),
+            reserved=tuple(self._reservation(index, gpu) + spare[gpu] * len(caps) + extra for gpu in gpus),
             slabs=slabs.size,
             contexts=tuple(self._context(index, gpu) for gpu in gpus),
         )

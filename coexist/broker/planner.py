@@ -63,8 +63,8 @@ def _place(requests: Sequence[Request], inventory: Inventory, claims: Sequence[G
         raise DoesNotFitNow(format_refusal("This does not fit now.", placer.explain(unplaced), gpus, claims))
     placements = placer.placements()
     warnings = (*_describe_unenforced_budgets(placements), *_describe_failures_to_sleep(placements))
-    deductions = _describe_deductions(placements, config)
-    reasons = (*placer.reasons, *deductions, *_describe_shims(placements), *inventory.notes, *warnings)
+    sizes = (*_describe_peaks(placements), *_describe_deductions(placements, config))
+    reasons = (*placer.reasons, *sizes, *_describe_shims(placements), *inventory.notes, *warnings)
     return Plan(mode="", placements=placements, reasons=reasons, warnings=warnings)
 
 
@@ -86,6 +86,19 @@ def _place_without_driver(requests: Sequence[Request], inventory: Inventory) -> 
     warning = f"{failure} If it does for a worker, that has no cap and reserves nothing. {fix}"
     placements = tuple(map(Placement, requests))
     return Plan(mode="", placements=placements, reasons=(warning,), warnings=(warning,) if on_gpu else ())
+
+
+def _describe_peaks(placements: Sequence[Placement]) -> list[str]:
+    """Say where each learned budget comes from."""
+    sentences = []
+    for placement in placements:
+        name, auto = placement.request.name, placement.request.auto
+        for gpu in placement.gpus:
+            if auto and (peak := auto.peak_on(gpu.card)) is not None:
+                sentences.append(f"{name} has had a peak of {format_size(peak)} on {gpu}. Its cap adds a margin.")
+            elif auto:
+                sentences.append(f"{name} is to be measured on {gpu}, and so gets all that is free there.")
+    return sentences
 
 
 def _describe_deductions(placements: Sequence[Placement], config: Config) -> list[str]:

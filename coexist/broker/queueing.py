@@ -1,12 +1,14 @@
 """A request's place in the host's queue."""
 
+import contextlib
 import dataclasses
+import queue
 import time
 from collections.abc import Callable
 
 from coexist.base import signals
 from coexist.base.log import logger
-from coexist.broker import idle_watch
+from coexist.broker import idle_watch, own_entries
 from coexist.broker.admission import MustWait
 from coexist.broker.explanations import add_to_cause
 from coexist.broker.own_entries import OwnEntry
@@ -16,6 +18,8 @@ from coexist.errors import BudgetError
 from coexist.ledger import entries
 from coexist.ledger.entries import LedgerEntry
 
+#: As `wait`, it means that a request which does not fit at once is refused, whoever could give way.
+NEVER_QUEUE = -1.0
 POLL_SECONDS = 0.1
 # A turn may come within moments, so beside sleepers the pauses start at this and grow.
 _FIRST_POLL_SECONDS = 0.005
@@ -24,6 +28,8 @@ _POLL_GROWTH = 1.3
 _QUIET_SECONDS = 10.0
 # However short `wait` is, this program's own workers get this long to give way.
 _OWN_TURN_SECONDS = 30.0
+# NVML may show the memory of a process as in use for this long after its reservation has ended.
+_RELEASE_SECONDS = 1.0
 
 
 class QueuePlace:
@@ -49,6 +55,11 @@ class QueuePlace:
         self._has_logged = False
         self._pause = _FIRST_POLL_SECONDS
         self._last_choice: tuple[str, ...] = ()
+        self._last_look = start
+        #: Until then it goes on, however short `wait` is.
+        self._patient_until = start
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        own_entries.listeners.add(self._wakeups)
 
     @property
     def entry(self) -> LedgerEntry | None:
@@ -57,11 +68,15 @@ class QueuePlace:
 
     def wait(self, reason: MustWait, host: HostSnapshot) -> None:
         """Record what it waits for, and pause for a moment. Raise `BudgetError` once its time is up."""
-        waited, limit = time.monotonic() - self._start, self._config.wait
-        if (waited >= limit and not (reason.is_own_turn and waited < _OWN_TURN_SECONDS)) or not self._is_wanted():
+        waited, limit = self._count_time(reason), self._config.wait
+        is_patient = time.monotonic() < self._patient_until or (reason.is_own_turn and waited < _OWN_TURN_SECONDS)
+        if limit == NEVER_QUEUE:
+            raise BudgetError(str(reason)) from None
+        if (waited >= limit and not is_patient) or not self._is_wanted():
             raise BudgetError(add_to_cause(reason, f"It has waited for {limit:g} seconds, which is `wait`.")) from None
         is_by_turns = any(entry.sleep or entry.has_cache for entry in host.reservations)
-        if not self._has_logged and (waited > _QUIET_SECONDS or not is_by_turns):
+        is_routine = is_by_turns or reason.is_own_turn or is_patient
+        if not self._has_logged and (waited > _QUIET_SECONDS or not is_routine):
             self._has_logged = True
             logger.warning("%s waits for GPU memory, for up to %g seconds. %s", self._name, limit, str(reason))
 
@@ -74,7 +89,10 @@ class QueuePlace:
         self._own.amend(reserved=reason.needed, asks=asks, within=reason.within)
         idle_watch.look_now()
         self._pause = min(self._pause * _POLL_GROWTH, POLL_SECONDS) if is_by_turns else POLL_SECONDS
-        signals.allow(time.sleep, self._pause)
+        with contextlib.suppress(queue.Empty):
+            signals.allow(self._wakeups.get, True, self._pause)
+            while True:
+                self._wakeups.get_nowait()
 
     def hold(self) -> None:
         """Stay in the queue, but ask for no memory, while the new reservation may still be withdrawn."""
@@ -83,9 +101,20 @@ class QueuePlace:
 
     def leave(self) -> None:
         """Leave the queue, if it has joined."""
+        own_entries.listeners.discard(self._wakeups)
         if self._own is not None:
             self._own.release()
             logger.debug("%s has left the queue.", self._name)
+
+    def _count_time(self, reason: MustWait) -> float:
+        """Return the seconds that count against `wait`, which leave out those behind this program's own tasks."""
+        now = time.monotonic()
+        if reason.is_behind_own_tasks:
+            self._start += now - self._last_look
+        if reason.is_behind_own_tasks or not self._wakeups.empty():  # One has ended since this look began.
+            self._patient_until = now + _RELEASE_SECONDS
+        self._last_look = now
+        return now - self._start
 
     def _join(self, host: HostSnapshot, reason: MustWait, asks: tuple[str, ...] | None) -> OwnEntry:
         last = max((entry.queue_position for entry in host.queue()), default=0)
@@ -98,5 +127,6 @@ class QueuePlace:
                 within=reason.within,
                 asks=asks,
                 is_waking=self._is_waking,
+                blocks=tuple(entry.file for entry in host.own if entry.waits_for_reader),
             )
         )

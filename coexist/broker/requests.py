@@ -9,7 +9,7 @@ from typing import Any
 from coexist import registry
 from coexist.config.loader import Config, find_interpreter
 from coexist.config.options import Device, Options
-from coexist.config.units import Budget
+from coexist.config.units import Auto, Budget
 from coexist.errors import ConfigError
 from coexist.shim.self_test import Shim
 
@@ -49,6 +49,18 @@ class Request:
     sleep: float | None = None
     #: If it may sleep, what is known of the shim with its sleep layer.
     sleep_shim: Shim | None = None
+    #: Whether it is one of many tasks or pool workers, and so goes to the GPU that has the fewest of those.
+    spreads: bool = False
+
+    @property
+    def auto(self) -> Auto | None:
+        """Its budget, if that is learned. Each of its frameworks has an equal part."""
+        return next((each for budgets in self.budgets.values() for each in budgets if isinstance(each, Auto)), None)
+
+    def with_auto(self, auto: Auto) -> "Request":
+        """Return a copy that has this learned budget."""
+        part = dataclasses.replace(auto, amount=1 / len(self.budgets))
+        return dataclasses.replace(self, budgets=dict.fromkeys(self.budgets, (part,)))
 
     @property
     def wants_gpu(self) -> bool:
@@ -62,6 +74,8 @@ class Request:
             return False
         if self.driver_cap is not None:
             return self.driver_cap
+        if self.auto and not all(map(registry.reports_peak, self.budgets)):  # Then only the shim can count it.
+            return True
         return self.is_command or not (self.shows_no_gpu_use or all(map(registry.is_cappable, self.budgets)))
 
     @property
@@ -144,6 +158,7 @@ def merge(requests: Sequence[Request]) -> Request:
         env=merged[0].env,
         needs_slabs=any(request.needs_slabs for request in on_gpu),
         driver_cap=with_choice[0].driver_cap if with_choice else None,
+        spreads=merged[0].spreads,
         shim=next((request.shim for request in merged if request.shim), None),
     )
 
@@ -207,6 +222,11 @@ def _resolve_budgets(
 
 def _check_frameworks_can_share(requests: Sequence[Request]) -> None:
     for request in requests:
+        if request.auto:
+            raise ConfigError(
+                f"{request.name} has memory='auto', which measures a process, and so cannot share one. Give it a "
+                "size, or use mode='isolate'."
+            )
         has_other_frameworks = any(other.budgets.keys() != request.budgets.keys() for other in requests)
         if request.own_context_framework and has_other_frameworks:
             raise ConfigError(

@@ -21,14 +21,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 from coexist.base import signals
 from coexist.base.log import logger
-from coexist.broker import devices, measuring, nvml, own_entries, shims
+from coexist.broker import auto_budgets, devices, measuring, nvml, own_entries, shims
 from coexist.broker.admission import MustWait, admit, admit_wake, plan_by_turns
 from coexist.broker.capacity import usable
 from coexist.broker.claims import unreserved_used, usage
 from coexist.broker.devices import Inventory
 from coexist.broker.explanations import add_to_cause
+from coexist.broker.lifetimes import Lifetime
 from coexist.broker.own_entries import Reservation, snapshot
-from coexist.broker.plans import Plan
+from coexist.broker.plans import Placement, Plan
 from coexist.broker.queueing import POLL_SECONDS, QueuePlace
 from coexist.broker.requests import Request, joined_name
 from coexist.broker.slabs import reserve_slab, slabs_of
@@ -66,10 +67,10 @@ def plan(requests: Sequence[Request], config: Config, mode: str) -> Plan:
     try:
         return _admit(host, requests, config, mode, queued=None)
     except MustWait as reason:
-        with_shims = [shims.add_to(request, host.inventory.gpus) for request in requests]
-        if by_turns := plan_by_turns(host, with_shims, config, mode):
+        if by_turns := plan_by_turns(host, _completed(requests, host, config), config, mode):
             return by_turns
-        raise BudgetError(add_to_cause(reason, f"It would wait for up to {config.wait:g} seconds.")) from None
+        wait = "this program's own tasks" if reason.is_behind_own_tasks else f"up to {config.wait:g} seconds"
+        raise BudgetError(add_to_cause(reason, f"It would wait for {wait}.")) from None
 
 
 def reserve(
@@ -80,6 +81,8 @@ def reserve(
     *,
     pid: int = 0,
     program: str | None = None,
+    lifetime: Lifetime | None = None,
+    visible: str | None = None,
     take_snapshot: Callable[[Inventory], HostSnapshot] = snapshot,
 ) -> tuple[Plan, list[Reservation]]:
     """Plan and reserve for all of the requests, or for none.
@@ -91,6 +94,8 @@ def reserve(
         is_wanted: Polled in the queue. Once it returns False, the wait ends as if its time were up.
         pid: The process that will use the memory, if it is already running.
         program: What `status` shows as the program, in place of the script's name.
+        lifetime: Says whether the reservations will end by themselves. By default they will not.
+        visible: The GPUs to choose among, in place of this process's CUDA_VISIBLE_DEVICES.
         take_snapshot: Reads the ledger at each attempt, given the GPUs.
 
     Returns:
@@ -99,11 +104,13 @@ def reserve(
     Raises:
         BudgetError: The requests cannot fit, or have not within `wait`.
     """
+    lifetime = lifetime or Lifetime()
+    new_reservation = functools.partial(Reservation, config=config, pid=pid, program=program, lifetime=lifetime)
     place = QueuePlace(joined_name(requests), config, is_wanted, time.monotonic())
     lacking_since = math.inf
     try:
         while True:
-            inventory = devices.inventory()  # With no lock held, since the driver may never answer.
+            inventory = devices.inventory(visible)  # With no lock held, since the driver may never answer.
             try:
                 with own_entries.lock, ledger_files.folder_lock() if inventory.gpus else contextlib.nullcontext():
                     host = take_snapshot(inventory)
@@ -112,7 +119,7 @@ def reserve(
                     lacking_since = min(lacking_since, time.monotonic()) if is_lacking else math.inf
                     reservations = None
                     if not is_lacking or time.monotonic() - lacking_since > RESTORE_SECONDS:
-                        reservations = _write_entries(admitted, host, config, pid=pid, program=program)
+                        reservations = _write_entries(admitted, host, functools.partial(new_reservation, host=host))
             except MustWait as reason:
                 place.wait(reason, host)
                 continue
@@ -199,7 +206,7 @@ def _admit(
     for_workers = not any(request.is_caller for request in requests)
     if host.inventory.gpus and for_workers and any(each.wants_gpu and not each.shows_no_gpu_use for each in requests):
         warnings = own_entries.describe_uncapped_frameworks()
-    requests = [shims.add_to(request, host.inventory.gpus) for request in requests]
+    requests = _completed(requests, host, config)
     try:
         admitted = admit(host, requests, config, mode, queued)
     except BudgetError as error:
@@ -209,14 +216,19 @@ def _admit(
     )
 
 
+def _completed(requests: Sequence[Request], host: HostSnapshot, config: Config) -> list[Request]:
+    """Fill in what may have changed since the last attempt: learned budgets, and what is known of the shim."""
+    return [shims.add_to(each, host.inventory.gpus) for each in auto_budgets.bring_up_to_date(requests, host, config)]
+
+
 def _write_entries(
-    admitted: Plan, host: HostSnapshot, config: Config, *, pid: int, program: str | None
+    admitted: Plan, host: HostSnapshot, new_reservation: Callable[[Placement], Reservation]
 ) -> list[Reservation] | None:
     """Reserve each placement. After a collision, withdraw them all and return None."""
     with contextlib.ExitStack() as withdrawal:
         reservations = []
         for placement in admitted.placements:
-            reservation = Reservation(placement, host, config, pid=pid, program=program)
+            reservation = new_reservation(placement)
             withdrawal.callback(reservation.release)
             reservations.append(reservation)
         if own_entries.has_collided(host):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from coexist.base import linux
 from coexist.broker import nvml
-from coexist.broker.claims import GpuClaim, owner_of
+from coexist.broker.claims import GpuClaim, owner_of, unreserved_used, usage
 from coexist.broker.devices import Gpu, Inventory
 from coexist.config import Config
 from coexist.ledger.entries import COMMAND, LedgerEntry
@@ -113,17 +113,22 @@ class HostSnapshot:
     # What a program holds, and so must not wait for.
 
     def own_workers(self) -> list[LedgerEntry]:
-        """Return this program's entries for other processes than itself, on a GPU."""
-        return [entry for entry in self.own if entry.reserved and entry.pid != os.getpid()]
+        """Return this program's entries for other processes than itself, on a GPU, that it must end itself."""
+        lasting = [entry for entry in self.own if not (entry.ends or entry.waits_for_reader)]
+        return [entry for entry in lasting if entry.reserved and entry.pid != os.getpid()]
+
+    def own_tasks(self) -> list[LedgerEntry]:
+        """Return this program's entries on a GPU that will end by themselves."""
+        return [entry for entry in self.own if entry.reserved and entry.ends]
 
     def held_by_this_program(self) -> list[LedgerEntry]:
         """Return this program's reservations, with those of what it runs in, and of its parent if it is in a pool.
 
-        Here and in `held_by`, a sleeper counts with only what it would keep.
+        Here and in `held_by`, a sleeper counts with only what it would keep, and a task that will end not at all.
         """
         modules = filter(None, map(sys.modules.get, ("multiprocessing", "multiprocess")))
         parent = next(filter(None, (module.parent_process() for module in modules)), None)
-        own = [entry.once_asleep() for entry in self.own]
+        own = [entry.once_asleep() for entry in self.own if not entry.ends]
         held = [*own, *self.held_by(linux.pid_namespace(), parent.pid if parent else os.getpid())]
         return [entry for entry in held if not self.outer_of(entry)]
 
@@ -134,8 +139,25 @@ class HostSnapshot:
             entry if entry.pid in lineage else entry.once_asleep()
             for entry in self.others
             if not entry.is_waiting and not self.outer_of(entry) and entry.namespace == namespace
-            if entry.program_pid == program_pid or entry.pid in lineage
+            if (entry.program_pid == program_pid and not entry.ends) or entry.pid in lineage
         ]
+
+    def held_by_waiter(self, waiter: LedgerEntry) -> list[LedgerEntry]:
+        """Return the reservations that last for as long as this request waits, less those that this program holds."""
+        blocked = [entry for entry in self.reservations if entry.ends and entry.file in waiter.blocks]
+        return [*self.held_by(waiter.namespace, waiter.program_pid), *blocked]
+
+    def without(self, ended: Sequence[LedgerEntry]) -> tuple[Inventory, list[GpuClaim]]:
+        """Return the GPUs and the claims as if these had ended. Only unreserved memory shows as used."""
+        claims = self.claims()
+        gpus = []
+        for gpu in self.inventory.gpus:
+            used = usage(gpu, claims)
+            freed = sum(used.get(entry.pid, 0) for entry in ended if entry.pid and not entry.reserved.get(gpu.uuid))
+            unreserved = max(0, unreserved_used(gpu, claims) - freed)
+            gpus.append(dataclasses.replace(gpu, free=gpu.total - unreserved, holders=()))
+        staying = self.claims([entry for entry in self.reservations if not any(entry is each for each in ended)])
+        return Inventory(tuple(gpus)), [claim.as_unused() for claim in staying]
 
     def inventory_with_only(self, held: Sequence[LedgerEntry]) -> Inventory:
         """Return the GPUs as they would be once all but this process and those of `held` had ended."""
@@ -162,4 +184,5 @@ class HostSnapshot:
             unreserved_used=entry.unreserved_used.get(uuid, 0),
             is_process=not entry.is_slab,
             is_fully_used=entry.is_slab,
+            spreads=entry.spreads,
         )

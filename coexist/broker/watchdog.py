@@ -59,7 +59,9 @@ class WatchedProcess:
         #: For a process with no budget, the last caps that it was given.
         self.caps = None if placement.request.has_budget else next(iter(placement.caps.values()), None)
         self.inbox = Inbox()
-        # These four are bytes by UUID.
+        # These five are bytes by UUID.
+        #: The most that a check has seen it use, context included.
+        self.peaks: dict[str, int] = {}
         self._contexts = {gpu.uuid: size for gpu, size in zip(placement.gpus, placement.contexts, strict=True)}
         self._last_safe_use: dict[str, int] = {}  # What it used when every reservation could last be met.
         self._least_uncharged: dict[str, int] = {}
@@ -137,6 +139,7 @@ class WatchedProcess:
         if not gpu.is_attributed:
             return ""
         used = usage(gpu, claims).get(self.reservation.entry.pid, 0)
+        self.peaks[gpu.uuid] = max(used, self.peaks.get(gpu.uuid, 0))
         if self.reservation.placement.request.has_budget:
             reason = self._check_budget(used, gpu, claims)
         else:

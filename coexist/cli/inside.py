@@ -1,5 +1,6 @@
 """Caps the frameworks of a script under `coexist run`. Runs in that script, just before it imports the first."""
 
+import dataclasses
 import functools
 import os
 import sys
@@ -7,10 +8,12 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from coexist import registry
 from coexist.adapter import Grant, versions
-from coexist.base import cuda, lifecycle
+from coexist.base import cuda, lifecycle, log
 from coexist.base.lifecycle import Phase
-from coexist.limits import allocators
+from coexist.limits import allocators, cap_reports
+from coexist.limits.cap_reports import PoolUse
 
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 # The command samples the GPU ten times a second.
@@ -22,14 +25,32 @@ _LINGER_SECONDS = 0.25
 def take_up(instructions: dict[str, Any]) -> None:
     """Apply the grants in the variable COEXIST_RUN, whose JSON is written by `run._limit_variables`."""
     chosen_gpus = _check_gpu_choice(instructions["variables"])
+    is_learned = bool(instructions.get("is_learned"))  # An earlier release leaves it out.
     grants: dict[str, Grant | None] = {}
     for framework, fields in instructions["grants"].items():
         if framework not in allocators.grants:  # Otherwise the script has called `partition` for it.
-            grants[framework] = None if fields is None else _load_grant(fields, chosen_gpus)
+            grant = None if fields is None else _load_grant(fields, chosen_gpus)
+            grants[framework] = grant and dataclasses.replace(grant, is_learned=is_learned)
     versions.report_to(_warn)
     for warning in allocators.apply_grants(grants):
         _warn(warning)
     lifecycle.hook(Phase.INTERRUPT_CALLS)(functools.partial(_stay_for_a_sample, os.getpid()))
+    if is_learned:
+        lifecycle.hook(Phase.END_WORKERS)(functools.partial(_report_pools, os.getpid()))
+
+
+def _report_pools(pid: int) -> None:
+    """Tell the command how much of the caching pools was needed. The others cannot give any part back under a cap."""
+    if os.getpid() != pid or not cuda.has_started():
+        return
+    with log.ignoring("reporting what the pools hold", Exception):
+        granted = [
+            registry.adapter_for(name) for name, grant in allocators.grants.items() if grant and len(grant.totals) == 1
+        ]
+        caching = [each for each in granted if each.imported() and not each.preallocates and each.started()]
+        sizes = [(each.pool_bytes(0), each.peak_bytes(0)) for each in caching if cuda.has_primary_context(0)]
+        if known := [(held, needed) for held, needed in sizes if held and needed]:
+            cap_reports.send_pool_use(PoolUse(*map(sum, zip(*known, strict=True))))
 
 
 def _stay_for_a_sample(pid: int) -> None:

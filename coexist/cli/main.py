@@ -60,7 +60,9 @@ def _run(
     command: Annotated[
         list[str], typer.Argument(metavar="[--] COMMAND...", help="A script's or program's command line.")
     ],
-    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The budget, as in 4GiB or 50%.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The budget, as in 4GiB or 50%, or auto to learn it.")
+    ] = None,
     device: Annotated[
         str | None, typer.Option(metavar="D", help="A GPU's index or UUID, several, 'all' or 'cpu'.")
     ] = None,

@@ -16,13 +16,14 @@ import resource
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from coexist import registry
 from coexist.adapter import Grant
 from coexist.base import linux
 from coexist.base.log import logger
-from coexist.broker import requests, reservations, watchdog
+from coexist.broker import job_peaks, peaks, requests, reservations, watchdog
 from coexist.broker.requests import Request
 from coexist.broker.reservations import Reservation
 from coexist.cli import summary
@@ -30,9 +31,12 @@ from coexist.cli.monitor import Monitor
 from coexist.cli.signals import SignalFilter
 from coexist.config import Config, load_config
 from coexist.config.options import Options
-from coexist.engine import assignments
+from coexist.config.units import Auto
+from coexist.engine import assignments, learning
+from coexist.engine.calls import Usage
 from coexist.ledger import entries
 from coexist.limits import cap_reports
+from coexist.limits.cap_reports import PoolUse
 from coexist.process.fork_servers import RUN_VARIABLE
 from coexist.shim import counters, variables
 
@@ -48,7 +52,8 @@ _SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")
 def supervise(command: list[str], flags: dict[str, Any], *, as_json: bool) -> int:
     """Run the command with these options, and report on it. Return its exit code, or minus the signal that ended it."""
     config = load_config()
-    request = _make_request(command, Options.parse(flags), config)
+    options = Options.parse(flags)
+    request = _make_request(command, learning.with_key(options, learning.key_of_command(command, options)), config)
     plan, [reservation] = reservations.reserve([request], config, "isolate", pid=os.getpid(), program=entries.COMMAND)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(reservation.release)
@@ -71,9 +76,13 @@ def supervise(command: list[str], flags: dict[str, Any], *, as_json: bool) -> in
         signals.install_handlers()
         logger.debug("Started %s as process %d.", request.name, child.pid)
         monitor.wait(child)
+        if watched:
+            watched.inbox.read()  # The last reports.
 
     # A command that was already on its way out keeps its own exit code.
     exit_code = EXIT_OUT_OF_MEMORY if monitor.stop_reason and monitor.was_killed else child.returncode
+    if request.auto:
+        _learn(request.auto, monitor, reservation, exit_code, watched.inbox.pools if watched else [])
     if as_json:
         summary.print_json(monitor, reservation, exit_code)
     else:
@@ -94,6 +103,19 @@ def exit_as(code: int) -> NoReturn:
     sys.exit(128 + number)
 
 
+def _learn(auto: Auto, monitor: Monitor, reservation: Reservation, exit_code: int, pools: Sequence[PoolUse]) -> None:
+    """Store the command's peak or, if it may have run out of memory, have its next run measured anew."""
+    was_refused = bool(reservation.driver_cap and reservation.driver_cap.counters.refusals)
+    # A framework's own cap refuses without the driver's knowing, so any failure may have been for memory.
+    has_failed = exit_code not in (0, -signal.SIGINT, 128 + signal.SIGINT)
+    if has_failed or was_refused or monitor.stop_reason:
+        peaks.forget(auto.key)
+    else:
+        measured = job_peaks.peaks_of_command(reservation, monitor.peak, pools)
+        usage = Usage(max(reservation.entry.budget.values(), default=0), measured, has_returned=not exit_code)
+        learning.learn(auto, usage, reservation.entry.name)
+
+
 def _make_request(command: list[str], options: Options, config: Config) -> Request:
     name = options.name or " ".join([os.path.basename(command[0]), *command[1:2]])
     request = requests.make(name, options.framework or (), options, config)
@@ -111,12 +133,13 @@ def _limit_variables(reservation: Reservation, config: Config) -> dict[str, str]
     gpu_variables = assignment.variables
     if not gpu_variables and "CUDA_VISIBLE_DEVICES" in os.environ:
         gpu_variables = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"]}
-    # The script may read this with another release of coexist, so its keys and shapes must not change.
+    # The script may read this with another release of coexist, so its keys may only be added to.
     instructions = {
         "bootstrap": registry.bootstrap_statement(),
         "modules": [adapter.modules[0] for adapter in registry.adapters().values()],
         "grants": {framework: _dump_grant(grant) for framework, grant in grants.items()},
         "variables": gpu_variables,
+        "is_learned": reservation.placement.request.auto is not None,
     }
     python_path = _SITE_FOLDER
     if inherited := os.environ.get("PYTHONPATH"):

@@ -5,7 +5,7 @@ import json
 import math
 import os
 
-from coexist.broker import watchdog
+from coexist.broker import peaks, watchdog
 from coexist.broker.plans import describe_missing_driver_cap
 from coexist.broker.reservations import Reservation
 from coexist.cli import views
@@ -14,6 +14,11 @@ from coexist.config.units import MiB, format_size
 
 # The suggested value of --memory is a multiple of this.
 _SUGGESTION_STEP = 64 * MiB
+# With --memory auto, by whether a peak is stored.
+_NEXT_RUN = {
+    True: "Its next run reserves its largest peak so far, and a margin.",
+    False: "Its next run is measured anew, with all that is free on a GPU.",
+}
 
 
 def print_json(monitor: Monitor, reservation: Reservation, exit_code: int) -> None:
@@ -55,6 +60,8 @@ def print_text(monitor: Monitor, reservation: Reservation, exit_code: int, *, wa
         print_message("it ran with no GPU.")
     elif peak:
         advice = _advise(peak, has_failed=bool(exit_code), was_refused=bool(refusals), was_capped=was_capped)
+        if auto := reservation.placement.request.auto:
+            advice = _NEXT_RUN[bool(peaks.load(auto.key))]
         context = "context included" if peak == monitor.peak else "context not included"
         print_message(f"its peak use was {format_size(peak)}, {context}. {advice}")
     elif monitor.peak is None:

@@ -279,6 +279,8 @@ def _parse_options(framework: str, values: Mapping[str, Any]) -> Options:
     options = Options.parse(values)
     if isinstance(options.memory, Mapping):
         raise ConfigError("`memory`: It must be one size or share.")
+    if isinstance(options.memory, units.Auto):
+        raise ConfigError("`memory`: 'auto' is for a task, a `Pool` or `coexist run`. Here, give a size or a share.")
     if options.allow_growth is not None and not registry.adapter_for(framework).preallocates:
         raise ConfigError(f"`allow_growth`: {framework} always grows as needed. Remove it.")
     return options

@@ -158,7 +158,7 @@ def _frameworks(value: Any) -> tuple[str, ...]:
 def _memory(value: Any) -> Budget | dict[str, Budget]:
     if isinstance(value, Mapping):
         return {registry.resolve(name): units.parse_budget(budget) for name, budget in value.items()}
-    return units.parse_budget(value)
+    return units.Auto() if units.is_auto(value) else units.parse_budget(value)
 
 
 def _boolean(value: Any) -> bool:

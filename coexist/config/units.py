@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import re
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -65,11 +66,44 @@ class FractionOfTotal:
         return f"{self.amount:g} of the GPU"
 
 
-Budget = Size | Share | FractionOfTotal
+@dataclasses.dataclass(frozen=True)
+class Auto:
+    """A budget that is learned from earlier calls, with all that is known of those. Sizes are in bytes."""
+
+    #: The part of it that is for one framework.
+    amount: float = 1.0
+    #: What the peaks are stored under. Empty where they must not be read again.
+    key: str = ""
+    #: By `Gpu.card`.
+    peaks: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
+    #: The peak to assume for a card that has none. Without one, the call is measured there.
+    default_peak: int | None = None
+    #: The cap under which this very call has run out of memory, if it has, and the cap that it should wait for now.
+    outgrown: int = 0
+    wanted: float = 0
+    #: The largest cap that waiting could bring, if that is known.
+    ceiling: int | None = None
+
+    def __str__(self) -> str:
+        return "auto"
+
+    def peak_on(self, card: str) -> int | None:
+        """Return the peak that decides the cap on this card, or None if the call is to be measured there."""
+        return None if self.outgrown else self.peaks.get(card, self.default_peak)
+
+
+Budget = Size | Share | FractionOfTotal | Auto
+
+
+def is_auto(value: Any) -> bool:
+    """Return whether a value of `memory` asks for a budget that is learned."""
+    return isinstance(value, str) and value.strip().lower() == "auto"
 
 
 def parse_budget(value: Any) -> Budget:
     """Parse a value of `memory`: a size such as "2GiB", or a share such as "50%" or 0.5."""
+    if is_auto(value):
+        raise ConfigError("'auto' is for a task, a `Pool` or `coexist run`, as a whole. Give a size such as '2GiB'.")
     if isinstance(value, str) and value.strip().endswith("%"):
         percent, _ = _split_quantity(value, "a share such as '50%'")
         if not 0 < percent <= 100:

@@ -36,6 +36,7 @@ def assignment_of(reservation: Reservation, config: Config) -> GpuAssignment | N
         shim_folder=placement.shim.folder if placement.shim else "",
         empties_cache=request.is_warm and bool(adjustable or request.sleep),
         enclosing_counters=tuple(reservation.enclosing_counters),
+        reports_peaks=not request.is_warm,
     )
 
 
@@ -52,7 +53,10 @@ def oom_message(label: str, framework: str, reservation: Reservation, grant: Gra
     """Return the text of an `OutOfMemory`: the framework's limit, who else holds the GPU, and the fix."""
     budgets = reservation.placement.request.budgets
     caps = " / ".join(map(format_size, grant.caps or ()))
-    if budgets.get(framework) or budgets.get(UNDECIDED) or _table(framework, config).memory:
+    if reservation.placement.request.auto:
+        limit = f"Its budget is {caps}, from memory='auto'."
+        fix = "Use smaller batches, or a larger GPU."
+    elif budgets.get(framework) or budgets.get(UNDECIDED) or _table(framework, config).memory:
         limit = f"Its budget is {caps}."
         fix = f"Raise `memory`, as an argument or under [{framework}] in the config file, or use smaller batches."
     else:
@@ -87,6 +91,7 @@ def _grants(reservation: Reservation, config: Config) -> dict[str, Grant]:
             caps=placement.caps.get(framework),
             growth=request.growth.get(framework) if budgets else True,
             is_budget=bool(budgets),
+            is_learned=request.auto is not None,
         )
         for framework, budgets in request.budgets.items()
     }

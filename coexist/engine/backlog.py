@@ -43,7 +43,7 @@ class Backlog:
     """Shrinks the payloads of one worker's queued calls. Any thread may use it."""
 
     def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+        self.pool = pool
         self._lock = locks.rlock()
         # The latest base for each place among a call's blocks, and each order of size.
         self._bases: weakref.WeakValueDictionary[tuple[int, int], _Base] = weakref.WeakValueDictionary()
@@ -77,12 +77,31 @@ class Backlog:
     def _block_for(self, delta: _Delta) -> Block:
         block = delta.base.block
         if delta.base.users > 1 or delta.size != block.filled:
-            block = self._pool.allocate(delta.size)
-            new, old = _common_pages(block, delta.base.block)
-            np.copyto(new, old)
+            block = _copy_block(block, delta.size, self.pool)
         delta.base.users -= 1
         _pages(block)[delta.indices] = delta.pages
         return block
+
+
+def copy(payload: Payload, pool: Pool) -> Payload:
+    """Return a payload with blocks of its own from this pool. The given one, shrunk or not, stays as it is."""
+
+    def copy_of(attachment: Any) -> Any:
+        if type(attachment) is _Delta:
+            block = _copy_block(attachment.base.block, attachment.size, pool)
+            _pages(block)[attachment.indices] = attachment.pages
+            return block
+        if type(attachment) is Block and not attachment.arena.shared:
+            return _copy_block(attachment, attachment.filled, pool)
+        return attachment
+
+    return Payload(payload.data, list(map(copy_of, payload.attachments)))
+
+
+def _copy_block(source: Block, size: int, pool: Pool) -> Block:
+    block = pool.allocate(size)
+    np.copyto(*_common_pages(block, source))
+    return block
 
 
 def _changed_pages(block: Block, base: Block) -> Array | None:

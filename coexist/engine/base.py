@@ -10,7 +10,7 @@ from coexist.broker.plans import Plan
 from coexist.channels import transfers
 from coexist.channels.channel import Channel
 from coexist.channels.transfers import HandleTransfer
-from coexist.engine.calls import Failure, PackedCall, Startup
+from coexist.engine.calls import Failure, PackedCall, Startup, Usage
 from coexist.engine.spec import WorkerSpec
 from coexist.ipc.connection import Payload
 from coexist.state.settings import Settings
@@ -51,6 +51,8 @@ class Supervisor(abc.ABC):
         self._warn = warn
         #: The spec's or, if it has none, those that a call or a reply has shown since.
         self.frameworks = spec.frameworks
+        #: That of its last call, if that has failed or was its process's first.
+        self.usage = Usage()
         self._released_keys: deque[int] = deque()
 
     @property

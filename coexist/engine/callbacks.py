@@ -22,6 +22,12 @@ _GRACE_SECONDS = 2.0
 
 # Identifies each request that the present code is part of. There are several if a callback calls another worker.
 _enclosing: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("enclosing_requests", default=())
+_all_running: set[object] = set()
+
+
+def is_in_any_callback() -> bool:
+    """Return whether the code that asks is part of a request, of any worker, that is still running."""
+    return not _all_running.isdisjoint(_enclosing.get())
 
 
 class CallbackRunner:
@@ -34,6 +40,11 @@ class CallbackRunner:
         self._sent = sent
         self._helper = stoppable.HelperThread("coexist-callback")
         self._running: set[object] = set()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any request is running."""
+        return bool(self._running)
 
     @property
     def is_in_callback(self) -> bool:
@@ -71,6 +82,7 @@ class CallbackRunner:
         _enclosing.set((*_enclosing.get(), identity))
         try:
             self._running.add(identity)
+            _all_running.add(identity)
             function, args, kwargs = payloads.unpack(request.payloads.pop(), "what the worker sent to the caller")
             if function is originals.release:
                 self._packer.forget_code()
@@ -96,6 +108,7 @@ class CallbackRunner:
             return Answer(AnswerHeader(records), packed)
         finally:
             self._running.discard(identity)
+            _all_running.discard(identity)
             flush_real_streams()  # The worker may write to the same files directly.
 
 

@@ -2,7 +2,7 @@
 
 import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from coexist.base.isolation import CallSite
@@ -49,6 +49,8 @@ class PackedCall(NamedTuple):
     originals: Originals | None = None
     #: Whether another call is queued behind it.
     is_followed: bool = False
+    #: Whether it counts towards `max_calls`.
+    is_counted: bool = True
 
     def discard(self) -> None:
         """Let go of its memory and channels, once it has run or never will. A traceback would keep them."""
@@ -88,6 +90,18 @@ class Failure(NamedTuple):
     note: str = ""
     #: The text of the `OutOfMemory` that it amounts to, if it does.
     oom_message: str = ""
+
+
+class Usage(NamedTuple):
+    """What a call has had of the GPUs, and has needed. Sizes are in bytes."""
+
+    #: Its budget, or 0 if none was in force.
+    cap: int = 0
+    #: By `Gpu.card`, where that is known. It never is in a warm worker.
+    peaks: Mapping[str, int] = {}
+    has_returned: bool = False
+    #: Whether its own process has run out of memory. An `OutOfMemory` may also come from a call that it made.
+    ran_out: bool = False
 
 
 def name_of(function: Any) -> str:

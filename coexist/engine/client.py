@@ -12,14 +12,16 @@ from typing import Any, NoReturn
 from coexist.base import isolation, lifecycle, locks, log, signals, waits
 from coexist.base.isolation import WithNotices
 from coexist.base.lifecycle import Phase
+from coexist.broker.lifetimes import Lifetime
+from coexist.broker.queueing import NEVER_QUEUE
 from coexist.channels import transfers
 from coexist.channels.channel import Channel
 from coexist.channels.transfers import HandleTransfer
 from coexist.config.options import RAY
 from coexist.engine import selection
-from coexist.engine.base import Engine, Stop, Supervisor
+from coexist.engine.base import Engine, Stop, StopCheck, Supervisor
 from coexist.engine.callbacks import CallbackRunner
-from coexist.engine.calls import Failure, PackedCall, Startup, name_of
+from coexist.engine.calls import Failure, PackedCall, Startup, Usage, name_of
 from coexist.engine.packing import CallArgs, CallPacker, read_settings
 from coexist.engine.spec import WorkerSpec, detect_frameworks, with_fixed_engine, with_frameworks
 from coexist.errors import IsolationWarning, OutOfMemory, TransferError
@@ -50,9 +52,13 @@ class Client:
         supervisor: Supervisor | None = None,
         *,
         reducers: Reducers | None = None,
+        packer: CallPacker | None = None,
         count_cpu_sharers: Callable[[], int] = lambda: 1,
     ) -> None:
-        """`count_cpu_sharers` says, at each process's first call, how many processes share the cores."""
+        """`count_cpu_sharers` says, at each process's first call, how many processes share the cores.
+
+        A `packer` that is given stays open until its owner closes it.
+        """
         #: A spec with no framework is replaced once a call or a reply shows one.
         self.spec = spec
         #: The call that is running, and the identity of the thread that waits for it.
@@ -60,16 +66,21 @@ class Client:
         self.running_thread: int | None = None
         #: The tokens of the channels that were given to its objects, or to `setup`.
         self.persistent_channels: set[bytes] = set()
-        self.packer = CallPacker(reducers or {})
+        self.packer = packer or CallPacker(reducers or {})
+        self._owns_packer = packer is None
+        self._take_seeds = self.packer.take_seeds
         # Those of which the worker may have copies.
         self._originals: originals.Originals = {}
         self.callbacks = CallbackRunner(reducers or {}, self.packer, self._originals)
+        #: That of what it reserves for itself.
+        self.lifetime = Lifetime()
+        self.lifetime.watch(self.callbacks)
         self._supervisor = supervisor
         self._is_in_group = supervisor is not None
         self._own_engine: Engine[Any] | None = None
         self._is_request_final = self._is_in_group
         self._count_cpu_sharers = count_cpu_sharers
-        self._queue_id = os.urandom(8)
+        self._queue_id = os.urandom(8) if packer is None else None  # Only its own calls are known to run in order.
         self._setup_scope: object = None  # Keeps what `setup` was given by reference.
         self._stop = Stop.NO
         self._spec_lock = locks.rlock()
@@ -81,6 +92,31 @@ class Client:
         """The id of the worker's process, if that is known to be there. This does not wait."""
         supervisor = self._supervisor
         return None if supervisor is None else supervisor.pid
+
+    @property
+    def usage(self) -> Usage:
+        """What its last call has had and needed of the GPUs, as `Supervisor.usage` says."""
+        return self._supervisor.usage if self._supervisor else Usage()
+
+    def reserve(self, stop: StopCheck, *, may_queue: bool = True) -> bool:
+        """Reserve ahead of the first call, and return whether a budget holds any memory. `stop` ends the wait."""
+        with contextlib.ExitStack() as on_failure:
+            with self._spec_lock:
+                self._is_request_final = True
+                on_failure.callback(setattr, self, "_is_request_final", False)
+                spec = self.spec
+            config = spec.config if may_queue else dataclasses.replace(spec.config, wait=NEVER_QUEUE)
+            [(engine, specs)] = selection.choose_engines(
+                [spec], config, "isolate", self.lifetime, on_failure, stop=stop
+            )
+            plan, [reservation] = engine.reserve([specs[0]], "isolate", stop)
+            supervisor = engine.supervise(specs[0], reservation, log.warn)
+            self._own_engine = engine
+            self._supervisor = supervisor
+            on_failure.pop_all()
+        for warning in dict.fromkeys(plan.warnings):
+            log.warn(warning)
+        return any(plan.placements[0].reserved)
 
     def start(self) -> None:
         """Reserve, and ask for a process without waiting for it."""
@@ -147,6 +183,19 @@ class Client:
             self._give_before_call(notices, isolation.call_site(), packed)
         return packed._replace(originals=sent)
 
+    def pack_setup(self) -> PackedCall | None:
+        """Pack the call of the user's `setup` for a new process, if there is one."""
+        function = self.spec.options.setup
+        if function is None:
+            return None
+        return self.pack(CallArgs(run_setup, [function], first_user_arg=1), "setup", builder=function)
+
+    def adopt_frameworks(self, frameworks: tuple[str, ...]) -> None:
+        """Take these frameworks, if nothing has shown any so far. The reservation stays as it is."""
+        if frameworks and not self.spec.frameworks:
+            with self._spec_lock:
+                self.spec = dataclasses.replace(self.spec, frameworks=self.spec.frameworks or frameworks)
+
     def shrink(self, call: PackedCall) -> None:
         """Have a call that must wait share its memory with the others that do. Call `restore` before it runs."""
         self.packer.backlog.shrink(call.payloads[0])
@@ -176,8 +225,8 @@ class Client:
                 call.discard()
                 with self._running_lock:  # An `interrupt` that has seen this call must not reach the next.
                     self._stop = Stop.NO
-                if not self.spec.frameworks:
-                    self._adopt_frameworks()
+                if not self.spec.frameworks and self._supervisor:  # The worker has seen what its call used.
+                    self.adopt_frameworks(self._supervisor.frameworks)
             if isinstance(outcome, Failure):
                 signals.allow(_raise, _give_with_failure(outcome, call))
             if type(outcome.data) is WithNotices:
@@ -213,7 +262,8 @@ class Client:
         """End the worker, and return once its process has been reaped."""
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._originals.clear)
-            cleanup.callback(self.packer.close)
+            if self._owns_packer:
+                cleanup.callback(self.packer.close)
             cleanup.callback(self.callbacks.close)
             if self._own_engine is not None:
                 cleanup.callback(self._own_engine.close)
@@ -222,6 +272,7 @@ class Client:
 
     def close_from_finaliser(self) -> None:
         """End the worker without taking a lock or waiting."""
+        self.lifetime.end_soon()
         if self._supervisor is not None and not self._supervisor.close_without_locks():
             waits.run_from_finaliser(self.close)
 
@@ -244,12 +295,6 @@ class Client:
                 spec = with_frameworks(self.spec, found)
             self.spec = with_fixed_engine(spec)  # A call is packed for one engine, so the first decides for good.
 
-    def _adopt_frameworks(self) -> None:
-        """Take the frameworks that the worker has seen its calls use, where their code showed none."""
-        with self._spec_lock:
-            if self._supervisor is not None and self._supervisor.frameworks and not self.spec.frameworks:
-                self.spec = dataclasses.replace(self.spec, frameworks=self._supervisor.frameworks)
-
     def _transfer_channels(
         self, channels: Collection[Channel], label: str, frameworks: tuple[str, ...], queue_id: bytes | None
     ) -> list[HandleTransfer]:
@@ -263,14 +308,12 @@ class Client:
         supervisor = self._supervise()
         self._originals.clear()
         self._originals.update(call.originals or {})
-        setup = None
-        if (function := self.spec.options.setup) is not None:
-            setup = self.pack(CallArgs(run_setup, [function], first_user_arg=1), "setup", builder=function)
+        if (setup := self.pack_setup()) is not None:
             self._setup_scope = setup.scope
             self._originals.update(setup.originals or {})
         try:
             startup = Startup(
-                self.packer.first_settings, self.packer.take_seeds, self._count_cpu_sharers, setup, self.callbacks.serve
+                self.packer.first_settings, self._take_seeds, self._count_cpu_sharers, setup, self.callbacks.serve
             )
             outcome = supervisor.run(call, startup)
         finally:
@@ -285,26 +328,10 @@ class Client:
             log.logger.debug("The node of %s is lost, so it looks for another.", self.spec.name)
             self._own_engine.close()
             self._own_engine = self._supervisor = None
-        return self._supervisor or self._reserve()
-
-    def _reserve(self) -> Supervisor:
-        def stop() -> Stop:
-            return self._stop
-
-        with contextlib.ExitStack() as on_failure:
-            with self._spec_lock:
-                self._is_request_final = True
-                on_failure.callback(setattr, self, "_is_request_final", False)
-                spec = self.spec
-            [(engine, specs)] = selection.choose_engines([spec], spec.config, "isolate", on_failure, stop=stop)
-            plan, [reservation] = engine.reserve([specs[0]], "isolate", stop)
-            supervisor = engine.supervise(specs[0], reservation, log.warn)
-            self._own_engine = engine
-            self._supervisor = supervisor
-            on_failure.pop_all()
-        for warning in dict.fromkeys(plan.warnings):
-            log.warn(warning)
-        return supervisor
+        if self._supervisor is None:
+            self.reserve(lambda: self._stop)
+        assert self._supervisor is not None
+        return self._supervisor
 
 
 def stop_calls(

@@ -22,6 +22,7 @@ from coexist.channels import transfers
 from coexist.channels.channel import Channel
 from coexist.channels.inline_handles import InlineHandles
 from coexist.config.options import Options
+from coexist.engine.base import StopCheck
 from coexist.engine.calls import PackedCall, name_of
 from coexist.engine.client import Client
 from coexist.engine.packing import CallArgs
@@ -61,6 +62,9 @@ class InlineClient(Client):
     @property
     def pid(self) -> int:
         return os.getpid()
+
+    def reserve(self, stop: StopCheck, *, may_queue: bool = True) -> bool:
+        return False
 
     def start(self) -> None:
         pass

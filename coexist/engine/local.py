@@ -13,13 +13,15 @@ from coexist import registry
 from coexist.base import waits
 from coexist.base.log import logger
 from coexist.broker import measuring, reservations, watchdog
+from coexist.broker.job_peaks import peaks_of
+from coexist.broker.lifetimes import Lifetime
 from coexist.broker.plans import Plan
 from coexist.broker.reservations import Reservation
 from coexist.config import Config
 from coexist.config.units import format_size
 from coexist.engine import assignments
 from coexist.engine.base import Engine, StopCheck, Supervisor, Warn
-from coexist.engine.calls import Failure, PackedCall, Startup
+from coexist.engine.calls import Failure, PackedCall, Startup, Usage
 from coexist.engine.headers import HeaderBuilder
 from coexist.engine.sleeping import WorkerSleep, may_give_way
 from coexist.engine.spec import WorkerSpec
@@ -40,14 +42,17 @@ _EMPTY_CALL = pickle.dumps((tuple, (), {}))
 class LocalEngine(Engine[Reservation]):
     """Reserves in this host's ledger."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, lifetime: Lifetime) -> None:
         self._config = config
+        self._lifetime = lifetime
         self._reservations: list[Reservation] = []
 
     def reserve(self, specs: Sequence[WorkerSpec], mode: str | None, stop: StopCheck) -> tuple[Plan, list[Reservation]]:
         requests = [spec.request for spec in specs]
         mode = mode or self._config.mode
-        plan, self._reservations = reservations.reserve(requests, self._config, mode, is_wanted=lambda: not stop())
+        plan, self._reservations = reservations.reserve(
+            requests, self._config, mode, is_wanted=lambda: not stop(), lifetime=self._lifetime
+        )
         return plan, self._reservations
 
     def supervise(self, spec: WorkerSpec, reservation: Reservation, warn: Warn) -> Supervisor:
@@ -81,6 +86,7 @@ class LocalSupervisor(Supervisor):
         self._watchdog_reasons: list[str] = []
         self._counters = reservation.driver_cap.counters if reservation.driver_cap else None
         self._refusals_before_call = 0
+        self.usage = Usage(cap=max(reservation.entry.budget.values(), default=0))
         self._sleep = WorkerSleep(spec, reservation) if may_give_way(reservation) else None
         # The rest describes the present process.
         self._process: WorkerProcess | None = None
@@ -121,6 +127,7 @@ class LocalSupervisor(Supervisor):
                 self._refusals_before_call = self._counters.refusals
             return self._run_warm(call) if startup is None else self._run_first(call, startup)
         except WorkerDied as death:
+            self.usage = Usage(self.usage.cap, ran_out=bool(self._watchdog_reasons or self._refusal_message(call)))
             if self._watchdog_reasons:
                 reason = self._watchdog_reasons.pop()
                 others = self._reservation.describe_others()
@@ -296,7 +303,7 @@ class LocalSupervisor(Supervisor):
         try:
             return self._exchange(process, call, startup, countdown)
         finally:
-            self._call_count += 1
+            self._call_count += call.is_counted
             if reason := self._reason_to_replace(process):
                 self._end_process(reason)
 
@@ -314,7 +321,16 @@ class LocalSupervisor(Supervisor):
         reply, payloads, _ = process.exchange(
             header, call.payloads, sockets, self._describe(call), countdown, call.context
         )
-        return payloads[0] if reply is None else self._handle_reply(ReplyHeader(*reply), payloads, call)
+        if reply is None:
+            return payloads[0]
+        reply = ReplyHeader(*reply)
+        outcome = self._handle_reply(reply, payloads, call)
+        self.usage = self.usage._replace(
+            peaks=peaks_of(self._reservation, reply.peaks, self._watched) if reply.peaks else {},
+            has_returned=startup is None and not isinstance(outcome, Failure),
+            ran_out=isinstance(outcome, Failure) and bool(outcome.oom_message),
+        )
+        return outcome
 
     def _handle_reply(self, reply: ReplyHeader, payloads: list[Payload], call: PackedCall) -> Payload | Failure:
         self.frameworks = self.frameworks or reply.frameworks

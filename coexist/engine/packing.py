@@ -43,16 +43,18 @@ class CallArgs(NamedTuple):
 class CallPacker:
     """The packing side of a client. Any thread may use it."""
 
-    def __init__(self, reducers: Reducers) -> None:
+    def __init__(self, reducers: Reducers, backlog: Backlog | None = None, seeds: Seeds | None = None) -> None:
+        """With a `backlog`, it packs into that one's pool. With no `seeds`, its first call draws them."""
         self._reducers = reducers
-        self._pool = Pool()
-        self.backlog = Backlog(self._pool)
+        self._owns_pool = backlog is None
+        self.backlog = backlog or Backlog(Pool())
+        self._pool = self.backlog.pool
         self._cache = CallCache()
         #: Those of the worker's calls and created objects.
         self.scopes: weakref.WeakSet[exports.Scope] = weakref.WeakSet()
         #: Those of every framework, as of the first call. Each new process starts from them.
         self.first_settings: Settings = {}
-        self._seeds: Seeds | None = None
+        self._seeds = seeds
         self._libraries = LibrarySettings()
         self._modules = ModuleSender()
         # Both are set by the first call for which the frameworks are known. Only later calls can be cached.
@@ -127,6 +129,11 @@ class CallPacker:
         self._seeds = settings.next_seeds(seeds)
         return seeds
 
+    def is_still_cached(self, call: PackedCall) -> bool:
+        """Return whether the call was packed by a cached function, which is still in the cache."""
+        constants = [cached.constant for cached in self._cache.calls.values()]
+        return call.is_cached and call.payloads[0].attachments[-1] in constants
+
     def clear_cache(self) -> None:
         """Forget the cached functions. This is safe in a finaliser."""
         self._cache.clear()
@@ -140,12 +147,13 @@ class CallPacker:
         """Give up the shared memory that is kept for reuse, and the objects that were sent by reference."""
         exports.close_all(self.scopes)
         self._modules.close()
-        self._pool.abandon()
+        if self._owns_pool:
+            self._pool.abandon()
 
     def _read_settings(self, spec: WorkerSpec, subject: Any) -> Settings:
-        if self._seeds is None:
+        if not self.first_settings:
             self.first_settings = read_settings(spec, None)
-            self._seeds = settings.draw_seeds()
+            self._seeds = self._seeds or settings.draw_seeds()
         now = read_settings(spec, spec.frameworks or None)
         if spec.frameworks and self._settings_cache is None:
             self._frameworks = spec.frameworks

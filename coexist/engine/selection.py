@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from coexist.base import greenlets
-from coexist.broker import plans, reservations
+from coexist.broker import auto_budgets, capacity, devices, plans, reservations
+from coexist.broker.lifetimes import Lifetime
 from coexist.broker.plans import Plan
 from coexist.channels.channel import Channel
 from coexist.config import Config
@@ -29,6 +31,7 @@ def choose_engines(
     specs: Sequence[WorkerSpec],
     config: Config,
     mode: str | None,
+    lifetime: Lifetime,
     cleanup: contextlib.ExitStack,
     *,
     bridged: Sequence[Channel] = (),
@@ -40,13 +43,11 @@ def choose_engines(
         greenlets.require_native_threads()
     chosen = []
     if remote:
-        from coexist.engine.ray import nodes, placement
+        from coexist.engine.ray import nodes
 
-        for group in placement.place(remote, mode):
-            node = cleanup.enter_context(contextlib.closing(nodes.RayNode(config, bridged)))
-            chosen.append(EngineSpecs(node, node.acquire(group, stop)))
+        chosen += [EngineSpecs(*each) for each in nodes.acquire(remote, config, mode, lifetime, cleanup, bridged, stop)]
     if local or not specs:
-        chosen.append(EngineSpecs(cleanup.enter_context(contextlib.closing(LocalEngine(config))), local))
+        chosen.append(EngineSpecs(cleanup.enter_context(contextlib.closing(LocalEngine(config, lifetime))), local))
     return chosen
 
 
@@ -61,6 +62,36 @@ def plan(specs: Sequence[WorkerSpec], config: Config, mode: str | None) -> Plan:
     if local or not specs:
         parts.append(reservations.plan([spec.request for spec in local.values()], config, mode or config.mode))
     return combine_plans(parts, specs)
+
+
+def count_cores(spec: WorkerSpec) -> int:
+    """Return how many cores the spec's engine has."""
+    if spec.engine == LOCAL or spec.is_inline:
+        return len(os.sched_getaffinity(0))
+    from coexist.engine.ray import connection
+
+    return max(1, connection.count("CPU"))
+
+
+def has_gpus(spec: WorkerSpec) -> bool:
+    """Return whether a budget of this spec would be in force, and not be ignored."""
+    if spec.is_inline or not spec.request.wants_gpu:
+        return False
+    if spec.engine == LOCAL:
+        return bool(devices.inventory().gpus)
+    from coexist.engine.ray import connection
+
+    return bool(connection.count("GPU"))
+
+
+def count_slots(spec: WorkerSpec) -> int:
+    """Estimate how many calls with this spec can run at once: as many as fit empty GPUs, or else one for each core."""
+    is_local = spec.engine == LOCAL and not spec.is_inline
+    if is_local and spec.request.has_budget and spec.request.wants_gpu and (gpus := devices.inventory().gpus):
+        auto = spec.request.auto
+        request = spec.request.with_auto(auto_budgets.with_latest_peaks(auto)) if auto else spec.request
+        return max(1, capacity.count_slots(request, gpus, spec.config))
+    return count_cores(spec)
 
 
 def combine_plans(parts: Sequence[Plan], specs: Sequence[WorkerSpec]) -> Plan:

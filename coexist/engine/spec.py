@@ -14,6 +14,7 @@ from coexist.broker import requests
 from coexist.broker.requests import Request
 from coexist.config import Config
 from coexist.config.options import INLINE, LOCAL, RAY, Options
+from coexist.config.units import Auto
 from coexist.errors import ConfigError
 from coexist.state.interpreters import Interpreter
 from coexist.worker.objects import run_setup
@@ -42,6 +43,8 @@ class WorkerSpec:
     #: The options, filled in from the config file: what the broker is asked for.
     request: Request
     recycle: RecyclePolicy = NEVER_RECYCLE
+    #: Whether it is for one call of a task. On a Ray node, those share an actor and its fork servers.
+    is_task_call: bool = False
 
     @property
     def name(self) -> str:
@@ -100,6 +103,12 @@ def with_frameworks(spec: WorkerSpec, frameworks: tuple[str, ...]) -> WorkerSpec
     return _resolve(spec.name, frameworks, spec.options, spec.config, spec.recycle)
 
 
+def with_memory(spec: WorkerSpec, auto: Auto) -> WorkerSpec:
+    """Return a copy that has this learned budget in place of its earlier one."""
+    options = dataclasses.replace(spec.options, memory=auto)
+    return dataclasses.replace(spec, options=options, request=spec.request.with_auto(auto))
+
+
 def with_fixed_engine(spec: WorkerSpec) -> WorkerSpec:
     """Return a copy whose engine no framework's table can change any more."""
     return dataclasses.replace(spec, options=dataclasses.replace(spec.options, engine=spec.engine))
@@ -107,6 +116,8 @@ def with_fixed_engine(spec: WorkerSpec) -> WorkerSpec:
 
 def for_ray_node(spec: WorkerSpec) -> WorkerSpec:
     """Return a copy to send to a Ray node, which has its own config file and cannot load the user's `setup`."""
+    if isinstance(auto := spec.options.memory, Auto):  # The peaks are the caller's, and not those stored on the node.
+        spec = with_memory(spec, dataclasses.replace(auto, key=""))
     return dataclasses.replace(spec, options=dataclasses.replace(spec.options, setup=None), config=Config())
 
 

@@ -36,6 +36,7 @@ HEARTBEAT_SECONDS = 1.0
 
 _MISSED_HEARTBEATS = 5
 _MOST_ASKED = 32
+_MOST_BLOCKED = 8
 _NUMBER_LIMIT = 1 << 62
 _LONGEST_TEXT = 60
 # A waiting program rewrites its entry all the time. One that has stopped doing so must not block the queue.
@@ -99,9 +100,18 @@ class LedgerEntry:
     asks: tuple[str, ...] | None = None
     #: Whether the waiting request is a sleeper's.
     is_waking: bool = False
+    #: Whether it ends by itself, as a task's does, and so is not held while its program waits for more.
+    ends: bool = dataclasses.field(default=False, compare=False)
+    #: For a waiting request, the files of the tasks that it is made from, which cannot end before it is served.
+    blocks: tuple[str, ...] = ()
 
-    #: For one of this program's own, whether its process is idle and may have cached blocks. This is not stored.
+    # These are known only for this program's own, and are not stored.
+    #: Whether its process is idle and may have cached blocks.
     has_cache: bool = dataclasses.field(default=False, compare=False)
+    #: Whether it is a task that cannot end before the thread that has read the entry returns.
+    waits_for_reader: bool = dataclasses.field(default=False, compare=False)
+    has_callback_running: bool = dataclasses.field(default=False, compare=False)
+    spreads: bool = dataclasses.field(default=False, compare=False)
     # These are the file's name and owner, and are not stored in it.
     file: str = ""
     user: str = ""
@@ -120,6 +130,11 @@ class LedgerEntry:
     def in_own_namespace(self) -> bool:
         """Whether its pids mean the same to this process. They do not if it is from another container."""
         return self.namespace == linux.pid_namespace()
+
+    @property
+    def is_own(self) -> bool:
+        """Whether this process has made it."""
+        return self.program_pid == os.getpid() and self.in_own_namespace
 
     @property
     def can_give_way(self) -> bool:
@@ -172,6 +187,10 @@ class LedgerEntry:
             stored |= {"version": INNER_VERSION, "reserved": dict.fromkeys(self.reserved, 0), "pid": 0, "grows": False}
         if self.asks is not None:
             stored |= {"asks": self.asks[:_MOST_ASKED], "waking": self.is_waking}
+        if self.ends:
+            stored["ends"] = True
+        if self.blocks:
+            stored["blocks"] = self.blocks[:_MOST_BLOCKED]
         if sleep := self.sleep:
             frees = [sleep.frees.get(uuid, 0) for uuid in self.reserved]
             stored["sleep"] = {"state": sleep.state, "frees": frees, "used_at": sleep.used_at, "on_host": sleep.on_host}
@@ -259,6 +278,8 @@ def _from_json(stored: Any, file: ledger_files.ScannedFile) -> LedgerEntry:
         sleep=_sleep(stored["sleep"], list(actual["reserved"]), file.age) if "sleep" in stored else None,
         asks=tuple(map(_text, stored["asks"])) if "asks" in stored else None,
         is_waking=stored.get("waking") is True,
+        ends=stored.get("ends") is True,
+        blocks=tuple(map(_text, stored.get("blocks", ()))),
         file=file.name,
         user=user_name(file.uid),
     )

@@ -38,6 +38,8 @@ class GpuAssignment(NamedTuple):
     empties_cache: bool = False
     #: The paths of the counters of the commands that it is part of.
     enclosing_counters: tuple[str, ...] = ()
+    #: Whether its replies give `peaks`.
+    reports_peaks: bool = False
 
 
 class ThreadSpec(NamedTuple):
@@ -101,3 +103,5 @@ class ReplyHeader(NamedTuple):
     has_state: bool
     #: For measuring its context: the most that it has allocated on each GPU, where that is known. Usually empty.
     pool_sizes: tuple[int | None, ...]
+    #: The most that its frameworks' tensors have needed on each GPU, where that is known. Empty for a `Worker`.
+    peaks: tuple[int | None, ...] = ()

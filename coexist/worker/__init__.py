@@ -22,6 +22,7 @@
     spawning        lets a function use `multiprocessing`
     exiting         how it ends
 
-The caller imports two files, only in order to send their functions: `objects` for `setup`, `Worker.create` and proxies,
-and `stages` for a pipeline. It also runs `stages.run_iterable` itself, for a source that is an iterable.
+The caller imports three files, only in order to send their functions: `objects` for `setup`, `Worker.create` and
+proxies, `pool_jobs` for a pool, and `stages` for a pipeline. It also runs `stages.run_iterable` itself, for a source
+that is an iterable.
 """

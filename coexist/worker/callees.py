@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from coexist.worker import objects, stages
+from coexist.worker import objects, pool_jobs, stages
 
 
 class Callee(NamedTuple):
@@ -31,6 +31,10 @@ def callee_of(function: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any]
         return callee_of(args[1], args[2:], kwargs)._replace(is_builder=True)
     if function is objects.run_setup:
         return callee_of(args[-1])._replace(is_builder=True)
+    if function is pool_jobs.initialize:
+        return callee_of(args[2] or args[1] or tuple, args[3:])
+    if function is pool_jobs.map_chunk or function is pool_jobs.starmap_chunk:
+        return callee_of(args[0])
     if function is objects.apply:
         cls, _, path, action = args[:4]
         return Callee(_Member(cls, path, action), args[4:], kwargs)

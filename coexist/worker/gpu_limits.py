@@ -133,6 +133,13 @@ class GpuLimits:
             logger.info("The worker's context cannot be measured: %s", repr(error))
             return ()
 
+    def peaks(self, frameworks: tuple[str, ...]) -> tuple[int | None, ...]:
+        """Return, for each GPU, the smallest budget that would have held this process's tensors."""
+        if self._assignment.reports_peaks:
+            with log.ignoring("measuring a worker's peak", Exception):  # The call must not fail for that.
+                return tuple(_peak(device, len(frameworks)) for device in range(len(self._assignment.uuids)))
+        return ()
+
     def diagnose(self, error: BaseException, frameworks: tuple[str, ...]) -> Diagnosis:
         """Find out whether a framework has run out of GPU memory. For a guest, that becomes a `BudgetError`."""
         if not self._assignment.uuids:
@@ -207,6 +214,18 @@ def _pool_size(device: int) -> int | None:
         else:
             return None
     return total
+
+
+def _peak(device: int, framework_count: int) -> int | None:
+    """Return what the frameworks have needed on the GPU, or None if they cannot say. A budget is split evenly."""
+    adapters = [registry.adapter_for(name) for name, grant in allocators.grants.items() if grant]
+    adapters = [adapter for adapter in adapters if adapter.imported() and adapter.backend() == adapter.name]
+    started = [adapter for adapter in adapters if adapter.started()]
+    sizes = [adapter.peak_bytes(device) for adapter in started] if cuda.has_primary_context(device) else [0]
+    known = [size for size in sizes if size is not None]
+    if len(known) < len(sizes) or not all(registry.reports_peak(each.name) for each in adapters):
+        return None
+    return max(sum(known), max(known, default=0) * framework_count)
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from coexist import registry
 from coexist.analysis import references
 from coexist.base import isolation, log
 from coexist.pickling import files
-from coexist.worker import callees, harmless_writes, name_uses, objects, readings
+from coexist.worker import callees, harmless_writes, name_uses, objects, pool_jobs, readings
 from coexist.worker.callees import Callee
 from coexist.worker.readings import Kind, Name
 from coexist.worker.snapshots import ABSENT, Change, Node, Snapshot
@@ -45,6 +45,8 @@ def run(
     is_warm: bool,
 ) -> Any:
     """Call the function, and warn of the writes that it loses. The other arguments are those of `Watch`."""
+    if pool_jobs.is_pool_worker:
+        return function(*args, **kwargs)
     watch = Watch(label, callees.callee_of(function, args, kwargs), models, is_warm=is_warm)
     result = function(*args, **kwargs)
     watch.finish(result)
@@ -183,6 +185,8 @@ class CachedFunction:
 
     def run(self, label: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call the function, and warn of the writes that it loses."""
+        if pool_jobs.is_pool_worker:
+            return function(*args, **kwargs)
         is_due = self._clean_calls < _FIRST_CALLS or not self._clean_calls % _CALLS_BETWEEN_CHECKS
         self._clean_calls += 1
         if not self.may_write or (self._is_large and not is_due):

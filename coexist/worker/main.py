@@ -241,12 +241,15 @@ class _Worker:
         frameworks = self.frameworks
         sticky_cuda_error = ""
         pool_sizes: tuple[int | None, ...] = ()
+        peaks: tuple[int | None, ...] = ()
         if self._limits:
             self._warnings += self._limits.new_warnings(frameworks)
             sticky_cuda_error = self._limits.sticky_cuda_error()
             # After calls 1, 2, 4 and so on, since a context grows mostly at first. Setting up is call 0.
             if self._calls_with_limits.bit_count() == 1 and not sticky_cuda_error:
                 pool_sizes = self._limits.pool_sizes(frameworks)
+            if self._calls_with_limits and not sticky_cuda_error:
+                peaks = self._limits.peaks(self._frameworks)
             self._calls_with_limits += 1
         if not (header or failure or self._warnings or sticky_cuda_error or pool_sizes):
             return None
@@ -260,6 +263,7 @@ class _Worker:
             sticky_cuda_error=sticky_cuda_error,
             has_state=bool(objects.by_key or (channel.known and transfers.persistent_handles())),
             pool_sizes=pool_sizes,
+            peaks=peaks,
         )
         return tuple(reply)
 

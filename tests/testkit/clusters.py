@@ -138,7 +138,7 @@ def coexists_processes(view):
     """The kind of each process of coexist's on the nodes, by its pid. A worker looks like its fork server."""
     from coexist.engine.ray.node.actor import NodeActor
 
-    marks = {"actor": f"ray::{NodeActor.__name__}", "fork server": bootstrap.__file__}
+    marks = {"actor": f"ray::{NodeActor.__name__}", "task actor": "ray::TaskActor", "fork server": bootstrap.__file__}
     found = {}
     for process in (process for node in view.nodes for process in view.processes(node)):
         with contextlib.suppress(psutil.Error):
@@ -152,6 +152,12 @@ def coexists_processes(view):
 def check_that_nothing_is_held(view):
     import ray
 
+    from coexist.engine.ray import task_actors
+
+    # Those stay for later task calls, with their fork servers. They must hold no call and no reservation.
+    assert not any(shared.calls for shared in task_actors._actors)
+    assert support.eventually(lambda: not any(map(view.ledger, filter(view.processes, view.nodes))), 30)
+    task_actors.close_all()
     assert support.eventually(lambda: not coexists_processes(view), 30), coexists_processes(view)
     if ray.is_initialized():
         assert support.eventually(lambda: free_gpus() == ray.cluster_resources().get("GPU", 0), 30), free_gpus()

@@ -17,7 +17,7 @@ import pytest
 
 _FRAMEWORKS = r"tensorflow|torch|cupy|jax|keras|tf_keras|FRAMEWORKS|gpu\.frameworks"
 _LIBRARIES = (
-    "absl|attrs|flax|gevent|gin|hydra|joblib|lightning|loguru|loky|matplotlib|ml_dtypes|mlflow|mpmath|multiprocess|"
+    "absl|attrs|flax|gevent|gin|hydra|joblib|lightning|loguru|loky|matplotlib|ml_dtypes|mlflow|mpmath|"
     "mypy|omegaconf|optax|optree|optuna|pandas|PIL|pydantic|ray|scipy|skimage|sklearn|sqlalchemy|structlog|"
     r"tensorboard|transformers|yaml|cuda\.bindings"
 )

@@ -10,6 +10,9 @@ from coexist.engine.ray import connection
 from coexist.engine.ray.connection import AsyncResult
 from coexist.errors import Error, WorkerDied
 
+#: Each slot keeps two of the actor's threads waiting, and each bridge one.
+THREADS_PER_WORKER = 5
+
 
 class ActorHandle:
     """Calls a `NodeActor`. Any thread may use it. Once it is closed or lost, every call raises `WorkerDied`."""
@@ -87,12 +90,15 @@ class ActorHandle:
             self._close_reason = reason or self._close_reason
             logger.debug("Ending the actor. %s %s", self._node_name, reason or "is no longer needed.")
             if connection.identity() == self._connection:
-                ray.kill(self._actor)
+                self._end()
             self._on_close()
 
     def closed_error(self) -> WorkerDied:
         """Make the error that says why the actor is gone."""
         return WorkerDied(f"{self._node_name} {self._close_reason}")
+
+    def _end(self) -> None:
+        ray.kill(self._actor)
 
     def _check_open(self) -> None:
         if not self.is_closed and connection.identity() != self._connection:

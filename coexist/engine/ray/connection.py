@@ -5,19 +5,29 @@ import itertools
 import os
 import random
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
 from coexist.base import lifecycle, locks, signals, waits
 from coexist.base.lifecycle import Phase
+from coexist.broker.lifetimes import Lifetime
 from coexist.errors import ConfigError
 
 # No thread can wait on several locks at once, so `wait_for_any` cuts its time into this many turns.
 _TURNS = 10
 
-#: By a node's id, and then by holder: the share of each GPU there that this program holds.
-held_shares: collections.defaultdict[str, dict[int, dict[str, float]]] = collections.defaultdict(dict)
+
+class HeldShares(NamedTuple):
+    """The shares that one task call, launch or `Worker` of this program has on one node."""
+
+    lifetime: Lifetime
+    #: By each GPU's id.
+    shares: dict[str, float]
+
+
+#: By a node's id, and then by the `id` of their holder.
+held_shares: collections.defaultdict[str, dict[int, HeldShares]] = collections.defaultdict(dict)
 
 _lock = locks.lock()
 _is_inherited = False
@@ -81,6 +91,12 @@ def identity() -> object:
 def living_nodes() -> dict[str, dict[str, Any]]:
     """Return Ray's record of each node that is alive, by its id."""
     return {node["NodeID"]: node for node in signals.allow(ray.nodes) if node["Alive"]}
+
+
+def count(resource: str) -> int:
+    """Return how much of a resource, such as "CPU", the cluster has in all."""
+    connect()
+    return int(sum(node["Resources"].get(resource, 0) for node in living_nodes().values()))
 
 
 def label_selector(node_ids: list[str]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from coexist.engine.calls import PackedCall, Startup
+from coexist.engine.calls import PackedCall, Startup, Usage
 from coexist.engine.ray.ray_payloads import RayPayload
 from coexist.protocol.requests import RequestHeader
 
@@ -46,6 +46,7 @@ class PollResult(NamedTuple):
     pid: int | None = None
     is_warm: bool = False
     frameworks: tuple[str, ...] = ()
+    usage: Usage = Usage()
     #: Each with its row, as of `now` on the node's `time.monotonic`.
     meters: tuple[tuple[int, bytes], ...] = ()
     now: float = 0

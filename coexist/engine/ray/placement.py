@@ -66,8 +66,9 @@ class _Candidate:
             return error.with_traceback(None)
 
         held: collections.Counter[str] = collections.Counter()
-        for shares_of_holder in list(connection.held_shares[self.id].values()):
-            held.update(shares_of_holder)
+        for lifetime, shares_of_holder in list(connection.held_shares[self.id].values()):
+            if not lifetime.will_end():
+                held.update(shares_of_holder)
         gpus = demand.gpus
         shares = {}
         if demand.depends_on_gpu:

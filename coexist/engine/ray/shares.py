@@ -7,6 +7,7 @@ room. So a certain GPU is reached by holding whatever Ray gives on others, until
 import collections
 import functools
 import math
+import os
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -32,9 +33,16 @@ class Share(NamedTuple):
     group: Any
     #: Done once Ray has given it. It also tells this share from others.
     ready: AsyncResult
-    #: Both are known once `Shares.locate` has returned it.
+    #: These are known once `Shares.locate` has returned it.
     node_id: str = ""
-    gpu_id: str = ""
+    gpu_ids: tuple[str, ...] = ()
+    #: The value of CUDA_VISIBLE_DEVICES that Ray gives a task on it.
+    visible: str | None = None
+
+    @property
+    def gpu_id(self) -> str:
+        """The GPU of a share that is for part of one."""
+        return self.gpu_ids[0]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -68,8 +76,8 @@ class Shares:
             result = AsyncResult(_locating_task().options(**share.options).remote())
         if not self._wait_for(result, _LOCATING_SECONDS) or result.error:
             raise WorkerDied("A Ray node was lost, or did not say which GPU it had given.")
-        node_id, [gpu_id] = result.value
-        return share._replace(node_id=node_id, gpu_id=gpu_id)
+        node_id, gpu_ids, visible = result.value
+        return share._replace(node_id=node_id, gpu_ids=tuple(gpu_ids), visible=visible)
 
     def gather(self, first: Share, needs: Mapping[str, float], most_tries: int) -> list[Share]:
         """Add to `first`, which has been located, until the shares on one GPU are what `needs` says for it.
@@ -101,6 +109,10 @@ class Shares:
             self.release([share])
             return None
         return self.locate(share)
+
+    def has_any(self) -> bool:
+        """Return whether Ray has given any of those that are held."""
+        return any(result.is_done for result in list(self._held))
 
     def withdraw(self, shares: list[Share]) -> None:
         """Release shares that Ray may still be placing. One that is removed midway can stay counted as used."""
@@ -144,6 +156,6 @@ def locate_here() -> tuple[str, list[str]]:
 @functools.cache
 def _locating_task() -> Any:
     def coexist_locate() -> Any:  # Ray shows the task under this name.
-        return locate_here()
+        return *locate_here(), os.environ.get("CUDA_VISIBLE_DEVICES")
 
     return ray.remote(num_cpus=0, max_retries=0, max_calls=0)(coexist_locate)

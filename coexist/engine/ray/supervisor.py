@@ -162,6 +162,7 @@ class RaySupervisor(Supervisor):
     def _on_poll(self, result: PollResult) -> None:
         self._pid = result.pid
         self._is_warm = result.is_warm
+        self.usage = result.usage
         self._last_answer = time.monotonic()
         self.frameworks = self.frameworks or result.frameworks
         if (table := self._meter_table) is not None:

@@ -19,13 +19,13 @@ _MAX_TRIES = 8
 class UsageTracker:
     """A thread that takes further shares of an actor's GPU as its workers fill it, and gives them back."""
 
-    def __init__(self, actor: ActorHandle, shares: Shares, node_id: str, gpu_id: str, *, first_share: float) -> None:
-        """`first_share` is what the actor was placed with."""
+    def __init__(self, actor: ActorHandle, shares: Shares, node_id: str, first: connection.HeldShares) -> None:
+        """`first` is the one share that the actor was placed with."""
+        self._lifetime = first.lifetime
         self._actor = actor
         self._shares = shares
         self._node_id = node_id
-        self._gpu_id = gpu_id
-        self._first_share = first_share
+        [(self._gpu_id, self._first_share)] = first.shares.items()
         self._extra: list[Share] = []
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="coexist-usage", daemon=True)
@@ -44,7 +44,8 @@ class UsageTracker:
                     used = math.ceil(self._actor.call("unbudgeted_share") * _STEPS) / _STEPS
                     has_room = self._resize(min(used, 1 - self._first_share))
                     pause = _PERIOD_SECONDS if has_room else min(2 * pause, _LONGEST_PAUSE_SECONDS)
-                    connection.held_shares[self._node_id][id(self)] = {self._gpu_id: self._held()}
+                    held = connection.HeldShares(self._lifetime, {self._gpu_id: self._held()})
+                    connection.held_shares[self._node_id][id(self)] = held
         finally:
             connection.held_shares[self._node_id].pop(id(self), None)
 

@@ -29,7 +29,10 @@ def test_the_inventory_agrees_with_the_driver(simgpu, monkeypatch, sizes, order)
     for visible in [None, "", "1", "2,0", "0, 2", "1,7,0", "0,-1,1", "1,1", "1gpu2", "x", B, f"{C},{A}", "GPU-f"]:
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        by_driver = [(device.uuid, device.total) for device in devices._ask_driver(object())]
+        by_driver = [
+            (device.uuid, device.total)
+            for device in devices._ask_driver(os.environ.get("CUDA_VISIBLE_DEVICES"), object())
+        ]
         assert [(gpu.uuid, gpu.total) for gpu in devices.inventory().gpus] == by_driver, visible
 
 

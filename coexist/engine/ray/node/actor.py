@@ -6,13 +6,14 @@ It unpacks no function and no value, so it needs no framework.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from coexist.broker import reservations
+from coexist.broker.lifetimes import Lifetime
 from coexist.broker.plans import Plan
 from coexist.broker.requests import Request
 from coexist.channels import transfers
@@ -33,11 +34,19 @@ from coexist.protocol.requests import Answer
 class NodeActor:
     """Holds the reservations, the slots and the channels of one launch or `Worker` on one node."""
 
-    def __init__(self, has_gpu: bool, bridged: dict[bytes, int]) -> None:
-        """`bridged` has the capacity of each channel that may join this node to another machine, by its token."""
-        if not has_gpu:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    def __init__(self, visible: str | None, bridged: dict[bytes, int], ends_by_itself: bool) -> None:
+        """Set it up.
+
+        Args:
+            visible: Its workers' CUDA_VISIBLE_DEVICES, unless that is this process's.
+            bridged: The capacity of each channel that may join this node to another machine, by its token.
+            ends_by_itself: As in its caller's `Lifetime`.
+        """
         slots.capture_output()
+        self._visible = visible
+        self._lifetime = Lifetime()
+        if ends_by_itself:
+            self._lifetime.end_soon()
         self._config = load_config()
         self._reservations: list[reservations.Reservation] = []
         self._slots = {RESERVING_SLOT: slots.Slot()}
@@ -69,14 +78,31 @@ class NodeActor:
         """Reserve in this node's ledger, under the name of the caller's program."""
         stop = self._slots[RESERVING_SLOT].stop_requested
         plan, self._reservations = reservations.reserve(
-            requests, self._config, mode or self._config.mode, is_wanted=lambda: not stop(), program=program
+            requests,
+            self._config,
+            mode or self._config.mode,
+            is_wanted=lambda: not stop(),
+            program=program,
+            lifetime=self._lifetime,
+            visible=self._visible,
         )
         return plan
 
     def open_slot(self, slot: int, spec: WorkerSpec) -> None:
         """Build the supervisor for that placement of the plan."""
         spec = dataclasses.replace(spec, config=self._config)
+        if self._visible is not None:
+            spec = spec.with_request(env={**spec.request.env, "CUDA_VISIBLE_DEVICES": self._visible})
         self._slots[slot] = slots.WorkerSlot(spec, self._reservations[slot], self._take_transfer)
+        self._lifetime.watch(self._slots[slot].relay)
+
+    def close(self) -> None:
+        """End its workers and release its reservations, where this process is to go on."""
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._release)
+            for slot in self._slots.values():
+                cleanup.callback(slot.close)
+                cleanup.callback(slot.abort)
 
     def is_asleep(self, slot: int) -> bool:
         """Return whether the slot's worker is asleep."""
@@ -122,6 +148,10 @@ class NodeActor:
     def close_channel(self, token: bytes, role: int) -> None:
         """Close one end of a bridged channel."""
         self._endpoints[token].close(role)
+
+    def _release(self) -> None:
+        for reservation in self._reservations:
+            reservation.release()
 
     def _take_transfer(self, info: HandleInfo) -> HandleTransfer:
         return self._transfers[info.token, info.config.name].pop()._replace(info=info)

@@ -40,6 +40,14 @@ class RequestRelay:
         self._of_threads: queue.SimpleQueue[RelayedRequest | None] = queue.SimpleQueue()
         self._is_closed = False
 
+    #: The user's code never runs on a node's actor.
+    is_in_callback = False
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any request is waiting for its answer."""
+        return bool(self._waiting)
+
     def serve(self, request: Request) -> Answer:
         """Wait for the caller's answer, unless the call is stopped or the slot is closed first."""
         try:

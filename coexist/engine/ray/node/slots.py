@@ -68,6 +68,15 @@ class Slot:
         """Act on the caller's request to stop the present call, if it has made one."""
         self._stop = max(self._stop, stop)
 
+    def abort(self) -> None:
+        """Kill the present call, which nobody polls any more, and return once it has ended."""
+        while self._running is not None:
+            self.poll(Stop.KILL)
+
+    def close(self) -> None:
+        """Give up every request."""
+        self.relay.close()
+
     def stop_requested(self) -> Stop:
         """Return how far the caller has gone in asking the present call to stop."""
         return self._stop
@@ -122,6 +131,7 @@ class WorkerSlot(Slot):
             pid=supervisor.last_known_pid,
             is_warm=supervisor.is_warm,
             frameworks=supervisor.frameworks,
+            usage=supervisor.usage,
             meters=tuple((meter.row, meter.table[meter.row].tobytes()) for meter in self._meters),
             now=time.monotonic(),
         )
@@ -170,7 +180,7 @@ class WorkerSlot(Slot):
         try:
             self._supervisor.close()
         finally:
-            self.relay.close()
+            super().close()
             self._importer.close()
 
 
@@ -194,7 +204,8 @@ class _SlotStream(io.TextIOBase):
 def capture_output() -> None:
     """Replace this process's stdout and stderr, so that each slot's output reaches its caller."""
     for name in ("stdout", "stderr"):
-        setattr(sys, name, _SlotStream(name, getattr(sys, name)))
+        if not isinstance(stream := getattr(sys, name), _SlotStream):
+            setattr(sys, name, _SlotStream(name, stream))
 
 
 def _drain(items: deque[Any]) -> list[Any]:

@@ -1,0 +1,59 @@
+"""What the futures of workers and of tasks have in common: waits that Ctrl-C can end safely."""
+
+import threading
+from concurrent.futures import Future
+from typing import TypeVar
+
+from coexist.base import signals, waits
+from coexist.base.tracebacks import hide_own_frames
+
+T = TypeVar("T")
+
+
+class BaseFuture(Future[T]):
+    """The future of a submitted call. Ctrl-C while it is awaited stops every call that this thread has submitted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.thread = threading.current_thread()
+        self._done = waits.Latch()  # Waiting on this is quicker than on `Future`'s condition.
+        Future.add_done_callback(self, BaseFuture._finish)  # type: ignore[arg-type]
+
+    @hide_own_frames
+    def result(self, timeout: float | None = None) -> T:
+        try:
+            if (error := self.exception(timeout)) is not None:  # `Future` would pass over one that is falsy.
+                raise error
+            return self._result  # type: ignore[return-value]
+        finally:
+            self = error = None  # type: ignore[assignment]  # The exception refers to this frame.
+
+    @signals.deferred
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self._done.is_set:
+            self._wait(timeout)
+        return super().exception(0)
+
+    @signals.deferred
+    def cancel(self) -> bool:
+        return super().cancel()
+
+    def fail_in_child(self) -> None:
+        """In a forked child, end it with an error, and run none of the parent's callbacks."""
+        Future.__init__(self)  # A thread that is not in this process may have held its lock.
+        self._done.is_set = True
+        self.set_exception(RuntimeError("This future belongs to the parent of this process. Read it there."))
+
+    def _wait(self, timeout: float | None) -> None:
+        """Wait for `_done`, and stop this thread's calls at Ctrl-C."""
+        raise NotImplementedError
+
+    def _on_done(self) -> None:
+        """Let go of what it needed until it was done or cancelled."""
+        raise NotImplementedError
+
+    def _finish(self) -> None:
+        try:
+            self._on_done()
+        finally:  # Even at Ctrl-C, or another thread could wait for ever.
+            self._done.set()

@@ -1,0 +1,219 @@
+"""A pool's jobs, on their way from multiprocess's methods to the workers, and their outcomes on the way back.
+
+    `Pool.map` and the like -> `JobQueue.put` -> the feeder reads and packs -> `JobQueue.take`, by each worker's thread
+    multiprocess's result objects <- the results' thread, which also runs callbacks <- `JobQueue.finish`
+
+A job is what multiprocess calls a task: one call of `apply`, one item of `imap`, or one chunk.
+"""
+
+import contextlib
+import contextvars
+import functools
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import multiprocess.pool
+
+from coexist.base import isolation, log
+from coexist.engine.calls import PackedCall
+from coexist.engine.packing import CallArgs
+from coexist.worker import pool_jobs
+
+#: As multiprocess makes them: the id of the result object, the index in it, the function, its args and its kwargs.
+Task = tuple[int, int, Any, Any, Any]
+#: Whether a job has succeeded, and its result or exception.
+Outcome = tuple[bool, Any]
+
+_CHUNK_FUNCTIONS = {
+    multiprocess.pool.mapstar: pool_jobs.map_chunk,
+    multiprocess.pool.starmapstar: pool_jobs.starmap_chunk,
+}
+
+
+class Job(NamedTuple):
+    """A packed call, and where its outcome belongs."""
+
+    result_id: int
+    position: int
+    #: The user's function.
+    function: Any
+    call: PackedCall
+
+
+class _Batch(NamedTuple):
+    """The jobs of one call of a pool's method."""
+
+    tasks: Iterable[Task]
+    #: For `imap`, is told how many there have been.
+    set_length: Callable[[int], None] | None
+    context: contextvars.Context
+    site: isolation.CallSite
+    #: For `apply`, its one job in place of `tasks`.
+    job: Job | None = None
+
+
+class JobQueue:
+    """Takes the place of a multiprocess pool's `_taskqueue`, and of its task and result handlers.
+
+    Args:
+        pack: Packs a call, given the user's function and whether the call may wait for long.
+        read_ahead: Returns how many packed jobs may wait for a worker.
+    """
+
+    def __init__(self, pack: Callable[[CallArgs, Any, bool], PackedCall], read_ahead: Callable[[], int]) -> None:
+        #: The result objects that are not complete, by id. They add and remove themselves.
+        self.results: dict[int, Any] = {}
+        self._pack = pack
+        self._read_ahead = read_ahead
+        self._batches: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._room_wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._is_abandoned = False
+        self._feeder = threading.Thread(target=self._feed, name="coexist-pool-feeder", daemon=True)
+        self.results_thread = threading.Thread(target=self._deliver, name="coexist-pool-results", daemon=True)
+        self._feeder.start()
+        self.results_thread.start()
+
+    # For the pool.
+
+    def put(self, item: tuple[Iterable[Task], Callable[[int], None] | None]) -> None:
+        """Queue the jobs of one call of the pool. That of `apply` is packed now, before its arguments can change."""
+        batch = _Batch(*item, contextvars.copy_context(), isolation.call_site())
+        if isinstance(batch.tasks, list):
+            [task] = batch.tasks
+            batch = batch._replace(tasks=(), job=self._job_for(task, batch, may_wait=True))
+        self._batches.put(batch)
+        if self._is_abandoned:  # By another thread, meanwhile.
+            self._fail_results()
+
+    def close(self) -> None:
+        """Have `take` return None once all jobs that have been queued are taken."""
+        self._batches.put(None)
+
+    def abandon(self) -> None:
+        """Drop the jobs that have not begun, and end the wait for every result that is not complete."""
+        self._is_abandoned = True
+        self._batches.put(None)
+        self._room_wakeups.put(None)
+        self._jobs.put(None)
+        self._outcomes.put(self._fail_results)
+
+    def end(self) -> None:
+        """End the results' thread, once it has delivered what it has."""
+        self._outcomes.put(None)
+
+    # For the workers' threads.
+
+    def take(self) -> Job | None:
+        """Wait for the next job that is still wanted. Return None if there will be no more."""
+        while (job := self._jobs.get()) is not None:
+            if self._room_wakeups.empty():
+                self._room_wakeups.put(None)
+            if self.is_wanted(job):
+                return job
+            release(job.call)
+        self._jobs.put(None)  # For the other threads.
+        return None
+
+    def is_wanted(self, job: Job) -> bool:
+        """Return whether anything can still receive the job's outcome."""
+        return job.result_id in self.results and not self._is_abandoned
+
+    def finish(self, job: Job, outcome: Outcome) -> None:
+        """Pass on the outcome of a job that has been taken."""
+        release(job.call)
+        self._outcomes.put(functools.partial(self._set, job.result_id, job.position, outcome))
+
+    # The feeder.
+
+    def _feed(self) -> None:
+        while (batch := self._batches.get()) is not None:
+            if batch.job:
+                self._queue(batch.job)
+            else:
+                batch.context.run(self._feed_batch, batch)
+            del batch
+        self._jobs.put(None)
+
+    def _feed_batch(self, batch: _Batch) -> None:
+        count = 0
+        for task in batch.tasks:  # multiprocess turns an exception of the user's iterable into a last job.
+            count += 1
+            if self._is_abandoned or task[0] not in self.results:
+                return
+            if job := self._job_for(task, batch, may_wait=False):
+                self._queue(job)
+            del task, job
+            while self._jobs.qsize() >= self._read_ahead() and not self._is_abandoned:
+                self._room_wakeups.get()
+        if batch.set_length:
+            self._outcomes.put(functools.partial(self._set_length, batch.set_length, count))
+
+    def _queue(self, job: Job) -> None:
+        if self._is_abandoned:
+            release(job.call)
+        else:
+            self._jobs.put(job)
+
+    def _job_for(self, task: Task, batch: _Batch, *, may_wait: bool) -> Job | None:
+        """Pack a task. If that fails, pass the error on as its outcome, and return None."""
+        result_id, position, function, args, kwargs = task
+        try:
+            if function is multiprocess.pool._helper_reraises_exception:
+                raise args[0]
+            if function is multiprocess.pool.mapstar or function is multiprocess.pool.starmapstar:
+                mapper, (function, items) = _CHUNK_FUNCTIONS[function], args[0]
+                arguments = CallArgs(functools.partial(mapper, function), (items,))
+            else:
+                arguments = CallArgs(function, tuple(args), dict(kwargs))
+            call = self._pack(arguments, function, may_wait)
+        except Exception as error:
+            self._outcomes.put(functools.partial(self._set, result_id, position, (False, error)))
+            return None
+        return Job(result_id, position, function, call._replace(site=batch.site))
+
+    # The results' thread.
+
+    def _deliver(self) -> None:
+        while (step := self._outcomes.get()) is not None:
+            step()
+            del step
+        with contextlib.suppress(queue.Empty):
+            while True:
+                if job := self._jobs.get_nowait():
+                    release(job.call)
+        self._jobs.put(None)
+
+    def _set(self, result_id: int, position: int, outcome: Outcome) -> None:
+        if (result := self.results.get(result_id)) and not self._is_abandoned:
+            with log.ignoring("completing a pool's result that has been given up", KeyError):
+                result._set(position, outcome)
+
+    def _set_length(self, set_length: Callable[[int], None], length: int) -> None:
+        if not self._is_abandoned:
+            set_length(length)
+
+    def _fail_results(self) -> None:
+        error = RuntimeError(
+            "The pool was terminated before this job had ended. Call `close` and `join` to wait for it."
+        )
+        for result in filter(None, [self.results.pop(key, None) for key in list(self.results)]):
+            result._pool = None
+            if isinstance(result, multiprocess.pool.IMapIterator):
+                with result._cond:
+                    result._items.append((False, error))
+                    result._length = result._index
+                    result._cond.notify_all()
+            else:
+                result._success, result._value = False, error
+                result._event.set()
+
+
+def release(call: PackedCall) -> None:
+    """Let go of all that a staged call holds."""
+    call.discard()
+    if call.scope:
+        call.scope.close()

@@ -1,0 +1,202 @@
+"""One call of a task: it gets a fresh process, and another with more memory if it outgrows a learned budget."""
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+from coexist.base import lifecycle, log
+from coexist.base.lifecycle import Phase
+from coexist.broker import auto_budgets
+from coexist.config.units import Auto, format_size
+from coexist.engine import learning
+from coexist.engine.backlog import Backlog
+from coexist.engine.base import Stop
+from coexist.engine.calls import PackedCall, Usage
+from coexist.engine.client import Client
+from coexist.engine.inline import client_class, for_another_thread
+from coexist.engine.packing import CallArgs, CallPacker
+from coexist.engine.spec import WorkerSpec, with_memory
+from coexist.engine.staging import StagedClient
+from coexist.errors import BudgetError, OutOfMemory
+from coexist.ipc.pool import Pool
+from coexist.state.settings import Seeds
+
+# All staged calls share these, so that a thousand of them keep one descriptor, and one copy of a large global.
+_pool = Pool()
+_backlog = Backlog(_pool)
+_staged: set[CallPacker] = set()
+_live: weakref.WeakSet["TaskCall"] = weakref.WeakSet()
+
+
+class TaskCall:
+    """A packed call, and the client of its present attempt. Any thread may `stop` it. The rest is for one at a time."""
+
+    def __init__(
+        self, spec: WorkerSpec, key: str, new_client: Callable[[WorkerSpec], Client], call: PackedCall
+    ) -> None:
+        """`key` is from `learning.key_of`, and `new_client` makes the client for each attempt."""
+        self.spec = spec
+        self.call = call
+        #: If it has one, it may be waiting for any other code, and cannot be run twice.
+        self.has_channel = bool(call.transfers)
+        self._key = key
+        self._new_client = new_client
+        self._client: Client | None = None
+        self._usage = Usage()  # Of the last attempt.
+        self._stop = Stop.NO
+        self._cleanup = contextlib.ExitStack()
+        _live.add(self)
+
+    @classmethod
+    def pack(
+        cls,
+        spec: WorkerSpec,
+        key: str,
+        arguments: CallArgs,
+        *,
+        is_queued: bool = False,
+        seeds: Seeds | None = None,
+        count_cpu_sharers: Callable[[], int] = lambda: 1,
+    ) -> Self:
+        """Pack a call now. With no `seeds`, they are drawn from the script's generators."""
+        is_staged = (is_queued or spec.request.auto is not None) and not spec.is_inline
+        packer = CallPacker({}, _backlog if is_staged else None, seeds)
+        with contextlib.ExitStack() as cleanup:
+            if is_staged:
+                _staged.add(packer)
+                cleanup.callback(_unstage, packer)
+            cleanup.callback(packer.close)
+            source = client_class(spec)(spec, packer=packer)
+            cleanup.callback(source.close)
+            call = source.pack(arguments, spec.name)
+            cleanup.callback(call.discard)
+            new_client: Callable[[WorkerSpec], Client] = functools.partial(_with_spec, source)
+            if is_staged:
+                setup = source.pack_setup()
+                for each in filter(None, (call, setup)):
+                    cleanup.callback(each.discard)
+                    if is_queued:
+                        source.shrink(each)
+                take_seeds = packer.take_seeds().copy  # The same for every attempt.
+                new_client = functools.partial(
+                    StagedClient, source=source, setup=setup, take_seeds=take_seeds, count_cpu_sharers=count_cpu_sharers
+                )
+            elif is_queued:
+                call = for_another_thread(call)
+            packed = cls(source.spec, key, new_client, call)
+            packed.has_channel |= bool(source.persistent_channels)
+            packed._cleanup = cleanup.pop_all()
+        return packed
+
+    def reserve(self) -> bool:
+        """Wait for the first attempt's memory, ahead of `run`. Return whether a budget holds any for it."""
+        self._client = self._begin_attempt(self.spec)
+        return self._client.reserve(lambda: self._stop)
+
+    def run(self, failure: Exception | None = None) -> Any:
+        """Run the call, and return its result or raise its exception. Its processes have been reaped by then.
+
+        `failure` is the `OutOfMemory` of an attempt that was made elsewhere.
+        """
+        auto = self.spec.options.memory
+        if not isinstance(auto, Auto) or self.spec.is_inline:
+            return self._attempt(self.spec)
+        try:
+            for retries in range(learning.MOST_RETRIES + 1):
+                try:
+                    return self._attempt(with_memory(self.spec, auto_budgets.with_latest_peaks(auto)))
+                except (OutOfMemory, BudgetError) as error:
+                    failure, auto = self._after_failure(error, failure, auto, retries)
+        finally:
+            failure = None  # It refers to this frame.
+        raise AssertionError("The last failure is raised.")
+
+    def stop(self, how: Stop) -> None:
+        """Interrupt or kill it, and do not wait. Between two steps this may miss it, as for a client."""
+        self._stop = max(self._stop, how)
+        if (client := self._client) and (running := client.running):
+            (client.kill if how == Stop.KILL else client.interrupt)(running)
+
+    def close(self) -> None:
+        """Release all that it holds, once it has run or never will."""
+        with self._cleanup:
+            self._end_attempt()
+
+    def _after_failure(
+        self, error: Exception, earlier: Exception | None, auto: Auto, retries: int
+    ) -> tuple[Exception, Auto]:
+        """Return the error with the budget for the next attempt, or raise if there is to be none."""
+        usage = self._usage
+        try:
+            if earlier is not None and not usage.cap and not self._stop:  # No larger budget was granted.
+                earlier.add_note(
+                    f"With memory='auto', no larger budget than {format_size(auto.outgrown)} was found. {error}"
+                )
+                raise earlier from earlier.__cause__
+            if self._stop or not usage.ran_out or retries == learning.MOST_RETRIES:
+                raise error
+            if self.has_channel:
+                learning.give_up(auto, error, "it has used a channel")
+                raise error
+            return error, learning.enlarged(auto, usage.cap)
+        finally:
+            del error, earlier  # Each refers to this frame.
+
+    def _attempt(self, spec: WorkerSpec) -> Any:
+        client = self._client = self._client or self._begin_attempt(spec)
+        auto = spec.options.memory
+        try:
+            if isinstance(auto, Auto) and auto.outgrown:
+                client.reserve(lambda: self._stop)
+                log.logger.warning("%s", learning.describe_retry(spec.name, auto.outgrown))
+            return client.run(self.call)
+        finally:
+            self._usage = client.usage
+            try:  # Before the memory is released, for the calls that are waiting for it.
+                if isinstance(auto, Auto):
+                    learning.learn(auto, client.usage, spec.name)
+                else:
+                    learning.note(self._key, client.usage)
+            finally:
+                self._end_attempt()
+
+    def _begin_attempt(self, spec: WorkerSpec) -> Client:
+        client = self._new_client(dataclasses.replace(spec.with_request(spreads=True), is_task_call=True))
+        if not self.has_channel:
+            client.lifetime.end_with_this_thread()
+        return client
+
+    def _end_attempt(self) -> None:
+        try:
+            if self._client is not None:
+                self._client.close()
+        finally:
+            self._client = None
+
+
+def _unstage(packer: CallPacker) -> None:
+    _staged.discard(packer)
+    if not _staged:
+        _pool.abandon()
+
+
+def _with_spec(client: Client, spec: WorkerSpec) -> Client:
+    client.spec = spec
+    return client
+
+
+@lifecycle.hook(Phase.INTERRUPT_CALLS)
+def _stop_all_after_ctrl_c() -> None:
+    """Keep the calls of other threads from waiting for memory, and from being run again."""
+    if isinstance(lifecycle.fatal_error(), KeyboardInterrupt):
+        for each in list(_live):
+            each.stop(Stop.INTERRUPT)
+
+
+@lifecycle.hook(Phase.FORGET_PARENT)
+def _forget_parents_calls() -> None:
+    _live.clear()
+    _staged.clear()

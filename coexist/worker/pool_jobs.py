@@ -1,0 +1,29 @@
+"""The functions that a `Pool` sends to its workers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+#: Whether this process is a pool's. Code that is written for one expects copies, and is not warned of lost writes.
+is_pool_worker = False
+
+
+def initialize(
+    is_inline: bool, setup: Callable[[], object] | None, initializer: Callable[..., object] | None, /, *initargs: Any
+) -> None:
+    """Prepare a new process: run the option `setup`, and then the pool's initializer."""
+    global is_pool_worker
+    is_pool_worker = is_pool_worker or not is_inline
+    if setup is not None:
+        setup()
+    if initializer is not None:
+        initializer(*initargs)
+
+
+def map_chunk(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Call the function with each item."""
+    return [function(item) for item in items]
+
+
+def starmap_chunk(function: Callable[..., Any], items: Sequence[Any]) -> list[Any]:
+    """Call the function with each item's values."""
+    return [function(*item) for item in items]
