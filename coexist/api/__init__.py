@@ -2,7 +2,7 @@
 
 task                  `task`, and how a function or task is resolved to a spec
 task_queue, task_map  a task's `submit` and `map`, with `progress`; their futures and a worker's share `base_future`
-pool                  `Pool`, with its jobs in `pool_jobs` and its processes in `pool_workers`
+pool                  `Pool`, with its jobs in `pool_jobs` and `pool_packing`, and its processes in `pool_workers`
 launch                `launch` and `plan`
 group                 functions that run at the same time, for `launch` and `pipeline`
 worker                `Worker`, with its queue in `futures` and `done_callbacks`, and its objects' proxies in `proxy`

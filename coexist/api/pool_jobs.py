@@ -9,6 +9,7 @@ A job is what multiprocess calls a task: one call of `apply`, one item of `imap`
 import contextlib
 import contextvars
 import functools
+import operator
 import queue
 import threading
 from collections.abc import Callable, Iterable
@@ -16,9 +17,11 @@ from typing import Any, NamedTuple
 
 import multiprocess.pool
 
+from coexist.api import pool_packing
 from coexist.base import isolation, log
 from coexist.engine.calls import PackedCall
-from coexist.engine.packing import CallArgs
+from coexist.engine.client import Client
+from coexist.engine.staging import release
 from coexist.worker import pool_jobs
 
 #: As multiprocess makes them: the id of the result object, the index in it, the function, its args and its kwargs.
@@ -26,6 +29,8 @@ Task = tuple[int, int, Any, Any, Any]
 #: Whether a job has succeeded, and its result or exception.
 Outcome = tuple[bool, Any]
 
+# Jobs that hold no shared memory are packed this many at a time, since waking the feeder costs more than one does.
+_SMALL_JOBS_AHEAD = 64
 _CHUNK_FUNCTIONS = {
     multiprocess.pool.mapstar: pool_jobs.map_chunk,
     multiprocess.pool.starmapstar: pool_jobs.starmap_chunk,
@@ -58,15 +63,17 @@ class JobQueue:
     """Takes the place of a multiprocess pool's `_taskqueue`, and of its task and result handlers.
 
     Args:
-        pack: Packs a call, given the user's function and whether the call may wait for long.
-        read_ahead: Returns how many packed jobs may wait for a worker.
+        source: The client that packs the jobs.
+        count_workers: Returns their number, which is also how many packed jobs are kept ready.
     """
 
-    def __init__(self, pack: Callable[[CallArgs, Any, bool], PackedCall], read_ahead: Callable[[], int]) -> None:
+    def __init__(self, source: Client, count_workers: Callable[[], int]) -> None:
         #: The result objects that are not complete, by id. They add and remove themselves.
         self.results: dict[int, Any] = {}
-        self._pack = pack
-        self._read_ahead = read_ahead
+        self._source = source
+        self._count_workers = count_workers
+        #: The feeder packs more once fewer jobs than this are waiting.
+        self._low_mark = 1
         self._batches: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._room_wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -110,7 +117,7 @@ class JobQueue:
     def take(self) -> Job | None:
         """Wait for the next job that is still wanted. Return None if there will be no more."""
         while (job := self._jobs.get()) is not None:
-            if self._room_wakeups.empty():
+            if self._jobs.qsize() < self._low_mark and self._room_wakeups.empty():
                 self._room_wakeups.put(None)
             if self.is_wanted(job):
                 return job
@@ -144,13 +151,20 @@ class JobQueue:
             count += 1
             if self._is_abandoned or task[0] not in self.results:
                 return
-            if job := self._job_for(task, batch, may_wait=False):
+            job = self._job_for(task, batch, may_wait=False)
+            extra = _SMALL_JOBS_AHEAD if job and _is_small(job.call) else 0
+            if job:
                 self._queue(job)
             del task, job
-            while self._jobs.qsize() >= self._read_ahead() and not self._is_abandoned:
-                self._room_wakeups.get()
+            if self._jobs.qsize() >= self._low_mark + extra:
+                self._wait_for_room()
         if batch.set_length:
             self._outcomes.put(functools.partial(self._set_length, batch.set_length, count))
+
+    def _wait_for_room(self) -> None:
+        self._low_mark = self._count_workers()
+        while self._jobs.qsize() >= self._low_mark and not self._is_abandoned:
+            self._room_wakeups.get()
 
     def _queue(self, job: Job) -> None:
         if self._is_abandoned:
@@ -164,12 +178,12 @@ class JobQueue:
         try:
             if function is multiprocess.pool._helper_reraises_exception:
                 raise args[0]
+            runner: Callable[..., Any] = operator.call
             if function is multiprocess.pool.mapstar or function is multiprocess.pool.starmapstar:
-                mapper, (function, items) = _CHUNK_FUNCTIONS[function], args[0]
-                arguments = CallArgs(functools.partial(mapper, function), (items,))
-            else:
-                arguments = CallArgs(function, tuple(args), dict(kwargs))
-            call = self._pack(arguments, function, may_wait)
+                runner, (function, args) = _CHUNK_FUNCTIONS[function], args[0]
+            call = pool_packing.pack(self._source, runner, function, tuple(args), dict(kwargs))
+            if may_wait:
+                self._source.shrink(call)
         except Exception as error:
             self._outcomes.put(functools.partial(self._set, result_id, position, (False, error)))
             return None
@@ -212,8 +226,5 @@ class JobQueue:
                 result._event.set()
 
 
-def release(call: PackedCall) -> None:
-    """Let go of all that a staged call holds."""
-    call.discard()
-    if call.scope:
-        call.scope.close()
+def _is_small(call: PackedCall) -> bool:
+    return call.is_cached and len(call.payloads[0].attachments) == 1  # That one is the function.

@@ -13,20 +13,19 @@ import threading
 from collections import deque
 from typing import Any
 
-from coexist.api.pool_jobs import Job, JobQueue, Outcome, release
+from coexist.api.pool_jobs import Job, JobQueue, Outcome
 from coexist.base import locks, log, waits
 from coexist.config.units import Auto
 from coexist.engine import learning, selection
 from coexist.engine.base import Stop
-from coexist.engine.calls import PackedCall, name_of
+from coexist.engine.calls import PackedCall
 from coexist.engine.client import Client
-from coexist.engine.inline import client_class, for_another_thread
+from coexist.engine.inline import client_class
 from coexist.engine.packing import CallArgs, CallPacker
 from coexist.engine.spec import WorkerSpec, with_memory
-from coexist.engine.staging import StagedClient
+from coexist.engine.staging import StagedClient, release
 from coexist.engine.task_calls import TaskCall
 from coexist.errors import BudgetError, OutOfMemory, TransferError
-from coexist.pickling import call_cache
 
 _STOP_SECONDS = 70.0  # Longer than a killed worker is waited for.
 _FEWER = "Ask for fewer, or leave `processes` out to get as many as fit."
@@ -81,7 +80,7 @@ class PoolWorkers:
         self._peak = 0
         self._covered: set[str] = set()
         self.has_ended = waits.Latch()
-        self.jobs = JobQueue(self._pack, self.count)
+        self.jobs = JobQueue(self._source, self.count)
 
     def count(self) -> int:
         """Return the number of workers or, while there are none, the number that is expected."""
@@ -140,21 +139,6 @@ class PoolWorkers:
                 (worker.client.kill if how == Stop.KILL else worker.client.interrupt)(running)
         if (alone := self._alone) and result_id in (None, alone[0].result_id):
             alone[1].stop(how)
-
-    # Packing.
-
-    def _pack(self, arguments: CallArgs, function: Any, may_wait: bool) -> PackedCall:
-        source = self._source
-        if source.spec.is_inline:
-            return for_another_thread(source.pack(arguments, name_of(function)))
-        if arguments.function is not function:  # A chunk.
-            return source.pack(arguments, name_of(function))
-        key = call_cache.key_of(function)
-        call = self._packer.pack_cached(key, tuple(arguments.args), arguments.kwargs)
-        call = call or source.cache_and_pack(key, function, arguments, name_of(function))
-        if may_wait:
-            source.shrink(call)
-        return call
 
     def _pack_setup(self) -> None:
         if self._setup is None and not self._source.spec.is_inline:

@@ -172,9 +172,11 @@ def _learned_cap(auto: Auto, whole: int, gpu: Gpu) -> float:
     ceiling = whole if auto.ceiling is None else auto.ceiling
     peak = auto.peak_on(gpu.card)
     if peak is not None:
-        return max(_round_up(peak), min(_with_margin(peak), ceiling, whole), GRANULE)
-    on_other_cards = _with_margin(max(auto.peaks.values(), default=0))
-    wanted = auto.wanted or max(min(whole * _MEASURING_PART, _MEASURING_BYTES), on_other_cards)
+        # Calls differ more than cards do, so a larger call that has run on another card may well come here next.
+        largest = max([peak, *(each for each in auto.peaks.values() if each <= whole)])
+        return max(_round_up(peak), min(_with_margin(largest), ceiling, whole), GRANULE)
+    at_first = min(whole * _MEASURING_PART, _MEASURING_BYTES)
+    wanted = max(auto.wanted or at_first, _with_margin(max(auto.peaks.values(), default=0)))
     return max(auto.outgrown + _AUTO_STEP, min(wanted, ceiling))
 
 

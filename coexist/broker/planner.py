@@ -95,7 +95,9 @@ def _describe_peaks(placements: Sequence[Placement]) -> list[str]:
         name, auto = placement.request.name, placement.request.auto
         for gpu in placement.gpus:
             if auto and (peak := auto.peak_on(gpu.card)) is not None:
-                sentences.append(f"{name} has had a peak of {format_size(peak)} on {gpu}. Its cap adds a margin.")
+                largest = max([peak, *auto.peaks.values()])
+                elsewhere = f", and of {format_size(largest)} on another model" if largest > peak else ""
+                sentences.append(f"{name} has had a peak of {format_size(peak)} on {gpu}{elsewhere}.")
             elif auto:
                 sentences.append(f"{name} is to be measured on {gpu}, and so gets all that is free there.")
     return sentences

@@ -175,6 +175,8 @@ class Client:
 
     def cache_and_pack(self, key: Hashable, code: Any, call: CallArgs, label: str) -> PackedCall:
         """Pack a call, and cache its function under `key` if that is possible. See `CallPacker.cache_and_pack`."""
+        if not self.spec.frameworks:
+            self._detect_frameworks(call, built=None)
         with _collecting_notices(call) as notices, originals.collecting({}) as sent:
             packed = signals.allow(self.packer.cache_and_pack, key, code, call, label)
         if packed is None:
@@ -195,6 +197,7 @@ class Client:
         if frameworks and not self.spec.frameworks:
             with self._spec_lock:
                 self.spec = dataclasses.replace(self.spec, frameworks=self.spec.frameworks or frameworks)
+                self.packer.pack_next_in_full()
 
     def shrink(self, call: PackedCall) -> None:
         """Have a call that must wait share its memory with the others that do. Call `restore` before it runs."""
@@ -294,6 +297,8 @@ class Client:
             else:
                 spec = with_frameworks(self.spec, found)
             self.spec = with_fixed_engine(spec)  # A call is packed for one engine, so the first decides for good.
+            if found:
+                self.packer.pack_next_in_full()
 
     def _transfer_channels(
         self, channels: Collection[Channel], label: str, frameworks: tuple[str, ...], queue_id: bytes | None

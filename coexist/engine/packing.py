@@ -57,7 +57,7 @@ class CallPacker:
         self._seeds = seeds
         self._libraries = LibrarySettings()
         self._modules = ModuleSender()
-        # Both are set by the first call for which the frameworks are known. Only later calls can be cached.
+        # Both are set by the first call, and again once the frameworks are known. Only later calls can be cached.
         self._frameworks: tuple[str, ...] = ()
         self._settings_cache: settings.SettingsCache | None = None
 
@@ -92,13 +92,14 @@ class CallPacker:
             key = (key, *kwargs)
             args = (*args, *kwargs.values())
         cached = self._cache.calls.get(key)
-        if cached is None or self._settings_cache is None or not cached.is_current():
+        settings_cache = self._settings_cache
+        if cached is None or settings_cache is None or not cached.is_current():
             return None
         payload = fastpath.pack(args, self._pool, False)
         if payload is None:
             return None
         payload.attachments.append(cached.constant)
-        now = self._settings_cache.read(cached.code)
+        now = settings_cache.read(cached.code)
         context = contextvars.copy_context()
         return PackedCall(cached.label, [payload], now, self._frameworks, context, True, [cached.module_state])
 
@@ -138,6 +139,11 @@ class CallPacker:
         """Forget the cached functions. This is safe in a finaliser."""
         self._cache.clear()
 
+    def pack_next_in_full(self) -> None:
+        """Cache nothing more until a call has been packed in full, as is due once the frameworks are known."""
+        self._settings_cache = None
+        self._cache.clear()
+
     def forget_code(self) -> None:
         """Drop all that is kept about earlier calls' functions and classes, so that those may die."""
         self._cache.clear()
@@ -155,9 +161,9 @@ class CallPacker:
             self.first_settings = read_settings(spec, None)
             self._seeds = self._seeds or settings.draw_seeds()
         now = read_settings(spec, spec.frameworks or None)
-        if spec.frameworks and self._settings_cache is None:
+        if self._settings_cache is None or (spec.frameworks and not self._frameworks):
             self._frameworks = spec.frameworks
-            read = functools.partial(read_settings, spec, spec.frameworks)
+            read = functools.partial(read_settings, spec, spec.frameworks or None)
             self._settings_cache = settings.SettingsCache(read, spec.frameworks, self._libraries)
         return now | self._libraries.read(subject, spec.frameworks, spec.options, is_remote=spec.engine == RAY)
 

@@ -1,8 +1,8 @@
 """Runs calls that were packed before it was known which process would run them, or how often.
 
-    a `Client` that only packs --> the staged call --> `StagedClient`: a copy in its own arenas --> its worker
+    a `Client` that only packs --> the staged call --> a `StagedClient` --> its worker
 
-No worker ever maps a staged call's blocks. A worker may write to its own, and frees the rest of an arena as it ends.
+A worker may write to the blocks that it gets. So a call that may be run again, as `setup` always is, goes as a copy.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from coexist.state.settings import Seeds
 
 
 class StagedClient(Client):
-    """Runs copies of another client's calls. Those stay whole, and their owner must `discard` them."""
+    """Runs another client's calls, which their owner must `release`. Under a learned budget they stay whole."""
 
     def __init__(
         self,
@@ -34,7 +34,10 @@ class StagedClient(Client):
 
     def run(self, call: PackedCall, is_followed: bool = False) -> object:
         self.adopt_frameworks(call.frameworks)
-        return super().run(self._copy(call), is_followed)
+        if self.spec.request.auto:
+            return super().run(self._copy(call), is_followed)
+        self.restore(call)
+        return super().run(call, is_followed)
 
     def pack_setup(self) -> PackedCall | None:
         return None if self._setup is None else self._copy(self._setup)
@@ -48,3 +51,10 @@ class StagedClient(Client):
     def _copy(self, call: PackedCall) -> PackedCall:
         payloads = [backlog.copy(payload, self._pool) for payload in call.payloads]
         return call._replace(payloads=payloads, proxies=None, scope=None, originals=dict(call.originals or {}))
+
+
+def release(call: PackedCall) -> None:
+    """Let go of all that a staged call holds."""
+    call.discard()
+    if call.scope:
+        call.scope.close()

@@ -80,7 +80,7 @@ class SettingsCache:
         self._adapters = [
             adapter
             for adapter in registry.adapters().values()
-            if adapter.backend() in frameworks or type(adapter).environment is not Adapter.environment
+            if not frameworks or adapter.backend() in frameworks or type(adapter).environment is not Adapter.environment
         ]
         # A fingerprint, the libraries' groups and all the settings, in one field so that no thread sees a mismatch.
         self._cached: tuple[Any, Settings, Settings] | None = None

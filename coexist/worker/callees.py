@@ -35,6 +35,8 @@ def callee_of(function: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any]
         return callee_of(args[2] or args[1] or tuple, args[3:])
     if function is pool_jobs.map_chunk or function is pool_jobs.starmap_chunk:
         return callee_of(args[0])
+    if function is pool_jobs.run_pickled:
+        return callee_of(args[1])
     if function is objects.apply:
         cls, _, path, action = args[:4]
         return Callee(_Member(cls, path, action), args[4:], kwargs)

@@ -1,6 +1,7 @@
 """The functions that a `Pool` sends to its workers."""
 
-from collections.abc import Callable, Sequence
+import pickle
+from collections.abc import Callable
 from typing import Any
 
 #: Whether this process is a pool's. Code that is written for one expects copies, and is not warned of lost writes.
@@ -19,11 +20,17 @@ def initialize(
         initializer(*initargs)
 
 
-def map_chunk(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """Call the function with each item."""
-    return [function(item) for item in items]
+def map_chunk(function: Callable[[Any], Any], /, *items: Any) -> tuple[Any, ...]:
+    """Call the function with each item. A tuple of results may take the fast path, which a list cannot."""
+    return tuple([function(item) for item in items])
 
 
-def starmap_chunk(function: Callable[..., Any], items: Sequence[Any]) -> list[Any]:
+def starmap_chunk(function: Callable[..., Any], /, *items: Any) -> tuple[Any, ...]:
     """Call the function with each item's values."""
-    return [function(*item) for item in items]
+    return tuple([function(*item) for item in items])
+
+
+def run_pickled(runner: Callable[..., Any], function: Callable[..., Any], arguments: bytes) -> Any:
+    """Call `runner`, which is one of the above or `operator.call`, with the function and these plain arguments."""
+    args, kwargs = pickle.loads(arguments)
+    return runner(function, *args, **kwargs)

@@ -218,8 +218,9 @@ def test_in_a_forked_child_the_parents_calls_raise(gates):
     future, results = on_cpu(gates.enter).submit(0), on_cpu(gates.enter).map([1])
     if not (pid := os.fork()):
         try:
-            pytest.raises(RuntimeError, future.result).match("parent")
-            pytest.raises(RuntimeError, next, results).match("parent")
+            for attempt in (future.result, results.__next__):
+                with pytest.raises(RuntimeError, match="parent"):
+                    attempt()
             os._exit(on_cpu(int).submit("7").result())
         finally:
             os._exit(1)

@@ -149,14 +149,20 @@ def coexists_processes(view):
     return found
 
 
+def workers(view):
+    """The pids of the fork servers' children."""
+    servers = {pid for pid, kind in coexists_processes(view).items() if kind == "fork server"}
+    return [each.pid for each in psutil.process_iter(["ppid"]) if each.info["ppid"] in servers]
+
+
 def check_that_nothing_is_held(view):
     import ray
 
     from coexist.engine.ray import task_actors
 
-    # Those stay for later task calls, with their fork servers. They must hold no call and no reservation.
+    # Those stay for later task calls, with their fork servers. They must hold no call and no worker.
     assert not any(shared.calls for shared in task_actors._actors)
-    assert support.eventually(lambda: not any(map(view.ledger, filter(view.processes, view.nodes))), 30)
+    assert support.eventually(lambda: not workers(view), 30), workers(view)
     task_actors.close_all()
     assert support.eventually(lambda: not coexists_processes(view), 30), coexists_processes(view)
     if ray.is_initialized():

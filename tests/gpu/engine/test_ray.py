@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -179,3 +180,74 @@ def test_rays_count_follows_a_worker_with_no_budget(cluster):
         assert on_ray(card, framework="cupy", memory="50%")() != greedy.call(card)
         greedy.call(give_back)
         assert support.eventually(lambda: free_gpus() == 1.935, 60), free_gpus()
+
+
+def fork_server_and_card():
+    import toyflow
+
+    return node(), toyflow.IMPORTED_BY, os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+@pytest.mark.parametrize("cluster", [{"a": "4096,4096", "b": "4096"}], indirect=True)
+def test_a_map_fills_every_card_and_each_node_imports_once(cluster, gates, tmp_path):
+    def trial(n):
+        if n == 4:
+            os.abort()
+        gates.enter(n)
+        return fork_server_and_card()
+
+    os.environ["COEXIST_CONFIG"] = str(support.write(tmp_path / "caller.toml", "wait = 0"))
+    results = on_ray(trial, framework="toyflow", memory="60%").map(range(8))
+    support.when(lambda: len(gates.begun()) == 3, gates.open)
+    found = [next(results) for _ in range(4)]
+    with pytest.raises(coexist.WorkerDied, match="SIGABRT"):
+        next(results)
+    found += results
+    assert {(name, card) for name, _, card in found} == {("a", "0"), ("a", "1"), ("b", "0")}
+    assert len({(name, server) for name, server, _ in found}) == 2
+    assert len(set(gates.pids())) == 7
+
+
+@pytest.mark.slow
+def test_budgets_are_learned_and_maps_are_stopped_on_ray(cluster, gates):
+    def take(mebibytes):
+        import toyflow
+
+        toyflow.allocate(mebibytes << 20)
+        return toyflow.limit >> 20
+
+    task = on_ray(take, framework="toyflow", memory="auto")
+    assert sorted(task.map([100] * 6))[:4] == [184] * 4
+    assert task(5000) > 7000
+    assert task.peak == 5000 << 20
+    with pytest.raises(coexist.OutOfMemory, match="no larger budget"):
+        task(9000)
+
+    results = on_ray(gates.enter, framework="toyflow", memory="60%").map(itertools.count())
+    gates.wait_for(2)
+    del results
+    assert all(map(support.is_gone, gates.pids()))
+    assert support.eventually(lambda: free_gpus() == 2), free_gpus()
+
+    inner = coexist.by_reference(on_ray(int, framework="toyflow", memory="5GiB"))
+    with pytest.raises(coexist.BudgetError, match="this program itself holds"):
+        on_ray(lambda: inner(), framework="toyflow", memory="5GiB")()
+
+    with coexist.Pool(framework="toyflow", memory="40%", engine="ray") as pool:
+        assert len(pool._pool) == 4
+        assert set(pool.map(lambda _: node(), range(8), 1)) <= {"a", "b"}
+
+
+@pytest.mark.slow
+def test_tasks_from_threads_wait_for_each_other_and_outlast_a_lost_actor(cluster, gates, tmp_path):
+    import ray
+
+    from coexist.engine.ray import task_actors
+
+    os.environ["COEXIST_CONFIG"] = str(support.write(tmp_path / "caller.toml", "wait = 0"))
+    task = on_ray(time.sleep, framework="toyflow", memory="60%")
+    with ThreadPoolExecutor(5) as threads:
+        assert list(threads.map(task, [4] * 5)) == [None] * 5  # Longer than Ray is given when `wait` is 0.
+    for shared in task_actors._actors:
+        ray.kill(shared.actor)
+    assert list(task.map([0] * 2)) == [None] * 2

@@ -46,7 +46,8 @@ def test_the_first_call_has_the_card_and_later_ones_pack(simgpu, gates):
 
 def test_the_peak_is_what_tensors_needed_and_not_what_the_pool_took(framework):
     def trial():
-        for size in (40, 80, 120, 160, 200):  # None fits in a block that an earlier one has left in the cache.
+        # None fits in a block that an earlier one has left in the cache. JAX frees late, and preallocates anyway.
+        for size in [200] if framework == "jax" else range(40, 201, 40):
             gpu_work.allocate(framework, size)
 
     task = coexist.task(trial, framework=framework, memory="auto")
@@ -122,6 +123,16 @@ def test_only_a_call_that_fits_no_card_raises_and_it_teaches_nothing(simgpu, gat
     assert next(results) > 6000
     assert gates.begun().count("9000") <= 3
     assert task.peak == 6000 * MiB
+
+
+def test_each_card_is_measured_and_then_allows_for_the_largest_call_that_would_fit_it(simgpu):
+    simgpu(8192, 4096)
+    on = [auto(take, device=device) for device in range(2)]
+    assert on[0](1000) > 7000
+    assert on[1](10) > 3000
+    assert on[1](10) == 1264
+    on[0](5000)
+    assert on[1](10) == 76
 
 
 def test_beside_an_idle_worker_it_makes_do_with_what_is_left(simgpu):

@@ -1,0 +1,17 @@
+import re
+
+from testkit import support
+
+
+def test_the_example_sweeps_keras_and_torch_over_unequal_cards_and_optuna_packs_too(simgpu):
+    simgpu(8192, 4096)
+    printed = support.python(support.ROOT / "examples/sweep.py").stdout
+    trials = re.findall(r"(\w+)_trial\((\d+)\): (\w[\w,]*)", printed)
+    assert len(trials) == 17
+    failures = {("keras", "4096"): "WorkerDied", ("torch", "1048576"): "OutOfMemory"}
+    for name, width, outcome in trials:
+        assert outcome == failures.get((name, width), f"{int(width) ** 2:,}")
+    packing = re.findall(r"up to (\d+) at once, on GPUs \['0', '1'\]", printed)
+    assert len(packing) == 3
+    assert min(map(int, packing)) > 2  # More than one for each GPU.
+    assert printed.count("with a peak of 256 MiB") == 2
