@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTHONS := $(abspath $(VENV))/pythons
 SHIM := coexist/shim/libsleep.so
 
-.PHONY: demo bench bench-release bench-shim soak test test-main test-slow test-differential test-benchmarks lint simgpu clean
+.PHONY: demo bench bench-release bench-shim bench-sweeps soak test test-main test-slow test-differential test-benchmarks lint simgpu clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -15,11 +15,16 @@ bench: $(VENV)/.bench
 bench-release: $(VENV)/.bench
 	$(BIN)/python benchmarks/against_commit.py $(ARGS)
 
-# These two need only the simulated GPU's driver and NVML.
+# bench-shim and soak need only the simulated GPU's driver and NVML.
 ON_SIMGPU = LD_LIBRARY_PATH=$(abspath $(VENV))/simgpu/lib SIMGPU_LEDGER=$(abspath $(VENV))/simgpu/$@ SIMGPU_MIB=8192
 
 bench-shim: simgpu
 	$(ON_SIMGPU) $(BIN)/python benchmarks/shim/overhead.py $(ARGS)
+
+# PyTorch needs the simulated runtime too, and its RPATH beats the library path.
+bench-sweeps: simgpu
+	$(ON_SIMGPU) SIMGPU_MIB=8192,4096 SIMGPU_LAZY=1 LD_PRELOAD=$(abspath $(VENV))/simgpu/lib/libcudart.so.13 \
+		XDG_STATE_HOME=$(abspath $(VENV))/simgpu/state $(BIN)/python benchmarks/sweeps.py $(ARGS)
 
 soak: simgpu
 	$(ON_SIMGPU) $(BIN)/python benchmarks/soak $(ARGS)

@@ -129,6 +129,30 @@ def sweep(run: Run) -> Iterator[Row]:
         yield Row(f"{label}, peak memory of the process tree", peer.name, peak, "MiB")
 
 
+def pool(run: Run) -> Iterator[Row]:
+    """Pools of two processes. The standard library's is here too, since its pickler is quicker than multiprocess's."""
+    import multiprocessing
+
+    import multiprocess
+
+    pools = {
+        "coexist": coexist.Pool,
+        "multiprocess": multiprocess.get_context("spawn").Pool,
+        "multiprocessing": multiprocessing.get_context("spawn").Pool,
+    }
+    numbers = range(run.size(100_000))
+    arrays = [np.full(MiB, index, "u1") for index in range(run.size(100))]
+    for who, new_pool in pools.items():
+        with new_pool(2) as started:
+            cases = {
+                f"Pool.map of {len(numbers):,} numbers": (numbers, None),
+                f"Pool.map of {len(numbers[:1000]):,} numbers, one at a time": (numbers[:1000], 1),
+                f"Pool.map of {len(arrays)} arrays of 1 MiB, there and back": (arrays, None),
+            }
+            for label, (items, chunksize) in cases.items():
+                yield run.timed(label, who, functools.partial(started.map, work.same, items, chunksize), 15, 2)
+
+
 def growth(run: Run) -> Iterator[Row]:
     """coexist alone: ten times the work, and none."""
     yield Row(
@@ -190,4 +214,4 @@ def _peak_memory() -> Iterator[list[float]]:
         done.set()
 
 
-CASES = {case.__name__: case for case in (calls, growth, fresh, sweep, pictures, handoff)}
+CASES = {case.__name__: case for case in (calls, pool, growth, fresh, sweep, pictures, handoff)}

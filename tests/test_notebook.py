@@ -46,6 +46,12 @@ def test_definitions_can_be_changed_and_rerun(notebook):
     assert notebook.run(use).stdout == "25 75\n" * 3
 
 
+def test_a_map_shows_its_progress_in_its_cell(notebook):
+    shown = notebook.run("print(list(coexist.task(abs).map([-1, -2])))")
+    assert shown.stdout == "[1, 2]\n"
+    assert "abs: 100%" in shown.stderr
+
+
 def test_every_kind_of_output_appears_live_in_the_calling_cell(notebook):
     notebook.run("""
         import ctypes, logging, warnings

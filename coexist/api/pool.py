@@ -147,8 +147,9 @@ class Pool(multiprocess.pool.Pool):  # type: ignore[misc]
         return self._workers.count()
 
     @property
+    @signals.deferred
     def _pool(self) -> list[PoolWorker]:
-        return list(self._workers.workers)
+        return self._workers.with_processes()
 
     def _map_async(
         self,

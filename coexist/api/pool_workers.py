@@ -13,8 +13,8 @@ import threading
 from collections import deque
 from typing import Any
 
-from coexist.api.pool_jobs import Job, JobQueue, Outcome
-from coexist.base import locks, log, waits
+from coexist.api.pool_jobs import Job, JobQueue
+from coexist.base import locks, log, signals, waits
 from coexist.config.units import Auto
 from coexist.engine import learning, selection
 from coexist.engine.base import Stop
@@ -42,6 +42,8 @@ class PoolWorker:
         self.client = client
         #: The job that it is running.
         self.job: Job | None = None
+        #: Whether it has tried to start a process.
+        self.has_started = False
 
     @property
     def pid(self) -> int | None:
@@ -67,7 +69,7 @@ class PoolWorkers:
         self._idle: deque[PoolWorker] = deque()
         self._idle_count: queue.SimpleQueue[None] = queue.SimpleQueue()
         #: Held while a job waits for a worker, or runs alone.
-        self._assigning = locks.lock()
+        self._assigning = waits.LongLock()
         self._lock = locks.rlock()
         self._thread_count = 0
         self._is_closed = False
@@ -100,6 +102,24 @@ class PoolWorkers:
                 self._add_workers(spec, starts_now=bool(spec.frameworks or has_initializer))
             else:
                 self._start_thread()
+
+    def with_processes(self) -> list[PoolWorker]:
+        """Return the workers, once each has started. Before the first job, they cannot know their framework."""
+        with self._lock:
+            if self._is_closed or self._stop or self._is_learned:
+                return list(self.workers)
+            self._count_thread()
+        with contextlib.ExitStack() as at_end:
+            at_end.callback(self._end_thread)
+            at_end.enter_context(self._assigning)
+            if not self.workers:
+                self._add_workers(self._source.spec)
+            while any(not (each.job or each.has_started) for each in self.workers):
+                worker = self._take_idle()
+                at_end.callback(self._put_back, worker)
+                if not worker.has_started:
+                    self._start_process(worker)
+        return list(self.workers)
 
     def close(self) -> None:
         """Let the workers end once the queued jobs are done."""
@@ -202,12 +222,13 @@ class PoolWorkers:
             for _ in self.workers:
                 cleanup.callback(self._take_idle().client.close)
 
-    def _take_idle(self) -> PoolWorker:
-        self._idle_count.get()
-        return self._idle.pop()
+    def _take_idle(self, job: Job | None = None) -> PoolWorker:
+        signals.allow(self._idle_count.get)
+        worker = self._idle.pop()
+        worker.job = job
+        return worker
 
     def _put_back(self, worker: PoolWorker) -> None:
-        worker.job = None
         self._idle.append(worker)
         self._idle_count.put(None)
 
@@ -231,8 +252,9 @@ class PoolWorkers:
         try:
             if new:
                 self._start_process(new)
+                self._put_back(new)
             while job := self.jobs.take():
-                self.jobs.finish(job, self._outcome_of(job))
+                self._serve_one(job)
                 del job
         finally:
             self._end_thread()
@@ -264,28 +286,37 @@ class PoolWorkers:
                 name = self._source.spec.name
                 log.logger.warning("A worker of %s did not start, and its first job tries again: %s", name, repr(error))
         finally:
-            self._put_back(worker)
+            worker.has_started = True
 
     # Jobs.
 
-    def _outcome_of(self, job: Job) -> Outcome:
+    def _serve_one(self, job: Job) -> None:
+        worker = None
         try:
-            return True, self._run_with_learned_budget(job) if self._is_learned else self._run(job, self._assign())
+            if self._is_learned:
+                result = self._run_with_learned_budget(job)
+            else:
+                result = self._run(job, worker := self._assign(job))
         except BaseException as error:
-            return False, error
-        finally:
-            del job  # An exception refers to this frame.
+            self.jobs.finish(job, (False, error))
+        else:
+            self.jobs.finish(job, (True, result))
+        del job  # An exception refers to this frame.
+        if worker:
+            # As in the original, a process that has ended is replaced at once, and not when the next job is waiting.
+            if self._source.spec.recycle.max_calls and not (self._is_closed or worker.is_alive()):
+                self._start_process(worker)
+            self._put_back(worker)
 
-    def _assign(self) -> PoolWorker:
+    def _assign(self, job: Job) -> PoolWorker:
         with self._assigning:
             if not self.workers:
                 self._add_workers(self._source.spec)
-            return self._take_idle()
+            return self._take_idle(job)
 
     def _run(self, job: Job, worker: PoolWorker) -> Any:
         client = worker.client
         try:
-            worker.job = job
             if not self.jobs.is_wanted(job):
                 return None
             if not (client is self._source or self._packer.is_still_cached(job.call)):
@@ -296,8 +327,8 @@ class PoolWorkers:
                 raise _Outgrown(error, client.usage.cap) from None
             raise
         finally:
+            worker.job, worker.has_started = None, True
             self._source.adopt_frameworks(client.spec.frameworks)
-            self._put_back(worker)
 
     def _run_with_learned_budget(self, job: Job) -> Any:
         key = learning.key_of(job.function, self._source.spec.options)
@@ -312,13 +343,15 @@ class PoolWorkers:
                         return self._run_alone(job, key, learning.enlarged(Auto(key=key), outgrown), failure)
                     if not is_sized:
                         return self._run_alone(job, key, Auto(key=key))
-                    worker, peak_then = self._take_idle(), self._peak
+                    worker, peak_then = self._take_idle(job), self._peak
                 if failure:
                     log.logger.warning("%s", learning.describe_retry(job.call.label, outgrown))
                 try:
                     return self._run(job, worker)
                 except _Outgrown as signal:
                     failure, outgrown = signal.args
+                finally:
+                    self._put_back(worker)
         finally:
             failure = None  # It refers to this frame.
 

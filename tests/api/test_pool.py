@@ -135,7 +135,9 @@ def test_each_process_runs_the_initializer_before_any_job(gates):
     with coexist.Pool(3, gates.note, ["initializer"]) as pool:
         gates.wait_for(3)
         assert len(set(gates.pids())) == 3
-        assert support.eventually(lambda: {worker.pid for worker in pool._pool} == set(gates.pids()))
+        assert {worker.pid for worker in pool._pool} == set(gates.pids())
+    with coexist.Pool(2) as pool:
+        assert [worker.is_alive() for worker in pool._pool] == [True, True]
 
 
 def test_an_initializer_that_fails_fails_the_jobs_and_does_not_hang():

@@ -27,6 +27,8 @@ INDIRECT_USERS = (
     "test_the_manuals_examples_run",
     "test_three_frameworks_take_turns_for_100_rounds_and_another_program_gets_the_card",
     "test_config_init_writes_budgets_that_fit_and_replaces_nothing",
+    "test_the_example_sweeps_keras_and_torch_over_unequal_cards_and_optuna_packs_too",
+    "test_the_benchmark_of_sweeps_runs_at_a_tiny_size",
     "test_the_search_prunes_poor_trials_and_finds_a_good_one",
 )
 

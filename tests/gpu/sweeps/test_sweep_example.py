@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from testkit import support
 
 
@@ -15,3 +17,11 @@ def test_the_example_sweeps_keras_and_torch_over_unequal_cards_and_optuna_packs_
     assert len(packing) == 3
     assert min(map(int, packing)) > 2  # More than one for each GPU.
     assert printed.count("with a peak of 256 MiB") == 2
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_sweeps_runs_at_a_tiny_size(simgpu):
+    simgpu(8192, 4096)
+    done = support.python(support.ROOT / "benchmarks/sweeps.py", "--seconds=0", "--waves=1", "--calls=1", check=False)
+    assert done.stdout.count("7 slots") == 2, done.stderr
+    assert done.stdout.count("in the caller") == 2
