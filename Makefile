@@ -24,7 +24,8 @@ bench-shim: simgpu
 # PyTorch needs the simulated runtime too, and its RPATH beats the library path.
 bench-sweeps: simgpu
 	$(ON_SIMGPU) SIMGPU_MIB=8192,4096 SIMGPU_LAZY=1 LD_PRELOAD=$(abspath $(VENV))/simgpu/lib/libcudart.so.13 \
-		XDG_STATE_HOME=$(abspath $(VENV))/simgpu/state $(BIN)/python benchmarks/sweeps.py $(ARGS)
+		XDG_STATE_HOME=$(abspath $(VENV))/simgpu/state COEXIST_STATE_DIR=$(abspath $(VENV))/simgpu/entries \
+		$(BIN)/python benchmarks/sweeps.py $(ARGS)
 
 soak: simgpu
 	$(ON_SIMGPU) $(BIN)/python benchmarks/soak $(ARGS)

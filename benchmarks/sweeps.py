@@ -4,7 +4,9 @@ It runs on the simulated GPU, since the trials only hold memory and wait. It fai
 """
 
 import argparse
+import statistics
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,8 +15,10 @@ import psutil
 
 import coexist
 from coexist.engine import selection
+from coexist.ledger import entries
 
 MiB = 1 << 20
+SAMPLE_SECONDS = 0.05
 LEAST_BUSY = 0.9
 MOST_TIME_RATIO = 12.0
 MOST_GROWTH = 4 * MiB
@@ -30,14 +34,24 @@ def hold_and_wait(seconds: float) -> float:
     return time.perf_counter() - start
 
 
-def busy_part(memory: str, seconds: float, waves: int) -> tuple[int, float]:
-    """Return the number of slots, and the part of their time that was spent inside trials."""
+def busy_parts(memory: str, seconds: float, waves: int) -> tuple[int, float, float]:
+    """Return the number of slots, and the parts of their time that were reserved, and spent inside the function."""
     task = coexist.task(hold_and_wait, memory=memory)
     list(task.map([seconds] * 2))  # The import, and each card's measurement.
     slots = selection.count_slots(task._resolve()[0])
+    samples: list[int] = []
+    has_ended = threading.Event()
+
+    def sample() -> None:
+        while not has_ended.wait(SAMPLE_SECONDS):
+            samples.append(sum(not entry.is_waiting for entry in entries.read()))
+
+    threading.Thread(target=sample, daemon=True).start()
     start = time.perf_counter()
-    busy = sum(task.map([seconds] * slots * waves))
-    return slots, busy / (slots * (time.perf_counter() - start))
+    inside = sum(task.map([seconds] * slots * waves))
+    elapsed = time.perf_counter() - start
+    has_ended.set()
+    return slots, statistics.fmean(samples or [0]) / slots, inside / (slots * elapsed)
 
 
 def cost_of(results: Callable[[int], Iterable[Any]], count: int) -> tuple[float, int]:
@@ -58,9 +72,11 @@ def main() -> None:
     options = parser.parse_args()
     are_met = []
     for memory in ("1GiB", "auto"):
-        slots, part = busy_part(memory, options.seconds, options.waves)
-        are_met.append(part >= LEAST_BUSY)
-        print(f"memory={memory}: {slots} slots, {part:.1%} busy")
+        slots, reserved, inside = busy_parts(memory, options.seconds, options.waves)
+        are_met.append(reserved >= LEAST_BUSY)
+        print(
+            f"memory={memory}: {slots} slots, {reserved:.1%} of their time reserved, {inside:.1%} inside the function"
+        )
 
     task = coexist.task(abs, framework="numpy")
     with coexist.Pool(2, framework="numpy") as pool:

@@ -35,6 +35,7 @@ PRINTED = {
     "README.md": "mode: isolate",
     "docs/differences.md": "The history is [0, 1, 2]",
     "docs/pipelines.md": "The busiest is",
+    "docs/sweeps.md": "This one failed",
     "docs/troubleshooting.md": "The best rate is",
 }
 

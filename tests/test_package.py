@@ -42,7 +42,9 @@ def test_importing_loads_nothing_heavy_and_changes_nothing(script):
     loaded = script("""
         import os, sys, threading, numpy
         before, environment = set(sys.modules), dict(os.environ)
-        from coexist import *
+        import coexist
+        for name in set(coexist.__all__) - {"Pool"}:  # That one is multiprocess's.
+            getattr(coexist, name)
         assert dict(os.environ) == environment and threading.active_count() == 1
         print({name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names - {"numpy"})
     """)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import random
 import subprocess
@@ -202,6 +203,23 @@ def use_new_worker(subject: Subject, draw: random.Random) -> None:
     check([future.result() for future in futures], [array + n for n in range(3)])
 
 
+def sweep(subject: Subject, draw: random.Random) -> None:
+    """Only one call fits at a time, so the others wait."""
+    array = some_array(draw)
+    task = coexist.task(np.add, **subject.budget | {"memory": "1GiB"})
+    if draw.random() < 0.3:  # It is dropped while it runs.
+        check(next(task.map(itertools.repeat(array), itertools.count())), array)
+    else:
+        with task.map([array] * 3, range(3)) as results:
+            check(list(results), [array + n for n in range(3)])
+
+
+def use_pool(subject: Subject, draw: random.Random) -> None:
+    array = some_array(draw)
+    with coexist.Pool(2, timeout=subject.timeout) as pool:
+        check(np.concatenate(pool.map(np.negative, np.array_split(array, 5))), -array)
+
+
 def take_turns(subject: Subject, draw: random.Random) -> None:
     for block in draw.sample(subject.blocks, 2):
         block.check_and_rewrite()
@@ -252,4 +270,6 @@ WEIGHTS: dict[Operation, float] = {
     run_task_with_daemon: 0.4,
     run_pipeline: 0.4,
     use_new_worker: 0.4,
+    sweep: 0.2,
+    use_pool: 0.2,
 }

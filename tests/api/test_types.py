@@ -28,7 +28,7 @@ def test_each_option_has_a_type_a_parser_and_a_field():
     assert {field.name for field in dataclasses.fields(Options)} - {"is_warm"} == set(PARSERS) - {FRACTION}
 
 
-@pytest.mark.parametrize("name", [*FUNCTIONS, "Worker", "Channel"])
+@pytest.mark.parametrize("name", [*FUNCTIONS, "Worker", "Pool", "Channel"])
 def test_each_public_docstring_has_an_example_that_runs(name):
     found = doctest.DocTestFinder().find(
         getattr(coexist, name), name, module=False, globs={"coexist": coexist, "np": np}
