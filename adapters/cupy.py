@@ -31,8 +31,9 @@ def _next_kernel_seed() -> int | None:
 _LIMIT = "CUPY_GPU_MEMORY_LIMIT"
 _SAMPLED_ELEMENTS = 4096
 
-# Under a learned budget, the most bytes that arrays have had at once, by GPU.
+# Under a learned budget, the most bytes that arrays have had at once, by GPU, and the allocations that have failed.
 _peaks: dict[int, int] = {}
+_refusals = 0
 
 
 class CuPy(Adapter):
@@ -106,6 +107,9 @@ class CuPy(Adapter):
             return None
         is_counted = sys.modules["cupy"].cuda.get_allocator() is _allocate_and_count
         return _peaks.get(device, 0) if is_counted else max(_peaks.get(device, 0), self.pool_bytes(device))
+
+    def count_refusals(self) -> int:
+        return _refusals
 
     def empty_cache(self) -> None:
         for device in _devices_in_use():
@@ -251,9 +255,14 @@ def _devices_in_use() -> list[Any]:
 
 
 def _allocate_and_count(size: int) -> Any:
-    """Allocate from the default pool, and keep the peak, of which the pool has no record."""
+    """Allocate from the default pool, and count the peak and the refusals, of which the pool has no record."""
+    global _refusals
     pool = sys.modules["cupy"].get_default_memory_pool()
-    pointer = pool.malloc(size)
+    try:
+        pointer = pool.malloc(size)
+    except MemoryError:
+        _refusals += 1
+        raise
     _peaks[pointer.device_id] = max(_peaks.get(pointer.device_id, 0), pool.used_bytes())
     return pointer
 

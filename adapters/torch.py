@@ -116,6 +116,12 @@ class Torch(Adapter):
     def peak_bytes(self, device: int) -> int | None:
         return None if self.escaped_cap() else int(sys.modules["torch"].cuda.max_memory_allocated(device))
 
+    def count_refusals(self) -> int:
+        cuda = sys.modules["torch"].cuda
+        if self.escaped_cap():
+            return 0
+        return sum(cuda.memory_stats(device).get("num_ooms", 0) for device in range(cuda.device_count()))
+
     def empty_cache(self) -> None:
         sys.modules["torch"].cuda.empty_cache()
 

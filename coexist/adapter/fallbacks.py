@@ -24,6 +24,7 @@ _FALLBACKS: dict[str, tuple[str, Callable[[], Any]]] = {
     "hide_gpu": ("hide the GPU from it", lambda: None),
     "read_limits": ("read its caps back", lambda: None),
     "pool_bytes": ("measure its pool", lambda: None),
+    "count_refusals": ("notice an out-of-memory error that a function has caught", lambda: 0),
     "escaped_cap": ("tell whether its allocator was replaced", lambda: ""),
     "reaches_gpu": ("tell whether it reaches the GPU", lambda: None),
     "holds_gpu": ("tell whether it holds the GPU", lambda: False),

@@ -134,6 +134,14 @@ class MemoryLimits:
         """
         return None
 
+    def count_refusals(self) -> int:
+        """Return how many allocations have failed in this process, or 0 if that is unknown.
+
+        Under a learned budget, this is asked after each call if the framework has `started`. A call that has caught an
+        out-of-memory error may have taken another path than with the whole GPU, and so is run again.
+        """
+        return 0
+
     def empty_cache(self) -> None:
         """Give the blocks that its allocator has cached back to the driver.
 

@@ -23,7 +23,6 @@ from coexist.engine.local import LocalEngine
 from coexist.engine.packing import CallArgs
 from coexist.engine.spec import WorkerSpec, merge_specs
 from coexist.engine.turns import Turns
-from coexist.errors import OutOfMemory
 from coexist.protocol.messages import ThreadSpec
 from coexist.protocol.meters import MeterRow
 
@@ -210,12 +209,19 @@ def _run(client: Client, call: PackedCall) -> Any:
     auto = client.spec.options.memory
     try:
         result = client.run(call)
-    except OutOfMemory as error:
-        if isinstance(auto, Auto) and client.usage.ran_out:
-            learning.give_up(auto, error, "it runs together with other functions")
-        raise
-    finally:
+    except Exception as error:
         if isinstance(auto, Auto):
-            learning.learn(auto, client.usage, client.spec.name)
+            _learn(client, auto, error)
+        raise
+    if isinstance(auto, Auto):
+        _learn(client, auto, None)
     client.close()  # Now, so that its memory is free for those that still run.
     return result
+
+
+def _learn(client: Client, auto: Auto, error: Exception | None) -> None:
+    usage = client.usage
+    if usage.ran_out or (usage.was_refused and auto.peaks):
+        learning.give_up(auto, client.spec.name, error, "it runs together with other functions")
+    else:
+        learning.learn(auto, usage, client.spec.name)

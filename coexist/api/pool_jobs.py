@@ -12,7 +12,7 @@ import functools
 import operator
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import multiprocess.pool
@@ -59,6 +59,30 @@ class _Batch(NamedTuple):
     job: Job | None = None
 
 
+class InputReader:
+    """Reads the user's iterables. As in a callback, the workers cannot end meanwhile, so `Lifetime` watches it."""
+
+    def __init__(self) -> None:
+        self.is_busy = False
+        self._thread: threading.Thread | None = None
+
+    @property
+    def is_in_callback(self) -> bool:
+        """Whether the code that asks is part of an iterable."""
+        return threading.current_thread() is self._thread
+
+    def read(self, tasks: Iterable[Task]) -> Iterator[Task]:
+        """Yield the tasks, and be busy while each is fetched."""
+        self._thread = threading.current_thread()
+        self.is_busy = True
+        for task in tasks:
+            self.is_busy = False
+            yield task
+            del task
+            self.is_busy = True
+        self.is_busy = False
+
+
 class JobQueue:
     """Takes the place of a multiprocess pool's `_taskqueue`, and of its task and result handlers.
 
@@ -70,6 +94,7 @@ class JobQueue:
     def __init__(self, source: Client, count_workers: Callable[[], int]) -> None:
         #: The result objects that are not complete, by id. They add and remove themselves.
         self.results: dict[int, Any] = {}
+        self.reader = InputReader()
         self._source = source
         self._count_workers = count_workers
         #: The feeder packs more once fewer jobs than this are waiting.
@@ -147,7 +172,8 @@ class JobQueue:
 
     def _feed_batch(self, batch: _Batch) -> None:
         count = 0
-        for task in batch.tasks:  # multiprocess turns an exception of the user's iterable into a last job.
+        # multiprocess turns an exception of the user's iterable into a last job.
+        for task in self.reader.read(batch.tasks):
             count += 1
             if self._is_abandoned or task[0] not in self.results:
                 return

@@ -15,6 +15,7 @@ from typing import Any
 
 from coexist.api.pool_jobs import Job, JobQueue
 from coexist.base import locks, log, signals, waits
+from coexist.broker.queueing import NEVER_QUEUE
 from coexist.config.units import Auto
 from coexist.engine import learning, selection
 from coexist.engine.base import Stop
@@ -24,15 +25,11 @@ from coexist.engine.inline import client_class
 from coexist.engine.packing import CallArgs, CallPacker
 from coexist.engine.spec import WorkerSpec, with_memory
 from coexist.engine.staging import StagedClient, release
-from coexist.engine.task_calls import TaskCall
-from coexist.errors import BudgetError, OutOfMemory, TransferError
+from coexist.engine.task_calls import Outcome, TaskCall
+from coexist.errors import BudgetError, TransferError
 
 _STOP_SECONDS = 70.0  # Longer than a killed worker is waited for.
 _FEWER = "Ask for fewer, or leave `processes` out to get as many as fit."
-
-
-class _Outgrown(Exception):
-    """A job has outgrown a learned budget, and may be run again. The arguments are its error, and that budget."""
 
 
 class PoolWorker:
@@ -162,7 +159,13 @@ class PoolWorkers:
 
     def _pack_setup(self) -> None:
         if self._setup is None and not self._source.spec.is_inline:
-            self._setup = self._source.pack_setup()
+            try:
+                self._setup = self._source.pack_setup()
+            except TransferError as error:
+                error.add_note(
+                    "In a Pool, `setup` includes the initializer, and its args[3] is the first of `initargs`."
+                )
+                raise
         if self._setup and self._setup.transfers:
             raise TransferError("A Channel has one reader and one writer, so it cannot go to each worker of a Pool.")
 
@@ -190,9 +193,10 @@ class PoolWorkers:
             while wanted is None or len(clients) < wanted:
                 client = self._new_client(spec.with_request(spreads=True))
                 on_failure.callback(client.close)
+                client.lifetime.watch(self.jobs.reader)
                 is_optional = bool(clients) and (self._processes is None or self._is_learned)
                 try:
-                    is_limited = client.reserve(lambda: self._stop, may_queue=not is_optional)
+                    is_limited = client.reserve(lambda: self._stop, NEVER_QUEUE if is_optional else None)
                 except BudgetError as error:
                     if is_optional:
                         client.close()
@@ -322,42 +326,40 @@ class PoolWorkers:
             if not (client is self._source or self._packer.is_still_cached(job.call)):
                 self._packer.clear_cache()  # It may rebind the worker's globals, after later jobs have been packed.
             return client.run(job.call)
-        except OutOfMemory as error:
-            if self._is_learned and client.usage.ran_out and not job.call.transfers:
-                raise _Outgrown(error, client.usage.cap) from None
-            raise
         finally:
             worker.job, worker.has_started = None, True
             self._source.adopt_frameworks(client.spec.frameworks)
 
     def _run_with_learned_budget(self, job: Job) -> Any:
         key = learning.key_of(job.function, self._source.spec.options)
-        failure: OutOfMemory | None = None
+        earlier: Outcome | None = None
         outgrown, peak_then = 0, 0
         try:
             for retries in itertools.count():
                 with self._assigning:
                     is_sized = (self.workers and key in self._covered) or self._resize_for(key)
                     # It runs beside the others again only if another job has raised the budget meanwhile.
-                    if failure and (retries > 1 or self._peak <= peak_then):
-                        return self._run_alone(job, key, learning.enlarged(Auto(key=key), outgrown), failure)
+                    if earlier and (retries > 1 or self._peak <= peak_then):
+                        return self._run_alone(job, key, learning.enlarged(Auto(key=key), outgrown), earlier)
                     if not is_sized:
                         return self._run_alone(job, key, Auto(key=key))
                     worker, peak_then = self._take_idle(job), self._peak
-                if failure:
+                if earlier:
                     log.logger.warning("%s", learning.describe_retry(job.call.label, outgrown))
                 try:
-                    return self._run(job, worker)
-                except _Outgrown as signal:
-                    failure, outgrown = signal.args
+                    earlier = Outcome.of(functools.partial(self._run, job, worker))
+                    usage = worker.client.usage
                 finally:
                     self._put_back(worker)
+                if job.call.transfers or not ((usage.ran_out or usage.was_refused) and self.jobs.is_wanted(job)):
+                    return earlier.get()
+                outgrown = usage.cap
         finally:
-            failure = None  # It refers to this frame.
+            earlier = None  # An exception refers to this frame.
 
     def _resize_for(self, key: str) -> bool:
         """Give the pool workers whose budget covers this function's peak, and return whether it has one."""
-        peak = learning.peak_of(key)
+        peak = selection.largest_peak(self._source.spec, key)
         if peak is None and selection.has_gpus(self._source.spec):
             return False
         if not self.workers or (peak or 0) > self._peak:
@@ -367,7 +369,7 @@ class PoolWorkers:
         self._covered.add(key)
         return True
 
-    def _run_alone(self, job: Job, key: str, auto: Auto, failure: Exception | None = None) -> Any:
+    def _run_alone(self, job: Job, key: str, auto: Auto, earlier: Outcome | None = None) -> Any:
         """End the workers, and run the job in a fresh process that is measured."""
         self._close_workers()
         self._covered.clear()
@@ -376,6 +378,6 @@ class PoolWorkers:
         with contextlib.closing(TaskCall(spec, key, self._new_client, job.call)) as call:
             try:
                 self._alone = job, call
-                return call.run(failure) if self.jobs.is_wanted(job) else None
+                return call.run(earlier) if self.jobs.is_wanted(job) else None
             finally:
                 self._alone = None

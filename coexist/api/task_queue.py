@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
 from coexist.api.base_future import BaseFuture
+from coexist.api.shared_wait import SharedWait
 from coexist.base import lifecycle, locks, signals, waits
 from coexist.base.lifecycle import Phase
 from coexist.engine import callbacks, selection, turns
@@ -46,6 +47,7 @@ class _Line:
         self.has_first = False
         self.submitted = 0
         self.unfinished = 0
+        self.wait = SharedWait()
 
 
 _lock = locks.rlock()
@@ -75,6 +77,7 @@ class TaskFuture(BaseFuture[T]):
         self._call: TaskCall | None = None
         self._line: _Line | None = None
         self._has_thread = False
+        self._submitted_at = time.monotonic()
 
     def submit(self, spec: WorkerSpec, key: str, arguments: CallArgs, seeds: Seeds | None = None) -> WorkerSpec:
         """Pack its call and queue it. Return the spec, with the frameworks that the call has shown."""
@@ -106,7 +109,8 @@ class TaskFuture(BaseFuture[T]):
         try:
             self._done.wait(timeout)
         except KeyboardInterrupt:
-            stop([each for each in list(_futures) if each.thread is threading.current_thread()])
+            thread = threading.current_thread()
+            stop([each for each in list(_futures) if each.thread is thread and not each.is_of_map])
             raise
 
     def _on_done(self) -> None:
@@ -191,7 +195,7 @@ class TaskFuture(BaseFuture[T]):
         if needs_core and not call.spec.request.has_budget:
             self._wait_for_core(call.spec)
             needs_core = False
-        if not (self.cancelled() or call.reserve()) and needs_core:
+        if not (self.cancelled() or self._line.wait.reserve(call, self._submitted_at)) and needs_core:
             self._wait_for_core(call.spec)
 
     def _wait_for_core(self, spec: WorkerSpec) -> None:

@@ -102,6 +102,8 @@ class Usage(NamedTuple):
     has_returned: bool = False
     #: Whether its own process has run out of memory. An `OutOfMemory` may also come from a call that it made.
     ran_out: bool = False
+    #: Whether a learned budget has made an allocation fail, even if the function has caught that.
+    was_refused: bool = False
 
 
 def name_of(function: Any) -> str:

@@ -13,7 +13,6 @@ from coexist.base import isolation, lifecycle, locks, log, signals, waits
 from coexist.base.isolation import WithNotices
 from coexist.base.lifecycle import Phase
 from coexist.broker.lifetimes import Lifetime
-from coexist.broker.queueing import NEVER_QUEUE
 from coexist.channels import transfers
 from coexist.channels.channel import Channel
 from coexist.channels.transfers import HandleTransfer
@@ -98,14 +97,17 @@ class Client:
         """What its last call has had and needed of the GPUs, as `Supervisor.usage` says."""
         return self._supervisor.usage if self._supervisor else Usage()
 
-    def reserve(self, stop: StopCheck, *, may_queue: bool = True) -> bool:
-        """Reserve ahead of the first call, and return whether a budget holds any memory. `stop` ends the wait."""
+    def reserve(self, stop: StopCheck, wait: float | None = None) -> bool:
+        """Reserve ahead of the first call, and return whether a budget holds any memory.
+
+        `stop` ends the wait. `wait` takes the place of the config file's, and may be `NEVER_QUEUE`.
+        """
         with contextlib.ExitStack() as on_failure:
             with self._spec_lock:
                 self._is_request_final = True
                 on_failure.callback(setattr, self, "_is_request_final", False)
                 spec = self.spec
-            config = spec.config if may_queue else dataclasses.replace(spec.config, wait=NEVER_QUEUE)
+            config = spec.config if wait is None else dataclasses.replace(spec.config, wait=wait)
             [(engine, specs)] = selection.choose_engines(
                 [spec], config, "isolate", self.lifetime, on_failure, stop=stop
             )

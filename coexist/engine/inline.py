@@ -63,7 +63,7 @@ class InlineClient(Client):
     def pid(self) -> int:
         return os.getpid()
 
-    def reserve(self, stop: StopCheck, *, may_queue: bool = True) -> bool:
+    def reserve(self, stop: StopCheck, wait: float | None = None) -> bool:
         return False
 
     def start(self) -> None:

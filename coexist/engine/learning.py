@@ -87,10 +87,14 @@ def enlarged(auto: Auto, cap: int) -> Auto:
     return dataclasses.replace(auto, outgrown=cap, wanted=math.inf if auto.outgrown else 2 * cap)
 
 
-def give_up(auto: Auto, error: BaseException, why: str) -> None:
-    """Have a call that ran out of memory, and cannot be run again, measured anew the next time."""
+def give_up(auto: Auto, name: str, error: BaseException | None, why: str) -> None:
+    """Have a call that has outgrown its budget, and cannot be run again, measured anew the next time."""
     peaks.forget(auto.key)
-    error.add_note(f"With memory='auto' it is not run again, since {why}. Its next call is measured anew.")
+    text = f"With memory='auto' it is not run again, since {why}. Its next call is measured anew."
+    if error is not None:
+        error.add_note(text)
+    elif auto.peaks:
+        log.warn(f"{name} has caught an out-of-memory error, which its learned budget may have caused. {text}")
 
 
 def describe_retry(name: str, cap: int) -> str:

@@ -322,6 +322,8 @@ class LocalSupervisor(Supervisor):
             header, call.payloads, sockets, self._describe(call), countdown, call.context
         )
         if reply is None:
+            if self._spec.request.auto:
+                self.usage = Usage(self.usage.cap, was_refused=self._has_cap_refused())
             return payloads[0]
         reply = ReplyHeader(*reply)
         outcome = self._handle_reply(reply, payloads, call)
@@ -329,6 +331,7 @@ class LocalSupervisor(Supervisor):
             peaks=peaks_of(self._reservation, reply.peaks, self._watched) if reply.peaks else {},
             has_returned=startup is None and not isinstance(outcome, Failure),
             ran_out=isinstance(outcome, Failure) and bool(outcome.oom_message),
+            was_refused=reply.was_refused or self._has_cap_refused(),
         )
         return outcome
 
@@ -358,9 +361,12 @@ class LocalSupervisor(Supervisor):
 
     def _refusal_message(self, call: PackedCall) -> str:
         """Return the text of an `OutOfMemory` if the driver cap has refused a request during the call, or else ""."""
-        if not self._counters or self._counters.refusals == self._refusals_before_call:
+        if not self._has_cap_refused():
             return ""
         return assignments.refusal_message(self._describe(call), self.frameworks, self._reservation)
+
+    def _has_cap_refused(self) -> bool:
+        return self._counters is not None and self._counters.refusals != self._refusals_before_call
 
     def _oom_message(self, call: PackedCall, framework: str) -> str:
         assert self._assignment is not None

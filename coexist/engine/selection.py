@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from coexist.base import greenlets
-from coexist.broker import auto_budgets, capacity, devices, plans, reservations
+from coexist.broker import auto_budgets, capacity, devices, peaks, plans, reservations
 from coexist.broker.lifetimes import Lifetime
 from coexist.broker.plans import Plan
 from coexist.channels.channel import Channel
@@ -82,6 +82,13 @@ def has_gpus(spec: WorkerSpec) -> bool:
     from coexist.engine.ray import connection
 
     return bool(connection.count("GPU"))
+
+
+def largest_peak(spec: WorkerSpec, key: str) -> int | None:
+    """Return the largest peak that is stored under this key for a model of GPU that the spec's engine may have."""
+    by_card = peaks.load(key)
+    cards = {gpu.card for gpu in devices.inventory().gpus} if spec.engine == LOCAL else by_card.keys()
+    return max((size for card, size in by_card.items() if card in cards), default=None)
 
 
 def count_slots(spec: WorkerSpec) -> int:

@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from coexist.base import lifecycle, log
 from coexist.base.lifecycle import Phase
@@ -20,7 +21,7 @@ from coexist.engine.inline import client_class, for_another_thread
 from coexist.engine.packing import CallArgs, CallPacker
 from coexist.engine.spec import WorkerSpec, with_memory
 from coexist.engine.staging import StagedClient
-from coexist.errors import BudgetError, OutOfMemory
+from coexist.errors import BudgetError
 from coexist.ipc.pool import Pool
 from coexist.state.settings import Seeds
 
@@ -29,6 +30,30 @@ _pool = Pool()
 _backlog = Backlog(_pool)
 _staged: set[CallPacker] = set()
 _live: weakref.WeakSet["TaskCall"] = weakref.WeakSet()
+
+
+class Outcome(NamedTuple):
+    """How one attempt has ended."""
+
+    result: Any = None
+    error: Exception | None = None
+
+    @classmethod
+    def of(cls, function: Callable[[], Any]) -> "Outcome":
+        """Call the function, and return its result or its exception."""
+        try:
+            return cls(function())
+        except Exception as error:
+            return cls(error=error)
+
+    def get(self) -> Any:
+        """Return the result, or raise the exception."""
+        try:
+            if self.error is not None:
+                raise self.error
+            return self.result
+        finally:
+            del self  # The exception refers to this frame.
 
 
 class TaskCall:
@@ -91,28 +116,32 @@ class TaskCall:
             packed._cleanup = cleanup.pop_all()
         return packed
 
-    def reserve(self) -> bool:
+    def reserve(self, wait: float | None = None) -> bool:
         """Wait for the first attempt's memory, ahead of `run`. Return whether a budget holds any for it."""
         self._client = self._begin_attempt(self.spec)
-        return self._client.reserve(lambda: self._stop)
+        return self._client.reserve(lambda: self._stop, wait)
 
-    def run(self, failure: Exception | None = None) -> Any:
+    def run(self, earlier: Outcome | None = None) -> Any:
         """Run the call, and return its result or raise its exception. Its processes have been reaped by then.
 
-        `failure` is the `OutOfMemory` of an attempt that was made elsewhere.
+        `earlier` is that of an attempt that was made elsewhere, and has outgrown its budget.
         """
         auto = self.spec.options.memory
         if not isinstance(auto, Auto) or self.spec.is_inline:
             return self._attempt(self.spec)
         try:
-            for retries in range(learning.MOST_RETRIES + 1):
-                try:
-                    return self._attempt(with_memory(self.spec, auto_budgets.with_latest_peaks(auto)))
-                except (OutOfMemory, BudgetError) as error:
-                    failure, auto = self._after_failure(error, failure, auto, retries)
+            for retries in itertools.count():
+                spec = with_memory(self.spec, auto_budgets.with_latest_peaks(auto))
+                outcome = Outcome.of(functools.partial(self._attempt, spec))
+                is_denied = isinstance(outcome.error, BudgetError) and not (self._usage.cap or self._stop)
+                if earlier is not None and is_denied:
+                    _note_no_larger_budget(earlier.error, auto, outcome.error)
+                    return earlier.get()
+                if retries == learning.MOST_RETRIES or not self._may_run_again(outcome.error, auto):
+                    return outcome.get()
+                earlier, auto = outcome, learning.enlarged(auto, self._usage.cap)
         finally:
-            failure = None  # It refers to this frame.
-        raise AssertionError("The last failure is raised.")
+            earlier = outcome = None  # type: ignore[assignment]  # An exception refers to this frame.
 
     def stop(self, how: Stop) -> None:
         """Interrupt or kill it, and do not wait. Between two steps this may miss it, as for a client."""
@@ -125,25 +154,19 @@ class TaskCall:
         with self._cleanup:
             self._end_attempt()
 
-    def _after_failure(
-        self, error: Exception, earlier: Exception | None, auto: Auto, retries: int
-    ) -> tuple[Exception, Auto]:
-        """Return the error with the budget for the next attempt, or raise if there is to be none."""
+    def _may_run_again(self, error: Exception | None, auto: Auto) -> bool:
+        """Return whether the last attempt has outgrown its budget, and another can be made."""
         usage = self._usage
-        try:
-            if earlier is not None and not usage.cap and not self._stop:  # No larger budget was granted.
-                earlier.add_note(
-                    f"With memory='auto', no larger budget than {format_size(auto.outgrown)} was found. {error}"
-                )
-                raise earlier from earlier.__cause__
-            if self._stop or not usage.ran_out or retries == learning.MOST_RETRIES:
-                raise error
-            if self.has_channel:
-                learning.give_up(auto, error, "it has used a channel")
-                raise error
-            return error, learning.enlarged(auto, usage.cap)
-        finally:
-            del error, earlier  # Each refers to this frame.
+        if isinstance(error, BudgetError) and usage.cap and not auto.peaks:
+            error.add_note(
+                f"While memory='auto' measures {self.spec.name}, it holds all that is free on its GPU. If it makes "
+                "calls that have budgets of their own, give it a size."
+            )
+        if self._stop or not (usage.ran_out or usage.was_refused):
+            return False
+        if self.has_channel:
+            learning.give_up(auto, self.spec.name, error, "it has used a channel")
+        return not self.has_channel
 
     def _attempt(self, spec: WorkerSpec) -> Any:
         client = self._client = self._client or self._begin_attempt(spec)
@@ -175,6 +198,11 @@ class TaskCall:
                 self._client.close()
         finally:
             self._client = None
+
+
+def _note_no_larger_budget(error: Exception | None, auto: Auto, denial: Exception | None) -> None:
+    if error is not None:
+        error.add_note(f"With memory='auto', no larger budget than {format_size(auto.outgrown)} was found. {denial}")
 
 
 def _unstage(packer: CallPacker) -> None:

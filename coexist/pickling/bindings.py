@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
+from coexist.analysis.graph import CODE
 from coexist.errors import TransferError
 from coexist.ipc.connection import Payload
 
@@ -15,6 +16,9 @@ _container_stamps = itertools.count(-1, -1)  # No `id` is negative.
 # They are pruned whenever their number has doubled, so that the cost stays in proportion to it.
 _FEWEST_TO_PRUNE = 64
 _prune_above = _FEWEST_TO_PRUNE
+
+#: In a pool's worker, a name keeps its value, with this side's changes in place, until the sender assigns another.
+keeps_own_state = False
 
 
 class Missing:
@@ -106,6 +110,8 @@ class BindingTracker:
         if is_replaced or name not in current:
             self._assigned_here.discard(name)
             return True
+        if keeps_own_state and stamp is not None and not isinstance(value, CODE):
+            return False
         if current[name] is not self._received.get(name, Missing):
             self._assigned_here.add(name)
         return not (name in self._assigned_here or (is_empty and was_empty and type(current[name]) is type(value)))

@@ -4,7 +4,7 @@ import pickle
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, ClassVar
 
 from coexist import registry
 from coexist.analysis import origins, references
@@ -16,10 +16,16 @@ from coexist.pickling.values import Destination, ValuePickler
 _MAX_PATH_LENGTH = 300
 # The pickler written in C does not call `reducer_override` for these.
 _CONTAINERS = (dict, frozenset, list, set, tuple)
+_SAVED_BY_PICKLE = {cls: cls.__name__ for cls in (*_CONTAINERS, bytearray, type)} | {FunctionType: "global"}
 
 
 class _Tracer(pickle._Pickler):
     """Visits what a pickler would, and knows which objects it is inside. The pickler written in C does not tell."""
+
+    # Importing dill adds to the base class's table, after which that would take a lock, for one.
+    dispatch: ClassVar[dict[type, Any]] = {  # type: ignore[misc]
+        cls: getattr(pickle._Pickler, f"save_{name}") for cls, name in _SAVED_BY_PICKLE.items()
+    }
 
     def __init__(self, pickler: ValuePickler) -> None:
         super().__init__(_Nowhere(), protocol=5)

@@ -105,3 +105,5 @@ class ReplyHeader(NamedTuple):
     pool_sizes: tuple[int | None, ...]
     #: The most that its frameworks' tensors have needed on each GPU, where that is known. Empty for a `Worker`.
     peaks: tuple[int | None, ...] = ()
+    #: Whether a learned budget has made an allocation fail, even if the function has caught that.
+    was_refused: bool = False

@@ -248,7 +248,8 @@ def _import_for_workers(frameworks: tuple[str, ...]) -> None:
     registry.adapters()
     package = sys.modules["coexist"]
     for name in package.__all__:  # The package imports these on first use.
-        getattr(package, name)
+        if name != "Pool":  # It needs multiprocess, which another environment may lack.
+            getattr(package, name)
     for framework in frameworks:
         importlib.import_module(registry.adapter_for(framework).modules[0])
     settings.blas_controller()

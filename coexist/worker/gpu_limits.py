@@ -57,6 +57,8 @@ class GpuLimits:
         self._located: set[str] = set()
         #: Those that have been reported for escaping their caps.
         self._escaped: set[str] = set()
+        self._learned = [registry.adapter_for(name) for name, grant in assignment.grants.items() if grant.is_learned]
+        self._refusals = 0
 
     def set_variables(self) -> None:
         """Set the environment variables that select the GPUs and hold the caps.
@@ -139,6 +141,14 @@ class GpuLimits:
             with log.ignoring("measuring a worker's peak", Exception):  # The call must not fail for that.
                 return tuple(_peak(device, len(frameworks)) for device in range(len(self._assignment.uuids)))
         return ()
+
+    def has_new_refusals(self) -> bool:
+        """Return whether a learned budget has made an allocation fail since this was last asked."""
+        if not self._learned:
+            return False
+        before = self._refusals
+        self._refusals = sum(each.count_refusals() for each in self._learned if each.imported() and each.started())
+        return self._refusals > before
 
     def diagnose(self, error: BaseException, frameworks: tuple[str, ...]) -> Diagnosis:
         """Find out whether a framework has run out of GPU memory. For a guest, that becomes a `BudgetError`."""

@@ -242,6 +242,7 @@ class _Worker:
         sticky_cuda_error = ""
         pool_sizes: tuple[int | None, ...] = ()
         peaks: tuple[int | None, ...] = ()
+        was_refused = False
         if self._limits:
             self._warnings += self._limits.new_warnings(frameworks)
             sticky_cuda_error = self._limits.sticky_cuda_error()
@@ -250,8 +251,9 @@ class _Worker:
                 pool_sizes = self._limits.pool_sizes(frameworks)
             if self._calls_with_limits and not sticky_cuda_error:
                 peaks = self._limits.peaks(self._frameworks)
+                was_refused = self._limits.has_new_refusals()
             self._calls_with_limits += 1
-        if not (header or failure or self._warnings or sticky_cuda_error or pool_sizes):
+        if not (header or failure or self._warnings or sticky_cuda_error or pool_sizes or was_refused):
             return None
 
         warnings, self._warnings = self._warnings, []  # In one step, since any thread may add one.
@@ -264,6 +266,7 @@ class _Worker:
             has_state=bool(objects.by_key or (channel.known and transfers.persistent_handles())),
             pool_sizes=pool_sizes,
             peaks=peaks,
+            was_refused=was_refused,
         )
         return tuple(reply)
 

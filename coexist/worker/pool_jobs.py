@@ -4,6 +4,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from coexist.pickling import bindings
+
 #: Whether this process is a pool's. Code that is written for one expects copies, and is not warned of lost writes.
 is_pool_worker = False
 
@@ -13,7 +15,7 @@ def initialize(
 ) -> None:
     """Prepare a new process: run the option `setup`, and then the pool's initializer."""
     global is_pool_worker
-    is_pool_worker = is_pool_worker or not is_inline
+    is_pool_worker = bindings.keeps_own_state = is_pool_worker or not is_inline
     if setup is not None:
         setup()
     if initializer is not None:

@@ -246,3 +246,30 @@ def test_a_job_may_use_a_data_loader_with_children():
 
     with coexist.Pool(2) as pool:
         assert pool.map(total, [4, 5]) == [6, 10]
+
+
+def test_a_worker_imports_neither_multiprocess_nor_dill(script):
+    source = """
+        import sys, coexist
+        print(coexist.task(lambda: {"multiprocess", "dill"} & set(sys.modules))())
+    """
+    assert script(source) == "set()\n"
+
+
+COUNTING = """
+STATE = {"jobs": 0}
+
+def start(tag):
+    STATE["tag"] = tag
+
+def count(_):
+    STATE["jobs"] += 1
+    return STATE["tag"], STATE["jobs"]
+"""
+
+
+@pytest.mark.parametrize("definitions", [COUNTING, "from counting import *"], ids=["script", "module"])
+def test_a_worker_keeps_its_changes_to_a_global(script, tmp_path, definitions):
+    support.write(tmp_path / "counting.py", COUNTING)
+    use = "import coexist\nwith coexist.Pool(1, start, ['a']) as pool:\n    print(pool.map(count, range(3), 1))"
+    assert script(f"{definitions}\n{use}") == "[('a', 1), ('a', 2), ('a', 3)]\n"

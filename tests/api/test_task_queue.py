@@ -248,3 +248,13 @@ def test_progress_shows_on_a_terminal_and_not_in_a_log(tmp_path):
     assert "3/3" in shown
     assert "1 failed" in shown
     assert support.python(path).stderr == ""
+
+
+def test_ctrl_c_at_a_future_leaves_a_map_alone(gates):
+    results = on_cpu(gates.enter).map([0])
+    future = on_cpu(gates.enter).submit(1)
+    support.when(lambda: len(gates.begun()) == 2, lambda: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        future.result()
+    gates.open()
+    assert list(results) == [0]

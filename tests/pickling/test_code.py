@@ -383,6 +383,17 @@ def test_the_error_gives_the_path_to_an_unpicklable_result(worker):
         worker.call(lambda: {"lock": threading.Lock()})
 
 
+def test_the_error_gives_the_path_after_dill_is_imported(script):
+    source = """
+        import threading, dill, coexist
+        try:
+            coexist.task(print)({"lock": threading.Lock()})
+        except coexist.TransferError as error:
+            print(error)
+    """
+    assert "print's args[0]['lock']" in script(source)
+
+
 def test_a_value_that_cannot_be_rebuilt_fails_only_its_call(worker):
     class Fragile:
         def __reduce__(self):

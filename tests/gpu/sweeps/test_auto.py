@@ -260,3 +260,34 @@ def test_a_command_is_measured_and_then_packed_and_never_run_twice(simgpu, tmp_p
     assert run(1000, code=2) == 664
     assert run(1000) > 7000
     assert "Its next run reserves" in support.command("run", "--memory=auto", sys.executable, path, 64).stderr
+
+
+def halve_until_it_fits(framework, size):
+    while True:
+        try:
+            gpu_work.allocate(framework, size)
+            return size
+        except Exception:
+            size //= 2
+
+
+@pytest.mark.parametrize("name", ["cupy", "torch"])
+def test_a_caught_out_of_memory_error_does_not_change_the_answer(simgpu, name):
+    simgpu()
+    task = coexist.task(halve_until_it_fits, framework=name, memory="auto")
+    assert [task(name, size) for size in (100, 2000, 12000)] == [100, 2000, 6000]
+
+
+def test_a_pools_job_that_catches_one_is_run_again_too(simgpu):
+    simgpu()
+    with coexist.Pool(2, framework="torch", memory="auto") as pool:
+        assert [pool.apply(halve_until_it_fits, ("torch", size)) for size in (100, 100, 2000)] == [100, 100, 2000]
+
+
+def test_a_launch_that_catches_one_warns_and_is_measured_anew(simgpu):
+    simgpu()
+    task = coexist.task(halve_until_it_fits, framework="torch", memory="auto")
+    task("torch", 100)
+    with pytest.warns(UserWarning, match="has caught an out-of-memory error"):
+        assert coexist.launch(functools.partial(task, "torch", 2000)) < (2000,)
+    assert coexist.launch(functools.partial(task, "torch", 2000)) == (2000,)

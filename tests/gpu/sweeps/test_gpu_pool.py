@@ -1,6 +1,7 @@
 """`coexist.Pool` with budgets."""
 
 import os
+import threading
 
 import pytest
 
@@ -94,3 +95,27 @@ def test_with_auto_it_measures_a_job_then_packs_and_grows(simgpu, caplog):
 def test_with_auto_and_no_gpu_it_is_a_plain_pool():
     with coexist.Pool(2, memory="auto") as pool:
         assert len(set(pool.map(lambda _: os.getpid(), range(16)))) <= 2
+
+
+def test_a_closed_pools_input_cannot_wait_for_that_pools_memory(simgpu):
+    simgpu()
+    is_closed = threading.Event()
+
+    def items():
+        is_closed.wait()
+        yield coexist.task(int, framework="toyflow", memory="5GiB")()
+
+    with coexist.Pool(1, framework="toyflow", memory="5GiB") as pool:
+        results = pool.imap(abs, items())
+        pool.close()
+        is_closed.set()
+        with pytest.raises(coexist.BudgetError, match="Waiting cannot help"):
+            results.next(60)
+
+
+def test_a_peak_from_a_model_of_gpu_that_is_not_here_does_not_size_it(simgpu):
+    simgpu(16384)
+    coexist.task(take, framework="toyflow", memory="auto")(7000)
+    simgpu(4096)
+    with coexist.Pool(framework="toyflow", memory="auto") as pool:
+        assert pool.map(take, [100] * 8, chunksize=1)[-1] < 1000

@@ -218,3 +218,14 @@ def test_a_sweep_inside_a_command_stays_within_its_reservation(simgpu, tmp_path)
     done = support.command("run", "--memory", "3GiB", sys.executable, support.write(tmp_path / "sweep.py", source))
     assert done.stdout == f"{[None] * 5}\n"
     assert "beside that" not in done.stderr
+
+
+def test_calls_behind_another_program_spend_wait_together(simgpu, config_file, program):
+    simgpu()
+    config_file("wait = 1")
+    other = program("import coexist; w = coexist.Worker('toyflow', memory='6GiB'); print(flush=True); input()")
+    other.stdout.readline()
+    first, *later = [future.exception() for future in [budgeted(int).submit() for _ in range(5)]]
+    assert "It has waited for 1 seconds" in str(first)
+    assert all("behind calls that were refused too" in error.__notes__[0] for error in later)
+    assert not any("It has waited for 1 seconds" in str(error) for error in later)
