@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTHONS := $(abspath $(VENV))/pythons
 SHIM := coexist/shim/libsleep.so
 
-.PHONY: demo bench bench-release bench-shim bench-sweeps soak test test-main test-slow test-differential test-benchmarks lint simgpu clean
+.PHONY: demo bench bench-release bench-serving bench-shim bench-sweeps soak test test-main test-slow test-differential test-benchmarks lint simgpu clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -14,6 +14,9 @@ bench: $(VENV)/.bench
 
 bench-release: $(VENV)/.bench
 	$(BIN)/python benchmarks/against_commit.py $(ARGS)
+
+bench-serving: $(VENV)/.bench
+	$(BIN)/python benchmarks/serving.py $(ARGS)
 
 # bench-shim and soak need only the simulated GPU's driver and NVML.
 ON_SIMGPU = LD_LIBRARY_PATH=$(abspath $(VENV))/simgpu/lib SIMGPU_LEDGER=$(abspath $(VENV))/simgpu/$@ SIMGPU_MIB=8192

@@ -31,6 +31,7 @@ _MODULES = {
     "partition": "api.partition",
     "pipeline": "api.pipeline",
     "plan": "api.launch",
+    "stage": "api.stage",
     "status": "api.status",
     "task": "api.task",
 }
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from coexist.api.pipeline import Pipeline, pipeline
     from coexist.api.pool import Pool
     from coexist.api.proxy import Proxy
+    from coexist.api.stage import stage
     from coexist.api.status import status
     from coexist.api.task import Task, task
     from coexist.api.worker import Worker
@@ -97,6 +99,7 @@ __all__ = [
     "partition",
     "pipeline",
     "plan",
+    "stage",
     "status",
     "task",
 ]

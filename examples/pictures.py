@@ -1,4 +1,4 @@
-"""Names what is in pictures: tf.data and tf.image prepare them, a PyTorch ResNet-18 scores them, NumPy picks.
+"""Names what is in pictures: tf.image prepares them, a PyTorch ResNet-18 scores them, NumPy picks.
 
 Usage: python examples/pictures.py [FOLDER]
 
@@ -6,10 +6,7 @@ With no folder it takes a few of scikit-image's samples. The first run downloads
 """
 
 import argparse
-import functools
 import importlib.resources
-import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,19 +20,14 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif")
 SAMPLES = ("chelsea.png", "coffee.png", "motorcycle_left.png")
 
 
-def load(paths: list[str]) -> Iterator[tuple[Any, Any]]:
+def prepare(path: str) -> tuple[str, Any]:
     import tensorflow as tf
 
-    def prepare(path: Any) -> tuple[Any, Any]:
-        picture = tf.io.decode_image(tf.io.read_file(path), channels=3, expand_animations=False)
-        side = tf.reduce_min(tf.shape(picture)[:2])
-        square = tf.image.resize_with_crop_or_pad(picture, side, side)
-        picture = tf.image.resize(square, (SIDE, SIDE), "bicubic", antialias=True) / 255
-        return path, tf.transpose((picture - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225), (2, 0, 1))
-
-    pictures = tf.data.Dataset.from_tensor_slices(paths).map(prepare, tf.data.AUTOTUNE).ignore_errors()
-    for names, batch in pictures.batch(BATCH):
-        yield [name.decode() for name in names.numpy()], batch
+    picture = tf.io.decode_image(Path(path).read_bytes(), channels=3, expand_animations=False)
+    side = tf.reduce_min(tf.shape(picture)[:2])
+    square = tf.image.resize_with_crop_or_pad(picture, side, side)
+    picture = tf.image.resize(square, (SIDE, SIDE), "bicubic", antialias=True) / 255
+    return path, tf.transpose((picture - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225), (2, 0, 1))
 
 
 class Classifier:
@@ -49,16 +41,17 @@ class Classifier:
         classes = timm.data.ImageNetInfo()
         self.labels = [classes.index_to_description(index).split(",")[0] for index in range(classes.num_classes())]
 
-    def __call__(self, item: tuple[list[str], Any]) -> tuple[list[str], Any, list[str]]:
-        names, batch = item  # The batch has arrived as a torch tensor.
-        return names, self.model(batch.to(self.device)).softmax(1), self.labels
+    def __call__(self, items: list[tuple[str, Any]]) -> list[tuple[str, Any, list[str]]]:
+        import torch
+
+        paths, pictures = zip(*items, strict=True)  # The pictures have arrived as torch tensors.
+        chances = self.model(torch.stack(pictures).to(self.device)).softmax(1)
+        return [(path, row, self.labels) for path, row in zip(paths, chances, strict=True)]
 
 
-def top_labels(item: tuple[list[str], Any, list[str]]) -> list[tuple[str, str]]:
-    names, chances, labels = item  # And these as a NumPy array.
-    best = (np.argsort(row)[:-4:-1] for row in chances)
-    texts = (", ".join(f"{labels[i]} {row[i]:.0%}" for i in top) for row, top in zip(chances, best, strict=True))
-    return list(zip(names, texts, strict=True))
+def top_labels(item: tuple[str, Any, list[str]]) -> tuple[str, str]:
+    path, chances, labels = item  # And these as a NumPy array.
+    return path, ", ".join(f"{labels[index]} {chances[index]:.0%}" for index in np.argsort(chances)[:-4:-1])
 
 
 def find_pictures(folder: Path | None) -> list[str]:
@@ -77,13 +70,11 @@ folder = parser.parse_args().folder
 if not (paths := find_pictures(folder)):
     parser.error(f"{folder} is no folder with pictures in it. They end in {', '.join(SUFFIXES)}.")
 
-unread = set(paths)
-readable = [path for path in paths if path == path.encode(errors="replace").decode()]  # TensorFlow needs UTF-8.
-results = coexist.pipeline(functools.partial(load, readable), Classifier, top_labels)
-for batch in tqdm(results, total=math.ceil(len(paths) / BATCH), unit="batch"):
-    for name, text in batch:
-        unread.remove(name)
-        tqdm.write(f"{printable(name):24} {text}")
-for name in sorted(unread):
-    print(f"{printable(name):24} cannot be read as a picture")
+results = coexist.pipeline(
+    paths, coexist.stage(prepare, replicas=2, on_error="skip"), coexist.stage(Classifier, batch=BATCH), top_labels
+)
+for path, text in tqdm(results, total=len(paths), unit="picture"):
+    tqdm.write(f"{printable(path):24} {text}")
+for skipped in results.skipped:
+    print(f"{printable(skipped.item):24} cannot be read as a picture")
 print(results.stats())

@@ -35,3 +35,9 @@ def test_the_gpu_benchmarks_cases_that_need_hardware_run_on_the_cpu(script):
             assert gpu.launched("partition", side=64, device="cpu") > 0
             assert gpu.by_torch(gpu.WARM_UP + 2, "cpu") > 0
     """)
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_serving_runs_at_a_tiny_size():
+    done = support.python(support.ROOT / "benchmarks/serving.py", "--tiny", check=False)
+    assert len(done.stdout.splitlines()) == 7 and "times loky" in done.stdout, done.stderr

@@ -35,6 +35,7 @@ PRINTED = {
     "README.md": "mode: isolate",
     "docs/differences.md": "The history is [0, 1, 2]",
     "docs/pipelines.md": "The busiest is",
+    "docs/serving.md": "The reply is one two three",
     "docs/sweeps.md": "This one failed",
     "docs/troubleshooting.md": "The best rate is",
 }
@@ -106,11 +107,13 @@ def test_the_picture_pipeline_names_a_users_pictures(tmp_path):
     for name, copy in [("chelsea.png", "my cat.PNG"), ("coffee.png", "more/cup\x1b.png"), ("camera.png", "grey.png")]:
         shutil.copy(samples / name, tmp_path / copy)
     (tmp_path / "broken.jpg").write_text("no picture")
+    (tmp_path / "half.png").write_bytes((samples / "coffee.png").read_bytes()[:1000])
 
     done = support.python(support.ROOT / "examples/pictures.py", tmp_path)
     assert re.search(r"my cat\.PNG .*cat", done.stdout) and re.search(r"cup\?\.png +(espresso|cup)", done.stdout)
     assert re.search(r"grey\.png .*%", done.stdout) and re.search(r"broken\.jpg +cannot be read", done.stdout)
-    assert "1/1" in done.stderr and "The busiest is" in done.stdout
+    assert "prepare x2" in done.stdout and "prepare has skipped 2 of its items" in done.stdout
+    assert "3/5" in done.stderr and "The busiest is" in done.stdout
 
 
 def test_a_launch_passes_through_the_functions_that_the_design_page_lists(script):

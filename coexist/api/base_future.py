@@ -1,17 +1,19 @@
-"""What the futures of workers and of tasks have in common: waits that Ctrl-C can end safely."""
+"""What the futures of workers and of tasks have in common: waits that Ctrl-C can end safely, and `await`."""
 
+import sys
 import threading
+from collections.abc import Generator
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from coexist.base import signals, waits
+from coexist.base import coroutines, signals, waits
 from coexist.base.tracebacks import hide_own_frames
 
 T = TypeVar("T")
 
 
 class BaseFuture(Future[T]):
-    """The future of a submitted call. Ctrl-C while it is awaited stops every call that this thread has submitted."""
+    """The future of a submitted call. Ctrl-C in `result` stops every call that this thread has submitted."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,6 +39,25 @@ class BaseFuture(Future[T]):
     @signals.deferred
     def cancel(self) -> bool:
         return super().cancel()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        try:
+            try:
+                yield from coroutines.until_done(self).__await__()
+            except sys.modules["asyncio"].CancelledError:
+                self.abandon()
+                raise
+            if self.cancelled():
+                raise sys.modules["asyncio"].CancelledError
+            if (error := Future.exception(self, 0)) is not None:
+                raise error
+            return self._result  # type: ignore[return-value]
+        finally:
+            self = error = None  # type: ignore[assignment]  # The exception refers to this frame.
+
+    def abandon(self) -> None:
+        """Cancel the call or, if it has begun, stop it. Do not wait."""
+        raise NotImplementedError
 
     def fail_in_child(self) -> None:
         """In a forked child, end it with an error, and run none of the parent's callbacks."""

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import os
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +23,7 @@ from coexist.engine.client import Client, stop_calls
 SHUT_DOWN = "This worker has been shut down. Make a new one."
 # With fewer calls ahead of it, what a call could share with them is not worth a comparison.
 _SHORTEST_BACKLOG = 2
+_INTERRUPT_SECONDS = 0.01
 
 T = TypeVar("T")
 
@@ -35,8 +37,14 @@ class _Pending(NamedTuple):
 
     queue: "CallQueue"
     call: PackedCall
-    #: The `Worker`, which would otherwise end once the user has dropped it.
-    keep_alive: object
+    #: Turns the call's result into the user's. It also keeps alive the `Worker`, which the user may have dropped.
+    finish: Callable[[Any], Any]
+
+    def run(self) -> Any:
+        try:
+            return self.finish(self.queue.run_in_turn(self.call))
+        finally:
+            del self  # An exception refers to this frame.
 
 
 class CallFuture(BaseFuture[T]):
@@ -49,6 +57,22 @@ class CallFuture(BaseFuture[T]):
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         super().add_done_callback(functools.partial(_call_back, fn))
 
+    def __await__(self) -> Generator[Any, None, T]:
+        if (pending := self._pending) and pending.queue.client.running:
+            pending.queue.refuse_to_reenter()
+        return super().__await__()
+
+    def abandon(self) -> None:
+        """Cancel the call, or interrupt it. It is never killed, since the worker's objects would go with it."""
+        if (pending := self._pending) and not self.cancel():
+            waits.run_in_thread(functools.partial(self._interrupt, pending.queue.client, pending.call), "coexist-stop")
+
+    def _interrupt(self, client: Client, call: PackedCall) -> None:
+        while not self._done.is_set:  # Between two steps an interrupt may miss it.
+            if not client.is_restarting:
+                client.interrupt(call)
+            self._done.wait(_INTERRUPT_SECONDS)
+
     def fail_in_child(self) -> None:
         self._pending = None
         super().fail_in_child()
@@ -57,7 +81,7 @@ class CallFuture(BaseFuture[T]):
         """Run the call on this thread, unless it has been cancelled."""
         pending = self._pending
         if self.set_running_or_notify_cancel() and pending:
-            waits.run_into(self, functools.partial(pending.queue.run_in_turn, pending.call))
+            waits.run_into(self, pending.run)
         del self, pending  # An exception refers to this frame, as the caller of one in its traceback.
 
     def _wait(self, timeout: float | None) -> None:
@@ -78,8 +102,8 @@ class CallFuture(BaseFuture[T]):
             pending.queue.forget(self)
 
 
-#: What a queue's thread is given: a call to run, a latch to set once it gets that far, or None to end.
-_Queue = queue.SimpleQueue[CallFuture[Any] | waits.Latch | None]
+#: What a queue's thread is given: a function to call, or None to end.
+_Queue = queue.SimpleQueue[Callable[[], object] | None]
 
 
 class CallQueue:
@@ -87,6 +111,7 @@ class CallQueue:
 
     def __init__(self, client: Client) -> None:
         self.client = client
+        self._is_inline = client.spec.is_inline
         #: Held by whoever uses the client.
         self.turn = waits.LongLock()
         #: The submitted calls that are not done yet.
@@ -96,6 +121,9 @@ class CallQueue:
         self._thread: threading.Thread | None = None
         self._thread_lock = locks.rlock()
         self._is_finished = False
+        #: Whether it takes no more calls. Those in the queue still run.
+        self.is_closed = False
+        self.owner_pid = os.getpid()
         weakref.finalize(self, self._queue.put, None).atexit = False
         _queues.add(self)
 
@@ -108,6 +136,13 @@ class CallQueue:
     def in_call(self) -> bool:
         """Whether this thread is in the middle of a call, as a callback, a signal handler or a finaliser may be."""
         return self.client.running_thread == threading.get_ident() or self.client.callbacks.is_in_callback
+
+    def check_open(self) -> None:
+        """Raise unless this process may still make calls."""
+        if self.is_closed:
+            raise RuntimeError(SHUT_DOWN)
+        if os.getpid() != self.owner_pid:
+            raise RuntimeError("This worker belongs to the parent of this process. Make a new one after a fork.")
 
     def refuse_to_reenter(self) -> None:
         """Raise if this thread would wait for the call that it is in."""
@@ -123,24 +158,46 @@ class CallQueue:
                 "worker. Set a flag there and make the call afterwards, or `submit` it."
             )
 
-    def submit(self, call: PackedCall, keep_alive: object) -> CallFuture[Any]:
-        """Put the call at the end of the queue."""
+    def submit(self, call: PackedCall, finish: Callable[[Any], Any]) -> CallFuture[Any]:
+        """Put the call at the end of the queue. `finish` turns its result into the future's."""
         if call.site is None:  # Only this thread can see the user's line.
             call = call._replace(site=isolation.call_site())
         if len(self.pending) >= _SHORTEST_BACKLOG:
             self.client.shrink(call)
-        future: CallFuture[Any] = CallFuture(_Pending(self, call, keep_alive))
+        future: CallFuture[Any] = CallFuture(_Pending(self, call, finish))
         self.pending[future] = call
         try:
-            if self._is_finished:
-                raise RuntimeError(SHUT_DOWN)
-            if self._thread is None:
-                self._start_thread()
-            self._queue.put(future)
+            self.put(future.run)
         except BaseException:
             future.cancel()
             raise
         return future
+
+    def put(self, step: Callable[[], object]) -> None:
+        """Have the queue's thread call a function that raises nothing, after all that is queued."""
+        if self._is_finished:
+            raise RuntimeError(SHUT_DOWN)
+        if self._thread is None:
+            self._start_thread()
+        self._queue.put(step)
+
+    def run(self, call: PackedCall) -> Any:
+        """Run the call after those that have been submitted, and return its result."""
+        client = self.client
+        if self._is_inline:
+            if not (self.in_call or self.in_callback):
+                self.wait_for_pending()
+            self.check_open()
+            return self.run_in_turn(call)
+        if client.running:
+            self.refuse_to_reenter()
+        # Going through the queue's thread costs more than the call itself, so do it only to keep the order.
+        if self.pending and not self.in_callback:
+            return self.submit(call, lambda result: result).result()
+        with self.turn:
+            if self.is_closed:
+                self.check_open()
+            return client.run(call)
 
     def run_in_turn(self, call: PackedCall) -> Any:
         """Run the call once no other thread is using the client."""
@@ -193,7 +250,7 @@ class CallQueue:
         with self.not_waited_for(error):
             self.wait_for_pending()
         has_caught_up = waits.Latch()
-        self._queue.put(has_caught_up)
+        self._queue.put(has_caught_up.set)
         while self._thread and self._thread.is_alive() and not has_caught_up.wait(signals.SLICE_SECONDS):
             pass
 
@@ -227,14 +284,11 @@ class CallQueue:
                 self._thread = thread
 
 
-def _run_queue(futures: _Queue, callbacks: DoneCallbacks) -> None:
+def _run_queue(steps: _Queue, callbacks: DoneCallbacks) -> None:
     _this_thread.callbacks = callbacks
-    while future := futures.get():
-        if isinstance(future, waits.Latch):
-            future.set()
-        else:
-            future.run()
-        del future  # Or its result would stay until the next.
+    while step := steps.get():
+        step()
+        del step  # Or its result would stay until the next.
 
 
 def _call_back(function: Callable[[Future[T]], object], future: Future[T]) -> None:

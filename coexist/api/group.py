@@ -27,7 +27,7 @@ from coexist.protocol.messages import ThreadSpec
 from coexist.protocol.meters import MeterRow
 
 # For the others when one has failed: enough to run their `finally` blocks, and hardly a delay to the error.
-_SHORT_GRACE = 0.5
+SHORT_GRACE = 0.5
 
 
 class FunctionSpec(NamedTuple):
@@ -102,7 +102,7 @@ class WorkerGroup:
     def close(self, cause: BaseException | None = None) -> None:
         """Stop what still runs, and return once every process has been reaped."""
         if not isinstance(cause, KeyboardInterrupt):
-            self._grace = min(self._grace, _SHORT_GRACE)
+            self._grace = min(self._grace, SHORT_GRACE)
         self._cleanup.close()
         self.futures = []  # An exception in one refers to the frame that raised it, and so to this group.
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from coexist.api.pipeline_run import PipelineRun
+from coexist.api.skipped import Skipped
+from coexist.api.stage import Stage
 from coexist.api.stats import Stats
 from coexist.base import signals, waits
 from coexist.base.tracebacks import hide_own_frames
@@ -21,7 +23,7 @@ _DROP_SECONDS = 15.0
 @signals.deferred
 def pipeline(
     source: Iterable[Any] | Callable[[], Iterable[Any]],
-    *stages: Callable[..., Any],
+    *stages: Callable[..., Any] | Stage,
     buffer: int = 2,
     mode: str | None = None,
     engine: str | None = None,
@@ -30,8 +32,9 @@ def pipeline(
 
     Args:
         source: An iterable, which is read on a thread of the caller, or a generator function, which runs in a process.
-        *stages: Each is a function of one item, or a class that is built once and then called. Use `task` for options.
-            A stage's `timeout` is for each item.
+        *stages: Each is a function of one item, or a class that is built once and then called. One that yields may
+            give any number of results. Use `stage` for replicas, batches and options. A `timeout` is for each
+            item.
         buffer: The most items that wait between two stages.
         mode: As for `launch`.
         engine: As for `launch`.
@@ -48,17 +51,18 @@ def pipeline(
         >>> list(coexist.pipeline(range(3), lambda n: n + 1, str))
         ['1', '2', '3']
     """
+    steps = [each if isinstance(each, Stage) else Stage(each) for each in stages]
     length = None
     with contextlib.suppress(TypeError, NotImplementedError):
-        length = len(source)  # type: ignore[arg-type]
-    run = PipelineRun(source, stages, buffer=check_capacity("buffer", buffer), mode=check_mode(mode), engine=engine)
+        length = len(source) if all(step.keeps_count for step in steps) else None  # type: ignore[arg-type]
+    run = PipelineRun(source, steps, buffer=check_capacity("buffer", buffer), mode=check_mode(mode), engine=engine)
     return Pipeline(run, length)
 
 
 class Pipeline(Iterator[Any]):
     """The results of `pipeline`, in order. It stops its processes when it ends, is closed or is dropped.
 
-    It is a context manager, and has the length of its source if that has one.
+    It is a context manager, and has the length of its source if that has one and no stage yields or skips.
     """
 
     __module__ = "coexist"
@@ -72,7 +76,12 @@ class Pipeline(Iterator[Any]):
     @property
     def plan(self) -> Plan:
         """Where the stages run, and why."""
-        return self._run.group.plan
+        return self._run.plan
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The items skipped so far, by stage and in order. Each has its `stage`, `index`, `item` and `error`."""
+        return [entry for skip_log in self._run.skip_logs.values() for entry in list(skip_log.entries)]
 
     def stats(self) -> Stats:
         """Return each stage's busy and waiting time, and the bytes that it sent. This works at any time."""
@@ -93,7 +102,7 @@ class Pipeline(Iterator[Any]):
 
     def __len__(self) -> int:
         if self._length is None:
-            raise TypeError("This pipeline has no length, because its source has none.")
+            raise TypeError("This pipeline has no length, because its source has none, or a stage yields or skips.")
         return self._length
 
     def __bool__(self) -> bool:

@@ -4,9 +4,11 @@
 
 The source has index 0, and each stage writes to the channel and the meter of its own index. A stage that fails leaves
 both its channels. Those after it finish the items that they have, so the caller gets every earlier result. The caller
-then asks each stage how it ended, from the last back, and raises the first failure.
+then asks each stage how it ended, from the last back, and raises the first failure. A `FedStage` does the same from
+threads of the caller.
 """
 
+import contextlib
 import functools
 import os
 import threading
@@ -16,17 +18,24 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from coexist.adapter import Array
-from coexist.api.group import FunctionSpec, WorkerGroup
+from coexist.api.fed_stage import FedStage
+from coexist.api.group import SHORT_GRACE, FunctionSpec, WorkerGroup
+from coexist.api.replicas import Replicas
+from coexist.api.skipped import SkipLog
+from coexist.api.stage import Stage
 from coexist.api.stats import StageStats, Stats
 from coexist.api.task import resolve_task, split_options
 from coexist.base import lifecycle, locks, signals, waits
 from coexist.base.lifecycle import Phase
+from coexist.broker import plans
+from coexist.broker.plans import Plan
 from coexist.channels.channel import Channel
 from coexist.channels.closing import CloseReason, writer_has_gone
 from coexist.config import Config, load_config
 from coexist.engine.calls import name_of
 from coexist.engine.local import LocalEngine
 from coexist.engine.packing import CallArgs
+from coexist.engine.spec import WorkerSpec
 from coexist.errors import WorkerDied
 from coexist.pickling.exceptions import with_note
 from coexist.protocol import meters
@@ -46,10 +55,12 @@ _runs: weakref.WeakSet["PipelineRun"] = weakref.WeakSet()
 class PipelineRun:
     """All of a pipeline but the user's `Pipeline`, which can thus be dropped while threads refer to this."""
 
-    def __init__(self, source: Any, steps: Sequence[Any], *, buffer: int, mode: str | None, engine: str | None) -> None:
+    def __init__(
+        self, source: Any, steps: Sequence[Stage], *, buffer: int, mode: str | None, engine: str | None
+    ) -> None:
         source_is_in_caller = _is_iterable(source)
         config = load_config()
-        self.names = ["source" if source_is_in_caller else _name(source), *map(_name, steps)]
+        self.names = ["source" if source_is_in_caller else _name(source), *(_name(each.function) for each in steps)]
         self.delivered = 0
         self.is_closed = False
         self._pid = os.getpid()
@@ -59,20 +70,35 @@ class PipelineRun:
         self._meters = [Meter.from_buffer(row.data) for row in table]
         items = signals.as_outside(iter, source) if source_is_in_caller else None
 
-        first = 1 if source_is_in_caller else 0
-        in_workers = dict(list(enumerate([source, *steps]))[first:])
-        try:
-            functions = self._resolve(in_workers, table, engine, mode, config)
+        in_workers = dict(enumerate(steps, 1)) if source_is_in_caller else dict(enumerate([Stage(source), *steps]))
+        #: The stages that the caller feeds, by index. The others are the group's functions.
+        self._fed: dict[int, FedStage] = {}
+        self.skip_logs: dict[int, SkipLog] = {}
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._leave_channels)
+            resolved = {index: _resolve(step, engine, mode, config) for index, step in in_workers.items()}
+            replicas = {
+                index: on_failure.enter_context(contextlib.closing(Replicas(step, *resolved[index], mode)))
+                for index, step in in_workers.items()
+                if step.is_fed_by_caller
+            }
+            direct = {index: each for index, each in resolved.items() if index not in replicas}
+            functions = [self._function_spec(index, in_workers, direct, table) for index in direct]
             self.group = WorkerGroup(functions, config, mode, self._channels)
-        except BaseException:
-            self._leave_channels()
-            raise
+            on_failure.pop_all()
+        self.plan = _with_replicas(self.group.plan, replicas.values())
+        self._grace = config.grace
+        self._replica_counts = {index: len(each.clients) for index, each in replicas.items()}
         #: For each process of the group, the indices of its stages.
-        self._stages_of = [[first + index for index in process.functions] for process in self.group.processes]
+        self._stages_of = [[list(direct)[each] for each in process.functions] for process in self.group.processes]
         self._bridges: dict[int, Bridge] = {}
         self._source: waits.ThreadFuture[None] | None = None
         _runs.add(self)
         try:
+            for index, each in replicas.items():
+                inbox, outbox = self._channels[index - 1 : index + 1]
+                self._fed[index] = FedStage(in_workers[index], each, inbox, outbox, self._meters[index])
+                self.skip_logs[index] = self._fed[index].skipped
             self._bridges = self._start_bridges()
             if items is not None:
                 feed = functools.partial(stages.run_iterable, items, self._channels[0], table[0])
@@ -103,7 +129,11 @@ class PipelineRun:
 
     def stats(self) -> Stats:
         """Read every stage's meter."""
-        return Stats(map(StageStats.read, self.names, self._meters))
+        figures = list(map(StageStats.read, self.names, self._meters))
+        for index, skip_log in self.skip_logs.items():
+            figures[index].replicas = self._replica_counts[index]
+            figures[index].skipped = len(skip_log.entries)
+        return Stats(figures)
 
     def close(self, error: BaseException | None = None) -> None:
         """Stop the stages, and return once they have been reaped. `error` is why, if anything went wrong."""
@@ -115,13 +145,18 @@ class PipelineRun:
             self.is_closed = True
             source_thread = self._source.thread if self._source else None
             try:
+                for stage in self._fed.values():
+                    stage.stop(self._grace if isinstance(error, KeyboardInterrupt) else min(self._grace, SHORT_GRACE))
                 self._leave_channels()
             finally:
                 self.group.close(error)
+                for stage in self._fed.values():
+                    waits.until(stage.future.done, [stage.future])
                 for bridge in self._bridges.values():
                     bridge.thread.join(_SOURCE_SECONDS)
                 self._source = None
                 self._bridges = {}
+                self._fed = {}  # An exception in a future refers to the `Pipeline`, which could then never be dropped.
                 self._meters = list(map(meters.stopped, self._meters))
             is_another = source_thread is not threading.current_thread()
             if source_thread is not None and is_another and not waits.join(source_thread, _SOURCE_SECONDS):
@@ -129,32 +164,28 @@ class PipelineRun:
                     "The pipeline is closed, but its source is still fetching an item, which is lost."
                 )
 
-    def _resolve(
-        self, steps: dict[int, Any], table: Array, engine: str | None, mode: str | None, config: Config
-    ) -> list[FunctionSpec]:
-        """Resolve the spec and the call of each step that runs in a worker. `steps` is by index."""
-        resolved = {
-            index: resolve_task(step, engine, mode, config, built=stages.class_in(split_options(step)[0]))
-            for index, step in steps.items()
-        }
-        functions = []
-        for index, (spec, function) in resolved.items():
-            reader = resolved[index + 1][0] if index + 1 in resolved else None
-            needs_slabs = reader is not None and bool(reader.frameworks) and reader.request.wants_gpu
-            fallback_reason = "" if needs_slabs else "the reader takes no GPU tensor"
-            channels = self._channels[max(0, index - 1) : index + 1]
-            run = stages.run_stage if index else stages.run_source
-            functions.append(
-                FunctionSpec(
-                    spec.with_request(needs_slabs=needs_slabs),
-                    CallArgs(run, (function, *channels, table[index], fallback_reason), first_user_arg=1),
-                    meter=MeterRow(table, index),
-                    defers_failure=True,
-                    # Only stages of one kind divide the cores, since the slowest may need them all.
-                    cpu_group=spec.frameworks,
-                )
-            )
-        return functions
+    def _function_spec(
+        self, index: int, steps: dict[int, Stage], direct: dict[int, tuple[WorkerSpec, Any]], table: Array
+    ) -> FunctionSpec:
+        """Return the spec and the call of a step that reads and writes its channels itself. `direct` has all such."""
+        spec, function = direct[index]
+        reader = direct[index + 1][0] if index + 1 in direct else None
+        needs_slabs = reader is not None and bool(reader.frameworks) and reader.request.wants_gpu
+        fallback_reason = "" if needs_slabs else "the reader takes no GPU tensor"
+        if reader is None and index + 1 in steps:
+            fallback_reason = "the next stage has replicas or skips errors"
+        arguments = (function, *self._channels[max(0, index - 1) : index + 1], table[index], fallback_reason)
+        call = CallArgs(stages.run_source, arguments, first_user_arg=1)
+        if index:
+            call = CallArgs(stages.run_stage, (*arguments, steps[index].batch), first_user_arg=1)
+        return FunctionSpec(
+            spec.with_request(needs_slabs=needs_slabs),
+            call,
+            meter=MeterRow(table, index),
+            defers_failure=True,
+            # Only stages of one kind divide the cores, since the slowest may need them all.
+            cpu_group=spec.frameworks,
+        )
 
     def _start_bridges(self) -> dict[int, "Bridge"]:
         """Start a bridge for each channel that joins two machines. Return them by the stage that writes to each."""
@@ -178,7 +209,9 @@ class PipelineRun:
         """Wait for each process to end, from the last back, and raise the first failure."""
         outcomes: list[tuple[Future[Any], list[int]]] = list(zip(self.group.futures, self._stages_of, strict=False))
         if self._source is not None:
-            outcomes.insert(0, (self._source, [0]))
+            outcomes.append((self._source, [0]))
+        outcomes += [(stage.future, [index]) for index, stage in self._fed.items()]
+        outcomes.sort(key=lambda outcome: outcome[1][-1])
         try:
             for future, indices in reversed(outcomes):
                 for index in indices:
@@ -216,6 +249,15 @@ class PipelineRun:
         for channel in self._channels:
             for handle in channel._handles:
                 handle.leave(CloseReason("left", "the pipeline has been closed"))
+
+
+def _resolve(step: Stage, engine: str | None, mode: str | None, config: Config) -> tuple[WorkerSpec, Any]:
+    return resolve_task(step.function, engine, mode, config, built=stages.class_in(split_options(step.function)[0]))
+
+
+def _with_replicas(plan: Plan, replicas: Iterable[Replicas]) -> Plan:
+    others = [each for stage in replicas for each in stage.plans]
+    return plans.combine([plan, *others]) if others else plan
 
 
 def _name(step: Any) -> str:

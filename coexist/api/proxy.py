@@ -3,11 +3,15 @@
 import dataclasses
 import operator
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from coexist.analysis.references import is_dunder
+from coexist.base import coroutines
 from coexist.base.tracebacks import hide_own_frames
+from coexist.engine.calls import PackedCall
+from coexist.engine.client import Client
+from coexist.engine.packing import CallArgs
 from coexist.errors import TransferError
 from coexist.pickling import exports
 from coexist.worker import objects
@@ -20,12 +24,13 @@ class RemoteRef:
     key: int
     class_name: str
     cls: type | None
-    #: The names of its methods, which can be called without asking first what they are.
-    methods: Collection[str]
+    #: Its methods, which can be called without asking first what they are.
+    methods: Mapping[str, objects.Kind]
     #: Stands for the `Worker`.
     owner: object
-    #: Runs `objects.apply` in that worker, given a label and the arguments.
-    apply: Callable[[str, tuple[Any, ...], dict[str, Any]], Any]
+    #: That worker's methods of these names.
+    call: Callable[..., Any]
+    submit: Callable[..., Any]
     #: Holds what the object has been given by reference.
     scope: exports.Scope
     _proxy: Callable[[], "Proxy | None"] = lambda: None
@@ -43,6 +48,7 @@ class Proxy:
     """Stands for an object in a worker, or for a callable attribute of one. `Worker.create` returns it.
 
     Calls run in the worker. Other attributes, and items, are fetched as copies and can be assigned and deleted.
+    In a coroutine, a call of an `async def` method gives a future, to be awaited.
     Passed to a call of the same worker, it arrives as the object itself. It has no public attribute of its own, since
     that would hide one of the object's.
     """
@@ -58,7 +64,10 @@ class Proxy:
 
     @hide_own_frames
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _apply(self, operator.call, args, kwargs)
+        action = Action(self, operator.call)
+        if action.kind is objects.Kind.COROUTINE and coroutines.is_in_coroutine():
+            return self._coexist_ref.submit(action, *args, **kwargs)
+        return self._coexist_ref.call(action, *args, **kwargs)
 
     @hide_own_frames
     def __getattr__(self, name: str) -> Any:
@@ -114,6 +123,40 @@ class Proxy:
         return f"<coexist proxy for {_label(self)}>"
 
 
+class Action(NamedTuple):
+    """Stands for a function that calls `function(target, ...)`, where `target` is what the proxy stands for."""
+
+    proxy: Proxy
+    function: Callable[..., Any]
+    #: The function of `objects` that does so.
+    runner: Callable[..., Any] = objects.apply
+
+    @property
+    def key(self) -> Hashable:
+        """Its key in the call cache."""
+        return self.proxy._coexist_ref.key, self.proxy._coexist_path, self.function, self.runner
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        return _label(self.proxy)
+
+    @property
+    def kind(self) -> objects.Kind:
+        """What it gives, if it is the call of a method of the object itself."""
+        path = self.proxy._coexist_path
+        if self.function is not operator.call or len(path) > 1:
+            return objects.Kind.VALUE
+        return self.proxy._coexist_ref.methods.get(path[0] if path else "__call__", objects.Kind.VALUE)
+
+    def pack(self, client: Client, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
+        """Pack it, and cache it under its key."""
+        ref = self.proxy._coexist_ref
+        target = (ref.cls, ref.proxy(), self.proxy._coexist_path, self.function)
+        call = CallArgs(self.runner, (*target, *args), kwargs, first_user_arg=len(target))
+        return client.cache_and_pack(self.key, ref.cls, call, self.label)
+
+
 def reduce_proxy(owner: object, proxy: Proxy) -> Any:
     """Pickle a proxy for the worker that `owner` stands for, where it loads as the object itself."""
     ref = proxy._coexist_ref
@@ -124,14 +167,8 @@ def reduce_proxy(owner: object, proxy: Proxy) -> Any:
     return objects.find, (ref.key, proxy._coexist_path)
 
 
-def _apply(
-    proxy: Proxy, action: Callable[..., Any], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-) -> Any:
-    """Run `action(target, *args, **kwargs)` in the worker, where `target` is what the proxy stands for."""
-    ref = proxy._coexist_ref
-    root = ref.proxy()
-    result = ref.apply(_label(proxy), (ref.cls, root, proxy._coexist_path, action, *args), kwargs or {})
-    return root if result is objects.ReturnedSelf else result
+def _apply(proxy: Proxy, function: Callable[..., Any], args: tuple[Any, ...] = ()) -> Any:
+    return proxy._coexist_ref.call(Action(proxy, function), *args)
 
 
 def _label(proxy: Proxy) -> str:

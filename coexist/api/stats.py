@@ -8,10 +8,9 @@ from coexist.config.units import MiB, format_size
 from coexist.protocol.meters import Meter
 
 
-class StageStats(NamedTuple):
-    """One stage's figures. Times are in seconds, from when the stage was ready. Bytes are those that it sent on."""
-
+class _Figures(NamedTuple):
     name: str
+    #: Those that it has finished with, whatever number of results they gave.
     items: int
     busy: float
     #: Spent waiting for the stage before.
@@ -22,6 +21,16 @@ class StageStats(NamedTuple):
     gpu_bytes: int
     #: Why a GPU tensor last went through the host. Empty if none did.
     detour: str
+
+
+class StageStats(_Figures):
+    """One stage's figures. Times are in seconds, from when the stage was ready. Bytes are those that it sent on.
+
+    With replicas, `busy` is their mean. `replicas` and `skipped` are attributes, and not among the tuple's items.
+    """
+
+    replicas = 1
+    skipped = 0
 
     @property
     def waiting(self) -> float:
@@ -59,8 +68,10 @@ class Stats(tuple[StageStats, ...]):
         for stage in self:
             times = (f"{seconds:.2f} s" for seconds in (stage.busy, stage.starved, stage.blocked))
             sizes = map(_format_bytes, (stage.host_bytes, stage.gpu_bytes))
-            rows.append((stage.name, f"{stage.items:,}", *times, *sizes))
+            name = f"{stage.name} x{stage.replicas}" if stage.replicas > 1 else stage.name
+            rows.append((name, f"{stage.items:,}", *times, *sizes))
         notes = [f"- The busiest is {self.bottleneck.name}."] if self.bottleneck.busy else []
+        notes += [f"- {each.name} has skipped {each.skipped:,} of its items." for each in self if each.skipped]
         notes += [f"- GPU tensors of {each.name} went through the host: {each.detour}." for each in self if each.detour]
         return "\n".join([format_table(rows), *notes])
 

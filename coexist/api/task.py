@@ -5,14 +5,16 @@ import functools
 import pkgutil
 import sys
 import types
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
 from coexist.analysis import references
+from coexist.api import awaiting, task_queue
+from coexist.api.base_future import BaseFuture
+from coexist.api.stream_sources import run_task
 from coexist.api.task_map import Results
 from coexist.api.task_queue import TaskFuture
-from coexist.base import signals
+from coexist.base import coroutines, signals
 from coexist.base.tracebacks import hide_own_frames
 from coexist.config import Config, inline, load_config
 from coexist.config.options import Options, TaskOptions
@@ -22,6 +24,7 @@ from coexist.engine.packing import CallArgs
 from coexist.engine.spec import WorkerSpec, detect_frameworks, resolve_spec, with_frameworks
 from coexist.engine.task_calls import TaskCall
 from coexist.errors import ConfigError
+from coexist.worker import objects
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -46,17 +49,29 @@ class Task(Generic[P, R]):
     @hide_own_frames
     @signals.deferred
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        with contextlib.closing(TaskCall.pack(*self._resolve(), CallArgs(self.__wrapped__, args, kwargs))) as call:
-            result: R = call.run()
-            return result
+        arguments = CallArgs(self.__wrapped__, args, kwargs)
+        kind = objects.kind_of(self.__wrapped__)
+        result: Any
+        if kind is objects.Kind.GENERATOR:
+            result = task_queue.stream(*self._resolve(), arguments)
+        elif kind is objects.Kind.COROUTINE and coroutines.is_in_coroutine():
+            result = self._submit_for_loop(arguments)
+        else:
+            with contextlib.closing(TaskCall.pack(*self._resolve(), arguments)) as call:
+                result = run_task(call)
+        return cast(R, result)
 
+    @overload
+    def submit(self: "Task[Q, Coroutine[Any, Any, T]]", /, *args: Q.args, **kwargs: Q.kwargs) -> BaseFuture[T]: ...
+    @overload
+    def submit(self: "Task[Q, T]", /, *args: Q.args, **kwargs: Q.kwargs) -> BaseFuture[T]: ...
     @hide_own_frames
     @signals.deferred
-    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+    def submit(self, /, *args: Any, **kwargs: Any) -> Any:
         """Queue a call, and return its future. It gets a fresh process as soon as its memory is free.
 
         It is packed now, so later changes to its arguments do not reach it. Where no budget limits them, as many calls
-        run at once as there are cores.
+        run at once as there are cores. The future can be awaited, and cancelling that stops the call.
 
         Raises:
             TransferError: The function or an argument cannot be sent. The future raises any other error of a call.
@@ -66,9 +81,7 @@ class Task(Generic[P, R]):
             >>> [future.result() for future in futures]
             [1, 2, 4]
         """
-        future: TaskFuture[R] = TaskFuture()
-        future.submit(*self._resolve(), CallArgs(self._function(), args, kwargs))
-        return future
+        return self._submit_for_loop(CallArgs(self._function(), args, kwargs))
 
     @hide_own_frames
     @signals.deferred
@@ -88,6 +101,21 @@ class Task(Generic[P, R]):
     def peak(self) -> int | None:
         """The most GPU memory that a call has needed, in bytes, or None. With memory="auto", earlier runs count too."""
         return learning.peak_of(learning.key_of(self.__wrapped__, self.options))
+
+    def _submit_for_loop(self, arguments: CallArgs) -> Any:
+        """Submit the call. If it is about to be awaited, do that on a thread, and return an awaitable."""
+        if coroutines.is_awaited():
+            return awaiting.submit_on_thread(functools.partial(self._submit, arguments))
+        return self._submit(arguments)
+
+    def _submit(self, arguments: CallArgs) -> BaseFuture[Any]:
+        future: TaskFuture[Any] = TaskFuture()
+        if objects.kind_of(self.__wrapped__) is objects.Kind.GENERATOR:
+            future.set_result(task_queue.stream(*self._resolve(), arguments))
+        else:
+            future.pack(*self._resolve(), arguments)
+            future.submit()
+        return future
 
     def _function(self) -> Callable[..., R]:
         return self.__wrapped__

@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 
 from coexist.api import task_queue
 from coexist.api.progress import Progress
+from coexist.api.stream_sources import run_task
 from coexist.api.task_queue import TaskFuture
 from coexist.base import locks, signals, waits
 from coexist.base.tracebacks import hide_own_frames
@@ -23,6 +24,7 @@ from coexist.engine.packing import CallArgs
 from coexist.engine.spec import WorkerSpec
 from coexist.engine.task_calls import TaskCall
 from coexist.state import settings
+from coexist.worker import objects
 
 T = TypeVar("T", covariant=True)
 
@@ -177,17 +179,17 @@ class _Sweep:
         return self._submitted - self._ended < _CALLS_AHEAD * slots and len(self._futures) < _RESULTS_AHEAD * slots
 
     def _submit(self, arguments: CallArgs) -> Future[Any]:
-        future: Future[Any]
         try:
+            self._seeds = settings.next_seeds(self._seeds)
+            if objects.kind_of(self._function) is objects.Kind.GENERATOR:
+                return _done(task_queue.stream(self._spec, self._key, arguments, self._seeds))
             if self._spec.is_inline:
                 with contextlib.closing(TaskCall.pack(self._spec, self._key, arguments)) as call:
-                    future = Future()
-                    future.set_result(call.run())
-                return future
+                    return _done(run_task(call))
             on_start = functools.partial(self._events.put, (self._submitted, None))
-            future = TaskFuture(self.length or math.inf, on_start)
-            self._seeds = settings.next_seeds(self._seeds)
-            self._slots = selection.count_slots(future.submit(self._spec, self._key, arguments, self._seeds))
+            future: TaskFuture[Any] = TaskFuture(self.length or math.inf, on_start)
+            self._slots = selection.count_slots(future.pack(self._spec, self._key, arguments, self._seeds))
+            future.submit()
             return future
         except Exception as error:
             return _failed(error)
@@ -235,6 +237,12 @@ def _is_endless(iterable: Iterable[Any]) -> bool:
     if isinstance(iterable, itertools.repeat):
         return operator.length_hint(iterable, -1) < 0
     return isinstance(iterable, itertools.count)
+
+
+def _done(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
 
 
 def _failed(error: Exception) -> Future[Any]:

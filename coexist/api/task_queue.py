@@ -18,7 +18,9 @@ from typing import Any, TypeVar
 
 from coexist.api.base_future import BaseFuture
 from coexist.api.shared_wait import SharedWait
-from coexist.base import lifecycle, locks, signals, waits
+from coexist.api.stream_sources import Unopened, run_task
+from coexist.api.streams import Stream
+from coexist.base import coroutines, lifecycle, locks, signals, waits
 from coexist.base.lifecycle import Phase
 from coexist.engine import callbacks, selection, turns
 from coexist.engine.base import Stop
@@ -77,23 +79,34 @@ class TaskFuture(BaseFuture[T]):
         self._call: TaskCall | None = None
         self._line: _Line | None = None
         self._has_thread = False
-        self._submitted_at = time.monotonic()
+        self._submitted_at = 0.0
 
-    def submit(self, spec: WorkerSpec, key: str, arguments: CallArgs, seeds: Seeds | None = None) -> WorkerSpec:
-        """Pack its call and queue it. Return the spec, with the frameworks that the call has shown."""
-        call = self._call = TaskCall.pack(
+    def pack(self, spec: WorkerSpec, key: str, arguments: CallArgs, seeds: Seeds | None = None) -> WorkerSpec:
+        """Pack its call. Return the spec, with the frameworks that the call has shown."""
+        self._call = TaskCall.pack(
             spec, key, arguments, is_queued=True, seeds=seeds, count_cpu_sharers=self._count_cpu_sharers
         )
-        takes_turn = spec.is_inline and not is_connected(call.call)
+        return self._call.spec
+
+    def submit(self) -> None:
+        """Queue its call."""
+        call = self._call
+        assert call is not None
+        is_inline = call.spec.is_inline
+        takes_turn = is_inline and not (is_connected(call.call) or coroutines.is_in_coroutine())
+        self._submitted_at = time.monotonic()
         with _lock:
             _futures[self] = None
-            if spec.is_inline or callbacks.is_in_any_callback():  # The calls ahead may be waiting for that callback.
+            if is_inline or callbacks.is_in_any_callback():  # The calls ahead may be waiting for that callback.
                 self._start_thread()
             else:
                 self._join_line(call.spec)
         if takes_turn:
             turns.give_turn(self)
-        return call.spec
+
+    def abandon(self) -> None:
+        if not self.cancel():
+            waits.run_in_thread(functools.partial(stop, [self]), "coexist-stop")
 
     def stop(self, how: Stop) -> None:
         """Interrupt or kill its call, and do not wait."""
@@ -160,7 +173,7 @@ class TaskFuture(BaseFuture[T]):
             self._end_with(functools.partial(_raise, error))
         else:
             assert self._call is not None
-            self._end_with(self._call.run)
+            self._end_with(functools.partial(run_task, self._call))
         del self  # An exception refers to this frame.
 
     def _end_with(self, function: Callable[[], T]) -> None:
@@ -229,6 +242,13 @@ class TaskFuture(BaseFuture[T]):
                 if not line.unfinished:
                     del _lines[line.kind]
         self.has_ended.set()
+
+
+def stream(spec: WorkerSpec, key: str, arguments: CallArgs, seeds: Seeds | None = None) -> Stream[Any]:
+    """Pack a call of a generator function now. It is queued when its first item is asked for, as its body would run."""
+    future: TaskFuture[Any] = TaskFuture()
+    future.pack(spec, key, arguments, seeds)
+    return Stream(Unopened(spec.name, future, start=future.submit))
 
 
 def stop(futures: Collection[TaskFuture[Any]]) -> None:

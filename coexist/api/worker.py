@@ -4,18 +4,23 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
 from types import FunctionType
-from typing import Any, ParamSpec, TypeVar, Unpack
+from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 
-from coexist.api.futures import SHUT_DOWN, CallQueue
-from coexist.api.proxy import Proxy, RemoteRef, reduce_proxy
+from coexist.api import awaiting, worker_start
+from coexist.api.base_future import BaseFuture
+from coexist.api.futures import CallQueue
+from coexist.api.proxy import Action, Proxy, RemoteRef, reduce_proxy
+from coexist.api.stream_sources import InWorker, Unopened
+from coexist.api.streams import Stream
 from coexist.api.task import split_options
-from coexist.base import signals
+from coexist.base import coroutines, signals
 from coexist.base.tracebacks import hide_own_frames
 from coexist.config import inline, load_config, units
 from coexist.config.options import INLINE, LOCAL, Options, WorkerOptions, parse_named
@@ -24,9 +29,10 @@ from coexist.engine.calls import PackedCall, name_of
 from coexist.engine.inline import client_class, for_another_thread, is_connected
 from coexist.engine.packing import CallArgs
 from coexist.engine.spec import RecyclePolicy, resolve_spec
-from coexist.errors import ConfigError
+from coexist.errors import ConfigError, TransferError
 from coexist.pickling import call_cache, exports
 from coexist.worker import objects
+from coexist.worker.streams import Opened
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -40,13 +46,14 @@ class Worker(Executor):
     """A warm process that runs calls in order. It is an `Executor`, and is safe to share between threads.
 
     If the process dies, the next call gets a new one. The worker holds its reservation until it is shut down or
-    dropped.
+    dropped. docs/serving.md describes its use with asyncio and with generators.
 
     Args:
         framework: One framework or several. With it, the process starts now, in the background. Without, it starts at
             the first call, whose code then decides.
         max_calls: Replace the process after this many calls.
         max_host_memory: Replace the process, between two calls, once it has grown past this size.
+        restart: In each new process, build the objects of `create` again from their arguments.
         sleep: With True, it moves its GPU memory to the host while it is idle and something waits for that memory.
             With a duration such as "5min", it also does so after that long idle. The next call wakes it.
         **options: The other options of `task`.
@@ -71,10 +78,11 @@ class Worker(Executor):
         *,
         max_calls: int | None = None,
         max_host_memory: str | int | None = None,
+        restart: bool = False,
         sleep: bool | str | float | None = None,
         **options: Unpack[WorkerOptions],
     ) -> None:
-        recycle = _parse_recycle_policy(max_calls, max_host_memory)
+        recycle = _parse_recycle_policy(max_calls, max_host_memory, restart)
         config = load_config()
         given = Options.parse({"framework": framework, "sleep": sleep, **options})
         if isinstance(given.memory, units.Auto):
@@ -82,7 +90,7 @@ class Worker(Executor):
                 "memory='auto' is for a task or a `Pool`, which can run a call again. Give a size or a share."
             )
         parsed = inline.settle(dataclasses.replace(given, is_warm=True), config)
-        spec = resolve_spec("a Worker", parsed, config, recycle)
+        spec = dataclasses.replace(resolve_spec("a Worker", parsed, config, recycle), may_stream=True)
         self._is_inline = spec.is_inline
         # Neither the client nor the reducer may refer to this object, which must be free to die.
         self._identity = object()
@@ -92,28 +100,28 @@ class Worker(Executor):
             count_cpu_sharers=functools.partial(_count_cpu_sharers, weakref.ref(self)),
         )
         self._queue = CallQueue(self._client)
-        self._owner_pid = os.getpid()
-        self._is_closed = False
         _workers.add(self)
         weakref.finalize(self, self._client.close_from_finaliser).atexit = False
-        if spec.frameworks:
+        if spec.frameworks and not spec.is_inline and coroutines.is_in_coroutine():
+            worker_start.without_blocking(self._queue, weakref.ref(self))
+        elif spec.frameworks:
             self._client.start()
 
     @property
     @signals.deferred
     def pid(self) -> int:
         """The id of the process that runs the calls. Reading it starts that process if need be."""
-        if os.getpid() == self._owner_pid and (pid := self._client.pid) is not None:
+        if os.getpid() == self._queue.owner_pid and (pid := self._client.pid) is not None:
             return pid
         with self._queue.turn:
-            self._check_open()
+            self._queue.check_open()
             return self._client.wait_for_pid()
 
     @property
     @signals.deferred
     def asleep(self) -> bool:
         """Whether its GPU memory is on the host. A worker that has no GPU never sleeps."""
-        return not self._is_closed and os.getpid() == self._owner_pid and self._client.is_asleep()
+        return not self._queue.is_closed and os.getpid() == self._queue.owner_pid and self._client.is_asleep()
 
     @hide_own_frames
     @signals.deferred
@@ -133,20 +141,25 @@ class Worker(Executor):
             ...     names[0]
             'a'
         """
-        self._check_open()
+        self._queue.check_open()
         self._queue.refuse_to_reenter()
         if not self._queue.in_callback:
             self._queue.wait_for_pending()
         with self._queue.turn:
-            self._check_open()
+            self._queue.check_open()
             self._client.sleep()
 
+    @overload
+    def call(self, fn: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     @hide_own_frames
     @signals.deferred
-    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run `fn(*args, **kwargs)` in the worker, after the calls already made, and return its result.
 
-        Tensors arrive there as the worker's own kind, and come back as NumPy arrays.
+        Tensors arrive there as the worker's own kind, and come back as NumPy arrays. An `async def` function is
+        run to its end there, and a generator gives a stream of its items.
 
         Raises:
             RuntimeError: The worker has been shut down.
@@ -157,13 +170,25 @@ class Worker(Executor):
             ...     worker.call(pow, 2, 10)
             1024
         """
-        result: T = self._run(self._pack(fn, args, kwargs))
-        return result
+        if type(fn) is not FunctionType:
+            fn = self._unwrap(fn)
+        if coroutines.running_loop() and _kind_of(fn) is objects.Kind.GENERATOR and coroutines.is_in_coroutine():
+            label = fn.label if type(fn) is Action else name_of(fn)
+            return Stream(Unopened(label, self._submit(fn, args, kwargs)))
+        return self._finish(fn, self._queue.run(self._pack(fn, args, kwargs)))
 
+    @overload
+    def submit(
+        self, fn: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> BaseFuture[T]: ...
+    @overload
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> BaseFuture[T]: ...
     @hide_own_frames
     @signals.deferred
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Queue a call, and return its future. It is packed now, so later changes to its arguments do not reach it.
+
+        The future can be awaited. Cancelling that stops the call, and keeps the worker.
 
         Raises:
             RuntimeError: The worker has been shut down.
@@ -175,14 +200,12 @@ class Worker(Executor):
             >>> [future.result() for future in futures]
             [1, 2]
         """
-        call = self._pack(fn, args, kwargs)
-        if not self._is_inline:
-            return self._queue.submit(call, self)
-        has_turn = not (self._queue.pending or is_connected(call))
-        future = self._queue.submit(for_another_thread(call), self)
-        if has_turn:
-            turns.give_turn(future)
-        return future
+        if type(fn) is not FunctionType:
+            fn = self._unwrap(fn)
+        may_block_loop = coroutines.running_loop() and not (self._is_inline or self._is_quick_to_pack(fn, args, kwargs))
+        if may_block_loop and coroutines.is_awaited():
+            return awaiting.submit_on_thread(functools.partial(self._submit, fn, args, kwargs))
+        return self._submit(fn, args, kwargs)
 
     @hide_own_frames
     def map(
@@ -205,10 +228,10 @@ class Worker(Executor):
     def create(self, cls: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Build `cls(*args, **kwargs)` in the worker, and return a `Proxy` for it.
 
-        The object lasts as long as its proxy and the worker's process do.
+        The object lasts as long as its proxy and the worker's process do. With `restart`, it outlasts the process.
 
         Raises:
-            ConfigError: The worker has `max_calls`, which would replace the process.
+            ConfigError: The worker has `max_calls`, which would replace the process, and no `restart`.
             Exception: Whatever `cls` raises, and otherwise the same errors as `call`.
 
         Example:
@@ -218,26 +241,33 @@ class Worker(Executor):
             ...     len(names)
             2
         """
-        self._check_open()
-        if self._client.spec.recycle.max_calls is not None:
-            raise ConfigError("`max_calls` would replace the process that holds the object. Drop one of the two.")
+        self._queue.check_open()
+        recycle = self._client.spec.recycle
+        if recycle.max_calls is not None and not recycle.restart:
+            raise ConfigError(
+                "`max_calls` would replace the process that holds the object. Drop one of the two, or pass "
+                "`restart=True`."
+            )
         if not callable(cls):
             raise TypeError(f"create takes a class, and got an instance of {type(cls).__name__}.")
-        factory = self._unwrap(cls)
+        factory = self._plain_function(cls)
         key = next(_object_keys)
         call = CallArgs(objects.create, (key, factory, *args), kwargs, first_user_arg=2)
-        packed = self._client.pack(call, name_of(factory), builder=factory)
+        packed = self._client.pack(call, name_of(factory), builder=factory)._replace(object_key=key)
+        if recycle.restart and packed.transfers:
+            packed.discard()
+            raise TransferError("A Channel cannot be opened twice, so `restart` cannot build an object that has one.")
         scope = exports.Scope(self._client.packer.scopes)
         if packed.scope:
             packed.scope.share_with(scope)
         try:
-            class_name, methods = self._run(packed)
+            class_name, methods = self._queue.run(packed)
         except BaseException:
             self._client.release_object(key)  # An interrupt may come just after it was built.
             scope.close()
             raise
         known_class = factory if isinstance(factory, type) else None
-        ref = RemoteRef(key, class_name, known_class, methods, owner=self._identity, apply=self._apply, scope=scope)
+        ref = RemoteRef(key, class_name, known_class, methods, self._identity, self.call, self.submit, scope)
         weakref.finalize(ref, self._client.release_object, key).atexit = False
         return ref.proxy()
 
@@ -253,13 +283,19 @@ class Worker(Executor):
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._shut_down(wait=True, cancel_futures=False, error=error)
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        await awaiting.on_thread(functools.partial(self._shut_down, wait=True, cancel_futures=False, error=error))
+
     def __reduce__(self) -> Any:
         raise TypeError("a Worker serves only the process that made it")
 
     def __repr__(self) -> str:
         spec = self._client.spec
         name = f"{spec.name!r} " if spec.options.name else ""
-        if self._is_closed:
+        if self._queue.is_closed:
             state = "shut down"
         elif self._is_inline:
             state = "inline"
@@ -270,43 +306,35 @@ class Worker(Executor):
         return f"<coexist.Worker {name}{' and '.join(spec.frameworks) or 'undecided'}, {state}>"
 
     def _pack(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
-        self._check_open()
-        if type(fn) is not FunctionType:
-            fn = self._unwrap(fn)
-        key = call_cache.key_of(fn)
+        """Pack a call of a function that `_unwrap` has returned."""
+        self._queue.check_open()
+        key = fn.key if type(fn) is Action else call_cache.key_of(fn)
         if packed := self._client.packer.pack_cached(key, args, kwargs):
             return packed
+        if type(fn) is Action:
+            return fn.pack(self._client, args, kwargs)
         return self._client.cache_and_pack(key, fn, CallArgs(fn, args, kwargs), name_of(fn))
 
-    @signals.deferred
-    def _apply(self, label: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run a proxy's action. `args` are those of `objects.apply`, whose first four name the target."""
-        self._check_open()
-        cls, root, path, action = args[:4]
-        key = (root._coexist_ref.key, path, action)
-        packed = self._client.packer.pack_cached(key, args[4:], kwargs)
-        if packed is None:
-            packed = self._client.cache_and_pack(
-                key, cls, CallArgs(objects.apply, args, kwargs, first_user_arg=4), label
-            )
-        return self._run(packed)
+    def _is_quick_to_pack(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        key = fn.key if type(fn) is Action else call_cache.key_of(fn)
+        return self._client.packer.is_cached(key, kwargs) and awaiting.are_small((*args, *kwargs.values()))
 
-    def _run(self, call: PackedCall) -> Any:
-        queue = self._queue
-        if self._is_inline:
-            if not (queue.in_call or queue.in_callback):
-                queue.wait_for_pending()
-            self._check_open()
-            return queue.run_in_turn(call)
-        if self._client.running:
-            queue.refuse_to_reenter()
-        # Going through the queue's thread costs more than the call itself, so do it only to keep the order.
-        if queue.pending and not queue.in_callback:
-            return queue.submit(call, self).result()
-        with queue.turn:
-            if self._is_closed:
-                self._check_open()
-            return self._client.run(call)
+    def _submit(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BaseFuture[Any]:
+        call = self._pack(fn, args, kwargs)
+        finish = functools.partial(self._finish, fn)
+        if not self._is_inline:
+            return self._queue.submit(call, finish)
+        has_turn = not (self._queue.pending or is_connected(call) or coroutines.is_in_coroutine())
+        future = self._queue.submit(for_another_thread(call), finish)
+        if has_turn:
+            turns.give_turn(future)
+        return future
+
+    def _finish(self, fn: Any, result: Any) -> Any:
+        """Return the user's result, in place of one that only stands for something in the worker."""
+        if result is objects.ReturnedSelf:
+            return fn.proxy._coexist_ref.proxy()
+        return Stream(InWorker(self._queue, result, owner=self)) if type(result) is Opened else result
 
     @signals.deferred
     def _stop_own_calls(self) -> None:
@@ -314,9 +342,9 @@ class Worker(Executor):
 
     @signals.deferred
     def _shut_down(self, *, wait: bool, cancel_futures: bool, error: BaseException | None) -> None:
-        if os.getpid() != self._owner_pid:
+        if os.getpid() != self._queue.owner_pid:
             return
-        self._is_closed = True
+        self._queue.is_closed = True
         self._client.lifetime.end_soon()
         if cancel_futures:
             self._queue.cancel_queued()
@@ -346,6 +374,14 @@ class Worker(Executor):
             self._client.close()
 
     def _unwrap(self, fn: Any) -> Any:
+        """Return what `_pack` takes for a callable: a plain function, or the `Action` of one of its own proxies."""
+        if type(fn) is Action:
+            return fn
+        if type(fn) is Proxy and fn._coexist_ref.owner is self._identity:
+            return Action(fn, operator.call, objects.apply_for_copy)
+        return self._plain_function(fn)
+
+    def _plain_function(self, fn: Any) -> Any:
         """Return the plain function of a task, whose options this worker must already have."""
         function, options = split_options(fn)
         if function is not fn:
@@ -360,23 +396,23 @@ class Worker(Executor):
                     )
         return function
 
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise RuntimeError(SHUT_DOWN)
-        if os.getpid() != self._owner_pid:
-            raise RuntimeError("This worker belongs to the parent of this process. Make a new one after a fork.")
-
     def _may_use_local_cores(self) -> bool:
-        is_active = not self._is_closed or bool(self._client.running or self._queue.pending)
-        return is_active and self._owner_pid == os.getpid() and self._client.spec.engine == LOCAL
+        is_active = not self._queue.is_closed or bool(self._client.running or self._queue.pending)
+        return is_active and self._queue.owner_pid == os.getpid() and self._client.spec.engine == LOCAL
 
 
-def _parse_recycle_policy(max_calls: Any, max_host_memory: Any) -> RecyclePolicy:
+def _kind_of(fn: Any) -> objects.Kind:
+    return fn.kind if type(fn) is Action else objects.kind_of(fn)
+
+
+def _parse_recycle_policy(max_calls: Any, max_host_memory: Any, restart: Any) -> RecyclePolicy:
+    if type(restart) is not bool:
+        raise ConfigError(f"`restart` must be True or False; got {restart!r}.")
     if max_calls is not None and (type(max_calls) is not int or max_calls < 1):
         raise ConfigError(f"`max_calls` must be a whole number above 0; got {max_calls!r}.")
     if max_host_memory is not None:
         max_host_memory = parse_named("max_host_memory", units.parse_size, max_host_memory)
-    return RecyclePolicy(max_calls, max_host_memory)
+    return RecyclePolicy(max_calls, max_host_memory, restart)
 
 
 def _count_cpu_sharers(reference: Callable[[], Worker | None]) -> int:

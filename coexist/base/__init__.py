@@ -3,6 +3,7 @@
 lifecycle, locks        the only fork and exit hooks, and locks that survive both a fork and Ctrl-C
 signals                 when the user's signal handlers run
 waits, stoppable        waiting for threads, and stopping them
+coroutines              whether the user's code is on an event loop
 greenlets               refusing a process that gevent has patched
 log, tracebacks, text   what the user reads
 caller, isolation       running a function in a worker's caller, and giving it an `IsolationWarning`

@@ -52,6 +52,9 @@ running: Hashable = None
 #: Overrides `running` on the thread of each function in partition mode.
 running_on_thread: contextvars.ContextVar[Hashable] = contextvars.ContextVar("running_on_thread")
 
+#: Is set while a helper thread packs a call that was made on another.
+site_elsewhere: contextvars.ContextVar[CallSite | None] = contextvars.ContextVar("site_elsewhere", default=None)
+
 _collector: contextvars.ContextVar["collecting | None"] = contextvars.ContextVar("collector", default=None)
 _given: set[Hashable] = set()
 
@@ -105,6 +108,8 @@ def take_unsent() -> list[Notice]:
 
 def call_site() -> CallSite:
     """Return the nearest line of the user's code on this thread."""
+    if site := site_elsewhere.get():
+        return site
     frame = sys._getframe(1)
     while frame.f_back and log.is_own_frame(frame):
         frame = frame.f_back

@@ -36,6 +36,11 @@ def hide_own_frames(function: F) -> F:
     return cast(F, call)
 
 
+def drop_own_frames(error: BaseException) -> None:
+    """Remove coexist's frames from an exception that is to be kept, so that their values can be freed."""
+    _trim(error, set())
+
+
 def skip_own_frames(entry: TracebackType | None) -> TracebackType | None:
     """Return the traceback from its first frame that is not coexist's."""
     while entry is not None and str(entry.tb_frame.f_globals.get("__name__")).startswith("coexist."):

@@ -32,6 +32,10 @@ _OWN_TURN_SECONDS = 30.0
 _RELEASE_SECONDS = 1.0
 
 
+class WouldQueue(BudgetError):
+    """A request with `NEVER_QUEUE` would have had to wait."""
+
+
 class QueuePlace:
     """Joins the queue at the first `wait`, and leaves it at `leave`.
 
@@ -71,7 +75,7 @@ class QueuePlace:
         waited, limit = self._count_time(reason), self._config.wait
         is_patient = time.monotonic() < self._patient_until or (reason.is_own_turn and waited < _OWN_TURN_SECONDS)
         if limit == NEVER_QUEUE:
-            raise BudgetError(str(reason)) from None
+            raise WouldQueue(str(reason)) from None
         if (waited >= limit and not is_patient) or not self._is_wanted():
             raise BudgetError(add_to_cause(reason, f"It has waited for {limit:g} seconds, which is `wait`.")) from None
         is_by_turns = any(entry.sleep or entry.has_cache for entry in host.reservations)

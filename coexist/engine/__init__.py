@@ -9,6 +9,7 @@ It runs in the caller. On Ray, a node's actor also runs the local supervisor, an
     client        `Client`, which packs calls with `packing`, runs them, and unpacks their outcomes
     task_calls    one call of a task, with its attempts; `learning` has what they show of its budget
     staging       the client for calls that were packed before their process was known
+    restarting    the client that builds a worker's objects again in each new process
     backlog       one copy of what queued calls have in common
     callbacks     what a worker asks its caller to run
     calls         what a client and its supervisor exchange

@@ -51,6 +51,8 @@ class PackedCall(NamedTuple):
     is_followed: bool = False
     #: Whether it counts towards `max_calls`.
     is_counted: bool = True
+    #: The key of the object that it builds, if it is a call of `Worker.create`.
+    object_key: int = 0
 
     def discard(self) -> None:
         """Let go of its memory and channels, once it has run or never will. A traceback would keep them."""

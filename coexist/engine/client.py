@@ -13,6 +13,7 @@ from coexist.base import isolation, lifecycle, locks, log, signals, waits
 from coexist.base.isolation import WithNotices
 from coexist.base.lifecycle import Phase
 from coexist.broker.lifetimes import Lifetime
+from coexist.broker.plans import Plan
 from coexist.channels import transfers
 from coexist.channels.channel import Channel
 from coexist.channels.transfers import HandleTransfer
@@ -31,6 +32,7 @@ from coexist.pickling.values import Destination
 from coexist.process.worker_process import EXIT_SECONDS
 from coexist.worker import callees
 from coexist.worker.objects import run_setup
+from coexist.worker.streams import Opened
 
 # How long `stop_calls` goes on killing, unless it is told to wait for the end.
 _KILL_SECONDS = 1.0
@@ -63,6 +65,10 @@ class Client:
         #: The call that is running, and the identity of the thread that waits for it.
         self.running: PackedCall | None = None
         self.running_thread: int | None = None
+        #: Whether that call is waiting for objects to be built again, which other calls will need too.
+        self.is_restarting = False
+        #: What it has reserved for itself, once it has.
+        self.plan: Plan | None = None
         #: The tokens of the channels that were given to its objects, or to `setup`.
         self.persistent_channels: set[bytes] = set()
         self.packer = packer or CallPacker(reducers or {})
@@ -93,6 +99,12 @@ class Client:
         return None if supervisor is None else supervisor.pid
 
     @property
+    def is_warm(self) -> bool:
+        """Whether the worker has a process that has been set up, and is not known to have gone."""
+        supervisor = self._supervisor
+        return supervisor is not None and supervisor.is_warm
+
+    @property
     def usage(self) -> Usage:
         """What its last call has had and needed of the GPUs, as `Supervisor.usage` says."""
         return self._supervisor.usage if self._supervisor else Usage()
@@ -113,16 +125,18 @@ class Client:
             )
             plan, [reservation] = engine.reserve([specs[0]], "isolate", stop)
             supervisor = engine.supervise(specs[0], reservation, log.warn)
-            self._own_engine = engine
+            self._own_engine, self.plan = engine, plan
             self._supervisor = supervisor
             on_failure.pop_all()
         for warning in dict.fromkeys(plan.warnings):
             log.warn(warning)
         return any(plan.placements[0].reserved)
 
-    def start(self) -> None:
-        """Reserve, and ask for a process without waiting for it."""
+    def start(self, stop: StopCheck | None = None, wait: float | None = None) -> None:
+        """Reserve, and ask for a process without waiting for it. The arguments are as for `reserve`."""
         settings = read_settings(self.spec, ())
+        if stop is not None and self._supervisor is None:
+            self.reserve(stop, wait)
         self._supervise().start(settings)
 
     def wait_for_pid(self) -> int:
@@ -187,6 +201,12 @@ class Client:
             self._give_before_call(notices, isolation.call_site(), packed)
         return packed._replace(originals=sent)
 
+    def pack_own(self, function: Callable[..., Any], args: tuple[Any, ...], label: str) -> PackedCall:
+        """Pack a call of one of coexist's own functions, which the user knows as `label`."""
+        key = (function, label)
+        packed = self.packer.pack_cached(key, args, {})
+        return packed or self.cache_and_pack(key, function, CallArgs(function, args), label)
+
     def pack_setup(self) -> PackedCall | None:
         """Pack the call of the user's `setup` for a new process, if there is one."""
         function = self.spec.options.setup
@@ -212,17 +232,16 @@ class Client:
 
     def run(self, call: PackedCall, is_followed: bool = False) -> Any:
         """Run a packed call, and return its result or raise its exception. `is_followed` is as in `PackedCall`."""
+        result = None
         try:
             try:
                 self.running_thread = threading.get_ident()
                 self.running = call
                 if call.originals:
                     self._originals.update(call.originals)
-                supervisor = self._supervisor
-                sent = call._replace(is_followed=True) if is_followed and self.spec.request.sleep else call
-                outcome = supervisor.run(sent, None) if supervisor is not None and supervisor.is_warm else None
-                if outcome is None:
-                    outcome = self._run_in_new_process(sent)
+                outcome = self._send(
+                    call._replace(is_followed=True) if is_followed and self.spec.request.sleep else call
+                )
             except OutOfMemory as error:  # The worker has died of it.
                 raise error_types.with_framework_types(OutOfMemory, str(error), self.spec.frameworks) from None
             finally:
@@ -236,9 +255,12 @@ class Client:
                 signals.allow(_raise, _give_with_failure(outcome, call))
             if type(outcome.data) is WithNotices:
                 outcome = _give_with_result(outcome, call)
-            return signals.allow(payloads.unpack, outcome, f"{call.label}'s result")
+            result = signals.allow(payloads.unpack, outcome, f"{call.label}'s result")
+            return result
         finally:
-            if call.scope:  # Only now, since the result may hold references.
+            if call.scope and type(result) is Opened:
+                result.scope = call.scope
+            elif call.scope:  # Only now, since the result may hold references.
                 call.scope.close()
 
     def interrupt(self, call: PackedCall) -> None:
@@ -258,7 +280,7 @@ class Client:
                     supervisor.kill()
 
     def release_object(self, key: int) -> None:
-        """Let the worker drop an object of `Worker.create`. This is safe in a finaliser."""
+        """Let the worker drop an object of `Worker.create`, or a generator. This is safe in a finaliser."""
         self.packer.clear_cache()  # The worker's copies of the cached functions refer to it.
         if supervisor := self._supervisor:
             supervisor.release_object(key)
@@ -310,6 +332,11 @@ class Client:
         if channels and self.spec.engine == RAY:
             raise TransferError(f"Cannot send a Channel to {label}. {Channel._ON_RAY}")
         return transfers.issue(channels, label, frameworks, queue_id)
+
+    def _send(self, call: PackedCall) -> Payload | Failure:
+        supervisor = self._supervisor
+        outcome = supervisor.run(call, None) if supervisor is not None and supervisor.is_warm else None
+        return self._run_in_new_process(call) if outcome is None else outcome
 
     def _run_in_new_process(self, call: PackedCall) -> Payload | Failure:
         supervisor = self._supervise()

@@ -65,6 +65,7 @@ class HeaderBuilder:
             handles=list(map(self._with_slabs, call.transfers)),
             forwarded=forwarded,
             is_cached=call.is_cached,
+            may_stream=self._spec.may_stream,
         )
         return tuple(header)  # A plain tuple is quicker to pickle.
 

@@ -26,6 +26,7 @@ from coexist.engine.base import StopCheck
 from coexist.engine.calls import PackedCall, name_of
 from coexist.engine.client import Client
 from coexist.engine.packing import CallArgs
+from coexist.engine.restarting import RestartingClient
 from coexist.engine.spec import WorkerSpec
 from coexist.errors import TransferError
 from coexist.pickling import convert, error_types
@@ -33,7 +34,7 @@ from coexist.pickling.code import Reducers
 from coexist.pickling.reference_proxy import Reference, is_reference, target_of
 from coexist.pickling.tensors import arrival_framework
 from coexist.state import thread_settings
-from coexist.worker import objects
+from coexist.worker import event_loop, objects, streams
 
 
 class _Job(NamedTuple):
@@ -54,6 +55,7 @@ class InlineClient(Client):
         self._reducers = reducers or {}
         self._handles = InlineHandles()
         self._object_keys: set[int] = set()
+        self._loop = event_loop.EventLoop()
         self._has_warned = False
         self._is_set_up = spec.options.setup is None
         #: The thread that is in the user's code, until it has been interrupted.
@@ -63,10 +65,14 @@ class InlineClient(Client):
     def pid(self) -> int:
         return os.getpid()
 
+    @property
+    def is_warm(self) -> bool:
+        return True
+
     def reserve(self, stop: StopCheck, wait: float | None = None) -> bool:
         return False
 
-    def start(self) -> None:
+    def start(self, stop: StopCheck | None = None, wait: float | None = None) -> None:
         pass
 
     def pack(
@@ -124,6 +130,10 @@ class InlineClient(Client):
         finally:
             self.running, self.running_thread = outer
             call.discard()
+        if type(result) in streams.KINDS and self.spec.may_stream:
+            opened = streams.keep(result)
+            self._object_keys.add(opened.key)
+            return opened
         return _as_received(result, (registry.NUMPY,), dict.fromkeys(map(type, job.references), _reduce_reference))
 
     def interrupt(self, call: PackedCall) -> None:
@@ -141,25 +151,27 @@ class InlineClient(Client):
     def release_object(self, key: int) -> None:
         self._object_keys.discard(key)
         objects.by_key.pop(key, None)
+        streams.by_key.pop(key, None)
 
     def close(self) -> None:
         self._handles.close()
         for key in list(self._object_keys):
             self.release_object(key)
+        self._loop.close()
         super().close()
 
     def close_from_finaliser(self) -> None:
-        if self.persistent_channels:
-            waits.run_from_finaliser(self._handles.close)
+        if self.persistent_channels or self._loop.is_started:
+            waits.run_from_finaliser(self.close)
 
     def _run_job(self, function: Callable[[], Any]) -> Any:
         outer = self._interruptible
         self._interruptible = threading.get_ident()
         try:
             if not self._is_set_up:
-                signals.as_outside(objects.run_setup, self.spec.options.setup or tuple)
+                signals.as_outside(event_loop.call_with, self._loop, self.spec.options.setup or tuple)
                 self._is_set_up = True
-            return signals.as_outside(function)
+            return signals.as_outside(event_loop.call_with, self._loop, function)
         finally:
             with self._running_lock:
                 if self._interruptible is None:  # An interrupt that is still pending must not reach later code.
@@ -169,7 +181,9 @@ class InlineClient(Client):
 
 def client_class(spec: WorkerSpec) -> type[Client]:
     """Return the class of client that runs this spec's calls."""
-    return InlineClient if spec.is_inline else Client
+    if spec.is_inline:
+        return InlineClient
+    return RestartingClient if spec.recycle.restart else Client
 
 
 def for_another_thread(call: PackedCall) -> PackedCall:
@@ -227,7 +241,8 @@ def _warn_of_unused_options(spec: WorkerSpec) -> None:
         "env": any(os.environ.get(name) != text for name, text in (options.env or {}).items()),
         "python": options.python not in (None, sys.executable, sys.prefix),
         "device": options.device not in (None, "all"),
-        **spec.recycle._asdict(),
+        "max_calls": spec.recycle.max_calls,
+        "max_host_memory": spec.recycle.max_host_memory,
     }
     if names := [f"`{name}`" for name, unused in is_unused.items() if unused]:
         log.warn(

@@ -95,6 +95,7 @@ class LocalSupervisor(Supervisor):
         self._watched: watchdog.WatchedProcess | None = None
         self._call_count = 0
         self._has_state = False
+        self._has_streams = False
         self._sticky_cuda_error = ""
 
     @property
@@ -190,6 +191,7 @@ class LocalSupervisor(Supervisor):
             if self._assignment and self._assignment.shim_folder:
                 environment = {**environment, **shim_variables.for_shim(self._assignment.shim_folder, environment)}
             self._call_count = 0
+            self._has_streams = False
             self._sticky_cuda_error = ""
             self._headers = HeaderBuilder(self._spec, self._reservation, self._released_keys)
             self._process = WorkerProcess(imports, environment, python, timeouts, self._reservation.ledger_file)
@@ -304,7 +306,7 @@ class LocalSupervisor(Supervisor):
             return self._exchange(process, call, startup, countdown)
         finally:
             self._call_count += call.is_counted
-            if reason := self._reason_to_replace(process):
+            if reason := self._reason_to_replace(process, call):
                 self._end_process(reason)
 
     def _countdown(self, process: WorkerProcess, call: PackedCall) -> waits.Countdown:
@@ -338,7 +340,7 @@ class LocalSupervisor(Supervisor):
     def _handle_reply(self, reply: ReplyHeader, payloads: list[Payload], call: PackedCall) -> Payload | Failure:
         self.frameworks = self.frameworks or reply.frameworks
         self._sticky_cuda_error = reply.sticky_cuda_error
-        self._has_state = reply.has_state
+        self._has_state, self._has_streams = reply.has_state, reply.has_streams
         if any(size is not None for size in reply.pool_sizes):
             reservation = self._reservation
             measuring.measure_worker(
@@ -375,22 +377,24 @@ class LocalSupervisor(Supervisor):
             grant = dataclasses.replace(grant, caps=self._watched.caps if self._watched.is_capped else None)
         return assignments.oom_message(self._describe(call), framework, self._reservation, grant, self._spec.config)
 
-    def _reason_to_replace(self, process: WorkerProcess) -> str:
+    def _reason_to_replace(self, process: WorkerProcess, call: PackedCall) -> str:
         """Say why the process must not take another call, or return "" if it may."""
-        max_calls, max_host_memory = self._spec.recycle
+        max_calls, max_host_memory, restart = self._spec.recycle
         if process.ended:
             return "it died or was stopped"
         if self._sticky_cuda_error:
             return f"{self._sticky_cuda_error} has broken its CUDA context"
-        if self._call_count == max_calls:
+        if self._has_streams or (call.object_key and not call.is_counted):  # The latter is part of a restart.
+            return ""
+        if max_calls and self._call_count >= max_calls:
             return f"it has reached max_calls={max_calls}"
         if max_host_memory and process.host_memory() > max_host_memory:
             limit = f"max_host_memory={format_size(max_host_memory)}"
-            if not self._has_state:
+            if restart or not self._has_state:
                 return f"it has grown past {limit}"
             self._warn_once(
                 f"The worker has grown past {limit}, but its process is kept for "
-                "as long as it holds objects from `create`, or channels. Drop their proxies."
+                "as long as it holds objects from `create`, or channels. Drop their proxies, or pass `restart=True`."
             )
         return ""
 

@@ -130,6 +130,10 @@ class CallPacker:
         self._seeds = settings.next_seeds(seeds)
         return seeds
 
+    def is_cached(self, key: Hashable, kwargs: Mapping[str, Any]) -> bool:
+        """Return whether a function has been cached under `key`, for calls with these keywords."""
+        return ((key, *kwargs) if kwargs else key) in self._cache.calls
+
     def is_still_cached(self, call: PackedCall) -> bool:
         """Return whether the call was packed by a cached function, which is still in the cache."""
         constants = [cached.constant for cached in self._cache.calls.values()]

@@ -25,6 +25,8 @@ class RecyclePolicy(NamedTuple):
 
     max_calls: int | None = None
     max_host_memory: int | None = None
+    #: Whether the objects of `create` are built again in the new one.
+    restart: bool = False
 
 
 NEVER_RECYCLE = RecyclePolicy()
@@ -45,6 +47,8 @@ class WorkerSpec:
     recycle: RecyclePolicy = NEVER_RECYCLE
     #: Whether it is for one call of a task. On a Ray node, those share an actor and its fork servers.
     is_task_call: bool = False
+    #: Whether a call that returns a generator gives a stream.
+    may_stream: bool = False
 
     @property
     def name(self) -> str:
@@ -100,7 +104,8 @@ def with_frameworks(spec: WorkerSpec, frameworks: tuple[str, ...]) -> WorkerSpec
     """Resolve the spec again for these frameworks, whose tables in the config file may change it."""
     if not frameworks:
         return spec
-    return _resolve(spec.name, frameworks, spec.options, spec.config, spec.recycle)
+    resolved = _resolve(spec.name, frameworks, spec.options, spec.config, spec.recycle)
+    return dataclasses.replace(resolved, may_stream=spec.may_stream)
 
 
 def with_memory(spec: WorkerSpec, auto: Auto) -> WorkerSpec:

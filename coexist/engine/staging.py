@@ -35,12 +35,12 @@ class StagedClient(Client):
     def run(self, call: PackedCall, is_followed: bool = False) -> object:
         self.adopt_frameworks(call.frameworks)
         if self.spec.request.auto:
-            return super().run(self._copy(call), is_followed)
+            return super().run(copy(call, self._pool), is_followed)
         self.restore(call)
         return super().run(call, is_followed)
 
     def pack_setup(self) -> PackedCall | None:
-        return None if self._setup is None else self._copy(self._setup)
+        return None if self._setup is None else copy(self._setup, self._pool)
 
     def close(self) -> None:
         try:
@@ -48,9 +48,11 @@ class StagedClient(Client):
         finally:
             self._pool.abandon()
 
-    def _copy(self, call: PackedCall) -> PackedCall:
-        payloads = [backlog.copy(payload, self._pool) for payload in call.payloads]
-        return call._replace(payloads=payloads, proxies=None, scope=None, originals=dict(call.originals or {}))
+
+def copy(call: PackedCall, pool: Pool) -> PackedCall:
+    """Return a call that can be run and discarded while this one stays whole."""
+    payloads = [backlog.copy(payload, pool) for payload in call.payloads]
+    return call._replace(payloads=payloads, proxies=None, scope=None, originals=dict(call.originals or {}))
 
 
 def release(call: PackedCall) -> None:

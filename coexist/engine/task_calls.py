@@ -24,6 +24,8 @@ from coexist.engine.staging import StagedClient
 from coexist.errors import BudgetError
 from coexist.ipc.pool import Pool
 from coexist.state.settings import Seeds
+from coexist.worker import objects
+from coexist.worker.streams import Opened
 
 # All staged calls share these, so that a thousand of them keep one descriptor, and one copy of a large global.
 _pool = Pool()
@@ -56,6 +58,23 @@ class Outcome(NamedTuple):
             del self  # The exception refers to this frame.
 
 
+class OpenCall(NamedTuple):
+    """A call that has returned a generator. Its process and its memory stay until `close`."""
+
+    opened: Opened
+    client: Client
+    cleanup: contextlib.ExitStack
+
+    def close(self, error: BaseException | None, *, is_exhausted: bool) -> None:
+        """Learn what its steps have needed, and end it. Its items have been given out, so it is never run again."""
+        auto, usage, name = self.client.spec.options.memory, self.client.usage, self.client.spec.name
+        with self.cleanup, contextlib.closing(self.client):
+            if isinstance(auto, Auto) and (usage.ran_out or usage.was_refused):
+                learning.give_up(auto, name, error, "it is a stream")
+            elif isinstance(auto, Auto):
+                learning.learn(auto, usage._replace(has_returned=is_exhausted), name)
+
+
 class TaskCall:
     """A packed call, and the client of its present attempt. Any thread may `stop` it. The rest is for one at a time."""
 
@@ -67,6 +86,7 @@ class TaskCall:
         self.call = call
         #: If it has one, it may be waiting for any other code, and cannot be run twice.
         self.has_channel = bool(call.transfers)
+        self._is_generator = False
         self._key = key
         self._new_client = new_client
         self._client: Client | None = None
@@ -87,6 +107,7 @@ class TaskCall:
         count_cpu_sharers: Callable[[], int] = lambda: 1,
     ) -> Self:
         """Pack a call now. With no `seeds`, they are drawn from the script's generators."""
+        spec = dataclasses.replace(spec, may_stream=True)
         is_staged = (is_queued or spec.request.auto is not None) and not spec.is_inline
         packer = CallPacker({}, _backlog if is_staged else None, seeds)
         with contextlib.ExitStack() as cleanup:
@@ -113,6 +134,7 @@ class TaskCall:
                 call = for_another_thread(call)
             packed = cls(source.spec, key, new_client, call)
             packed.has_channel |= bool(source.persistent_channels)
+            packed._is_generator = objects.kind_of(arguments.function) is objects.Kind.GENERATOR
             packed._cleanup = cleanup.pop_all()
         return packed
 
@@ -124,7 +146,7 @@ class TaskCall:
     def run(self, earlier: Outcome | None = None) -> Any:
         """Run the call, and return its result or raise its exception. Its processes have been reaped by then.
 
-        `earlier` is that of an attempt that was made elsewhere, and has outgrown its budget.
+        A generator gives an `OpenCall`. `earlier` is the outcome of an attempt elsewhere that has outgrown its budget.
         """
         auto = self.spec.options.memory
         if not isinstance(auto, Auto) or self.spec.is_inline:
@@ -175,20 +197,29 @@ class TaskCall:
             if isinstance(auto, Auto) and auto.outgrown:
                 client.reserve(lambda: self._stop)
                 log.logger.warning("%s", learning.describe_retry(spec.name, auto.outgrown))
-            return client.run(self.call)
+            result = client.run(self.call)
+            if type(result) is not Opened:
+                return result
+            client.lifetime.ends_by_itself = False  # It now waits for its reader.
+            self._client, self._usage = None, Usage()
+            return OpenCall(result, client, self._cleanup.pop_all())
         finally:
-            self._usage = client.usage
-            try:  # Before the memory is released, for the calls that are waiting for it.
-                if isinstance(auto, Auto):
-                    learning.learn(auto, client.usage, spec.name)
-                else:
-                    learning.note(self._key, client.usage)
-            finally:
-                self._end_attempt()
+            if self._client is not None:
+                self._learn_and_end_attempt(client.usage, spec)
+
+    def _learn_and_end_attempt(self, usage: Usage, spec: WorkerSpec) -> None:
+        self._usage = usage
+        try:  # Before the memory is released, for the calls that are waiting for it.
+            if isinstance(auto := spec.options.memory, Auto):
+                learning.learn(auto, usage, spec.name)
+            else:
+                learning.note(self._key, usage)
+        finally:
+            self._end_attempt()
 
     def _begin_attempt(self, spec: WorkerSpec) -> Client:
         client = self._new_client(dataclasses.replace(spec.with_request(spreads=True), is_task_call=True))
-        if not self.has_channel:
+        if not (self.has_channel or self._is_generator):
             client.lifetime.end_with_this_thread()
         return client
 

@@ -31,6 +31,7 @@ The rest each do one job:
     identities      tokens that make a function or class the same object in every message
     originals       keeping those alive in the caller while a worker has copies
     error_types     an exception's state, and errors that are both coexist's and the original's type
+    flat            payloads that pass through a process unopened
     frames          a traceback as plain data
     diagnosis       the message that says which part of a value could not be pickled
     hints, generics annotations, type aliases and type parameters

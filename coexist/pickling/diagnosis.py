@@ -23,7 +23,7 @@ class _Tracer(pickle._Pickler):
     """Visits what a pickler would, and knows which objects it is inside. The pickler written in C does not tell."""
 
     # Importing dill adds to the base class's table, after which that would take a lock, for one.
-    dispatch: ClassVar[dict[type, Any]] = {  # type: ignore[misc]
+    dispatch: ClassVar[dict[type, Any]] = {
         cls: getattr(pickle._Pickler, f"save_{name}") for cls, name in _SAVED_BY_PICKLE.items()
     }
 

@@ -82,6 +82,8 @@ class CallHeader(NamedTuple):
     #: Whether the payload holds only the arguments, packed by `fastpath`. Its last attachment is then the function,
     #: with the names of the keyword arguments.
     is_cached: bool
+    #: Whether a generator that a call returns is kept, for the caller to take its items.
+    may_stream: bool
 
 
 class ReplyHeader(NamedTuple):
@@ -107,3 +109,5 @@ class ReplyHeader(NamedTuple):
     peaks: tuple[int | None, ...] = ()
     #: Whether a learned budget has made an allocation fail, even if the function has caught that.
     was_refused: bool = False
+    #: Whether it keeps a generator that has not ended.
+    has_streams: bool = False

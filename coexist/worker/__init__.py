@@ -9,6 +9,7 @@
     callees         finds the user's function in a call
     requests        asks the caller to run a function
     relays          connects logging to the caller, with `warning_relay`, `stdin`, and `children` for its own processes
+    event_loop      runs `async def` functions
     threads         runs several functions at once, in partition mode
     interrupts      raises `KeyboardInterrupt` in the right call
     stdio           routes its output
@@ -22,7 +23,7 @@
     spawning        lets a function use `multiprocessing`
     exiting         how it ends
 
-The caller imports three files, only in order to send their functions: `objects` for `setup`, `Worker.create` and
-proxies, `pool_jobs` for a pool, and `stages` for a pipeline. It also runs `stages.run_iterable` itself, for a source
-that is an iterable.
+The caller imports five files in order to send their functions: `objects` for `setup`, `Worker.create` and proxies,
+`streams` for generators, `pool_jobs` for a pool, and `stages` and `replicas` for a pipeline. It also runs
+`stages.run_iterable` itself, for a source that is an iterable.
 """

@@ -37,7 +37,7 @@ def callee_of(function: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any]
         return callee_of(args[0])
     if function is pool_jobs.run_pickled:
         return callee_of(args[1])
-    if function is objects.apply:
+    if function is objects.apply or function is objects.apply_for_copy:
         cls, _, path, action = args[:4]
         return Callee(_Member(cls, path, action), args[4:], kwargs)
     if function is stages.run_source or function is stages.run_stage:

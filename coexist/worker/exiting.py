@@ -18,7 +18,8 @@ from coexist.channels import transfers
 from coexist.ipc import pool
 from coexist.pickling import namespaces
 from coexist.protocol.crash_log import CrashLog
-from coexist.worker import objects
+from coexist.worker import event_loop, objects
+from coexist.worker import streams as generators
 from coexist.worker.stdio import Streams
 
 # The concrete base of all files. It is quicker to test for than the abstract `io.IOBase`.
@@ -49,6 +50,8 @@ def exit_worker(exit_code: int, streams: Streams, exit_now: Callable[[int], NoRe
     """Do what an interpreter does at exit, but for the seconds spent tearing down the frameworks, and exit."""
     pool.abandon_all()
     try:
+        generators.close_all()
+        event_loop.current().close()
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
         transfers.release_persistent()

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from coexist.base.signals import native_signal
 from coexist.protocol.crash_log import CALL_TO_INTERRUPT, LAST_CALL_BEGUN, CrashLog
-from coexist.worker import exiting
+from coexist.worker import event_loop, exiting
 
 _STANDARD_HANDLERS = (signal.SIG_IGN, signal.SIG_DFL, signal.default_int_handler)
 _RESEND_SECONDS = 0.01
@@ -58,7 +58,7 @@ class Interrupts:
             self._is_interruptible = True
             if self._shared_numbers[CALL_TO_INTERRUPT] == self._call_number:  # The signal came during the loading.
                 self.interrupt()
-            result = function(*args, **kwargs)
+            result = event_loop.complete(function(*args, **kwargs))
         except BaseException as error:
             self._is_interruptible = False
             if os.getpid() != self._worker_pid:
@@ -80,7 +80,9 @@ class Interrupts:
         is_late = target not in (self._call_number, self._last_target)
         self._last_target = target
         if self._is_interruptible and not is_late:
-            self.interrupt()
+            if not event_loop.current().cancel_call():  # An exception would hit the loop, or some other task.
+                self.interrupt()
+            self._is_interruptible = False
 
     def _on_unraisable(self, unraisable: Any) -> None:
         """Send the caller's interrupt again if it has hit a finaliser, where Python discards exceptions."""

@@ -18,8 +18,9 @@ from coexist import registry
 from coexist.analysis import references
 from coexist.base import isolation, log
 from coexist.pickling import files
-from coexist.worker import callees, harmless_writes, name_uses, objects, pool_jobs, readings
+from coexist.worker import callees, harmless_writes, name_uses, objects, pool_jobs, readings, streams
 from coexist.worker.callees import Callee
+from coexist.worker.event_loop import complete
 from coexist.worker.readings import Kind, Name
 from coexist.worker.snapshots import ABSENT, Change, Node, Snapshot
 
@@ -48,9 +49,9 @@ def run(
     if pool_jobs.is_pool_worker:
         return function(*args, **kwargs)
     watch = Watch(label, callees.callee_of(function, args, kwargs), models, is_warm=is_warm)
-    result = function(*args, **kwargs)
+    result = complete(function(*args, **kwargs))
     watch.finish(result)
-    return result
+    return watch.follow(result) if is_warm else result
 
 
 class Watch:
@@ -81,6 +82,14 @@ class Watch:
     def finish(self, result: Any) -> bool:
         """Warn of the writes that the call has lost, now that it has returned this. Return whether there are any."""
         return self.report(self.snapshot.changes(by_value=not self._is_setup), result)
+
+    def follow(self, result: Any) -> Any:
+        """Return the result. If that is a generator which may change something, have its steps watched too."""
+        if type(result) is not types.GeneratorType:
+            return result
+        if any(node.kind is not Kind.CODE for node in self.snapshot.nodes) or _may_write(self.snapshot):
+            return streams.Watched(result, Sampler(self._label, self._callee).run)
+        return result
 
     def report(self, changes: list[Change], result: Any) -> bool:
         """Warn of those changes that are lost, and return whether there are any."""
@@ -196,16 +205,37 @@ class CachedFunction:
         self._is_large = len(nodes) > _FEW_OBJECTS or any(node.kind is Kind.MODEL for node in nodes)
         if self._clean_calls == 1:
             self.may_write = _may_write(watch.snapshot)
-        result = function(*args, **kwargs)
+        result = complete(function(*args, **kwargs))
         if watch.finish(result):
             self._clean_calls = 1
+        return watch.follow(result)
+
+
+class Sampler:
+    """Watches the first steps of a stream or of a stage's replica, and then one now and then."""
+
+    def __init__(self, label: str, callee: Callee) -> None:
+        self._label = label
+        self._callee = callee
+        self._steps = 0
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        """Take the step, and warn of the writes that it loses."""
+        self._steps += 1
+        if self._steps > _FIRST_CALLS and self._steps % _CALLS_BETWEEN_CHECKS:
+            return step()
+        watch = Watch(self._label, self._callee, is_warm=True)
+        result = step()
+        watch.finish(result)
         return result
 
 
 def _run_watching_arrays(label: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Like `run`, for a function that can change only its array arguments. This is several times quicker."""
     before = [(each, _read_argument(each)) for each in (*args, *kwargs.values()) if type(each) is np.ndarray]
-    result = function(*args, **kwargs)
+    result = complete(function(*args, **kwargs))
+    if type(result) is types.GeneratorType and before:
+        return streams.Watched(result, Sampler(label, callees.callee_of(function, args, kwargs)).run)
     changed = []
     for array, reading in before:
         if _read_argument(array) != reading and not readings.is_shared(array):

@@ -21,6 +21,7 @@ from coexist.base import caller, isolation, relay
 from coexist.base.tracebacks import skip_own_frames
 from coexist.channels import channel, transfers
 from coexist.channels.transfers import CallHandles
+from coexist.errors import TransferError
 from coexist.ipc import slabs
 from coexist.ipc.connection import Connection, Payload
 from coexist.ipc.pool import Pool
@@ -32,7 +33,8 @@ from coexist.protocol.crash_log import CrashLog
 from coexist.protocol.forking import WorkerFds
 from coexist.protocol.messages import CallHeader, ReplyHeader, ThreadSpec
 from coexist.state import settings
-from coexist.worker import children, exiting, loading, lost_writes, objects, relays, spawning, threads
+from coexist.worker import children, event_loop, exiting, loading, lost_writes, objects, relays, spawning, threads
+from coexist.worker import streams as generators
 from coexist.worker.gpu_limits import GpuLimits
 from coexist.worker.interrupts import Interrupts
 from coexist.worker.loading import LoadedCall
@@ -76,8 +78,11 @@ def _serve(
 ) -> None:
     """Receive each call and send its reply, until the connection raises `EOFError`."""
     poller = SpinPoller([connection.socket])
+    loop = event_loop.current()
     while True:
-        poller.wait(0)  # It spins for a moment, in case the next call comes at once.
+        # It spins for a moment, in case the next call comes at once.
+        if not poller.wait(0) and loop.is_started:
+            loop.run_while_idle(connection.socket)
         header, incoming, fds = connection.receive()
         interrupts.begin_call()
         if relay.answers:
@@ -117,6 +122,9 @@ class _Worker:
         #: They go to the caller with the next reply.
         self._warnings: list[str] = []
         self._calls_with_limits = 0
+        self._may_stream = False
+        #: As of the last reply that had a header.
+        self._has_streams = False
         versions.report_to(lambda message: self._warnings.append(message))  # Each reply replaces the list.
         allocators.call_after_imports(self._on_import)
         allocators.watch_imports()
@@ -159,6 +167,8 @@ class _Worker:
                 originals.report_dropped()
             else:  # No variable holds the loaded call, since it would keep the arguments' blocks.
                 result = self._interrupts.run(*loading.load_cached_call(label, incoming, self._settings))
+            if type(result) in generators.KINDS:
+                result = self._keep_generator(result, label, has_channels=bool(call_handles))
             if fetched_arrays.watched:
                 fetched_arrays.check_all()
 
@@ -180,7 +190,7 @@ class _Worker:
             self._warnings += self._limits.choices.check(self.frameworks)
         if isolation.unsent and label != "setup":  # Nobody unpacks the reply to that, so they wait for the next.
             outgoing[0] = outgoing[0]._replace(data=isolation.WithNotices(outgoing[0].data, isolation.take_unsent()))
-        if header or failure or self._warnings or self._limits:
+        if header or failure or self._warnings or self._limits or self._has_streams is not bool(generators.by_key):
             return self._reply_header(header, failure), outgoing
         return None, outgoing
 
@@ -189,6 +199,8 @@ class _Worker:
         self._frameworks = header.frameworks or self._frameworks
         for key in header.released_keys:
             objects.by_key.pop(key, None)
+            generators.by_key.pop(key, None)
+        self._may_stream = header.may_stream
         if header.seeds:
             self._settings.seed(header.seeds)
         if header.assignment:
@@ -211,6 +223,15 @@ class _Worker:
         if header.thread_specs:
             return self._run_on_threads(calls, header.thread_specs, call_handles)
         return self._interrupts.run(lost_writes.run, (header.label, *calls[0], models), {"is_warm": header.is_warm})
+
+    def _keep_generator(self, result: Any, label: str, *, has_channels: bool) -> generators.Opened:
+        if not self._may_stream:
+            raise TransferError(
+                f"Cannot return {label}'s result, a generator. Only a task or a Worker streams. Here, return a list."
+            )
+        if has_channels:
+            raise TransferError(f"{label} cannot both yield and use a Channel, which closes when the call returns.")
+        return generators.keep(result)
 
     def _run_on_threads(
         self, calls: list[LoadedCall], specs: Sequence[ThreadSpec], call_handles: Sequence[CallHandles]
@@ -253,7 +274,9 @@ class _Worker:
                 peaks = self._limits.peaks(self._frameworks)
                 was_refused = self._limits.has_new_refusals()
             self._calls_with_limits += 1
-        if not (header or failure or self._warnings or sticky_cuda_error or pool_sizes or was_refused):
+        had_streams, self._has_streams = self._has_streams, bool(generators.by_key)
+        has_news = sticky_cuda_error or pool_sizes or was_refused or had_streams != self._has_streams
+        if not (header or failure or self._warnings or has_news):
             return None
 
         warnings, self._warnings = self._warnings, []  # In one step, since any thread may add one.
@@ -267,6 +290,7 @@ class _Worker:
             pool_sizes=pool_sizes,
             peaks=peaks,
             was_refused=was_refused,
+            has_streams=self._has_streams,
         )
         return tuple(reply)
 

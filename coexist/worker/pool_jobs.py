@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from coexist.pickling import bindings
+from coexist.worker.event_loop import complete
 
 #: Whether this process is a pool's. Code that is written for one expects copies, and is not warned of lost writes.
 is_pool_worker = False
@@ -17,19 +18,19 @@ def initialize(
     global is_pool_worker
     is_pool_worker = bindings.keeps_own_state = is_pool_worker or not is_inline
     if setup is not None:
-        setup()
+        complete(setup())
     if initializer is not None:
-        initializer(*initargs)
+        complete(initializer(*initargs))
 
 
 def map_chunk(function: Callable[[Any], Any], /, *items: Any) -> tuple[Any, ...]:
     """Call the function with each item. A tuple of results may take the fast path, which a list cannot."""
-    return tuple([function(item) for item in items])
+    return tuple([complete(function(item)) for item in items])
 
 
 def starmap_chunk(function: Callable[..., Any], /, *items: Any) -> tuple[Any, ...]:
     """Call the function with each item's values."""
-    return tuple([function(*item) for item in items])
+    return tuple([complete(function(*item)) for item in items])
 
 
 def run_pickled(runner: Callable[..., Any], function: Callable[..., Any], arguments: bytes) -> Any:

@@ -7,8 +7,10 @@ Each loop keeps a `Meter` in shared memory up to date, from which the caller rea
 
 import contextlib
 import functools
+import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Set
+from types import GeneratorType
 from typing import Any
 
 from coexist.adapter import Array
@@ -16,8 +18,15 @@ from coexist.channels.channel import Channel
 from coexist.channels.closing import writer_has_gone
 from coexist.errors import WorkerDied
 from coexist.protocol.meters import Meter
+from coexist.worker import event_loop
 
-_END_OF_ITEMS = object()
+
+class WrongCount(ValueError):
+    """A stage with `batch` has not returned one result for each item."""
+
+
+class _ReaderHasGone(Exception):
+    """Ends a loop quietly, since the neighbour's own failure is the one to report."""
 
 
 def class_in(stage: Any) -> type | None:
@@ -32,33 +41,71 @@ def class_in(stage: Any) -> type | None:
     return None
 
 
+def build(stage: Any) -> Any:
+    """Return the function to call for each item."""
+    return stage() if class_in(stage) else stage
+
+
+def apply(function: Callable[[Any], Any], inputs: list[Any], is_batched: bool) -> list[Any] | Generator[Any, Any, Any]:
+    """Call a stage with one input or a batch, and return its results. `inputs` is emptied, so that they are freed."""
+    count = len(inputs)
+    result = event_loop.complete(function([inputs.pop(0) for _ in range(count)] if is_batched else inputs.pop()))
+    if not is_batched:
+        return result if type(result) is GeneratorType else [result]
+    try:
+        results = iter(None if isinstance(result, str | bytes | Mapping | Set) else result)  # type: ignore[arg-type]
+    except TypeError:
+        raise WrongCount(
+            f"A stage with `batch` returns a list or an array with a result for each item; got {result!r:.200}."
+        ) from None
+    taken = list(itertools.islice(results, count + 1))
+    if len(taken) != count:
+        returned = "more" if len(taken) > count else len(taken)
+        raise WrongCount(
+            f"A stage with `batch` was given {count} items, and returned {returned} results. Return one for each. To "
+            "drop or add items, put a stage that yields after it."
+        )
+    return taken
+
+
 def run_source(source: Callable[[], Any], outbox: Channel, meter: Array, fallback_reason: str) -> None:
     """Call a source function, and put its items. With a `fallback_reason`, GPU tensors go through the host."""
     with _Metering(meter) as fields:
-        iterable = source()
+        iterable = event_loop.complete(source())
         try:
             items = iter(iterable)
         except TypeError:
             raise TypeError(
                 f"A source function must yield its items, or return an iterable; got {iterable!r:.200}."
             ) from None
-        closing = contextlib.closing(items) if hasattr(items, "close") else contextlib.nullcontext()
-        with closing:
-            _run_loop(lambda _: next(items, _END_OF_ITEMS), None, outbox, fields, fallback_reason=fallback_reason)
+        with _closing(items), contextlib.suppress(_ReaderHasGone):
+            _Output(outbox, fields, fallback_reason).put_all(items, is_source=True)
 
 
 def run_iterable(items: Iterator[Any], outbox: Channel, meter: Array) -> None:
     """Put the items of a source that is an iterable, and close the channel. This runs on a thread of the caller."""
-    reason = "the source is read in the caller"
-    with _Metering(meter) as fields, outbox:
-        _run_loop(lambda _: next(items, _END_OF_ITEMS), None, outbox, fields, fallback_reason=reason)
+    with _Metering(meter) as fields, outbox, contextlib.suppress(_ReaderHasGone):
+        _Output(outbox, fields, "the source is read in the caller").put_all(items, is_source=True)
 
 
-def run_stage(stage: Callable[..., Any], inbox: Channel, outbox: Channel, meter: Array, fallback_reason: str) -> None:
-    """Apply a stage to each item of `inbox`, and put the results. `fallback_reason` is as for `run_source`."""
-    with _Metering(meter) as fields:
-        function = stage() if class_in(stage) else stage
-        _run_loop(function, inbox, outbox, fields, fallback_reason=fallback_reason)
+def run_stage(
+    stage: Callable[..., Any], inbox: Channel, outbox: Channel, meter: Array, fallback_reason: str, batch: int | None
+) -> None:
+    """Apply a stage to each item or batch of `inbox`, and put the results. `fallback_reason` is as for `run_source`."""
+    with _Metering(meter) as fields, contextlib.suppress(_ReaderHasGone):
+        function = build(stage)
+        output = _Output(outbox, fields, fallback_reason)
+        while inputs := _take(inbox, fields, batch or 1):
+            count = len(inputs)
+            results = apply(function, inputs, batch is not None)
+            with _closing(results):
+                output.put_all(results)
+            del results  # So that their blocks are returned with the next `get`.
+            output.count(count)
+
+
+def _closing(items: Any) -> contextlib.AbstractContextManager[object]:
+    return contextlib.closing(items) if hasattr(items, "close") else contextlib.nullcontext()
 
 
 class _Metering:
@@ -93,53 +140,56 @@ class _Untimed:
         self._meter.call_began = time.monotonic()
 
 
-def _run_loop(
-    function: Callable[[Any], Any], inbox: Channel | None, outbox: Channel, meter: Meter, *, fallback_reason: str
-) -> None:
-    """Put `function(item)` for each item of `inbox`. A source has no inbox, and returns `_END_OF_ITEMS` at its end.
+class _Output:
+    """Puts a stage's results, and keeps its meter up to date."""
 
-    When a neighbour goes, for whatever reason, this just returns: the neighbour's own failure is the one to report.
-    """
-    try:
-        writer = outbox._writer()
-    except (BrokenPipeError, WorkerDied):
-        return
-    writer.remove_probe_timeout()
-    if fallback_reason:
-        writer.gpu_sender.disable(fallback_reason)
-    writer.wait_inside(_Untimed(meter))
-    meter.is_set_up = True
-    start = time.monotonic()
-    while True:
-        meter.call_began = time.monotonic()  # Both `get` and `put` may wait for the stage's kernels.
-        item = None if inbox is None else _next_item(inbox, meter)
-        if item is _END_OF_ITEMS:
-            return
-        item = function(item)  # Reusing the name drops the input before the result is put.
-        if item is _END_OF_ITEMS:
-            return
+    def __init__(self, outbox: Channel, meter: Meter, fallback_reason: str) -> None:
         try:
-            writer.put(item, timeout=None)
+            self._writer = outbox._writer()
         except (BrokenPipeError, WorkerDied):
-            return
-        del item  # So that its blocks are returned with the next `get`.
+            raise _ReaderHasGone from None
+        self._writer.remove_probe_timeout()
+        if fallback_reason:
+            self._writer.gpu_sender.disable(fallback_reason)
+        self._writer.wait_inside(_Untimed(meter))
+        self._meter = meter
+        meter.is_set_up = True
+        self._start = meter.call_began = time.monotonic()
 
-        meter.items += 1
-        meter.starved = 0 if inbox is None else inbox._reader().seconds_waited
+    def put_all(self, results: Iterable[Any], *, is_source: bool = False) -> None:
+        """Put each result. The timeout starts again after each, so it covers `put`, which may wait for kernels."""
+        for result in results:
+            try:
+                self._writer.put(result, timeout=None)
+            except (BrokenPipeError, WorkerDied):
+                raise _ReaderHasGone from None
+            del result
+            self.count(1 if is_source else 0)
+
+    def count(self, items: int) -> None:
+        """Record that so many more items are done."""
+        meter, writer = self._meter, self._writer
+        meter.call_began = time.monotonic()
+        meter.items += items
         meter.blocked = writer.seconds_waited
-        meter.busy = time.monotonic() - start - meter.starved - meter.blocked
+        meter.busy = meter.call_began - self._start - meter.starved - meter.blocked
         meter.host_bytes = writer.host_bytes
         meter.gpu_bytes = writer.gpu_bytes
         meter.fallback_reason = writer.gpu_sender.last_fallback_reason.encode()[: Meter.fallback_reason.size]
 
 
-def _next_item(inbox: Channel, meter: Meter) -> Any:
-    """Return the next item, or `_END_OF_ITEMS` once the writer has gone."""
+def _take(inbox: Channel, meter: Meter, count: int) -> list[Any]:
+    """Return the next items. They are fewer than `count` only once the writer has gone."""
+    items: list[Any] = []
     try:
+        reader = inbox._reader()
         if not meter.items:
-            inbox._reader().wait_inside(_Untimed(meter))
-        return inbox.get()
+            reader.wait_inside(_Untimed(meter))
+        while len(items) < count:
+            items.append(inbox.get())
     except Exception as error:
-        if writer_has_gone(error):
-            return _END_OF_ITEMS
-        raise
+        if not writer_has_gone(error):
+            raise
+    if items:
+        meter.starved = reader.seconds_waited
+    return items

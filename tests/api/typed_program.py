@@ -41,13 +41,30 @@ def results_keep_their_types(worker: coexist.Worker) -> None:
     assert_type(Model(1).fit(2), bytes)
     assert_type(coexist.task(train, timeout=5)(0.1, epochs=2), float)
     assert_type(worker.call(train, 0.1, epochs=2), float)
-    assert_type(worker.submit(describe), Future[str])
+    future: Future[str] = worker.submit(describe)
+    assert_type(worker.submit(describe).result(), str)
+    assert_type(future.result(), str)
     assert_type(coexist.launch(describe), tuple[str])
     assert_type(coexist.launch(describe, partial(train, 0.1), mode="partition"), tuple[str, float])
     assert_type(coexist.launch(describe, partial(score, "text"), describe), tuple[str, int, str])
     assert_type(coexist.launch(*[describe] * 9), tuple[str, ...])
     with coexist.Worker("torch", memory=0.5, max_calls=2, name="chat") as entered:
         assert_type(entered, coexist.Worker)
+
+
+async def fetch(n: int) -> bytes:
+    return bytes(n)
+
+
+async def futures_can_be_awaited(worker: coexist.Worker) -> None:
+    assert_type(await worker.submit(describe), str)
+    assert_type(await worker.submit(fetch, 1), bytes)
+    assert_type(worker.call(fetch, 1), bytes)
+    assert_type(await score.submit("text"), int)
+    assert_type(await coexist.task(fetch).submit(1), bytes)
+    assert_type(await coexist.task(fetch)(1), bytes)
+    coexist.pipeline([1], coexist.stage(plain, replicas=2, on_error="skip", memory="1GiB"))
+    coexist.stage(plain, on_error="ignore")  # type: ignore[arg-type]
 
 
 def the_types_can_be_named(worker: coexist.Worker) -> None:

@@ -14,19 +14,10 @@ from coexist.errors import TransferError
 from coexist.ipc.connection import Attachment, Constant, Payload
 from coexist.ipc.pool import Pool
 from coexist.ipc.shared import shared_block_of
+from coexist.pickling.flat import FlatConstant, Restorer
 from coexist.protocol import meters
 from coexist.protocol.requests import abandon
 from coexist.state.settings import Settings
-
-_MAX_CONSTANTS = 4096
-
-
-class _RayConstant(NamedTuple):
-    """A `Constant` with its token, which that class's own pickle leaves out."""
-
-    token: bytes
-    data: bytes
-    parts: tuple["_RayConstant", ...]
 
 
 class RayPayload(NamedTuple):
@@ -34,15 +25,15 @@ class RayPayload(NamedTuple):
 
     data: Any
     #: None stands for a pipeline's table of meters, of which each worker on Ray has a copy.
-    attachments: list[Array | _RayConstant | None]
+    attachments: list[Array | FlatConstant | None]
 
 
 def export_payload(payload: Payload, label: str, meter_table: Array | None = None) -> RayPayload:
     """Convert a payload for Ray. This copies nothing, and keeps the payload's blocks alive."""
 
-    def export(item: Attachment) -> Array | _RayConstant | None:
+    def export(item: Attachment) -> Array | FlatConstant | None:
         if isinstance(item, Constant):
-            return _export_constant(item)
+            return FlatConstant.of(item)
         if not item.arena.shared:
             return np.asarray(item)[: item.filled]
         if meter_table is not None and item is shared_block_of(meter_table):
@@ -89,7 +80,7 @@ def import_payload(payload: RayPayload) -> Payload:
     """Convert a payload back, for this process to unpack. The store's arrays are read-only, and must not be held."""
 
     def imported(item: Any) -> Any:  # An array of its bytes serves for a block.
-        return _import_constant(item, {}) if isinstance(item, _RayConstant) else aligned_copy(item)
+        return item.restore({}) if isinstance(item, FlatConstant) else aligned_copy(item)
 
     return Payload(payload.data, list(map(imported, payload.attachments)))
 
@@ -99,8 +90,7 @@ class ShmImporter:
 
     def __init__(self, pool: Pool | None = None) -> None:
         self._pool = pool or Pool()
-        # The same object each time, so that a worker is sent it, and loads it, only once.
-        self._constants: dict[bytes, Constant] = {}
+        self._restorer = Restorer(self._pool)
 
     def import_payload(self, payload: Any, meter_table: Array | None = None) -> Payload:
         return Payload(payload.data, [self._import(item, meter_table) for item in payload.attachments])
@@ -125,28 +115,11 @@ class ShmImporter:
     def close(self) -> None:
         self._pool.abandon()
 
-    def _import(self, item: Array | _RayConstant | None, meter_table: Array | None) -> Attachment:
-        if isinstance(item, _RayConstant):
-            return _import_constant(item, self._constants)
+    def _import(self, item: Array | FlatConstant | None, meter_table: Array | None) -> Attachment:
+        if isinstance(item, FlatConstant):
+            return self._restorer.constant_for(item)
         if item is None:
             block = None if meter_table is None else shared_block_of(meter_table)
             assert block is not None
             return block
-        block = self._pool.allocate(item.nbytes)
-        np.copyto(block.view(item.shape, item.dtype), item)
-        return block
-
-
-def _export_constant(constant: Constant) -> _RayConstant:
-    return _RayConstant(constant.token, constant.data, tuple(map(_export_constant, constant.parts)))
-
-
-def _import_constant(sent: _RayConstant, known: dict[bytes, Constant]) -> Constant:
-    """Return the constant from `known`, or add it there. That has the least recently used first."""
-    constant = known.pop(sent.token, None)
-    if constant is None:
-        constant = Constant(sent.data, [_import_constant(part, known) for part in sent.parts])
-    known[sent.token] = constant
-    if len(known) > _MAX_CONSTANTS:
-        del known[next(iter(known))]
-    return constant
+        return self._restorer.block_for(item)

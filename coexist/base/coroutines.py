@@ -1,0 +1,76 @@
+"""Tells whether the user's code is on an event loop, and waits there for a thread. It never imports asyncio first."""
+
+import contextlib
+import inspect
+import opcode
+import sys
+from collections.abc import Generator
+from concurrent.futures import Future
+from types import FrameType
+from typing import Any
+
+from coexist.base import log
+
+_ASYNC_FLAGS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+_CACHE, _JUMP, _GET_AWAITABLE = (opcode.opmap[name] for name in ("CACHE", "JUMP_FORWARD", "GET_AWAITABLE"))
+
+
+def running_loop() -> Any:
+    """Return the event loop that is running on this thread, or None."""
+    module = sys.modules.get("_asyncio")
+    return module and module._get_running_loop()
+
+
+def is_in_coroutine() -> bool:
+    """Return whether coexist was called from an `async def`. A notebook's plain cell has a loop, but is in none."""
+    if running_loop() is None:
+        return False
+    frame = _users_frame()
+    while frame.f_back and frame.f_code.co_name in _COMPREHENSIONS:
+        frame = frame.f_back
+    return bool(frame.f_code.co_flags & _ASYNC_FLAGS)
+
+
+def is_awaited() -> bool:
+    """Return whether the user's next step is to await what coexist returns, and so cannot be to change an argument."""
+    if running_loop() is None:
+        return False
+    frame = _users_frame()
+    code = frame.f_code.co_code
+    position = frame.f_lasti + 2
+    while position < len(code) and code[position] in (_CACHE, _JUMP):  # A conditional expression ends in a jump.
+        position += 2 + 2 * code[position + 1] * (code[position] == _JUMP)
+    return position < len(code) and code[position] == _GET_AWAITABLE
+
+
+class until_done:
+    """An awaitable that ends once the future is done. Cancelling it leaves the future alone."""
+
+    def __init__(self, future: Future[Any]) -> None:
+        self._future = future
+
+    def __await__(self) -> Generator[Any, None, None]:
+        if self._future.done():
+            return
+        loop = sys.modules["asyncio"].get_running_loop()
+        waiter = loop.create_future()
+
+        def wake(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(_set_unless_cancelled, waiter)
+
+        Future.add_done_callback(self._future, wake)  # Not a subclass's, which may use another thread.
+        yield from waiter
+
+
+def _set_unless_cancelled(waiter: Any) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+def _users_frame() -> FrameType:
+    frame = sys._getframe(2)
+    while frame.f_back and log.is_own_frame(frame):
+        frame = frame.f_back
+    return frame

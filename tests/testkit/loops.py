@@ -1,0 +1,20 @@
+"""Helps tests that are coroutines."""
+
+import asyncio
+import functools
+
+
+def in_a_loop(test):
+    """Make a plain test of a coroutine function."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        return asyncio.run(test(*args, **kwargs))
+
+    return run
+
+
+async def until(condition, seconds=60):
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.01)
