@@ -70,6 +70,7 @@ async def time_awaits(start_one: Callable[[], Awaitable[Any]], count: int) -> fl
 def calls(rounds: int, count: int, with_ray: bool) -> Iterator[Finding]:
     """Each kind takes its turn in every round, since the machine's speed drifts."""
     with coexist.Worker("numpy") as worker, loky.ProcessPoolExecutor(1) as executor, asyncio.Runner() as runner:
+        worker.call(nothing)
         stream = worker.call(endless)
         plain = {"a call": lambda: worker.call(nothing), "a streamed item": lambda: next(stream)}
         awaited: dict[str, Callable[[], Awaitable[Any]]] = {

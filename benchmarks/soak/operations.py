@@ -214,6 +214,26 @@ def sweep(subject: Subject, draw: random.Random) -> None:
             check(list(results), [array + n for n in range(3)])
 
 
+def read_generator(subject: Subject, draw: random.Random) -> None:
+    array, count = some_array(draw), draw.randrange(1, 5)
+    stream: Any = subject.worker.call(lambda: (array + n for n in itertools.count()))
+    with stream:
+        check(list(itertools.islice(stream, count)), [array + n for n in range(count)])
+
+
+def use_restarting_worker(subject: Subject, draw: random.Random) -> None:
+    array = some_array(draw)
+    with coexist.Worker(restart=True, max_calls=1, **subject.budget) as worker:
+        check(worker.create(np.array, array).copy(), array)
+
+
+def run_replicas(subject: Subject, draw: random.Random) -> None:
+    array = some_array(draw)
+    negate = coexist.stage(np.negative, replicas=2, batch=2, timeout=subject.timeout)
+    with coexist.pipeline((array + n for n in range(5)), negate) as results:
+        check(list(results), [-array - n for n in range(5)])
+
+
 def use_pool(subject: Subject, draw: random.Random) -> None:
     array = some_array(draw)
     with coexist.Pool(2, timeout=subject.timeout) as pool:
@@ -263,6 +283,7 @@ WEIGHTS: dict[Operation, float] = {
     call_back: 8,
     map_over_global: 3,
     stream_from_worker: 3,
+    read_generator: 3,
     sleep_and_wake: 1,
     take_turns: 1,
     launch: 0.4,
@@ -272,4 +293,6 @@ WEIGHTS: dict[Operation, float] = {
     use_new_worker: 0.4,
     sweep: 0.2,
     use_pool: 0.2,
+    use_restarting_worker: 0.2,
+    run_replicas: 0.2,
 }

@@ -11,6 +11,7 @@ from coexist.base import log
 from coexist.engine.calls import PackedCall
 from coexist.engine.inline import for_another_thread
 from coexist.engine.task_calls import OpenCall, TaskCall
+from coexist.ipc.connection import Payload
 from coexist.worker import streams
 from coexist.worker.streams import End, Opened
 
@@ -18,13 +19,16 @@ from coexist.worker.streams import End, Opened
 class InWorker(Source):
     """A generator whose steps take their turns among a worker's other calls."""
 
-    def __init__(self, queue: CallQueue, opened: Opened, owner: object) -> None:
-        """`owner` is kept alive, since the worker would end with it."""
+    def __init__(self, queue: CallQueue, opened: Opened, owner: object, code: Any = None) -> None:
+        """`owner` is kept alive, since the worker would end with it. `code` is the user's function, if known."""
         self.name = opened.name
         self._queue = queue
         self._client = queue.client
         self._opened = opened
         self._owner = owner
+        self._code = code if opened.is_cached else None  # Any other argument may depend on any library's settings.
+        #: That of `advance`, which is the same for every item.
+        self._payload: Payload | None = None
         self._last_step: PackedCall | None = None
 
     def take(self) -> Any:
@@ -55,7 +59,11 @@ class InWorker(Source):
 
     def _pack(self, step: Callable[[int], Any]) -> PackedCall:
         self._queue.check_open()
-        call = self._client.pack_own(step, (self._opened.key,), self.name)
+        payload = self._payload if step is streams.advance else None
+        call = self._client.packer.repeat(self.name, payload, self._code) if payload else None
+        if call is None:
+            call = self._client.pack_own(step, (self._opened.key,), self.name)
+            self._payload = call.payloads[0] if call.is_cached and step is streams.advance else None
         self._last_step = call._replace(is_counted=False) if self._client.spec.recycle.max_calls else call
         return self._last_step
 

@@ -334,7 +334,7 @@ class Worker(Executor):
         """Return the user's result, in place of one that only stands for something in the worker."""
         if result is objects.ReturnedSelf:
             return fn.proxy._coexist_ref.proxy()
-        return Stream(InWorker(self._queue, result, owner=self)) if type(result) is Opened else result
+        return Stream(InWorker(self._queue, result, owner=self, code=fn)) if type(result) is Opened else result
 
     @signals.deferred
     def _stop_own_calls(self) -> None:

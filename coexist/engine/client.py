@@ -258,8 +258,8 @@ class Client:
             result = signals.allow(payloads.unpack, outcome, f"{call.label}'s result")
             return result
         finally:
-            if call.scope and type(result) is Opened:
-                result.scope = call.scope
+            if type(result) is Opened:
+                result.scope, result.is_cached = call.scope, call.is_cached
             elif call.scope:  # Only now, since the result may hold references.
                 call.scope.close()
 

@@ -15,7 +15,7 @@ from coexist.engine.calls import PackedCall
 from coexist.engine.ray import node_settings
 from coexist.engine.spec import WorkerSpec
 from coexist.ipc.arenas import Block
-from coexist.ipc.connection import Constant
+from coexist.ipc.connection import Constant, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import exports, fastpath, originals
 from coexist.pickling.call_cache import CallCache
@@ -122,6 +122,13 @@ class CallPacker:
             return None
         self._libraries.note_cached(code)
         return self.pack_cached(key, user_args, kwargs)
+
+    def repeat(self, label: str, payload: Payload, code: Any) -> PackedCall | None:
+        """Pack again a cached call of coexist's own that holds no block, with the settings that `code` may use now."""
+        if (settings_cache := self._settings_cache) is None:
+            return None
+        now = settings_cache.read(code)
+        return PackedCall(label, [payload], now, self._frameworks, contextvars.copy_context(), True)
 
     def take_seeds(self) -> Seeds:
         """Return the seeds for a new process. The next one gets others."""

@@ -1,6 +1,7 @@
 """`coexist.stage`: replicas, batches, stages that yield, and skipped items."""
 
 import dataclasses
+import gc
 import itertools
 import os
 import random
@@ -144,10 +145,12 @@ def test_skipping_costs_only_the_bad_items(options, caplog):
     errors = {1: ZeroDivisionError, 3: coexist.WorkerDied, 6: TimeoutError, 8: SystemExit}
     assert [each[:3] for each in results.skipped] == [("work", n, n) for n in errors]
     assert all(isinstance(each.error, errors[each.index]) for each in results.skipped)
-    assert not support.holdings() - before  # Though the errors are still there.
     assert (results.stats()[1].items, results.stats()[1].skipped) == (12, 4)
     assert "work has skipped 4 of its items" in repr(results.stats())
     assert "work has skipped item 1: ZeroDivisionError" in caplog.text
+    _errors, results = results.skipped, None
+    gc.collect()
+    support.wait_for(lambda: support.holdings() <= before)
 
 
 def test_a_crash_without_skipping_raises():

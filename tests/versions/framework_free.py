@@ -17,7 +17,7 @@ import pytest
 
 _FRAMEWORKS = r"tensorflow|torch|cupy|jax|keras|tf_keras|FRAMEWORKS|gpu\.frameworks"
 _LIBRARIES = (
-    "absl|attrs|flax|gevent|gin|hydra|joblib|lightning|loguru|loky|matplotlib|ml_dtypes|mlflow|mpmath|"
+    "absl|attrs|flax|gevent|gin|httpx|hydra|joblib|lightning|loguru|loky|matplotlib|ml_dtypes|mlflow|mpmath|"
     "mypy|omegaconf|optax|optree|optuna|pandas|PIL|pydantic|ray|scipy|skimage|sklearn|sqlalchemy|structlog|"
     r"tensorboard|transformers|yaml|cuda\.bindings"
 )
@@ -29,6 +29,7 @@ INDIRECT_USERS = (
     "test_config_init_writes_budgets_that_fit_and_replaces_nothing",
     "test_the_example_sweeps_keras_and_torch_over_unequal_cards_and_optuna_packs_too",
     "test_the_benchmark_of_sweeps_runs_at_a_tiny_size",
+    "test_the_benchmark_of_serving_runs_at_a_tiny_size",
     "test_the_search_prunes_poor_trials_and_finds_a_good_one",
 )
 

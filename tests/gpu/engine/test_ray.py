@@ -1,5 +1,6 @@
 """The engine "ray" on two nodes, each with a simulated GPU of its own. See clusters.py for how these run."""
 
+import asyncio
 import functools
 import itertools
 import os
@@ -12,6 +13,7 @@ import pytest
 import coexist
 from testkit import gpu_work, support
 from testkit.clusters import Cluster, free_gpus
+from testkit.loops import until
 
 on_ray = functools.partial(coexist.task, engine="ray")
 
@@ -251,3 +253,47 @@ def test_tasks_from_threads_wait_for_each_other_and_outlast_a_lost_actor(cluster
     for shared in task_actors._actors:
         ray.kill(shared.actor)
     assert list(task.map([0] * 2)) == [None] * 2
+
+
+@pytest.mark.slow
+def test_serving_and_stages_on_ray(cluster, gates):
+    class Model:
+        async def answer(self, n):
+            return n + 1
+
+        def stream(self):
+            try:
+                yield from itertools.count()
+            finally:
+                gates.note("finally")
+
+    async def serve(worker, model):
+        assert await model.answer(1) == 2
+        sleeping = asyncio.ensure_future(worker.submit(gates.enter, "cancelled"))
+        await until(gates.begun)
+        sleeping.cancel()
+        async with model.stream() as stream:
+            assert [await anext(stream), await anext(stream)] == [0, 1]
+
+    with coexist.Worker("numpy", engine="ray", restart=True) as worker:
+        model = worker.create(Model)
+        asyncio.run(serve(worker, model))
+        assert (gates.begun(), set(gates.pids())) == (["cancelled", "finally"], {worker.pid})
+        with pytest.raises(coexist.WorkerDied):
+            worker.call(os._exit, 1)
+        assert model.answer(2) == 3
+    assert list(on_ray(lambda: (yield from range(3)))()) == [0, 1, 2]
+
+    def fragile(array):
+        yield from [(int(array[0]), node())] * 2 if array[0] != 2 else os._exit(1)
+
+    results = coexist.pipeline(
+        range(6),
+        coexist.stage(lambda items: [np.full(100_000, n) for n in items], batch=4),
+        coexist.stage(fragile, replicas=2, on_error="skip", framework="toyflow", memory="60%"),
+        lambda item: item[0],
+        engine="ray",
+    )
+    assert list(results) == [0, 0, 1, 1, 3, 3, 4, 4, 5, 5]
+    assert [each.index for each in results.skipped] == [2]
+    assert support.eventually(lambda: free_gpus() == 2), free_gpus()
