@@ -10,11 +10,19 @@ from coexist.api.base_future import BaseFuture
 from coexist.base import coroutines, isolation, waits
 from coexist.pickling import fastpath
 from coexist.state import thread_settings
+from coexist.worker.objects import Kind
 
 T = TypeVar("T")
 
 # Copying this takes about as long as starting a thread.
 _SMALL_BYTES = 1 << 20
+
+
+def gives_future(kind: Kind) -> bool:
+    """Return whether the user, who is calling a function of this kind, expects something to await."""
+    if kind is Kind.COROUTINE:
+        return coroutines.is_in_coroutine()
+    return kind is Kind.WRAPPED_COROUTINE and coroutines.is_awaited()
 
 
 def are_small(arguments: Iterable[Any]) -> bool:
@@ -25,12 +33,12 @@ def are_small(arguments: Iterable[Any]) -> bool:
     return sum(len(each) if type(each) in (str, bytes) else getattr(each, "nbytes", 0) for each in parts) < _SMALL_BYTES
 
 
-def submit_on_thread(submit: Callable[[], BaseFuture[T]]) -> Any:
-    """Return an awaitable that packs and submits a call on a thread, as if on this one, and then awaits it."""
+def submit_on_thread(submit: Callable[[], BaseFuture[T]]) -> BaseFuture[T]:
+    """Pack and submit a call on a thread, as if on this one, and return a future for its outcome at once."""
     context = contextvars.copy_context()
     context.run(isolation.site_elsewhere.set, isolation.call_site())
     with_settings = functools.partial(thread_settings.run_with, thread_settings.read(), submit)
-    return _await_submitted(waits.run_in_thread(functools.partial(context.run, with_settings), "coexist-submit"))
+    return _SubmittedLater(waits.run_in_thread(functools.partial(context.run, with_settings), "coexist-submit"))
 
 
 async def on_thread(function: Callable[[], T]) -> T:
@@ -40,16 +48,38 @@ async def on_thread(function: Callable[[], T]) -> T:
     return future.result()
 
 
-async def _await_submitted(submission: Future[BaseFuture[T]]) -> T:
-    try:
-        try:
-            await coroutines.until_done(submission)
-        except BaseException:
+class _SubmittedLater(BaseFuture[T]):
+    """Follows the future that a thread is about to make."""
+
+    def __init__(self, submission: Future[BaseFuture[T]]) -> None:
+        super().__init__()
+        self._submission: Future[BaseFuture[T]] | None = submission
+        submission.add_done_callback(self._follow)
+
+    def abandon(self) -> None:
+        self.cancel()
+
+    def _wait(self, timeout: float | None) -> None:
+        self._done.wait(timeout)
+
+    def _on_done(self) -> None:
+        submission, self._submission = self._submission, None
+        if submission and self.cancelled():
             submission.add_done_callback(_abandon)
-            raise
-        return await submission.result()
-    finally:
-        del submission  # An exception refers to this frame.
+
+    def _follow(self, submission: Future[BaseFuture[T]]) -> None:
+        followed: Future[Any] = submission.result() if submission.exception() is None else submission
+        Future.add_done_callback(followed, self._copy)
+
+    def _copy(self, done: Future[Any]) -> None:
+        if done.cancelled():
+            self.cancel()
+        if not self.set_running_or_notify_cancel():
+            return
+        if (error := Future.exception(done)) is None:
+            self.set_result(done.result())
+        else:
+            self.set_exception(error)
 
 
 def _abandon(submission: Future[BaseFuture[T]]) -> None:

@@ -1,8 +1,9 @@
 """What the futures of workers and of tasks have in common: waits that Ctrl-C can end safely, and `await`."""
 
+import functools
 import sys
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -10,6 +11,11 @@ from coexist.base import coroutines, signals, waits
 from coexist.base.tracebacks import hide_own_frames
 
 T = TypeVar("T")
+
+
+def is_of_asyncio_wait(callback: object) -> bool:
+    """Return whether `asyncio.wait` has added the callback, as it would to one of its own futures."""
+    return getattr(callback, "__module__", None) == "asyncio.tasks"
 
 
 class BaseFuture(Future[T]):
@@ -54,6 +60,15 @@ class BaseFuture(Future[T]):
             return self._result  # type: ignore[return-value]
         finally:
             self = error = None  # type: ignore[assignment]  # The exception refers to this frame.
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        if is_of_asyncio_wait(fn) and (loop := coroutines.running_loop()):
+            fn = functools.partial(coroutines.call_on, loop, fn)  # That of `asyncio.wait` is not thread-safe.
+        super().add_done_callback(fn)
+
+    def remove_done_callback(self, _fn: object) -> int:
+        """Do nothing. `asyncio.wait` calls this, and its callback does no harm later."""
+        return 0
 
     def abandon(self) -> None:
         """Cancel the call or, if it has begun, stop it. Do not wait."""

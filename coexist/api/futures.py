@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from coexist.api import done_callbacks
-from coexist.api.base_future import BaseFuture
+from coexist.api.base_future import BaseFuture, is_of_asyncio_wait
 from coexist.api.done_callbacks import DoneCallbacks
 from coexist.base import isolation, lifecycle, locks, signals, waits
 from coexist.base.lifecycle import Phase
@@ -55,7 +55,7 @@ class CallFuture(BaseFuture[T]):
         self._pending: _Pending | None = pending
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        super().add_done_callback(functools.partial(_call_back, fn))
+        super().add_done_callback(fn if is_of_asyncio_wait(fn) else functools.partial(_call_back, fn))
 
     def __await__(self) -> Generator[Any, None, T]:
         if (pending := self._pending) and pending.queue.client.running:
@@ -69,7 +69,7 @@ class CallFuture(BaseFuture[T]):
 
     def _interrupt(self, client: Client, call: PackedCall) -> None:
         while not self._done.is_set:  # Between two steps an interrupt may miss it.
-            if not client.is_restarting:
+            if not client.is_preparing:
                 client.interrupt(call)
             self._done.wait(_INTERRUPT_SECONDS)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from coexist.analysis.references import is_dunder
+from coexist.api import awaiting
 from coexist.base import coroutines
 from coexist.base.tracebacks import hide_own_frames
 from coexist.engine.calls import PackedCall
@@ -65,7 +66,7 @@ class Proxy:
     @hide_own_frames
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         action = Action(self, operator.call)
-        if action.kind is objects.Kind.COROUTINE and coroutines.is_in_coroutine():
+        if coroutines.running_loop() and awaiting.gives_future(action.kind):
             return self._coexist_ref.submit(action, *args, **kwargs)
         return self._coexist_ref.call(action, *args, **kwargs)
 

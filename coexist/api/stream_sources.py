@@ -30,19 +30,31 @@ class InWorker(Source):
         #: That of `advance`, which is the same for every item.
         self._payload: Payload | None = None
         self._last_step: PackedCall | None = None
+        self._awaited: BaseFuture[Any] | None = None
 
     def take(self) -> Any:
         item = self._queue.run(self._pack(streams.advance))
         return self._finish(item) if type(item) is Opened else item
 
     async def take_async(self) -> Any:
-        return await self._submit(streams.advance)
+        try:
+            self._awaited = self._submit(streams.advance)
+            return await self._awaited
+        finally:
+            self._awaited = None
 
     def close(self) -> None:
-        if self._last_step is not None:  # Another thread may be waiting for an item that never comes.
-            self._client.interrupt(self._last_step)
-        if self._is_reachable():
-            self._queue.run(self._pack(streams.close))
+        # Another reader may be waiting for an item that never comes.
+        if awaited := self._awaited:
+            awaited.abandon()
+        elif (running := self._client.running) and self._last_step and running.payloads is self._last_step.payloads:
+            self._client.interrupt(running)
+        try:
+            if self._is_reachable():
+                self._queue.run(self._pack(streams.close))
+        except RuntimeError:
+            if not self._queue.is_closed:  # A worker that is shut down meanwhile closes its generators itself.
+                raise
 
     def discard(self, error: BaseException | None) -> None:
         if error is not None and self._is_reachable():  # The error may not be the generator's own.

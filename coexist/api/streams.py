@@ -68,6 +68,8 @@ class Stream(Iterator[T], AsyncIterator[T]):
         try:
             item: T = source.take()
         except BaseException as error:
+            if self._was_closed_meanwhile(error):
+                raise StopIteration from None
             self._ending("discard", error)()
             raise
         if item is End:
@@ -83,6 +85,8 @@ class Stream(Iterator[T], AsyncIterator[T]):
         except GeneratorExit:  # The task that awaits this is being collected, and so is the stream.
             raise
         except BaseException as error:
+            if self._was_closed_meanwhile(error):
+                raise StopAsyncIteration from None
             discard = self._ending("discard", error)
             if isinstance(error, sys.modules["asyncio"].CancelledError):
                 waits.run_in_thread(discard, "coexist-stop")
@@ -128,6 +132,13 @@ class Stream(Iterator[T], AsyncIterator[T]):
         if os.getpid() != self._pid:
             raise RuntimeError("This stream belongs to the parent of this process. Read it there.")
         return self._source
+
+    def _was_closed_meanwhile(self, error: BaseException) -> bool:
+        """Return whether a reader's error only means that some other code has closed the stream."""
+        if self._source is not None or isinstance(error, Exception):
+            return self._source is None
+        asyncio = sys.modules.get("asyncio")
+        return bool(asyncio and isinstance(error, asyncio.CancelledError) and not asyncio.current_task().cancelling())
 
     def _ending(self, method: Literal["close", "discard"], *arguments: Any) -> Callable[[], object]:
         """Mark it as closed. Return a function that calls this method of its source, if this is the first time."""

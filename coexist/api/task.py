@@ -54,7 +54,7 @@ class Task(Generic[P, R]):
         result: Any
         if kind is objects.Kind.GENERATOR:
             result = task_queue.stream(*self._resolve(), arguments)
-        elif kind is objects.Kind.COROUTINE and coroutines.is_in_coroutine():
+        elif awaiting.gives_future(kind):
             result = self._submit_for_loop(arguments)
         else:
             with contextlib.closing(TaskCall.pack(*self._resolve(), arguments)) as call:
@@ -103,7 +103,7 @@ class Task(Generic[P, R]):
         return learning.peak_of(learning.key_of(self.__wrapped__, self.options))
 
     def _submit_for_loop(self, arguments: CallArgs) -> Any:
-        """Submit the call. If it is about to be awaited, do that on a thread, and return an awaitable."""
+        """Submit the call. If it is about to be awaited, do that on a thread."""
         if coroutines.is_awaited():
             return awaiting.submit_on_thread(functools.partial(self._submit, arguments))
         return self._submit(arguments)

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import opcode
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from types import FrameType
 from typing import Any
@@ -37,6 +37,8 @@ def is_awaited() -> bool:
     if running_loop() is None:
         return False
     frame = _users_frame()
+    if "run_in_executor" in frame.f_code.co_names:  # uvloop's has no frame, and promises the order of submission.
+        return False
     code = frame.f_code.co_code
     position = frame.f_lasti + 2
     while position < len(code) and code[position] in (_CACHE, _JUMP):  # A conditional expression ends in a jump.
@@ -55,13 +57,15 @@ class until_done:
             return
         loop = sys.modules["asyncio"].get_running_loop()
         waiter = loop.create_future()
-
-        def wake(_: object) -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has been closed.
-                loop.call_soon_threadsafe(_set_unless_cancelled, waiter)
-
-        Future.add_done_callback(self._future, wake)  # Not a subclass's, which may use another thread.
+        # Not a subclass's method, which may use another thread.
+        Future.add_done_callback(self._future, lambda _: call_on(loop, _set_unless_cancelled, waiter))
         yield from waiter
+
+
+def call_on(loop: Any, function: Callable[..., object], *args: Any) -> None:
+    """Have the loop call a function, unless it has been closed. Any thread may ask."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(function, *args)
 
 
 def _set_unless_cancelled(waiter: Any) -> None:

@@ -65,8 +65,6 @@ class Client:
         #: The call that is running, and the identity of the thread that waits for it.
         self.running: PackedCall | None = None
         self.running_thread: int | None = None
-        #: Whether that call is waiting for objects to be built again, which other calls will need too.
-        self.is_restarting = False
         #: What it has reserved for itself, once it has.
         self.plan: Plan | None = None
         #: The tokens of the channels that were given to its objects, or to `setup`.
@@ -103,6 +101,11 @@ class Client:
         """Whether the worker has a process that has been set up, and is not known to have gone."""
         supervisor = self._supervisor
         return supervisor is not None and supervisor.is_warm
+
+    @property
+    def is_preparing(self) -> bool:
+        """Whether its running call is still waiting for a start-up, which later calls will need too."""
+        return self._supervisor is not None and not self.is_warm
 
     @property
     def usage(self) -> Usage:

@@ -37,6 +37,7 @@ from coexist.state.settings import Settings
 
 # Stands in for `setup` where only the budgets have to be put in force.
 _EMPTY_CALL = pickle.dumps((tuple, (), {}))
+_KEPT_FOR_STREAMS = "but its process is kept for as long as any stream is open. Let them all end now and then."
 
 
 class LocalEngine(Engine[Reservation]):
@@ -94,6 +95,7 @@ class LocalSupervisor(Supervisor):
         self._assignment: GpuAssignment | None = None
         self._watched: watchdog.WatchedProcess | None = None
         self._call_count = 0
+        self._is_setting_up = False
         self._has_state = False
         self._has_streams = False
         self._sticky_cuda_error = ""
@@ -111,7 +113,8 @@ class LocalSupervisor(Supervisor):
 
     @property
     def is_warm(self) -> bool:
-        return self._headers.has_started and self._process is not None and not self._process.ended
+        is_ready = self._headers.has_started and not self._is_setting_up
+        return is_ready and self._process is not None and not self._process.ended
 
     def start(self, settings: Settings) -> None:
         self._start_process(settings["environment"])
@@ -249,8 +252,12 @@ class LocalSupervisor(Supervisor):
         process.serve_requests(self._sleep.marking_callbacks(startup.serve) if self._sleep else startup.serve)
         if startup.setup is None and self._assignment is None:
             return self._run_call(process, call, startup)
-        if failure := self._set_up(process, call, startup):
-            return failure
+        try:
+            self._is_setting_up = True
+            if failure := self._set_up(process, call, startup):
+                return failure
+        finally:
+            self._is_setting_up = False
         return self._run_call(process, call, None)
 
     def _run_warm(self, call: PackedCall) -> Payload | Failure | None:
@@ -384,18 +391,24 @@ class LocalSupervisor(Supervisor):
             return "it died or was stopped"
         if self._sticky_cuda_error:
             return f"{self._sticky_cuda_error} has broken its CUDA context"
-        if self._has_streams or (call.object_key and not call.is_counted):  # The latter is part of a restart.
+        if call.object_key and not call.is_counted:  # It is part of a restart.
             return ""
         if max_calls and self._call_count >= max_calls:
-            return f"it has reached max_calls={max_calls}"
+            if not self._has_streams:
+                return f"it has reached max_calls={max_calls}"
+            if self._call_count > max_calls:
+                self._warn_once(f"The worker has passed max_calls={max_calls}, {_KEPT_FOR_STREAMS}")
         if max_host_memory and process.host_memory() > max_host_memory:
             limit = f"max_host_memory={format_size(max_host_memory)}"
-            if restart or not self._has_state:
+            if self._has_streams:
+                self._warn_once(f"The worker has grown past {limit}, {_KEPT_FOR_STREAMS}")
+            elif restart or not self._has_state:
                 return f"it has grown past {limit}"
-            self._warn_once(
-                f"The worker has grown past {limit}, but its process is kept for "
-                "as long as it holds objects from `create`, or channels. Drop their proxies, or pass `restart=True`."
-            )
+            else:
+                self._warn_once(
+                    f"The worker has grown past {limit}, but its process is kept for as long as it holds objects from "
+                    "`create`, or channels. Drop their proxies, or pass `restart=True`."
+                )
         return ""
 
     def _describe(self, call: PackedCall) -> str:

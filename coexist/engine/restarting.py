@@ -30,7 +30,11 @@ class RestartingClient(Client):
         #: The keys of those that the present process has.
         self._built: set[int] = set()
         self._failures: dict[int, int] = {}
-        self._has_restarted = False
+        self._has_restarted = self._is_restarting = False
+
+    @property
+    def is_preparing(self) -> bool:
+        return self._is_restarting or super().is_preparing
 
     def release_object(self, key: int) -> None:
         self._recipes.pop(key, None)
@@ -83,12 +87,12 @@ class RestartingClient(Client):
             return None
         self._log_restart()
         try:
-            self.is_restarting = True
+            self._is_restarting = True
             while missing := self._missing():
                 if failure := self._build(missing[0]):
                     return failure
         finally:
-            self.is_restarting = False
+            self._is_restarting = False
         self._failures.clear()
         return None
 
@@ -97,6 +101,11 @@ class RestartingClient(Client):
 
     def _build(self, recipe: PackedCall) -> Failure | None:
         """Make one attempt at one object."""
+        if not self._built:  # A call of its own starts the process, so that a failure of `setup` counts for no object.
+            nothing = self.pack_own(tuple, (), "setup")
+            started = super()._send(nothing._replace(is_counted=False, is_followed=True, object_key=recipe.object_key))
+            if isinstance(started, Failure):
+                return started
         self._originals.update(recipe.originals or {})
         try:
             outcome = self._send_after_objects(staging.copy(recipe, self._pool)._replace(is_followed=True))

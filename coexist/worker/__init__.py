@@ -9,6 +9,7 @@
     callees         finds the user's function in a call
     requests        asks the caller to run a function
     relays          connects logging to the caller, with `warning_relay`, `stdin`, and `children` for its own processes
+    own_settings    keeps a generator's settings from other calls
     event_loop      runs `async def` functions
     threads         runs several functions at once, in partition mode
     interrupts      raises `KeyboardInterrupt` in the right call

@@ -39,20 +39,33 @@ class Kind(enum.Enum):
     VALUE = enum.auto()
     COROUTINE = enum.auto()
     GENERATOR = enum.auto()
+    #: A plain function around an `async def`, which may or may not pass its coroutine on.
+    WRAPPED_COROUTINE = enum.auto()
 
 
 def kind_of(function: Any) -> Kind:
     """Return the kind of a function, which may be bound or partial."""
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         return Kind.GENERATOR
-    return Kind.COROUTINE if inspect.iscoroutinefunction(function) else Kind.VALUE
+    if inspect.iscoroutinefunction(function):
+        return Kind.COROUTINE
+    is_wrapper = inspect.isfunction(function) and inspect.iscoroutinefunction(inspect.unwrap(function))
+    return Kind.WRAPPED_COROUTINE if is_wrapper else Kind.VALUE
 
 
 def create(key: int, factory: Any, /, *args: Any, **kwargs: Any) -> tuple[str, dict[str, Kind]]:
     """Build an object and keep it. Return the name of its class, and the names and kinds of its methods."""
     made = by_key[key] = complete(factory(*args, **kwargs))
-    members = {name: inspect.getattr_static(made, name, None) for name in dir(type(made))}
-    return type(made).__qualname__, {name: kind_of(each) for name, each in members.items() if inspect.isfunction(each)}
+    members = {name: _method_in(inspect.getattr_static(made, name, None)) for name in dir(type(made))}
+    return type(made).__qualname__, {name: kind_of(each) for name, each in members.items() if each is not None}
+
+
+def _method_in(member: Any) -> Any:
+    """Return the function of a class's member that is a method of any kind, and otherwise None."""
+    if issubclass(type(member), staticmethod | classmethod):
+        member = member.__func__
+    is_bound_on_access = inspect.isfunction(member) or (callable(member) and inspect.ismethoddescriptor(member))
+    return member if is_bound_on_access else None
 
 
 def find(key: int, path: tuple[str, ...]) -> Any:

@@ -52,8 +52,10 @@ def apply(function: Callable[[Any], Any], inputs: list[Any], is_batched: bool) -
     result = event_loop.complete(function([inputs.pop(0) for _ in range(count)] if is_batched else inputs.pop()))
     if not is_batched:
         return result if type(result) is GeneratorType else [result]
+    # Iterating over one of these gives something other than its rows.
+    has_no_rows = isinstance(result, str | bytes | Mapping | Set) or hasattr(result, "columns")
     try:
-        results = iter(None if isinstance(result, str | bytes | Mapping | Set) else result)  # type: ignore[arg-type]
+        results = iter(None if has_no_rows else result)  # type: ignore[arg-type]
     except TypeError:
         raise WrongCount(
             f"A stage with `batch` returns a list or an array with a result for each item; got {result!r:.200}."

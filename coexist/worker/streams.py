@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from coexist.base import isolation, log
 from coexist.errors import WorkerDied
+from coexist.worker.own_settings import OwnSettings
 
 
 class End:
@@ -42,33 +43,46 @@ class Watched(NamedTuple):
 #: The types of the results that `keep` takes.
 KINDS = frozenset({GeneratorType, Watched})
 
-#: Each with the identity of its function, for warnings.
-by_key: dict[int, tuple[Watched, Any]] = {}
+
+class _Kept:
+    """A generator, with the identity of its function for warnings, and its own settings."""
+
+    def __init__(self, watched: Watched) -> None:
+        self.generator, self.run_step = watched
+        self.identity = isolation.running
+        self.settings = OwnSettings()
+
+    def __del__(self) -> None:
+        self.settings.run(functools.partial(delattr, self, "generator"))  # Its `finally` may undo those settings.
+
+
+by_key: dict[int, _Kept] = {}
 
 
 def keep(result: Any) -> Opened:
     """Keep a generator until it ends, is closed or is released."""
-    watched = result if type(result) is Watched else Watched(result)
     key = int.from_bytes(os.urandom(7))  # No later process may have the same.
-    by_key[key] = watched, isolation.running
-    return Opened(key, getattr(watched.generator, "__qualname__", "a generator"))
+    kept = by_key[key] = _Kept(result if type(result) is Watched else Watched(result))
+    return Opened(key, getattr(kept.generator, "__qualname__", "a generator"))
 
 
 def advance(key: int) -> Any:
     """Return the generator's next item, or `End`. After that, or any exception, it is no longer kept."""
     if key not in by_key:
         raise WorkerDied("This stream's generator went with the process that held it. Call its function again.")
-    (generator, run_step), isolation.running = entry = by_key.pop(key)
-    item = next(generator, End) if run_step is None else run_step(functools.partial(next, generator, End))
+    kept = by_key.pop(key)
+    isolation.running = kept.identity
+    step = functools.partial(next, kept.generator, End)
+    item = kept.settings.run(functools.partial(kept.run_step, step) if kept.run_step else step)
     if item is not End:
-        by_key[key] = entry
+        by_key[key] = kept
     return item
 
 
 def close(key: int) -> None:
     """Close the generator, if it is still kept."""
-    if key in by_key:
-        by_key.pop(key)[0].generator.close()
+    if kept := by_key.pop(key, None):
+        kept.settings.run(kept.generator.close)
 
 
 def close_all() -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import functools
 import os
 import threading
 import time
@@ -250,3 +251,52 @@ def test_a_script_without_asyncio_does_not_import_it(script):
             print(worker.submit(lambda: "asyncio" in sys.modules).result(), "asyncio" in sys.modules)
     """
     assert script(source) == "False False\n"
+
+
+def test_run_in_executor_under_uvloop(script):
+    source = """
+        import asyncio, coexist, uvloop
+
+        async def main():
+            with coexist.Worker("numpy") as worker:
+                print(await asyncio.get_running_loop().run_in_executor(worker, sum, [1, 2]))
+
+        uvloop.run(main())
+    """
+    assert script(source) == "3\n"
+
+
+@in_a_loop
+async def test_asyncio_wait(worker, gates):
+    quick, slow = worker.submit(time.sleep, 0.05), coexist.task(gates.enter).submit(1)
+    assert await asyncio.wait([quick, slow], return_when=asyncio.FIRST_COMPLETED) == ({quick}, {slow})
+    gates.open()
+    assert await asyncio.wait([slow]) == ({slow}, set())
+
+
+@in_a_loop
+async def test_a_cancelled_call_does_not_stop_the_setup(gates):
+    async with coexist.Worker("numpy", setup=lambda: gates.enter("setup")) as worker:
+        calling = asyncio.ensure_future(worker.submit(time.sleep, 600))
+        await until(gates.begun)
+        calling.cancel()
+        await until(lambda: any(each.name == "coexist-stop" for each in threading.enumerate()))
+        gates.open()
+        assert [await worker.submit(os.getpid)] == gates.pids()
+
+
+@in_a_loop
+async def test_static_cached_and_decorated_methods_do_not_wait_for_a_busy_worker(worker, gates):
+    def passing_on(function):
+        return functools.wraps(function)(lambda *args: function(*args))
+
+    class Methods:
+        static = staticmethod(doubled)
+        cached = functools.cache(abs.__call__)
+        decorated = passing_on(Model.answer)
+
+    methods = worker.create(Methods)
+    busy = worker.submit(gates.enter, 0)
+    static, _, decorated = methods.static, methods.cached, methods.decorated
+    gates.open()
+    assert [await busy, await static(1), await decorated(2)] == [0, 2, 4]

@@ -113,16 +113,17 @@ def test_a_constructor_that_fails_once_is_tried_again_and_a_failed_create_never(
     assert (made[0], len(gates.begun())) == (1, 4)
 
 
-def test_a_failing_setup_is_not_held_against_the_objects(gates, tmp_path):
+@pytest.mark.parametrize(("fail", "error"), [(lambda: os._exit(1), coexist.WorkerDied), ({}.popitem, KeyError)])
+def test_a_failing_setup_is_not_held_against_the_objects(gates, tmp_path, fail, error):
     def setup():
-        assert not (tmp_path / "broken").exists()
+        return (tmp_path / "broken").exists() and fail()
 
     with coexist.Worker("numpy", restart=True, setup=setup) as worker:
         model = worker.create(Model, gates, "model")
         (tmp_path / "broken").touch()
         kill(worker)
         for _ in range(4):
-            with pytest.raises(AssertionError):
+            with pytest.raises(error):
                 model.total()
         (tmp_path / "broken").unlink()
         assert model.total() == 1

@@ -73,6 +73,7 @@ def test_batches(options):
         (lambda items: itertools.count(), "returned more results"),
         (lambda items: None, "got None"),
         (lambda items: {"a": 1, "b": 2}, "a list or an array"),
+        (lambda items: type("Table", (list,), {"columns": "ab"})("ab"), "a list or an array"),
     ],
 )
 def test_a_wrong_number_of_results_is_refused_and_never_skipped(options, function, text):

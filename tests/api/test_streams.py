@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import decimal
 import functools
 import itertools
 import os
@@ -143,9 +144,57 @@ def test_ctrl_c_and_another_threads_close_end_a_wait_for_an_item(worker, gates):
         next(stream)
     stream = worker.call(counting, gates, hang_at=0)
     support.when(lambda: len(gates.begun()) == 3, stream.close)
-    with pytest.raises(coexist.RemoteError, match="KeyboardInterrupt"):
-        next(stream)
+    assert list(stream) == []
     assert gates.begun() == ["0", "finally"] * 2
+
+
+@pytest.mark.parametrize("open_stream", ["call", "method async", "task"], indirect=True)
+@in_a_loop
+async def test_another_tasks_aclose_ends_a_wait_for_an_item(open_stream, gates):
+    async def read():
+        return [n async for n in stream]
+
+    stream = open_stream(gates, hang_at=1)
+    reading = asyncio.create_task(read())
+    await until(lambda: "1" in gates.begun())
+    await stream.aclose()
+    assert (await reading, gates.begun()) == ([0], ["0", "1", "finally"])
+
+
+def test_a_generators_context_variables_are_its_own(worker):
+    def strict():
+        with decimal.localcontext(prec=3):
+            while True:
+                yield decimal.getcontext().prec
+
+    first, second = worker.call(strict), worker.call(strict)
+    assert [next(first), next(second), worker.call(lambda: decimal.getcontext().prec)] == [3, 3, 28]
+    del first
+    assert next(second) == 3
+    second.close()
+    assert worker.call(lambda: decimal.getcontext().prec) == 28
+
+
+def test_a_generators_gradient_mode_is_its_own():
+    def has_gradients():
+        import torch
+
+        return torch.is_grad_enabled()
+
+    def tokens():
+        import torch
+
+        with torch.no_grad():
+            while True:
+                yield has_gradients()
+
+    with coexist.Worker("torch") as worker:
+        first, second = worker.call(tokens), worker.call(tokens)
+        assert [next(first), next(second), worker.call(has_gradients)] == [False, False, True]
+        del first
+        assert next(second) is False
+        del second
+        assert worker.call(has_gradients)
 
 
 def test_a_tasks_process_lasts_exactly_as_long_as_its_stream(gates):
@@ -174,6 +223,8 @@ def test_max_calls_waits_for_an_open_stream(gates):
     with coexist.Worker("numpy", max_calls=1) as worker:
         assert list(worker.call(counting, gates, 3)) == [0, 1, 2]
         assert worker.call(os.getpid) not in gates.pids()
+        with worker.call(counting, gates), pytest.warns(UserWarning, match="as long as any stream is open"):
+            worker.call(int)
 
 
 def test_arrays_references_and_settings_in_a_stream(worker):

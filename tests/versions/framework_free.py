@@ -19,7 +19,7 @@ _FRAMEWORKS = r"tensorflow|torch|cupy|jax|keras|tf_keras|FRAMEWORKS|gpu\.framewo
 _LIBRARIES = (
     "absl|attrs|flax|gevent|gin|httpx|hydra|joblib|lightning|loguru|loky|matplotlib|ml_dtypes|mlflow|mpmath|"
     "mypy|omegaconf|optax|optree|optuna|pandas|PIL|pydantic|ray|scipy|skimage|sklearn|sqlalchemy|structlog|"
-    r"tensorboard|transformers|yaml|cuda\.bindings"
+    r"tensorboard|transformers|uvloop|yaml|cuda\.bindings"
 )
 ABSENT = re.compile(rf"\b({_FRAMEWORKS}|{_LIBRARIES})\b")
 #: Tests whose frameworks are named in another file.
