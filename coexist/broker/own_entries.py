@@ -190,8 +190,9 @@ class Reservation(OwnEntry):
         gpus = [dataclasses.replace(now[gpu.uuid], index=gpu.index) for gpu in self.placement.gpus]
         holders = [describe_other_holders(gpu, host.claims(), self.entry.pid) for gpu in gpus]
         # With a budget, what others hold is not what it lacks.
-        neighbours = [each for each in host.own_workers() if each.reserved.keys() & self.entry.reserved.keys()]
-        fixes = [RELEASE_OWN] if len(neighbours) > 1 and not self.entry.budget else []
+        others = [each for each in host.own_workers() if each.file != self.entry.file]
+        has_neighbour = any(each.reserved.keys() & self.entry.reserved.keys() for each in others)
+        fixes = [RELEASE_OWN] if has_neighbour and not self.entry.budget else []
         return " ".join([*holders, *describe_uncapped_frameworks(), *fixes])
 
 

@@ -123,16 +123,16 @@ async def test_the_loop_runs_while_a_worker_starts(gates):
 
 
 async def suspended(gates):
-    gates.note("running")
     try:
+        gates.note("running")
         await asyncio.Event().wait()
     finally:
         gates.note("finally")
 
 
 def blocked(gates):
-    gates.note("running")
     try:
+        gates.note("running")
         time.sleep(600)
     finally:
         gates.note("finally")

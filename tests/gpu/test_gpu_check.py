@@ -21,6 +21,7 @@ COPIED = [
     "tests/conftest.py",
     "tests/testkit/__init__.py",
     "tests/testkit/support.py",
+    "tests/testkit/gates.py",
     "tests/testkit/gpu_work.py",
     "tests/gpu/conftest.py",
 ]
