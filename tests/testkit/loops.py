@@ -15,6 +15,7 @@ def in_a_loop(test):
 
 
 async def until(condition, seconds=60):
+    await asyncio.sleep(0)  # So that new tasks have begun, even if the condition holds already.
     async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.01)

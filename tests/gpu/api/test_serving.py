@@ -40,7 +40,6 @@ async def test_the_loop_runs_while_workers_and_tasks_wait_for_memory(simgpu, gat
         coexist.Worker("toyflow", memory="9GiB")
 
     cancelled = asyncio.ensure_future(coexist.task(gates.note, name="task", **options).submit("cancelled"))
-    await asyncio.sleep(0)  # asyncio never begins to await for a task that is cancelled before its first step.
     await until(lambda: queue() == ["task"])
     cancelled.cancel()
     await until(lambda: not queue())

@@ -75,7 +75,7 @@ def test_a_library_with_no_figures_is_measured_by_the_driver_cap_or_by_nvml(simg
         assert task(300) == 0
         assert task.peak == 300 * MiB
     simgpu(nvml="denied")
-    task = coexist.task(gpu_work.take, framework="ctypes", memory="auto", driver_cap=False)
+    task = coexist.task(gpu_work.take, framework="ctypes", memory="auto", driver_cap=False, name="blind")
     with pytest.warns(UserWarning, match="cannot be measured here"):
         task(300)
     assert task.peak is None
