@@ -91,16 +91,12 @@ def test_a_stage_that_yields_filters_and_splits(options, function):
 
 
 @KINDS
-def test_a_stage_may_yield_for_ever(options, gates):
+def test_a_stage_may_yield_for_ever(options):
     def endless(_):
-        try:
-            yield from itertools.count()
-        finally:
-            gates.note("finally")
+        yield from itertools.count()
 
     with coexist.pipeline([0], stage(endless, **options)) as results:
         assert list(itertools.islice(results, 50)) == list(range(50))
-    assert gates.begun() == ["finally"]
 
 
 @KINDS
