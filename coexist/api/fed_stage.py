@@ -21,7 +21,8 @@ from coexist.api.stage import Stage
 from coexist.base import locks, waits
 from coexist.channels.channel import Channel
 from coexist.channels.closing import READER, WRITER, close_reason, writer_has_gone
-from coexist.engine.client import Client
+from coexist.engine.base import Stop
+from coexist.engine.client import STOP_SECONDS, Client
 from coexist.errors import WorkerDied
 from coexist.ipc.connection import Payload
 from coexist.ipc.pool import Pool
@@ -31,7 +32,6 @@ from coexist.worker.stages import WrongCount
 
 # For each replica, how many jobs may be under way. With one, a replica would be idle behind a slower job.
 _JOBS_AHEAD = 4
-_STOP_SECONDS = 70.0  # Longer than a killed worker is waited for.
 
 
 class _Stopped(BaseException):
@@ -52,7 +52,10 @@ class _Job:
 
 
 class FedStage:
-    """The threads of one such stage. `future` ends as a stage's process would, once its replicas have been reaped."""
+    """Gives a stage's items to its replicas, and passes their results on in order.
+
+    `future` ends as a stage's process would, once the replicas have been reaped.
+    """
 
     def __init__(self, stage: Stage, replicas: Replicas, inbox: Channel, outbox: Channel, meter: Meter) -> None:
         self.replicas = replicas
@@ -165,18 +168,18 @@ class FedStage:
         meter.starved = max(0, time.monotonic() - self._start - meter.busy - meter.blocked)
 
     def _end_threads(self) -> None:
-        def signal(method: str) -> None:
+        def signal(how: Stop) -> None:
             for client in self.replicas.clients:
                 if call := client.running:
-                    getattr(client, method)(call)
+                    client.stop(call, how)
 
         try:
             waits.interrupt_then_kill(
-                functools.partial(signal, "interrupt"),
-                functools.partial(signal, "kill"),
+                functools.partial(signal, Stop.INTERRUPT),
+                functools.partial(signal, Stop.KILL),
                 lambda: all(each.done() for each in self._threads),
                 grace=self._grace,
-                kill_timeout=1 if self.replicas.is_inline else _STOP_SECONDS,
+                kill_timeout=1 if self.replicas.is_inline else STOP_SECONDS,
             )
         finally:
             self._threads = []

@@ -33,8 +33,7 @@ def pipeline(
     Args:
         source: An iterable, which is read on a thread of the caller, or a generator function, which runs in a process.
         *stages: Each is a function of one item, or a class that is built once and then called. One that yields may
-            give any number of results. Use `stage` for replicas, batches and options. A `timeout` is for each
-            item.
+            give any number of results. Use `stage` for replicas, batches and options. A `timeout` is per item.
         buffer: The most items that wait between two stages.
         mode: As for `launch`.
         engine: As for `launch`.

@@ -20,7 +20,7 @@ from coexist.config.units import Auto
 from coexist.engine import learning, selection
 from coexist.engine.base import Stop
 from coexist.engine.calls import PackedCall
-from coexist.engine.client import Client
+from coexist.engine.client import STOP_SECONDS, Client
 from coexist.engine.inline import client_class
 from coexist.engine.packing import CallArgs, CallPacker
 from coexist.engine.spec import WorkerSpec, with_memory
@@ -28,7 +28,6 @@ from coexist.engine.staging import StagedClient, release
 from coexist.engine.task_calls import Outcome, TaskCall
 from coexist.errors import BudgetError, TransferError
 
-_STOP_SECONDS = 70.0  # Longer than a killed worker is waited for.
 _FEWER = "Ask for fewer, or leave `processes` out to get as many as fit."
 
 
@@ -130,7 +129,7 @@ class PoolWorkers:
         self._stop = Stop.KILL
         self.jobs.abandon()
         kill = functools.partial(self._signal, Stop.KILL)
-        waits.interrupt_then_kill(kill, kill, lambda: self.has_ended.is_set, grace=0, kill_timeout=_STOP_SECONDS)
+        waits.interrupt_then_kill(kill, kill, lambda: self.has_ended.is_set, grace=0, kill_timeout=STOP_SECONDS)
 
     def stop_jobs(self, result_id: int) -> None:
         """Give up one call of the pool, and interrupt its jobs. The workers of any that go on are killed."""
@@ -153,7 +152,7 @@ class PoolWorkers:
         for worker in list(self.workers):
             running, job = worker.client.running, worker.job
             if running and (result_id is None or (job and job.result_id == result_id)):
-                (worker.client.kill if how == Stop.KILL else worker.client.interrupt)(running)
+                worker.client.stop(running, how)
         if (alone := self._alone) and result_id in (None, alone[0].result_id):
             alone[1].stop(how)
 
@@ -351,7 +350,7 @@ class PoolWorkers:
                     usage = worker.client.usage
                 finally:
                     self._put_back(worker)
-                if job.call.transfers or not ((usage.ran_out or usage.was_refused) and self.jobs.is_wanted(job)):
+                if job.call.transfers or not (usage.needed_more and self.jobs.is_wanted(job)):
                     return earlier.get()
                 outgrown = usage.cap
         finally:

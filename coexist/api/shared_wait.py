@@ -1,4 +1,4 @@
-"""Lets the calls that are queued behind one another spend `wait` together. In turn, they would multiply it."""
+"""Makes queued calls share one `wait` for memory, so that the tenth in a queue does not wait ten times as long."""
 
 import time
 

@@ -16,7 +16,7 @@ MOST_REPLICAS = 1024
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """What `stage` returns. A plain function in a pipeline is one with the defaults."""
+    """A pipeline's function and how to run it, as `stage` returns them. A plain function gets the defaults."""
 
     #: A function, a class or a task.
     function: Any

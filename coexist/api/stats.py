@@ -9,6 +9,8 @@ from coexist.protocol.meters import Meter
 
 
 class _Figures(NamedTuple):
+    """The items of the `StageStats` tuple. Programs unpack it, so none may be added."""
+
     name: str
     #: Those that it has finished with, whatever number of results they gave.
     items: int

@@ -169,7 +169,10 @@ class Task(Generic[P, R]):
 
 
 class _MethodTask(Task[..., Any]):
-    """The function of a bound method. A method passes on its function's attributes, but `self` only to a call."""
+    """A task that is read from an instance. It adds that instance to the arguments of `submit` and the like.
+
+    A bound method forwards attributes to its function, but passes `self` only when it is called.
+    """
 
     def __init__(self, task: Task[..., Any], instance: object) -> None:
         vars(self).update(vars(task))

@@ -24,6 +24,7 @@ from coexist.base import coroutines, lifecycle, locks, signals, waits
 from coexist.base.lifecycle import Phase
 from coexist.engine import callbacks, selection, turns
 from coexist.engine.base import Stop
+from coexist.engine.client import STOP_SECONDS
 from coexist.engine.inline import is_connected
 from coexist.engine.packing import CallArgs
 from coexist.engine.spec import WorkerSpec
@@ -36,7 +37,6 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.05
 # How long a call that a callback has submitted waits for that callback to return, if it does not fit until then.
 _CALLBACK_SECONDS = 1.0
-_STOP_SECONDS = 70.0  # Longer than a killed worker is waited for.
 
 
 class _Line:
@@ -270,7 +270,7 @@ def stop(futures: Collection[TaskFuture[Any]]) -> None:
         functools.partial(send, Stop.KILL),
         lambda: not unfinished(),
         grace=max((future.grace() for future in futures), default=0),
-        kill_timeout=_CALLBACK_SECONDS if is_waited_for else _STOP_SECONDS,
+        kill_timeout=_CALLBACK_SECONDS if is_waited_for else STOP_SECONDS,
     )
 
 

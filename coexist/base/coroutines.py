@@ -1,4 +1,7 @@
-"""Tells whether the user's code is on an event loop, and waits there for a thread. It never imports asyncio first."""
+"""Tells whether the user's code is on an event loop, and waits there for a thread.
+
+It uses asyncio only if the program has already imported it.
+"""
 
 import contextlib
 import inspect

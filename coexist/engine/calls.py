@@ -107,6 +107,11 @@ class Usage(NamedTuple):
     #: Whether a learned budget has made an allocation fail, even if the function has caught that.
     was_refused: bool = False
 
+    @property
+    def needed_more(self) -> bool:
+        """Whether an allocation has failed, whether or not the function has caught the error."""
+        return self.ran_out or self.was_refused
+
 
 def name_of(function: Any) -> str:
     """Return the name by which messages refer to a callable."""

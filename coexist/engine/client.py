@@ -29,13 +29,15 @@ from coexist.ipc.connection import Payload
 from coexist.pickling import error_types, exceptions, originals, payloads
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
-from coexist.process.worker_process import EXIT_SECONDS
+from coexist.process.worker_process import EXIT_SECONDS, REAP_SECONDS
 from coexist.worker import callees
 from coexist.worker.objects import run_setup
 from coexist.worker.streams import Opened
 
 # How long `stop_calls` goes on killing, unless it is told to wait for the end.
 _KILL_SECONDS = 1.0
+#: How long a thread gets to end after its worker is killed. It has to reap the worker first.
+STOP_SECONDS = REAP_SECONDS + 10
 
 _clients: weakref.WeakSet["Client"] = weakref.WeakSet()
 
@@ -281,6 +283,13 @@ class Client:
                 self._stop = Stop.KILL
                 if supervisor := self._supervisor:
                     supervisor.kill()
+
+    def stop(self, call: PackedCall, how: Stop) -> None:
+        """Kill if `how` is `Stop.KILL`, and otherwise interrupt."""
+        if how == Stop.KILL:
+            self.kill(call)
+        else:
+            self.interrupt(call)
 
     def release_object(self, key: int) -> None:
         """Let the worker drop an object of `Worker.create`, or a generator. This is safe in a finaliser."""

@@ -81,6 +81,7 @@ class LocalSupervisor(Supervisor):
 
     def __init__(self, spec: WorkerSpec, reservation: Reservation, warn: Warn) -> None:
         super().__init__(spec, warn)
+        self._is_budget_learned = bool(self._spec.request.auto)  # Read after every warm call.
         self._reservation = reservation
         self._warned: set[str] = set()
         #: Why the watchdog stopped the process, until the user has been told.
@@ -331,7 +332,7 @@ class LocalSupervisor(Supervisor):
             header, call.payloads, sockets, self._describe(call), countdown, call.context
         )
         if reply is None:
-            if self._spec.request.auto:
+            if self._is_budget_learned:
                 self.usage = Usage(self.usage.cap, was_refused=self._has_cap_refused())
             return payloads[0]
         reply = ReplyHeader(*reply)

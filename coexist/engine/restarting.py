@@ -70,7 +70,7 @@ class RestartingClient(Client):
         return staging.copy(call, self._pool)._replace(proxies=list(call.proxies or ()), is_counted=False)
 
     def _send_after_objects(self, call: PackedCall) -> Payload | Failure | None:
-        """Run the call where the objects are that have been built so far. Return None if that process has gone."""
+        """Run the call in the process that holds the objects built so far. Return None if that process has gone."""
         if not self._built:
             return super()._send(call)
         supervisor = self._supervisor
@@ -126,7 +126,10 @@ class RestartingClient(Client):
         return None
 
     def _count_failure(self, recipe: PackedCall, error: BaseException) -> bool:
-        """Give the object up at its last attempt. Return False if not even that could be recorded in a process."""
+        """Count a failure to rebuild an object, and give the object up at `MOST_ATTEMPTS`.
+
+        Return False if not even giving it up could be recorded in a process.
+        """
         key = recipe.object_key
         count = self._failures[key] = self._failures.get(key, 0) + 1
         if count == MOST_ATTEMPTS and key in self._recipes:

@@ -69,7 +69,7 @@ class OpenCall(NamedTuple):
         """Learn what its steps have needed, and end it. Its items have been given out, so it is never run again."""
         auto, usage, name = self.client.spec.options.memory, self.client.usage, self.client.spec.name
         with self.cleanup, contextlib.closing(self.client):
-            if isinstance(auto, Auto) and (usage.ran_out or usage.was_refused):
+            if isinstance(auto, Auto) and usage.needed_more:
                 learning.give_up(auto, name, error, "it is a stream")
             elif isinstance(auto, Auto):
                 learning.learn(auto, usage._replace(has_returned=is_exhausted), name)
@@ -169,7 +169,7 @@ class TaskCall:
         """Interrupt or kill it, and do not wait. Between two steps this may miss it, as for a client."""
         self._stop = max(self._stop, how)
         if (client := self._client) and (running := client.running):
-            (client.kill if how == Stop.KILL else client.interrupt)(running)
+            client.stop(running, how)
 
     def close(self) -> None:
         """Release all that it holds, once it has run or never will."""
@@ -184,7 +184,7 @@ class TaskCall:
                 f"While memory='auto' measures {self.spec.name}, it holds all that is free on its GPU. If it makes "
                 "calls that have budgets of their own, give it a size."
             )
-        if self._stop or not (usage.ran_out or usage.was_refused):
+        if self._stop or not usage.needed_more:
             return False
         if self.has_channel:
             learning.give_up(auto, self.spec.name, error, "it has used a channel")

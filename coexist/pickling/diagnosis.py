@@ -22,7 +22,7 @@ _SAVED_BY_PICKLE = {cls: cls.__name__ for cls in (*_CONTAINERS, bytearray, type)
 class _Tracer(pickle._Pickler):
     """Visits what a pickler would, and knows which objects it is inside. The pickler written in C does not tell."""
 
-    # Importing dill adds to the base class's table, after which that would take a lock, for one.
+    # Not the base class's table: importing dill extends that, and it then accepts what pickle refuses, such as a lock.
     dispatch: ClassVar[dict[type, Any]] = {
         cls: getattr(pickle._Pickler, f"save_{name}") for cls, name in _SAVED_BY_PICKLE.items()
     }

@@ -17,7 +17,10 @@ _UNSET = object()
 
 
 class OwnSettings:
-    """One generator's context variables and frameworks' settings. Those that it has not changed follow the worker's."""
+    """Keeps a generator's changes to context variables and to frameworks' settings from the worker's other calls.
+
+    Those that it has not changed follow the worker's.
+    """
 
     def __init__(self) -> None:
         self._context = contextvars.copy_context()

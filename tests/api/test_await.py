@@ -23,9 +23,6 @@ async def doubled(n):
 
 
 class Model:
-    def __init__(self):
-        self.ticks = 0
-
     def plain(self, n):
         return n + 1
 
