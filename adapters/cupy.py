@@ -184,13 +184,10 @@ class CuPy(Adapter):
         return str(tensor.dtype.name)
 
     def export_on_gpu(self, tensor: Any) -> Exported:
-        import cupy
+        return _export(tensor, waits_for_default_stream=True)
 
-        with tensor.device:
-            is_exportable = tensor.flags.c_contiguous and tensor.data.ptr % ALIGNMENT == 0
-            ready = tensor if is_exportable else _finished_copy(tensor)
-            cupy.cuda.get_current_stream().synchronize()
-            return Exported(ready.__dlpack__(stream=-1), ready.device.id)
+    def export_for_default_stream(self, tensor: Any) -> Exported:
+        return _export(tensor, waits_for_default_stream=False)
 
     def takes_from_gpu(self, dtype: str) -> bool:
         return dtype in DLPACK_DTYPES
@@ -270,6 +267,18 @@ def _allocate_and_count(size: int) -> Any:
 def _refuse_allocation(size: int) -> None:
     """Raise CuPy's out-of-memory error. This is the allocator of a CuPy that must stay off the GPU."""
     raise sys.modules["cupy"].cuda.memory.OutOfMemoryError(size, 0)
+
+
+def _export(tensor: Any, *, waits_for_default_stream: bool) -> Exported:
+    import cupy
+
+    with tensor.device:
+        is_exportable = tensor.flags.c_contiguous and tensor.data.ptr % ALIGNMENT == 0
+        ready = tensor if is_exportable else _finished_copy(tensor)
+        stream = cupy.cuda.get_current_stream()
+        if waits_for_default_stream or stream.ptr:
+            stream.synchronize()
+        return Exported(ready.__dlpack__(stream=-1), ready.device.id)
 
 
 def _finished_copy(array: Any) -> Any:

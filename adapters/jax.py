@@ -200,6 +200,9 @@ class Jax(Adapter):
                 raise
             raise no_such_dtype("JAX", array.dtype) from None
 
+    def is_plain_tensor(self, tensor: Any) -> bool:
+        return not (_is_key(tensor) or tensor.weak_type)
+
     # GPU tensors
 
     def dtype_name(self, tensor: Any) -> str:

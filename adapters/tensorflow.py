@@ -66,6 +66,9 @@ class TensorFlow(Adapter):
     def started(self) -> bool:
         return bool(_what_started_it())
 
+    def warm_up(self) -> None:
+        private.build_kernel_registry()
+
     # Memory limits
 
     preallocates = True
@@ -178,6 +181,9 @@ class TensorFlow(Adapter):
             with tf.device("GPU:0"):
                 return tf.identity(tensor)
         return tensor
+
+    def is_plain_tensor(self, tensor: Any) -> bool:
+        return isinstance(tensor, sys.modules["tensorflow"].Tensor)
 
     def tensor_fingerprint(self, tensor: Any) -> object:
         """Return the first values of a variable. A slice from the start of a tensor shares its memory."""

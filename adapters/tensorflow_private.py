@@ -5,6 +5,7 @@ is used, so that a missing one costs only the feature that needs it.
 """
 
 import functools
+import importlib
 import inspect
 import operator
 import sys
@@ -25,6 +26,11 @@ def runtime_has_started() -> bool:
     """Return whether the eager runtime has started."""
     context = sys.modules[_CONTEXT].context_safe()
     return context is not None and context._context_handle is not None
+
+
+def build_kernel_registry() -> None:
+    """Have TensorFlow index its kernels, as it otherwise does in its first operation."""
+    importlib.import_module("tensorflow.python.framework.kernels").get_registered_kernels_for_op("Const")
 
 
 def runtime_devices() -> Any:

@@ -1,8 +1,9 @@
 """The adapter for PyTorch. The private names that it uses are in torch_private.py."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -155,6 +156,11 @@ class Torch(Adapter):
     def to_numpy(self, tensor: Any) -> Array:
         import torch
 
+        if type(tensor) is torch.Tensor and tensor.is_cpu:
+            try:  # One call does all the steps below, for nearly every tensor.
+                return np.asarray(tensor.numpy(force=True))
+            except (RuntimeError, TypeError):
+                pass
         if problem := why_not_dense(tensor):
             raise TransferError(f"Only PyTorch can hold it: {problem}.")
         dtype = numpy_dtype(tensor.dtype)
@@ -174,14 +180,17 @@ class Torch(Adapter):
         import torch
 
         dtype, accepted_dtype = torch_dtype(array.dtype)
-        strides_fit = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-        is_aligned = address_of(array) % array.itemsize == 0
-        if not (strides_fit and is_aligned and array.flags.writeable and array.dtype.isnative):
+        if not _can_share(array):
             array = aligned_copy(array)
-        tensor = torch.from_numpy(array.view(accepted_dtype))
+        tensor = torch.from_numpy(array if array.dtype is accepted_dtype else array.view(accepted_dtype))
         if tensor.dtype is not dtype:
             tensor = tensor.view(dtype)
         return tensor.cuda() if on_gpu and torch.cuda.is_available() else tensor
+
+    def is_plain_tensor(self, tensor: Any) -> bool:
+        if type(tensor) is not sys.modules["torch"].Tensor or tensor.requires_grad or _is_channels_last(tensor):
+            return False
+        return tensor.grad is None and not (vars(tensor) or any(torch_private.gradient_hooks(tensor)))
 
     def tensor_fingerprint(self, tensor: Any) -> object:
         return torch_changes.of_tensor(tensor, self.to_numpy)
@@ -198,13 +207,10 @@ class Torch(Adapter):
         return "" if why_not_dense(tensor) else str(tensor.dtype).removeprefix("torch.")
 
     def export_on_gpu(self, tensor: Any) -> Exported:
-        import torch
+        return _export(tensor, waits_for_default_stream=True)
 
-        ready = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        if ready.data_ptr() % ALIGNMENT:
-            ready = ready.clone()
-        torch.cuda.current_stream(ready.device).synchronize()
-        return Exported(torch.utils.dlpack.to_dlpack(ready), ready.device.index)
+    def export_for_default_stream(self, tensor: Any) -> Exported:
+        return _export(tensor, waits_for_default_stream=False)
 
     def takes_from_gpu(self, dtype: str) -> bool:
         return dtype in DLPACK_DTYPES | {"bfloat16"} and self.reaches_gpu()
@@ -246,9 +252,7 @@ class Torch(Adapter):
                 raise TransferError("It would start CUDA in the caller. Move it with `.cpu()` first.")
             return NotImplemented
 
-        channels_last = (
-            value.ndim == 4 and not value.is_contiguous() and value.is_contiguous(memory_format=torch.channels_last)
-        )
+        channels_last = _is_channels_last(value)
         array = self.to_numpy(value)
         if channels_last:  # Send it in the order of its memory, which keeps that layout.
             array = array.transpose(0, 2, 3, 1)
@@ -300,10 +304,11 @@ class Torch(Adapter):
     def seed(self, seed: int | None) -> None:
         import torch
 
-        if seed is None:
-            torch.seed()
-        else:
-            torch.manual_seed(seed)
+        with _without_stacks():
+            if seed is None:
+                torch.seed()
+            else:
+                torch.manual_seed(seed)
 
     # Installation
 
@@ -326,6 +331,46 @@ class Torch(Adapter):
 def _cap(grant: Grant | None, device: int) -> int:
     """Return the cap on this GPU, which is 0 if the grant gives none. A function may have chosen more GPUs."""
     return grant.caps[min(device, len(grant.caps) - 1)] if grant and grant.caps else 0
+
+
+@contextlib.contextmanager
+def _without_stacks() -> Iterator[None]:
+    """Keep torch from reading the source of the whole stack, as it does for each kind of device that it seeds."""
+    limit = getattr(sys, "tracebacklimit", None)
+    sys.tracebacklimit = 0
+    try:
+        yield
+    finally:
+        del sys.tracebacklimit
+        if limit is not None:
+            sys.tracebacklimit = limit
+
+
+def _export(tensor: Any, *, waits_for_default_stream: bool) -> Exported:
+    import torch
+
+    ready = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if ready.data_ptr() % ALIGNMENT:
+        ready = ready.clone()
+    stream = torch.cuda.current_stream(ready.device)
+    if waits_for_default_stream or stream.cuda_stream:
+        stream.synchronize()
+    return Exported(torch.utils.dlpack.to_dlpack(ready), ready.device.index)
+
+
+def _can_share(array: Array) -> bool:
+    """Return whether a tensor can be made over the array's own memory."""
+    size = array.itemsize
+    for stride in array.strides:
+        if stride < 0 or stride % size:
+            return False
+    return array.flags.writeable and array.dtype.isnative and address_of(array) % size == 0
+
+
+def _is_channels_last(tensor: Any) -> bool:
+    if tensor.ndim != 4 or tensor.is_contiguous():
+        return False
+    return bool(tensor.is_contiguous(memory_format=sys.modules["torch"].channels_last))
 
 
 def _rebuild_tensor(array: Array, cls: Any, on_gpu: bool, channels_last: bool, requires_grad: bool) -> Any:

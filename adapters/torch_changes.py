@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from coexist.adapter import Array, sample
+from coexist.errors import TransferError
 
 from . import torch_private
 from .torch_tensors import numpy_dtype, why_not_dense
@@ -44,8 +45,10 @@ def of_module(module: Any, to_numpy: Callable[[Any], Array]) -> Weights | None:
 def of_tensor(tensor: Any, to_numpy: Callable[[Any], Array]) -> object:
     """Return the version counter, with a sample on the host, where `.numpy()` and `.data` allow unseen writes."""
     version = 0 if tensor.is_inference() else torch_private.version_counter(tensor)
-    is_readable = tensor.is_cpu and not why_not_dense(tensor) and numpy_dtype(tensor.dtype) is not None
-    return version, sample(to_numpy(tensor)) if is_readable else b""
+    try:
+        return version, sample(to_numpy(tensor)) if tensor.is_cpu else b""
+    except TransferError:  # NumPy cannot hold it.
+        return version, b""
 
 
 def hidden_parts(value: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ Each name is looked up when it is used, so that a missing one costs only the fea
 
 import ctypes
 import importlib
+import itertools
 import operator
 import sys
 from collections.abc import Callable
@@ -132,7 +133,7 @@ def set_flag(flag: str, value: Any) -> None:
 def fp32_precisions() -> list[str]:
     """Return the float32 precision of each backend and operation."""
     get = sys.modules["torch"]._C._get_fp32_precision_getter
-    return [get(backend, operation) for backend, operation in _FP32_PRECISIONS]
+    return list(itertools.starmap(get, _FP32_PRECISIONS))
 
 
 def set_fp32_precisions(precisions: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""Measures coexist beside multiprocess, loky, torch.multiprocessing and Ray, in one run."""
+"""Measures coexist beside forkserver, multiprocess, loky, torch.multiprocessing and Ray, in one run."""
 
 import argparse
 import fcntl

@@ -5,23 +5,27 @@ import dataclasses
 import functools
 import itertools
 import os
+import statistics
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 import work
-from peers import Coexist, CoexistSubmit, OneProcess, Peer, Stage
+from peers import Coexist, CoexistSubmit, ForkServer, OneProcess, Peer, Stage
 
 import coexist
-from coexist.process import fork_servers
 
 KiB, MiB = 1 << 10, 1 << 20
 _IMPORT = "import time, numpy; start = time.perf_counter(); import coexist; print(time.perf_counter() - start)"
+
+#: What to time, by whom it is done.
+Actions = dict[str, Callable[[], Any]]
 
 
 class Row(NamedTuple):
@@ -29,6 +33,8 @@ class Row(NamedTuple):
     who: str
     samples: list[float]
     unit: str = "s"
+    #: Whether each sample is of the same round as those of the work's other such rows.
+    is_in_turns: bool = False
 
 
 @dataclasses.dataclass
@@ -41,6 +47,14 @@ class Run:
     def peers(self) -> list[Peer]:
         return [Coexist(), *self.others]
 
+    @property
+    def preloading_peers(self) -> list[Peer]:
+        return [peer for peer in self.peers if isinstance(peer, Coexist | ForkServer)]
+
+    @property
+    def spawning_peers(self) -> list[Peer]:
+        return [peer for peer in self.others if not isinstance(peer, ForkServer)]
+
     def size(self, full: int, tiny: int = 2) -> int:
         return tiny if self.tiny else full
 
@@ -51,45 +65,114 @@ class Run:
             raise SystemExit(f"{who} gave another result for: {label}")
 
     def timed(self, label: str, who: str, action: Callable[[], Any], runs: int, warm_up: int) -> Row:
-        samples, runs, warm_up = [], self.size(runs, 1), self.size(warm_up, 0)
-        for _ in range(warm_up + runs):
-            result = None  # The last one is given up first, as in a loop of a user's.
-            start = time.perf_counter()
-            result = action()
-            samples.append(time.perf_counter() - start)
+        samples = [_time(action, 1)[0] for _ in range(self.size(warm_up, 0) + self.size(runs, 1) - 1)]
+        seconds, result = _time(action, 1)
         self.check(label, who, np.array(result))
-        return Row(label, who, samples[warm_up:])
+        return Row(label, who, [*samples, seconds][self.size(warm_up, 0) :])
+
+    def in_turns(self, label: str, actions: Actions, *, rounds: int, calls: int, warms_up: bool = True) -> list[Row]:
+        """Time each action in turn, so that the machine's drift hits all alike. A sample is one round's median."""
+        samples: dict[str, list[float]] = {who: [] for who in actions}
+        extra = int(warms_up and not self.tiny)
+        for _ in range(extra + self.size(rounds, 1)):
+            for who, action in actions.items():
+                seconds, result = _time(action, self.size(calls, 1))
+                self.check(label, who, np.array(result))
+                samples[who].append(seconds)
+        return [Row(label, who, each[extra:], is_in_turns=True) for who, each in samples.items()]
+
+
+def _time(action: Callable[[], Any], count: int) -> tuple[float, Any]:
+    """Return the median seconds of so many calls, and the last result."""
+    samples = []
+    for _ in range(count):
+        result = None  # The last one is given up first, as in a loop of a user's.
+        start = time.perf_counter()
+        result = action()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples), result
 
 
 def calls(run: Run) -> Iterator[Row]:
     small, large = (np.arange(size // 4, dtype="i4").view("u1") for size in (MiB, run.size(64 * MiB, MiB)))
     shared, target = coexist.empty(large.shape, "u1"), large.copy()
     shared[:] = large
-    yield run.timed("64 MiB copied in one process", "floor", lambda: np.copyto(target, large), 30, 3)
-    for peer in [CoexistSubmit(), *run.peers]:
-        with peer.worker("numpy") as call:
 
-            def timed(label: str, runs: int, warm_up: int, *args: Any, call: Any = call, who: str = peer.name) -> Row:
-                return run.timed(label, who, functools.partial(call, *args), runs, warm_up)
+    def copy_and_read() -> int:
+        np.copyto(target, large)
+        return work.read_every_page(target)
 
-            yield timed("a call that does nothing", 3000, 500, "nothing")
-            if isinstance(peer, CoexistSubmit):
-                continue
-            # Ray's store is slow until all its pages have been touched.
-            runs, warm_up = (30, 40) if peer.name in ("ray", "coexist") else (8, 2)
-            yield timed("64 MiB in, every page read", runs, warm_up, "read_every_page", large)
-            yield timed("64 MiB there and back", runs, warm_up, "same", large)
-            yield timed("1 MiB there and back", 300, 50, "same", small)
-            if isinstance(peer, Coexist):
-                yield timed("64 MiB in, every page read", 300, 10, "read_every_page", shared, who="coexist empty")
+    with contextlib.ExitStack() as cleanup:
+        workers = {peer.name: cleanup.enter_context(peer.worker("numpy")) for peer in run.peers}
+        submit = cleanup.enter_context(CoexistSubmit().worker("numpy"))
+
+        def of_each(*args: Any) -> Actions:
+            return {who: functools.partial(call, *args) for who, call in workers.items()}
+
+        nothing = of_each("nothing") | {CoexistSubmit.name: functools.partial(submit, "nothing")}
+        yield from run.in_turns("a call that does nothing", nothing, rounds=25, calls=200)
+        yield from run.in_turns("1 MiB there and back", of_each("same", small), rounds=25, calls=20)
+        if "ray" in workers:  # Its store is slow until all its pages have been touched.
+            for _ in range(run.size(40, 0)):
+                workers["ray"]("same", large)
+        yield from run.in_turns("64 MiB there and back", of_each("same", large), rounds=5, calls=3)
+        reads = of_each("read_every_page", large) | {
+            "coexist empty": functools.partial(workers["coexist"], "read_every_page", shared),
+            "floor: one copy": copy_and_read,
+        }
+        yield from run.in_turns("64 MiB in, every page read", reads, rounds=5, calls=3)
+
+
+def arguments(run: Run) -> Iterator[Row]:
+    """coexist alone: the calls that users make, each over a call of the same worker that does nothing."""
+    import torch
+
+    script, inputs, labels = Coexist().script, torch.ones(8, 4), torch.ones(8)
+    items = range(run.size(200))
+    with coexist.Worker("torch") as worker:
+        model = worker.create(torch.nn.Linear, 4, 2)
+        call = functools.partial(worker.call, script["same"])
+        actions: Actions = {
+            "nothing": functools.partial(worker.call, script["nothing"]),
+            "a dict of two small tensors there and back": lambda: call({"inputs": inputs, "labels": labels}),
+            "a dataclass of the same": lambda: call(script["Batch"](inputs, labels)),
+            "a proxy's call of a small Linear": lambda: model(inputs),
+            "a function whose globals hold a small dict": functools.partial(worker.call, script["read_config"]),
+        }
+        of_many: Actions = {
+            "one item of Worker.map": lambda: list(worker.map(script["same"], items)),
+            "one of many queued calls": lambda: [f.result() for f in [worker.submit(abs, n) for n in items]],
+        }
+        rounds = []
+        for _ in range(1 + run.size(25, 1)):
+            rounds.append({name: _time(action, run.size(100))[0] for name, action in actions.items()})
+            rounds[-1] |= {name: _time(action, 2)[0] / len(items) for name, action in of_many.items()}
+    for name in list(rounds[0])[1:]:
+        yield Row(name, "coexist", [each[name] / each["nothing"] for each in rounds[1:]], "no-ops")
 
 
 def fresh(run: Run) -> Iterator[Row]:
-    for peer in run.peers:
-        action = functools.partial(peer.fresh, "first_tensor")
-        yield run.timed(
-            "a fresh TensorFlow process", peer.name, action, *((9, 1) if peer.name == "coexist" else (2, 0))
-        )
+    """Peers that spawn pay for the whole import each time. Only the first of them is timed, and only once."""
+    cases = {
+        "a fresh TensorFlow task": ("first_tensor", "tensorflow"),
+        "a fresh task that imports transformers": ("small_bert", "transformers.models.bert.modeling_bert"),
+    }
+    for label, (name, heavy_import) in cases.items():
+        for peer in run.preloading_peers:
+            peer.restart(heavy_import)
+            for _ in range(run.size(2, 0)):
+                peer.fresh(name)
+        actions: Actions = {peer.name: functools.partial(peer.fresh, name) for peer in run.preloading_peers}
+        yield from run.in_turns(label, actions, rounds=15, calls=3)
+        for peer in run.spawning_peers[:1]:
+            yield run.timed(label, peer.name, functools.partial(peer.fresh, name), 1, 0)
+
+
+def script(run: Run) -> Iterator[Row]:
+    command = [sys.executable, Path(__file__).with_name("first_script.py")]
+    ways = {"without coexist": "plain", "coexist": "launch", "coexist preload": "preload"}
+    actions: Actions = {who: functools.partial(subprocess.check_output, [*command, way]) for who, way in ways.items()}
+    yield from run.in_turns("the README's first script, start to exit", actions, rounds=5, calls=1, warms_up=False)
 
 
 def pictures(run: Run) -> Iterator[Row]:
@@ -109,6 +192,7 @@ def handoff(run: Run) -> Iterator[Row]:
 def _pipelines(run: Run, stages: list[Stage], batches: dict[str, list[Any]]) -> Iterator[Row]:
     """Seconds an item, over each of the middle four sixths of a run: the first warms up, and the last runs dry."""
     for peer in [*run.peers, OneProcess()]:
+        peer.restart("numpy")
         results = peer.pipeline(list(itertools.chain(*batches.values())), stages)
         for label, items in batches.items():
             arrivals = [(result, time.perf_counter()) for result in itertools.islice(results, len(items))]
@@ -122,11 +206,12 @@ def _pipelines(run: Run, stages: list[Stage], batches: dict[str, list[Any]]) -> 
 def sweep(run: Run) -> Iterator[Row]:
     rates = np.geomspace(0.001, 0.02, run.size(20, 1)).tolist()
     label = f"a sweep of {len(rates)} Keras trials"
-    for peer in run.peers:
-        fork_servers.stop_all()  # The first import counts.
+    for peer in [*run.preloading_peers, *run.spawning_peers[:1]]:
+        for each in run.preloading_peers:  # The first import counts, and no other's processes share its pages.
+            each.restart("tensorflow")
         with _peak_memory() as peak:
             yield run.timed(label, peer.name, lambda p=peer: [p.fresh("keras_trial", rate) for rate in rates], 1, 0)  # type: ignore[misc]
-        yield Row(f"{label}, peak memory of the process tree", peer.name, peak, "MiB")
+        yield Row(f"{label}, peak PSS of its processes", peer.name, peak, "MiB")
 
 
 def pool(run: Run) -> Iterator[Row]:
@@ -201,7 +286,7 @@ def _peak_memory() -> Iterator[list[float]]:
     peak, done = [0.0], threading.Event()
 
     def watch() -> None:
-        while not done.wait(1):
+        while not done.wait(0.25):
             with contextlib.suppress(psutil.Error):
                 children = set(psutil.Process().children(recursive=True)) - before
                 peak[0] = max(peak[0], sum(each.memory_full_info().pss for each in children) / MiB)
@@ -214,4 +299,4 @@ def _peak_memory() -> Iterator[list[float]]:
         done.set()
 
 
-CASES = {case.__name__: case for case in (calls, pool, growth, fresh, sweep, pictures, handoff)}
+CASES = {case.__name__: case for case in (calls, arguments, pool, growth, fresh, script, sweep, pictures, handoff)}

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import multiprocessing.forkserver
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 import work
 
 import coexist
+from coexist.process import fork_servers
 
 #: Takes the name of a function in `work`, and its arguments.
 Call = Callable[..., Any]
@@ -29,8 +31,12 @@ class Peer:
         raise NotImplementedError
 
     def fresh(self, name: str, *args: Any) -> Any:
+        """Run the function in a new process, which has exited by the time that this returns."""
         with self.worker("tensorflow") as call:
             return call(name, *args)
+
+    def restart(self, heavy_import: str) -> None:
+        """End what it keeps for new processes. The next functions will need this module."""
 
     def pipeline(self, items: Iterable[Any], stages: Sequence[Stage]) -> Iterator[Any]:
         """A process for each stage but those of NumPy, and a thread here to keep each busy."""
@@ -67,7 +73,10 @@ class Coexist(Peer):
             yield lambda name, *args: worker.call(self.script[name], *args)
 
     def fresh(self, name: str, *args: Any) -> Any:
-        return coexist.task(self.script[name], framework="tensorflow")(*args)
+        return coexist.task(self.script[name])(*args)
+
+    def restart(self, heavy_import: str) -> None:
+        fork_servers.stop_all()
 
     def pipeline(self, items: Iterable[Any], stages: Sequence[Stage]) -> Iterator[Any]:
         return coexist.pipeline(items, *(coexist.task(self.script[name], framework=kind) for name, kind in stages))
@@ -88,6 +97,34 @@ class OneProcess(Peer):
     def pipeline(self, items: Iterable[Any], stages: Sequence[Stage]) -> Iterator[Any]:
         work._pictures.cache_clear()
         return (functools.reduce(lambda value, stage: getattr(work, stage[0])(value), stages, item) for item in items)
+
+
+class ForkServer(Peer):
+    """The standard library's, which is told what to preload."""
+
+    name = "forkserver"
+
+    def __init__(self) -> None:
+        self._context = multiprocessing.get_context("forkserver")
+
+    @contextlib.contextmanager
+    def worker(self, framework: str) -> Iterator[Call]:
+        with self._context.Pool(1) as pool:
+            yield lambda *call: pool.apply(work.for_peer, call)
+
+    def fresh(self, name: str, *args: Any) -> Any:
+        """With a `Process` and a pipe, which are quicker to start and to end than a pool."""
+        reader, writer = self._context.Pipe(duplex=False)
+        with reader, writer:
+            process = self._context.Process(target=work.reply, args=(writer, name, *args))
+            process.start()
+            result = reader.recv()
+        process.join()
+        return result
+
+    def restart(self, heavy_import: str) -> None:
+        multiprocessing.forkserver._forkserver._stop()  # type: ignore[attr-defined]
+        self._context.set_forkserver_preload(["__main__", "work", heavy_import])
 
 
 class Multiprocess(Peer):
@@ -174,4 +211,4 @@ def _ahead(started: Iterable[Any]) -> Iterator[Any]:
     yield from waiting
 
 
-OTHERS = {peer.name: peer for peer in (Multiprocess(), Loky(), TorchMultiprocessing(), Ray())}
+OTHERS = {peer.name: peer for peer in (ForkServer(), Multiprocess(), Loky(), TorchMultiprocessing(), Ray())}

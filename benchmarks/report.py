@@ -45,7 +45,7 @@ def _chart(rows: list[Row], path: Path) -> None:
     colours = ["#2a7f9e" if ratio >= 1 else "#c0504d" for ratio in ratios.values()]
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.3g}x" for ratio in ratios.values()], padding=3)
-    axes.set(xscale="log", xlim=(0.3, 200), xlabel="The best peer's cost over coexist's")
+    axes.set(xscale="log", xlim=(0.3, 100), xlabel="The best peer's cost over coexist's")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     figure.savefig(path, metadata={"Date": None})
@@ -56,8 +56,14 @@ def _groups(rows: list[Row]) -> dict[str, list[Row]]:
 
 
 def _ratio(row: Row, group: list[Row]) -> float | None:
-    peers = [_median(each) for each in group if not each.who.startswith(_NO_PEERS)]
-    return min(peers) / _median(row) if peers and row.who.startswith("coexist") and _median(row) else None
+    """Return the best peer's cost over this row's. Where they took turns, that is the median of the rounds' ratios."""
+    peers = [each for each in group if not each.who.startswith(_NO_PEERS)]
+    if not (peers and row.who.startswith("coexist") and _median(row)):
+        return None
+    best = min(peers, key=_median)
+    if row.is_in_turns and best.is_in_turns:
+        return statistics.median(theirs / ours for theirs, ours in zip(best.samples, row.samples, strict=True))
+    return _median(best) / _median(row)
 
 
 def _median(row: Row) -> float:
@@ -70,6 +76,6 @@ def _quartiles(row: Row) -> list[float]:
 
 def _show(value: float, unit: str) -> str:
     if unit != "s":
-        return f"{value:,.0f} {unit}"
+        return f"{value:,.{0 if value >= 100 else 2}f} {unit}"
     scale, name = (1, "s") if value >= 1 or not value else (1e3, "ms") if value >= 1e-3 else (1e6, "us")
     return f"{value * scale:.3g} {name}"

@@ -1,11 +1,19 @@
 """What the benchmarks run, the same for every peer. Each function takes and gives NumPy arrays or tensors."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import numpy as np
 
 BATCH = 8
+CONFIG = {"rate": 0.1, "layers": [64, 32]}
+
+
+@dataclasses.dataclass
+class Batch:
+    inputs: Any
+    labels: Any
 
 
 def nothing() -> None:
@@ -16,6 +24,10 @@ def same(value: Any) -> Any:
     return value
 
 
+def read_config() -> Any:
+    return CONFIG["rate"]
+
+
 def read_every_page(array: Any) -> int:
     return int(np.asarray(array)[::4096].sum())
 
@@ -24,6 +36,14 @@ def first_tensor() -> float:
     import tensorflow as tf
 
     return float(tf.reduce_sum(tf.ones(3)))
+
+
+def small_bert() -> int:
+    import torch
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8, vocab_size=10)
+    return int(BertModel(config)(torch.ones(1, 3, dtype=torch.long)).last_hidden_state.numel())
 
 
 def keras_trial(rate: float) -> float:
@@ -94,6 +114,10 @@ def for_peer(name: str, *args: Any) -> Any:
     """The others cannot convert tensors, so their users do."""
     result = globals()[name](*args)
     return np.asarray(result) if hasattr(result, "numpy") else result
+
+
+def reply(connection: Any, name: str, *args: Any) -> None:
+    connection.send(for_peer(name, *args))
 
 
 def for_torch_peer(name: str, *args: Any) -> Any:

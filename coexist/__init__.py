@@ -31,6 +31,7 @@ _MODULES = {
     "partition": "api.partition",
     "pipeline": "api.pipeline",
     "plan": "api.launch",
+    "preload": "api.preload",
     "stage": "api.stage",
     "status": "api.status",
     "task": "api.task",
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from coexist.api.partition import partition
     from coexist.api.pipeline import Pipeline, pipeline
     from coexist.api.pool import Pool
+    from coexist.api.preload import preload
     from coexist.api.proxy import Proxy
     from coexist.api.stage import stage
     from coexist.api.status import status
@@ -99,6 +101,7 @@ __all__ = [
     "partition",
     "pipeline",
     "plan",
+    "preload",
     "stage",
     "status",
     "task",

@@ -31,9 +31,14 @@ def test_the_gpu_benchmarks_cases_that_need_hardware_run_on_the_cpu(script):
         import gpu
 
         if __name__ == "__main__":
-            assert gpu.launched("isolate", side=64, device="cpu") > 0
-            assert gpu.launched("partition", side=64, device="cpu") > 0
-            assert gpu.by_torch(gpu.WARM_UP + 2, "cpu") > 0
+            modes = ("isolate", "partition")
+            seconds = {{f"products-{{mode}}": gpu.launched(mode, side=64, device="cpu") for mode in modes}}
+            seconds["products-plain"] = gpu.multiply(64, "cpu")
+            seconds["copy-plain"] = gpu.by_one_copy(gpu.WARM_UP + 2, "cpu")
+            seconds["handoff-torch"] = gpu.by_torch(gpu.WARM_UP + 2, "cpu")
+            seconds["handoff-gpu"] = {{size: 2 * each for size, each in seconds["handoff-torch"].items()}}
+            aims = list(gpu.aims(seconds).values())
+            assert len(aims) == 6 and aims[1:4] == [{{"speed": 0.5, "aim": 1, "met": False}}] * 3
     """)
 
 

@@ -11,6 +11,9 @@ from typing import NamedTuple
 import psutil
 
 import coexist
+from coexist.base import linux
+from coexist.preloading import program
+from coexist.preloading.preloaders import MAX_PRELOADERS
 
 _SETTLE_SECONDS = 15
 # Threads that start at their first use, and then stay.
@@ -71,15 +74,23 @@ def _measure() -> Footprint:
     lasting = sum(thread.name in _LASTING_THREADS for thread in threading.enumerate())
     own = psutil.Process()
     started = _started()
-    their_descriptors = 0
-    for process in started:
+    names = {process: linux.program_name(process.pid) for process in started}
+    preloaders = [process for process, name in names.items() if name == program.PRELOADER_NAME]
+    spares = [process for process, name in names.items() if name == program.SPARE_NAME]
+    others = [process for process in started if process not in (*preloaders, *spares)]
+    # A fork server keeps a few of these for later workers, with a socket for each and a pipe for a preloader.
+    surplus = max(0, len(preloaders) - MAX_PRELOADERS * len(others)) + max(
+        0, len(spares) - len(preloaders) - len(others)
+    )
+    their_descriptors = -2 * len(preloaders) - len(spares)
+    for process in others:
         with contextlib.suppress(psutil.Error):
             their_descriptors += process.num_fds()
     return Footprint(
         descriptors=own.num_fds(),
         threads=own.num_threads() - lasting,
         mappings=Path("/proc/self/maps").read_text().count("memfd:coexist"),
-        processes=len(started),
+        processes=len(others) + surplus,
         their_descriptors=their_descriptors,
         reservations=len(list(Path(os.environ["COEXIST_STATE_DIR"]).glob("*.entry"))),
     )

@@ -23,7 +23,7 @@ def signal_soak(number: int) -> None:
 
 
 def signal_descendant(number: int, choice: float, seconds: float | None) -> None:
-    """Signal one of the soak's fork servers or workers. After `seconds`, continue it."""
+    """Signal one of the soak's fork servers or their children. After `seconds`, continue it."""
     with contextlib.suppress(psutil.Error):
         servers = [child for child in SOAK.children() if child.pid != os.getpid()]
         workers = [each for server in servers for each in server.children() if each.name() != "sleep"]

@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import functools
+import importlib
 import itertools
+import operator
 import os
 import random
 import subprocess
@@ -151,6 +153,32 @@ def map_over_global(subject: Subject, draw: random.Random) -> None:
     check(list(subject.worker.map(lambda index, table=TABLE: table[index], indices)), indices)
 
 
+def map_in_batches(subject: Subject, draw: random.Random) -> None:
+    numbers = [draw.random() for _ in range(draw.randrange(2, 100))]
+    check(list(subject.worker.map(operator.neg, numbers)), [-number for number in numbers])
+
+
+def cancel_in_batch(subject: Subject, draw: random.Random) -> None:
+    """A call must run exactly if it has not been cancelled."""
+    log = subject.worker.create(list)
+    futures = [subject.worker.submit(log.append, n) for n in range(30)]
+    cancelled = {n for n in draw.sample(range(30), 5) if futures[n].cancel()}
+    kept = [n for n in range(30) if n not in cancelled]
+    for n in kept:
+        futures[n].result()
+    check(subject.worker.call(list, log), kept)
+
+
+def call_with_nested(subject: Subject, draw: random.Random) -> None:
+    array = some_array(draw)
+    check(subject.worker.call(dict, {"parts": [array, array[:3]]})["parts"][0], array)
+
+
+def run_preloaded_task(subject: Subject, draw: random.Random) -> None:
+    number = draw.random()
+    assert coexist.task(encode_slowly, timeout=subject.timeout)(number) == f"{number}"
+
+
 def share_array(subject: Subject, draw: random.Random) -> None:
     shared, number = coexist.empty(2_000), draw.random()
     subject.worker.call(np.copyto, shared, number)
@@ -251,6 +279,13 @@ def sleep_and_wake(subject: Subject, draw: random.Random) -> None:
     subject.blocks[index].check_and_rewrite()
 
 
+def encode_slowly(number: float) -> str:
+    """Use modules that take long enough to import for a fork server to preload them."""
+    for name in ("email.policy", "http.server", "unittest.mock", "xml.dom.minidom"):
+        importlib.import_module(name)
+    return f"{number}"
+
+
 def look_up(key: float) -> None:
     raise KeyError(key)
 
@@ -277,6 +312,9 @@ WEIGHTS: dict[Operation, float] = {
     call_with_array: 300,
     use_proxy: 100,
     submit: 60,
+    call_with_nested: 30,
+    map_in_batches: 8,
+    cancel_in_batch: 3,
     call_that_raises: 8,
     share_array: 8,
     call_with_bytes: 8,
@@ -289,6 +327,7 @@ WEIGHTS: dict[Operation, float] = {
     launch: 0.4,
     launch_with_channel: 0.4,
     run_task_with_daemon: 0.4,
+    run_preloaded_task: 0.4,
     run_pipeline: 0.4,
     use_new_worker: 0.4,
     sweep: 0.2,

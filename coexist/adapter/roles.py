@@ -58,6 +58,12 @@ class Identity:
         """
         return {}
 
+    def warm_up(self) -> None:
+        """Do the work that the framework does once in each process, where that starts neither a thread nor CUDA.
+
+        A fork server calls this after the import, so that its workers need not repeat it.
+        """
+
     def version(self) -> str:
         """Return the framework's version, or "" if it is not imported or has none."""
         return str(getattr(sys.modules.get(self.modules[0]), "__version__", ""))
@@ -220,6 +226,10 @@ class HostTensors:
         """
         return array
 
+    def is_plain_tensor(self, tensor: Any) -> bool:
+        """Return whether `from_numpy` of its `to_numpy` gives all that `reduce` would. It then takes the fast path."""
+        return False
+
     def tensor_fingerprint(self, tensor: Any) -> object:
         """Return a cheap value that compares unequal once the tensor has been changed in place, or None.
 
@@ -239,7 +249,7 @@ class HostTensors:
 class GpuTensors:
     """How to pass tensors without leaving the GPU, in `convert` or through a channel.
 
-    The sender calls the first two, and the receiver the others. By default, tensors go through host memory.
+    The sender calls the first three, and the receiver the others. By default, tensors go through host memory.
     """
 
     def dtype_name(self, tensor: Any) -> str:
@@ -249,6 +259,10 @@ class GpuTensors:
     def export_on_gpu(self, tensor: Any) -> Exported:
         """Wait for all work on the tensor, and export it, as a copy if it is not C-ordered and aligned."""
         raise NotImplementedError
+
+    def export_for_default_stream(self, tensor: Any) -> Exported:
+        """Like `export_on_gpu`, for a copy on the legacy default stream. Work on that stream need not be waited for."""
+        return self.export_on_gpu(tensor)
 
     def takes_from_gpu(self, dtype: str) -> bool:
         """Return whether `from_gpu` can import a tensor of this dtype in this process."""

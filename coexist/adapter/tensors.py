@@ -30,7 +30,7 @@ _DLPACK_CUDA = 2  # kDLCUDA
 
 
 class Exported:
-    """A DLPack capsule of the legacy kind, over GPU memory on which all work has finished. It needs no stream."""
+    """A DLPack capsule of the legacy kind, over GPU memory that its receiver can use at once. It needs no stream."""
 
     def __init__(self, capsule: Any, device: int) -> None:
         self.capsule = capsule

@@ -13,6 +13,9 @@ warnings_given: set[str] = set()
 _report: Callable[[str], object] = log.warn
 
 
+_RELEASE = re.compile(r"[0-9]+(\.[0-9]+)*")
+
+
 class Versioned(Protocol):
     """The part of an adapter that gives its framework's name and version."""
 
@@ -30,7 +33,7 @@ def numbers(version: str) -> tuple[int, ...]:
 
     A pre-release or local build, as in "2.6.0a0+git", counts as its release.
     """
-    match = re.match(r"[0-9]+(\.[0-9]+)*", version)
+    match = _RELEASE.match(version)
     if match is None:
         return ()
     return (*map(int, match[0].split(".")), 0, 0)[:3]

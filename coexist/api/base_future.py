@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from concurrent.futures._base import FINISHED
 from typing import Any, TypeVar
 
 from coexist.base import coroutines, signals, waits
@@ -36,11 +37,13 @@ class BaseFuture(Future[T]):
         finally:
             self = error = None  # type: ignore[assignment]  # The exception refers to this frame.
 
-    @signals.deferred
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self._done.is_set:
-            self._wait(timeout)
-        return super().exception(0)
+        if self._done.is_set and self._state == FINISHED:  # Nothing changes any more, so this needs no lock.
+            return self._exception
+        try:
+            return self._wait_for_exception(timeout)
+        finally:
+            del self  # A handler's exception refers to this frame.
 
     @signals.deferred
     def cancel(self) -> bool:
@@ -79,6 +82,12 @@ class BaseFuture(Future[T]):
         Future.__init__(self)  # A thread that is not in this process may have held its lock.
         self._done.is_set = True
         self.set_exception(RuntimeError("This future belongs to the parent of this process. Read it there."))
+
+    @signals.deferred
+    def _wait_for_exception(self, timeout: float | None) -> BaseException | None:
+        if not self._done.is_set:
+            self._wait(timeout)
+        return super().exception(0)
 
     def _wait(self, timeout: float | None) -> None:
         """Wait for `_done`, and stop this thread's calls at Ctrl-C."""

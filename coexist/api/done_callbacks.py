@@ -56,15 +56,15 @@ class DoneCallbacks:
         callback = _current.get()
         return callback is not None and callback.thread is self._thread and not callback.has_ended.is_set
 
-    def run(self, function: Callable[[], object]) -> None:
-        """Queue a callback. Unless an earlier one still runs, wait a while, so that it precedes the next call."""
+    def run(self, function: Callable[[], object], *, precedes_next_call: bool) -> None:
+        """Queue a callback. If it is to precede the next call, wait a while, unless an earlier one still runs."""
         is_behind = self._last is not None and not self._last.has_ended.is_set
         callback = self._last = _Callback(self._thread)
         try:
             self._thread.submit(functools.partial(callback.run, function))
         except RuntimeError:  # No thread can be started, as when the interpreter is exiting.
             callback.run(function)
-        if not is_behind:
+        if precedes_next_call and not is_behind:
             callback.frees_queue.wait(PATIENCE_SECONDS)
 
     def free_queue(self) -> None:

@@ -7,11 +7,12 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from coexist.api import done_callbacks
+from coexist.api import batches, done_callbacks
 from coexist.api.base_future import BaseFuture, is_of_asyncio_wait
 from coexist.api.done_callbacks import DoneCallbacks
 from coexist.base import isolation, lifecycle, locks, signals, waits
@@ -19,6 +20,7 @@ from coexist.base.lifecycle import Phase
 from coexist.channels import transfers
 from coexist.engine.calls import PackedCall
 from coexist.engine.client import Client, stop_calls
+from coexist.ipc.connection import Payload
 
 SHUT_DOWN = "This worker has been shut down. Make a new one."
 # With fewer calls ahead of it, what a call could share with them is not worth a comparison.
@@ -28,8 +30,16 @@ _INTERRUPT_SECONDS = 0.01
 T = TypeVar("T")
 
 _queues: weakref.WeakSet["CallQueue"] = weakref.WeakSet()
-# On the thread of a queue, its `callbacks`.
-_this_thread = threading.local()
+
+
+class _ThreadState(threading.local):
+    #: On the thread of a queue, that queue's.
+    callbacks: DoneCallbacks | None = None
+    #: Whether it holds its queue's turn between two calls of a batch.
+    is_in_batch = False
+
+
+_this_thread = _ThreadState()
 
 
 class _Pending(NamedTuple):
@@ -40,9 +50,10 @@ class _Pending(NamedTuple):
     #: Turns the call's result into the user's. It also keeps alive the `Worker`, which the user may have dropped.
     finish: Callable[[Any], Any]
 
-    def run(self) -> Any:
+    def run(self, followers: Sequence[tuple[str, Payload]]) -> Any:
         try:
-            return self.finish(self.queue.run_in_turn(self.call))
+            call = self.call._replace(followers=followers) if followers else self.call
+            return self.finish(self.queue.run_in_turn(call))
         finally:
             del self  # An exception refers to this frame.
 
@@ -53,9 +64,21 @@ class CallFuture(BaseFuture[T]):
     def __init__(self, pending: _Pending) -> None:
         super().__init__()
         self._pending: _Pending | None = pending
+        self._has_begun: bool | None = None
+        #: Its call, for as long as that may go in a batch.
+        self.batchable = pending.call if batches.can_be_batched(pending.call) else None
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        super().add_done_callback(fn if is_of_asyncio_wait(fn) else functools.partial(_call_back, fn))
+        if not is_of_asyncio_wait(fn):
+            fn = functools.partial(_call_back, fn)
+            self._leave_out_of_batches()  # The callback comes before the next call.
+        super().add_done_callback(fn)
+
+    def cancel(self) -> bool:
+        if self._done.is_set:
+            return self.cancelled()
+        self._leave_out_of_batches()
+        return super().cancel()
 
     def __await__(self) -> Generator[Any, None, T]:
         if (pending := self._pending) and pending.queue.client.running:
@@ -77,12 +100,34 @@ class CallFuture(BaseFuture[T]):
         self._pending = None
         super().fail_in_child()
 
-    def run(self) -> None:
-        """Run the call on this thread, unless it has been cancelled."""
+    def begin(self) -> bool:
+        """Mark it as running unless it is cancelled, and return whether it is running. This may be repeated."""
+        if self._has_begun is None:
+            self._has_begun = True  # First, for a finaliser that cancels it meanwhile.
+            self._has_begun = self.set_running_or_notify_cancel()
+        return self._has_begun
+
+    def run(self, followers: Sequence[tuple[str, Payload]] = ()) -> None:
+        """Run the call on this thread, once it has begun. `followers` is as in `PackedCall`."""
+        if self._pending:
+            waits.run_into(self, functools.partial(self._pending.run, followers))
+        del self  # An exception refers to this frame, as the caller of one in its traceback.
+
+    def run_in_queue(self, ahead: "deque[_Step]") -> None:
+        """Run the call on its queue's thread, unless it is cancelled, and perhaps some that are next in `ahead`."""
         pending = self._pending
-        if self.set_running_or_notify_cancel() and pending:
-            waits.run_into(self, pending.run)
-        del self, pending  # An exception refers to this frame, as the caller of one in its traceback.
+        batcher = pending and pending.queue.batcher
+        del pending  # It keeps the worker alive, and an exception refers to this frame.
+        if batcher:
+            batcher.run(self, ahead)
+        else:
+            self.begin()  # It has been cancelled, and this tells `concurrent.futures.wait`.
+        del self
+
+    @signals.deferred
+    def _leave_out_of_batches(self) -> None:
+        if pending := self._pending:
+            pending.queue.batcher.leave_out(self)
 
     def _wait(self, timeout: float | None) -> None:
         if pending := self._pending:
@@ -97,13 +142,14 @@ class CallFuture(BaseFuture[T]):
 
     def _on_done(self) -> None:
         pending = self._pending
-        self._pending = None
+        self._pending = self.batchable = None
         if pending:
             pending.queue.forget(self)
 
 
-#: What a queue's thread is given: a function to call, or None to end.
-_Queue = queue.SimpleQueue[Callable[[], object] | None]
+#: What a queue's thread is given: a future to run, a function to call, or None to end.
+_Step = CallFuture[Any] | Callable[[], object] | None
+_Queue = queue.SimpleQueue[_Step]
 
 
 class CallQueue:
@@ -117,6 +163,7 @@ class CallQueue:
         #: The submitted calls that are not done yet.
         self.pending: dict[CallFuture[Any], PackedCall] = {}
         self.callbacks = DoneCallbacks()
+        self.batcher = batches.Batcher(client)
         self._queue: _Queue = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._thread_lock = locks.rlock()
@@ -162,19 +209,19 @@ class CallQueue:
         """Put the call at the end of the queue. `finish` turns its result into the future's."""
         if call.site is None:  # Only this thread can see the user's line.
             call = call._replace(site=isolation.call_site())
-        if len(self.pending) >= _SHORTEST_BACKLOG:
+        if len(self.pending) >= _SHORTEST_BACKLOG and not batches.can_be_batched(call):
             self.client.shrink(call)
         future: CallFuture[Any] = CallFuture(_Pending(self, call, finish))
         self.pending[future] = call
         try:
-            self.put(future.run)
+            self.put(future)
         except BaseException:
             future.cancel()
             raise
         return future
 
-    def put(self, step: Callable[[], object]) -> None:
-        """Have the queue's thread call a function that raises nothing, after all that is queued."""
+    def put(self, step: CallFuture[Any] | Callable[[], object]) -> None:
+        """Have the queue's thread run a future, or call a function that raises nothing, after all that is queued."""
         if self._is_finished:
             raise RuntimeError(SHUT_DOWN)
         if self._thread is None:
@@ -202,8 +249,22 @@ class CallQueue:
     def run_in_turn(self, call: PackedCall) -> Any:
         """Run the call once no other thread is using the client."""
         with self.turn:
-            self.client.restore(call)
-            return self.client.run(call, is_followed=len(self.pending) > 1)
+            try:
+                self.client.restore(call)
+                return self.client.run(call, is_followed=len(self.pending) > 1)
+            finally:
+                if not self._is_inline:
+                    self._keep_turn_for_batch()
+
+    def _keep_turn_for_batch(self) -> None:
+        """Hold the turn for as long as the worker is at a call of a batch whose reply has not been read."""
+        is_in_batch = self.client.has_begun_follower
+        if is_in_batch != _this_thread.is_in_batch:
+            _this_thread.is_in_batch = is_in_batch
+            if is_in_batch:
+                self.turn.__enter__()
+            else:
+                self.turn.__exit__(None, None, None)
 
     def wait_for_pending(self) -> None:
         """Wait until the calls that have been submitted so far are done."""
@@ -286,15 +347,21 @@ class CallQueue:
 
 def _run_queue(steps: _Queue, callbacks: DoneCallbacks) -> None:
     _this_thread.callbacks = callbacks
-    while step := steps.get():
-        step()
+    ahead: deque[_Step] = deque()
+    while step := ahead.popleft() if ahead else steps.get():
+        while len(ahead) < batches.MAX_FOLLOWERS and not steps.empty():
+            ahead.append(steps.get())
+        if isinstance(step, CallFuture):
+            step.run_in_queue(ahead)
+        else:
+            step()
         del step  # Or its result would stay until the next.
 
 
 def _call_back(function: Callable[[Future[T]], object], future: Future[T]) -> None:
     """Run a future's callback on this thread, unless that is a queue's, which a callback must not block."""
-    if callbacks := getattr(_this_thread, "callbacks", None):
-        callbacks.run(functools.partial(function, future))
+    if callbacks := _this_thread.callbacks:
+        callbacks.run(functools.partial(function, future), precedes_next_call=not _this_thread.is_in_batch)
     else:
         signals.allow(function, future)
 

@@ -26,7 +26,7 @@ class InWorker(Source):
         self._client = queue.client
         self._opened = opened
         self._owner = owner
-        self._code = code if opened.is_cached else None  # Any other argument may depend on any library's settings.
+        self._code = code if opened.has_plain_arguments else None  # Others may depend on any library's settings.
         #: That of `advance`, which is the same for every item.
         self._payload: Payload | None = None
         self._last_step: PackedCall | None = None

@@ -7,20 +7,24 @@ import itertools
 import operator
 import os
 import threading
+import time
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from types import FunctionType
 from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 
-from coexist.api import awaiting, worker_start
+import numpy as np
+
+from coexist.api import awaiting, batches, large_globals, worker_start
 from coexist.api.base_future import BaseFuture
 from coexist.api.futures import CallQueue
 from coexist.api.proxy import Action, Proxy, RemoteRef, reduce_proxy
 from coexist.api.stream_sources import InWorker, Unopened
 from coexist.api.streams import Stream
 from coexist.api.task import split_options
-from coexist.base import coroutines, signals
+from coexist.base import coroutines, isolation, signals
 from coexist.base.tracebacks import hide_own_frames
 from coexist.config import inline, load_config, units
 from coexist.config.options import INLINE, LOCAL, Options, WorkerOptions, parse_named
@@ -36,6 +40,9 @@ from coexist.worker.streams import Opened
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# Taking an item from one of these runs no code of the user's.
+_ALREADY_MADE = frozenset({list, tuple, range, np.ndarray})
 
 # An inline worker in a worker keeps its objects beside those of the outer one, so their keys must differ.
 _object_keys = itertools.count(int.from_bytes(os.urandom(7)))
@@ -218,7 +225,14 @@ class Worker(Executor):
     ) -> Iterator[T]:
         """Submit a call for each item, and return an iterator of their results in order, as any executor does."""
         try:
-            return super().map(fn, *iterables, timeout=timeout, chunksize=chunksize, **options)
+            if options or type(self).submit is not Worker.submit or not _ALREADY_MADE.issuperset(map(type, iterables)):
+                return super().map(fn, *iterables, timeout=timeout, chunksize=chunksize, **options)
+            deadline = None if timeout is None else time.monotonic() + timeout
+            futures: deque[BaseFuture[T]] = deque()
+            rows = zip(*iterables, strict=False)
+            while some := list(itertools.islice(rows, batches.MAX_FOLLOWERS)):
+                self._submit_each(fn, some, futures)
+            return _results_of(futures, deadline)
         except KeyboardInterrupt:  # The caller gets no future with which to stop the calls that are submitted.
             self._stop_own_calls()
             raise
@@ -308,16 +322,18 @@ class Worker(Executor):
     def _pack(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
         """Pack a call of a function that `_unwrap` has returned."""
         self._queue.check_open()
-        key = fn.key if type(fn) is Action else call_cache.key_of(fn)
+        key = _key_of(fn)
         if packed := self._client.packer.pack_cached(key, args, kwargs):
             return packed
         if type(fn) is Action:
             return fn.pack(self._client, args, kwargs)
-        return self._client.cache_and_pack(key, fn, CallArgs(fn, args, kwargs), name_of(fn))
+        packed = self._client.cache_and_pack(key, fn, CallArgs(fn, args, kwargs), name_of(fn))
+        if not (packed.is_cached or self._is_inline):
+            large_globals.warn_if_repeated(self._client, fn, packed)
+        return packed
 
     def _is_quick_to_pack(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        key = fn.key if type(fn) is Action else call_cache.key_of(fn)
-        return self._client.packer.is_cached(key, kwargs) and awaiting.are_small((*args, *kwargs.values()))
+        return self._client.packer.is_cached(_key_of(fn), kwargs) and awaiting.are_small((*args, *kwargs.values()))
 
     def _submit(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BaseFuture[Any]:
         call = self._pack(fn, args, kwargs)
@@ -329,6 +345,23 @@ class Worker(Executor):
         if has_turn:
             turns.give_turn(future)
         return future
+
+    @signals.deferred
+    def _submit_each(self, fn: Any, rows: list[tuple[Any, ...]], futures: deque[BaseFuture[Any]]) -> None:
+        """Submit a call for each row. No code of the user's runs in between, so a cached function is checked once."""
+        fn = self._unwrap(fn)
+        finish = functools.partial(self._finish, fn)
+        last = None
+        for row in rows:
+            if self._is_inline:
+                futures.append(self._submit(fn, row, {}))
+                continue
+            self._queue.check_open()
+            call = last and self._client.packer.pack_like(last, _key_of(fn), row)
+            if call is None:
+                call = self._pack(fn, row, {})._replace(site=isolation.call_site())
+                last = call if call.is_cached else None
+            futures.append(self._queue.submit(call, finish))
 
     def _finish(self, fn: Any, result: Any) -> Any:
         """Return the user's result, in place of one that only stands for something in the worker."""
@@ -399,6 +432,21 @@ class Worker(Executor):
     def _may_use_local_cores(self) -> bool:
         is_active = not self._queue.is_closed or bool(self._client.running or self._queue.pending)
         return is_active and self._queue.owner_pid == os.getpid() and self._client.spec.engine == LOCAL
+
+
+def _key_of(fn: Any) -> Hashable:
+    return fn.key if type(fn) is Action else call_cache.key_of(fn)
+
+
+def _results_of(futures: deque[BaseFuture[T]], deadline: float | None) -> Iterator[T]:
+    """Yield the results in order. At an error, or if it is closed, cancel the calls that have not begun."""
+    try:
+        while futures:
+            futures[0].exception(None if deadline is None else deadline - time.monotonic())
+            yield futures.popleft().result()
+    finally:
+        while futures:
+            futures.pop().cancel()
 
 
 def _kind_of(fn: Any) -> objects.Kind:

@@ -189,7 +189,12 @@ def _primary_context(device: int) -> c_void_p:
 
 @contextlib.contextmanager
 def _in_primary_context(device: int) -> Iterator[None]:
-    _call("cuCtxPushCurrent_v2", _primary_context(device))
+    primary, current = _primary_context(device), c_void_p()
+    library().cuCtxGetCurrent(byref(current))
+    if current.value == primary.value:  # As on any thread on which a framework has used that GPU.
+        yield
+        return
+    _call("cuCtxPushCurrent_v2", primary)
     try:
         yield
     finally:

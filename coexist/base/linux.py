@@ -13,6 +13,7 @@ from coexist.base.text import printable
 from coexist.errors import ConfigError
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
 _MAX_ANCESTORS = 100
@@ -111,11 +112,27 @@ def program_name(pid: int) -> str:
     return ""
 
 
+def set_program_name(name: str) -> None:
+    """Set the name under which `ps` lists this process. Only its first 15 bytes are kept."""
+    libc().prctl(_PR_SET_NAME, os.fsencode(name))
+
+
 def private_memory(pid: int) -> int:
     """Return the bytes that the process has resident or swapped out, less mapped files and shared memory."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as lines:
         return sum(int(line.split()[1]) << 10 for line in lines if line.startswith((b"RssAnon", b"VmSwap")))
     return 0
+
+
+def thread_count() -> int:
+    """Return how many threads this process has, native ones included."""
+    return len(os.listdir("/proc/self/task"))
+
+
+def loaded_libraries() -> set[str]:
+    """Return the paths of the shared libraries that this process has loaded."""
+    with open("/proc/self/maps", errors="surrogateescape") as lines:
+        return {line[line.index("/") :].rstrip("\n") for line in lines if ".so" in line and "/" in line}
 
 
 def pid_namespace() -> int:
@@ -244,6 +261,9 @@ def children() -> set[int]:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:  # There are none, which spares the walk through /proc.
         return set()
+    if thread_count() == 1:  # Each thread has a list of its own, in the kernels that keep one.
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{os.getpid()}/children") as listed:
+            return set(map(int, listed.read().split()))
     return {pid for pid in _all_pids() if parent_of(pid) == os.getpid()}
 
 

@@ -57,7 +57,8 @@ class LongLock:
         self._lock = locks.rlock()
 
     def __enter__(self) -> None:
-        acquire(self._lock)
+        if not self._lock.acquire(False):
+            acquire(self._lock)
 
     def __exit__(self, _kind: object, _error: object, _traceback: object) -> None:
         self._lock.release()

@@ -24,7 +24,7 @@ from coexist.ipc.arenas import Block
 from coexist.ipc.connection import Connection, Payload
 from coexist.ipc.mailbox import Mailbox
 from coexist.ipc.pool import Pool
-from coexist.pickling import fastpath, items
+from coexist.pickling import items, nested
 
 # How long the first GPU tensor waits for the probe's result. The reader may itself be waiting for the writer.
 _PROBE_TIMEOUT_SECONDS = 2.0
@@ -139,7 +139,7 @@ class Writer(End):
         if type(item) is Payload:
             payload = item
         else:
-            payload = fastpath.pack(item, self._pool, with_tensors=True) or self._pickle(item, deadline)
+            payload = nested.pack(item, self._pool, items.ANY_READER) or self._pickle(item, deadline)
         if payload.attachments:
             self._count_bytes(payload)
         self.host_bytes += self._connection.send(None, [payload])

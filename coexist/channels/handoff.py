@@ -3,7 +3,8 @@
     writer                                          reader
     probe: a slab with random bytes in it   --->    maps it, and reads them back
                                             <---    the dtypes that it takes, or why it takes none
-    waits for the tensor's stream
+    waits for the tensor's stream, unless
+      the copy is queued on that one
     copies it into a slab, and waits        --->    wraps the block as its own kind of tensor
     reuses the block                        <---    the tensor has been dropped, and all queued work is done
 
@@ -11,6 +12,7 @@ A reader that shares its process with other functions copies the tensor out inst
 A tensor that cannot be handed off falls back to host memory.
 """
 
+import contextlib
 import ctypes
 import os
 from collections.abc import Callable, Mapping
@@ -80,6 +82,8 @@ class GpuSender:
         self._probe_results: dict[int, ProbeResult | None] = {}
         #: The tensors whose copies are still queued.
         self._in_flight: list[Exported] = []
+        #: Keeps this thread's capture mode relaxed, from an item's first tensor until `finish_copies`.
+        self._capture_mode: contextlib.ExitStack | None = None
 
     def disable(self, reason: str) -> None:
         """Send every tensor through the host, for this reason."""
@@ -91,8 +95,10 @@ class GpuSender:
         try:
             if self._disabled_reason:
                 raise _FallBack(self._disabled_reason)
-            with cuda.relaxed_capture_mode():
-                return self._copy_to_slab(send_probe, pickler, tensor, owner)
+            if self._capture_mode is None:
+                self._capture_mode = contextlib.ExitStack()
+                self._capture_mode.enter_context(cuda.relaxed_capture_mode())
+            return self._copy_to_slab(send_probe, pickler, tensor, owner)
         except slabs.SlabsFull:
             reason = f"the {format_size(self._budget.size)} of slabs were full. Raise `slabs` in the config file"
         except cuda.DriverError as error:
@@ -107,8 +113,11 @@ class GpuSender:
 
     def finish_copies(self) -> None:
         """Wait for the queued copies. Call this before their item is sent."""
-        for device in {exported.device for exported in self._in_flight}:
-            with cuda.relaxed_capture_mode():
+        if self._capture_mode is None:
+            return
+        with self._capture_mode:
+            self._capture_mode = None
+            for device in {exported.device for exported in self._in_flight}:
                 cuda.finish_copies(device)
         self._in_flight.clear()  # Only now may the frameworks reuse their memory.
 
@@ -141,7 +150,7 @@ class GpuSender:
             raise _FallBack(f"{owner.name} cannot export such a tensor{of_dtype} on the GPU")
         if not all(tensor.shape):  # It has no bytes to copy.
             return None
-        exported = owner.export_on_gpu(tensor)
+        exported = owner.export_on_gpu(tensor) if cuda.is_process_shared else owner.export_for_default_stream(tensor)
         location = dlpack.locate(exported)
         if location is None:
             raise _FallBack(f"{owner.name} does not keep the tensor in C order on the GPU")

@@ -13,6 +13,7 @@ from coexist.channels.transfers import HandleTransfer
 from coexist.engine.calls import Failure, PackedCall, Startup, Usage
 from coexist.engine.spec import WorkerSpec
 from coexist.ipc.connection import Payload
+from coexist.protocol.permits import Permits
 from coexist.state.settings import Settings
 
 #: An engine's own kind of reservation.
@@ -104,6 +105,16 @@ class Supervisor(abc.ABC):
     @abc.abstractmethod
     def is_asleep(self) -> bool:
         """Return whether its GPU memory is on the host. Any thread may ask."""
+
+    @property
+    def permits(self) -> Permits | None:
+        """Those of its process, if that can take a call's `followers` now."""
+        return None
+
+    @property
+    def has_begun_follower(self) -> bool:
+        """Whether its process has begun the next call of a batch. That must be the next that is given to `run`."""
+        return False
 
     def is_lost(self) -> bool:
         """Return whether its machine has gone, and the reservation with it."""

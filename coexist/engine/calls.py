@@ -2,7 +2,7 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from coexist.base.isolation import CallSite
@@ -10,6 +10,7 @@ from coexist.channels.transfers import HandleTransfer
 from coexist.ipc.connection import Payload
 from coexist.pickling.exports import Scope
 from coexist.pickling.originals import Originals
+from coexist.process.preloads import Function
 from coexist.protocol.messages import ThreadSpec
 from coexist.protocol.meters import MeterRow
 from coexist.protocol.requests import Serve
@@ -32,6 +33,8 @@ class PackedCall(NamedTuple):
     is_cached: bool = False
     #: Kept alive, or their objects could be dropped while the call is still queued.
     proxies: list[Any] | None = None
+    #: Whether it is cached, and its arguments may hold tensors or records.
+    has_objects: bool = False
     #: Whether what the function is given is meant to live on in the worker.
     persistent: bool = False
     #: Whether it is for a `Worker`, and not one function of a group.
@@ -53,6 +56,10 @@ class PackedCall(NamedTuple):
     is_counted: bool = True
     #: The key of the object that it builds, if it is a call of `Worker.create`.
     object_key: int = 0
+    #: For the fork server, if the call may have to start a process.
+    function: Function | None = None
+    #: The label and the payload of each later call that may go with it in a batch.
+    followers: Sequence[tuple[str, Payload]] = ()
 
     def discard(self) -> None:
         """Let go of its memory and channels, once it has run or never will. A traceback would keep them."""

@@ -29,7 +29,9 @@ from coexist.ipc.connection import Payload
 from coexist.pickling import error_types, exceptions, originals, payloads
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
+from coexist.process import preloads
 from coexist.process.worker_process import EXIT_SECONDS, REAP_SECONDS
+from coexist.protocol.permits import Permits
 from coexist.worker import callees
 from coexist.worker.objects import run_setup
 from coexist.worker.streams import Opened
@@ -114,6 +116,16 @@ class Client:
         """What its last call has had and needed of the GPUs, as `Supervisor.usage` says."""
         return self._supervisor.usage if self._supervisor else Usage()
 
+    @property
+    def permits(self) -> Permits | None:
+        """As `Supervisor.permits` says."""
+        return self._supervisor.permits if self._supervisor else None
+
+    @property
+    def has_begun_follower(self) -> bool:
+        """As `Supervisor.has_begun_follower` says."""
+        return self._supervisor is not None and self._supervisor.has_begun_follower
+
     def reserve(self, stop: StopCheck, wait: float | None = None) -> bool:
         """Reserve ahead of the first call, and return whether a budget holds any memory.
 
@@ -191,7 +203,12 @@ class Client:
         if persistent:
             self.persistent_channels.update(channels)
         return packed._replace(
-            transfers=tuple(handles), persistent=persistent, is_warm=not self._is_in_group, site=site, originals=sent
+            transfers=tuple(handles),
+            persistent=persistent,
+            is_warm=not self._is_in_group,
+            site=site,
+            originals=sent,
+            function=None if self.is_warm else self._describe_function(call),
         )
 
     def cache_and_pack(self, key: Hashable, code: Any, call: CallArgs, label: str) -> PackedCall:
@@ -264,7 +281,8 @@ class Client:
             return result
         finally:
             if type(result) is Opened:
-                result.scope, result.is_cached = call.scope, call.is_cached
+                result.scope = call.scope
+                result.has_plain_arguments = call.is_cached and not call.has_objects
             elif call.scope:  # Only now, since the result may hold references.
                 call.scope.close()
 
@@ -314,6 +332,13 @@ class Client:
         self.lifetime.end_soon()
         if self._supervisor is not None and not self._supervisor.close_without_locks():
             waits.run_from_finaliser(self.close)
+
+    def _describe_function(self, call: CallArgs) -> preloads.Function:
+        function = callees.callee_of(call.function, call.args).function
+        code = callees.code_of(function)
+        return signals.allow(
+            preloads.describe, callees.identify(function), code, self.spec.options.setup, self.spec.frameworks
+        )
 
     def _give_before_call(self, notices: list[isolation.Notice], site: isolation.CallSite, call: PackedCall) -> None:
         try:

@@ -7,7 +7,7 @@ import logging
 import math
 import os
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from coexist import registry
 from coexist.base import waits
@@ -28,9 +28,11 @@ from coexist.engine.spec import WorkerSpec
 from coexist.errors import OutOfMemory, WorkerDied
 from coexist.ipc.connection import Payload
 from coexist.limits import allocators
+from coexist.process import preloads
 from coexist.process.worker_process import EXIT_SECONDS, Timeouts, WorkerProcess, startup_timeout_text
 from coexist.protocol import meters
 from coexist.protocol.messages import GpuAssignment, ReplyHeader
+from coexist.protocol.permits import Permits
 from coexist.shim import variables as shim_variables
 from coexist.state import interpreters, settings
 from coexist.state.settings import Settings
@@ -90,6 +92,8 @@ class LocalSupervisor(Supervisor):
         self._refusals_before_call = 0
         self.usage = Usage(cap=max(reservation.entry.budget.values(), default=0))
         self._sleep = WorkerSleep(spec, reservation) if may_give_way(reservation) else None
+        #: The last that a process has been started for. A cached call does not say.
+        self._function = preloads.Function()
         # The rest describes the present process.
         self._process: WorkerProcess | None = None
         self._headers = HeaderBuilder(spec, reservation, self._released_keys)
@@ -117,11 +121,21 @@ class LocalSupervisor(Supervisor):
         is_ready = self._headers.has_started and not self._is_setting_up
         return is_ready and self._process is not None and not self._process.ended
 
+    @property
+    def permits(self) -> Permits | None:
+        max_calls, max_host_memory, _ = self._spec.recycle
+        acts_between_calls = max_calls or max_host_memory or self._sleep or self._counters
+        return self._process.permits if self._process and self.is_warm and not acts_between_calls else None
+
+    @property
+    def has_begun_follower(self) -> bool:
+        return self._process is not None and bool(self._process.followers)
+
     def start(self, settings: Settings) -> None:
-        self._start_process(settings["environment"])
+        self._start_process(settings)
 
     def wait_for_pid(self, settings: Settings) -> int:
-        return self._started_process(settings["environment"]).wait_until_started()
+        return self._started_process(settings).wait_until_started()
 
     def run(self, call: PackedCall, startup: Startup | None) -> Payload | Failure | None:
         self.frameworks = call.frameworks or self.frameworks
@@ -179,13 +193,14 @@ class LocalSupervisor(Supervisor):
         self._reservation.release()
         return True
 
-    def _start_process(self, environment: Mapping[str, str]) -> WorkerProcess:
+    def _start_process(self, settings: Settings) -> WorkerProcess:
         """Return the present process, or a new one that may still be starting."""
         if self._process is not None and self._process.has_died():
             self._end_process("it has died")
         if self._process is None:
             config = self._spec.config
             python = self._spec.interpreter
+            environment = settings["environment"]
             imports = tuple(name for name in self.frameworks if name != registry.NUMPY)
             if self._reservation.placement.gpus and not all(map(registry.is_cappable, self._spec.request.budgets)):
                 environment = python.with_cuda_wheels(environment)
@@ -198,7 +213,9 @@ class LocalSupervisor(Supervisor):
             self._has_streams = False
             self._sticky_cuda_error = ""
             self._headers = HeaderBuilder(self._spec, self._reservation, self._released_keys)
-            self._process = WorkerProcess(imports, environment, python, timeouts, self._reservation.ledger_file)
+            assigned = self._assignment.variables if self._assignment else ()
+            wanted = preloads.imports_for(self._function, imports, settings, assigned, timeouts.startup)
+            self._process = WorkerProcess(imports, environment, python, timeouts, self._reservation.ledger_file, wanted)
             if self._counters:
                 self._send_to_shim(self._process, self._counters.fd)
         return self._process
@@ -213,16 +230,16 @@ class LocalSupervisor(Supervisor):
                 process.send_to_shim([counters_fd])
             on_failure.pop_all()
 
-    def _started_process(self, environment: Mapping[str, str], *, may_retry: bool = True) -> WorkerProcess:
+    def _started_process(self, settings: Settings, *, may_retry: bool = True) -> WorkerProcess:
         """Return the present process or a new one, once it has been forked."""
-        process = self._start_process(environment)
+        process = self._start_process(settings)
         try:
             process.wait_until_started()
         except Exception:
             self._end_process("it did not start")
             if not (may_retry and process.lost_fork_server):
                 raise
-            return self._started_process(environment, may_retry=False)
+            return self._started_process(settings, may_retry=False)
         return process
 
     def _end_process(self, reason: str) -> None:
@@ -245,7 +262,10 @@ class LocalSupervisor(Supervisor):
             )
 
     def _run_first(self, call: PackedCall, startup: Startup) -> Payload | Failure:
-        process = self._started_process(call.settings["environment"])
+        self._function = call.function or self._function
+        process = self._started_process(call.settings)
+        for warning in process.warnings:
+            self._warn_once(warning)
         if self._watchdog_reasons and not self._headers.has_started:
             self._warn(f"The watchdog stopped the worker between two calls, because {self._watchdog_reasons.pop()}")
         if self._headers.has_started:
@@ -266,7 +286,7 @@ class LocalSupervisor(Supervisor):
         if process is None or not self._headers.has_started:
             return None
         # Usually a death since the last call shows in this one. But a channel's handle can be sent only once.
-        if (call.transfers or self._watchdog_reasons) and process.has_died():
+        if (call.transfers or self._watchdog_reasons) and not process.followers and process.has_died():
             self._end_process("it has died")
             return None
         if logger.isEnabledFor(logging.DEBUG):
@@ -326,11 +346,14 @@ class LocalSupervisor(Supervisor):
     def _exchange(
         self, process: WorkerProcess, call: PackedCall, startup: Startup | None, countdown: waits.Countdown | None
     ) -> Payload | Failure:
-        header = self._headers.build(process, call, self.frameworks, startup, self._assignment)
+        header, outgoing = None, call.payloads
+        if not process.followers:
+            header = self._headers.build(process, call, self.frameworks, startup, self._assignment)
+        if call.followers and type(header) is str:
+            header = [header, *(label for label, _ in call.followers)]
+            outgoing = [*outgoing, *(payload for _, payload in call.followers)]
         sockets = [transfer.socket for transfer in call.transfers if transfer.socket] if call.transfers else ()
-        reply, payloads, _ = process.exchange(
-            header, call.payloads, sockets, self._describe(call), countdown, call.context
-        )
+        reply, payloads, _ = process.exchange(header, outgoing, sockets, self._describe(call), countdown, call.context)
         if reply is None:
             if self._is_budget_learned:
                 self.usage = Usage(self.usage.cap, was_refused=self._has_cap_refused())

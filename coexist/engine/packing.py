@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from coexist.analysis import references
 from coexist.channels import transfers
 from coexist.channels.channel import Channel
 from coexist.config.options import RAY
@@ -17,8 +18,8 @@ from coexist.engine.spec import WorkerSpec
 from coexist.ipc.arenas import Block
 from coexist.ipc.connection import Constant, Payload
 from coexist.ipc.pool import Pool
-from coexist.pickling import exports, fastpath, originals
-from coexist.pickling.call_cache import CallCache
+from coexist.pickling import exports, fastpath, nested, originals
+from coexist.pickling.call_cache import CachedCall, CachedPickle, CallCache
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Destination
 from coexist.state import settings
@@ -28,6 +29,8 @@ from coexist.state.settings import Seeds, Settings
 
 # With this many bytes in a call, the class that it replaces may hold as many.
 _WORTH_A_COLLECTION = 1 << 20
+# How many classes of its earlier arguments a cached function keeps, when it is given another.
+_MAX_KEPT_CLASSES = 8
 
 
 class CallArgs(NamedTuple):
@@ -95,13 +98,35 @@ class CallPacker:
         settings_cache = self._settings_cache
         if cached is None or settings_cache is None or not cached.is_current():
             return None
-        payload = fastpath.pack(args, self._pool, False)
+        payload = fastpath.pack(args, self._pool, False) or self._pack_nested(args, cached)
         if payload is None:
             return None
         payload.attachments.append(cached.constant)
-        now = settings_cache.read(cached.code)
+        has_objects = cached.classes is not None
+        now = settings_cache.read(None if has_objects else cached.code)
         context = contextvars.copy_context()
-        return PackedCall(cached.label, [payload], now, self._frameworks, context, True, [cached.module_state])
+        kept = [cached.module_state]
+        return PackedCall(cached.label, [payload], now, self._frameworks, context, True, kept, has_objects)
+
+    def pack_like(self, last: PackedCall, key: Hashable, args: tuple[Any, ...]) -> PackedCall | None:
+        """Like `pack_cached`, just after it has packed `last`, and so with no check of the function or the settings."""
+        cached = self._cache.calls.get(key)
+        payload = cached and (fastpath.pack(args, self._pool, False) or self._pack_nested(args, cached))
+        if cached is None or payload is None or last.has_objects is (cached.classes is None):
+            return None
+        payload.attachments.append(cached.constant)
+        kept = [cached.module_state]
+        return PackedCall(
+            last.label,
+            [payload],
+            last.settings,
+            last.frameworks,
+            last.context,
+            True,
+            kept,
+            last.has_objects,
+            site=last.site,
+        )
 
     def cache_and_pack(self, key: Hashable, code: Any, call: CallArgs, label: str) -> PackedCall | None:
         """Cache the function under `key`, and pack the call by that. None if it or its arguments do not allow it.
@@ -110,15 +135,27 @@ class CallPacker:
         """
         function, args, kwargs, first_user_arg = call
         user_args = tuple(args[first_user_arg:])
-        if self._settings_cache is None or not fastpath.may_accept((*user_args, *kwargs.values())):
+        values = (*user_args, *kwargs.values())
+        full_key = (key, *kwargs) if kwargs else key
+        destination = Destination(self._frameworks)
+        if self._settings_cache is None:
             return None
+        classes = None
+        if not fastpath.may_accept(values):
+            if (parts := nested.split(values, destination)) is None:
+                return None
+            if parts.has_objects:
+                classes = frozenset([*parts.classes, *_classes_to_keep(self._cache.calls.get(full_key))])
 
-        def pack_function() -> tuple[Constant, Snapshot]:
+        def pack_function(containers: list[Any]) -> tuple[Constant, Snapshot]:
             bound = functools.partial(function, *args[:first_user_arg]) if first_user_arg else function
-            destination = Destination(self._frameworks)
-            return self._modules.pack_function(bound, tuple(kwargs), self._pool, destination, self._reducers)
+            cached = CachedPickle(bound, tuple(kwargs), self._frameworks, list(classes or ()), containers)
+            takes_objects = classes is not None
+            return self._modules.pack_function(
+                cached, self._pool, destination, self._reducers, takes_objects=takes_objects
+            )
 
-        if not self._cache.add((key, *kwargs) if kwargs else key, code, label, self._frameworks, pack_function):
+        if not self._cache.add(full_key, code, label, self._frameworks, classes, pack_function):
             return None
         self._libraries.note_cached(code)
         return self.pack_cached(key, user_args, kwargs)
@@ -167,6 +204,12 @@ class CallPacker:
         if self._owns_pool:
             self._pool.abandon()
 
+    def _pack_nested(self, args: tuple[Any, ...], cached: CachedCall) -> Payload | None:
+        parts = nested.split(args, Destination(self._frameworks))
+        if parts is None or (parts.has_objects and (cached.classes is None or not cached.classes >= {*parts.classes})):
+            return None
+        return parts.pack(self._pool)
+
     def _read_settings(self, spec: WorkerSpec, subject: Any) -> Settings:
         if not self.first_settings:
             self.first_settings = read_settings(spec, None)
@@ -184,6 +227,12 @@ def read_settings(spec: WorkerSpec, frameworks: tuple[str, ...] | None) -> Setti
     if spec.engine == RAY:
         return node_settings.read_portable(spec.options.env or {}, frameworks)
     return local.read_settings(spec, frameworks)
+
+
+def _classes_to_keep(earlier: CachedCall | None) -> list[type]:
+    """Return the classes that a function has been cached for, without any that have been defined again since."""
+    classes = earlier.classes if earlier and earlier.classes else ()
+    return [cls for cls in classes if references.import_path(cls)][:_MAX_KEPT_CLASSES]
 
 
 def _labels(call: CallArgs, label: str, subject: Any) -> dict[str, Any]:

@@ -9,6 +9,9 @@ from coexist.ipc.arenas import Block
 _DEVICE_TYPE_CUDA = 2
 #: For each size of an element in bytes, some NumPy dtype of that size.
 _DTYPE_OF_SIZE = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}
+_get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class _DLTensor(ctypes.Structure):
@@ -63,6 +66,4 @@ def export(block: Block, device: int, layout: Layout) -> Exported:
 
 def _tensor_in(capsule: Any) -> _DLTensor:
     """Return the capsule's own struct, and not a copy."""
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    get_pointer = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
-    return _DLTensor.from_address(get_pointer(capsule, b"dltensor"))
+    return _DLTensor.from_address(_get_pointer(capsule, b"dltensor"))

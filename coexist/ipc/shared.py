@@ -64,6 +64,6 @@ def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = flo
 def shared_block_of(array: Array) -> Block | None:
     """Return the block from `empty` that the array is a view of, or None."""
     base: Any = array.base
-    while base is not None and not isinstance(base, Block):
-        base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
+    while base is not None and type(base) is not Block:
+        base = base.obj if type(base) is memoryview else getattr(base, "base", None)
     return base if base is not None and base.arena.shared else None

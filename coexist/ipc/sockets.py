@@ -84,7 +84,10 @@ class MessageSocket:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         frame = (PREFIX.pack(len(body), len(fds)) + body).ljust(_MIN_MESSAGE_SIZE)
         try:
-            sent = self._when_ready(select.POLLOUT, self._socket.send, frame, _MSG_NOSIGNAL)
+            try:  # The first try is made here, to save a call.
+                sent = self._socket.send(frame, _MSG_NOSIGNAL)
+            except BlockingIOError:
+                sent = 0
             while sent < len(frame):
                 sent += self._when_ready(select.POLLOUT, self._socket.send, memoryview(frame)[sent:], _MSG_NOSIGNAL)
             if fds:
@@ -97,7 +100,10 @@ class MessageSocket:
     def receive(self) -> tuple[Any, list[int]]:
         """Wait for the next message, and return it with its descriptors, which the caller must close."""
         try:
-            frame = self._when_ready(select.POLLIN, self._socket.recv, _MIN_MESSAGE_SIZE, _MSG_WAITALL)
+            try:
+                frame = self._socket.recv(_MIN_MESSAGE_SIZE, _MSG_WAITALL)
+            except BlockingIOError:
+                frame = b""
             if len(frame) < _MIN_MESSAGE_SIZE:
                 frame += self._read(_MIN_MESSAGE_SIZE - len(frame))
             length, fd_count = PREFIX.unpack_from(frame)

@@ -14,8 +14,8 @@ A function or class goes *by reference*, as a name to import, where the receiver
 goes *by value*, and its globals go into a *shadow module* that takes the place of the real one in the receiver. A
 global or class attribute that would import a guest framework is sent *lazily*: it stays pickled until it is read.
 
-Two shortcuts make a warm call quick. `fastpath` packs numbers, text, arrays and tensors with no pickler, and
-`call_cache` reuses the pickle of a function that has not changed.
+Three shortcuts make a warm call quick. `fastpath` packs numbers, text, arrays and tensors with no pickler, `nested`
+packs containers and records of those with a light one, and `call_cache` reuses the pickle of an unchanged function.
 
 The rest each do one job:
 

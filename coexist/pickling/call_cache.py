@@ -1,19 +1,23 @@
 """Lets a warm call reuse the pickle of a function that has not changed since the last call.
 
-That is safe only if everything that the function reaches is an immutable value, a library's code, or another such
-function or class. The cache keeps a snapshot of each, and checks it by identity before every call. What it reaches in
-a module that the worker imports is checked by its `ModuleState`.
+That is safe only if everything that the function reaches is an immutable value, a library's code, a little plain data,
+or another such function or class. The cache keeps a snapshot of each, and checks it by identity before every call.
+What it reaches in a module that the worker imports is checked by its `ModuleState`.
+
+The worker's copy of that data may change too. So the pickle lists it, and the worker loads the pickle again if it has.
 """
 
+import dataclasses
+import functools
 import operator
 import types
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from coexist.analysis import origins, references
+from coexist.analysis import detection, origins, references
 from coexist.analysis.bytecode import facts_of
 from coexist.base.log import logger
 from coexist.errors import TransferError
@@ -23,6 +27,9 @@ from coexist.pickling import unnamed
 # How many other calls stay cached when one is added.
 _MAX_KEPT = 16
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+_CONTAINERS = frozenset({dict, list, set})
+# How many keys and items those may have in all.
+_MAX_ITEMS = 512
 # The types of functions and classes, which may be pickled by name.
 _CODE_TYPES: Any = (type, FunctionType, types.BuiltinFunctionType, np.ufunc, type(np.sum))
 # A class's records about itself, which nobody changes in place.
@@ -36,6 +43,8 @@ _CLASS_METADATA = (
     "__annotate_func__",
     "__annotations_cache__",
 )
+# What `dataclass` and `namedtuple` add to a class, other than methods.
+_RECORD_METADATA = ("__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "_field_defaults")
 # In a snapshot, the value of a global that does not exist.
 _ABSENT = object()
 
@@ -53,6 +62,20 @@ class ModuleState(Protocol):
         """A function that returns whether none of it has changed."""
 
 
+class CachedPickle(NamedTuple):
+    """What the worker finds in a cached call's constant."""
+
+    function: Any
+    #: The names of the keyword arguments, whose values come after the positional ones.
+    keywords: tuple[str, ...]
+    #: The worker's, which tensors arrive as.
+    frameworks: tuple[str, ...]
+    #: Those of the records in the arguments.
+    classes: Sequence[type]
+    #: The dicts, lists and sets that the function reaches.
+    containers: Sequence[Any]
+
+
 class CachedCall(NamedTuple):
     """A function's pickle, with the means to tell whether it is still valid."""
 
@@ -64,17 +87,30 @@ class CachedCall(NamedTuple):
     snapshots: list[Snapshot]
     #: What it reaches in the modules that the worker imports.
     module_state: ModuleState
+    #: The classes of the records that it may be given, or None if it may be given no records and no tensors.
+    classes: frozenset[type] | None
 
     def is_current(self) -> bool:
         """Return whether everything that the function reaches is still the very same object."""
-        try:
-            for read, cached_parts in self.snapshots:
-                parts = read()
-                if len(parts) != len(cached_parts) or not all(map(operator.is_, parts, cached_parts)):
-                    return False
-        except ValueError:  # A closure's variable has been deleted.
-            return False
-        return self.module_state.is_current()
+        return are_current(self.snapshots) and self.module_state.is_current()
+
+
+def are_current(snapshots: Iterable[Snapshot]) -> bool:
+    """Return whether each of these still has the very same parts."""
+    try:
+        for read, cached_parts in snapshots:
+            parts = read()
+            if len(parts) != len(cached_parts) or not all(map(operator.is_, parts, cached_parts)):
+                return False
+    except ValueError:  # A closure's variable has been deleted.
+        return False
+    return True
+
+
+def snapshot_of_container(container: Any) -> Snapshot:
+    """Return the snapshot of a dict, a list or a set."""
+    read = functools.partial(_read_dict if type(container) is dict else tuple, container)
+    return read, read()
 
 
 class CallCache:
@@ -93,17 +129,19 @@ class CallCache:
         code: Any,
         label: str,
         frameworks: tuple[str, ...],
-        pack: Callable[[], tuple[Constant, ModuleState]],
+        classes: frozenset[type] | None,
+        pack: Callable[[list[Any]], tuple[Constant, ModuleState]],
     ) -> bool:
         """Cache the pickle that `pack` makes, and return True, unless `code` reaches something that can change unseen.
 
-        `code` is the user's function or class, and `frameworks` are the worker's.
+        `code` is the user's function or class, and `frameworks` are the worker's. `classes` is as in `CachedCall`.
+        `pack` is given the `CachedPickle`'s containers.
         """
         collector = _SnapshotCollector(frameworks)
         try:
-            collector.visit(code)
-            constant, module_state = pack()
-            cached = CachedCall(constant, label, code, collector.snapshots, module_state)
+            collector.collect([code, *(classes or ())])
+            constant, module_state = pack(collector.containers)
+            cached = CachedCall(constant, label, code, collector.snapshots, module_state, classes)
         except _NotCacheable as reason:
             logger.debug("Pickling %s for each call, since it reaches %s.", label, str(reason))
             return False
@@ -138,18 +176,29 @@ class _SnapshotCollector:
 
     def __init__(self, frameworks: tuple[str, ...]) -> None:
         self.snapshots: list[Snapshot] = []
+        self.containers: list[Any] = []
         self._frameworks = frameworks
         self._seen: set[int] = set()
+        self._by_value: list[Any] = []
+        self._item_count = 0
         self._unnamed = unnamed.Finder(frameworks)
 
-    def visit(self, value: Any) -> None:
-        """Take the snapshots that cover this value, or raise `_NotCacheable`."""
+    def collect(self, roots: list[Any]) -> None:
+        """Take the snapshots that cover these, or raise `_NotCacheable`."""
+        self._visit_all(roots)
+        # What is sent lazily has a pickle of its own, and so would get other copies than those that are listed.
+        if self.containers and any(detection.loaded_by(each, self._frameworks) for each in self._by_value):
+            raise _NotCacheable("both data that may change in place and another framework")
+
+    def _visit(self, value: Any) -> None:
         cls = type(value)
         if cls in _IMMUTABLE or id(value) in self._seen:
             return
         self._seen.add(id(value))
         if cls is tuple or cls is frozenset:
             self._visit_all(value)
+        elif cls in _CONTAINERS:
+            self._visit_container(value)
         elif cls in (staticmethod, classmethod, property):
             self._visit_all([part for _, _, part in references.contents(value)])
         elif references.is_module(value):
@@ -163,15 +212,38 @@ class _SnapshotCollector:
         elif cls is FunctionType:
             self._visit_function(value)
         elif issubclass(cls, type):
-            self._take_snapshot(types.MethodType(_read_class, value))
+            self._visit_class(value)
         else:
             raise _NotCacheable("an object that only poses as a function or class")
 
     def _visit_all(self, values: Iterable[Any]) -> None:
         for value in values:
-            self.visit(value)
+            self._visit(value)
+
+    def _visit_container(self, container: Any) -> None:
+        self._item_count += 1 + len(container) * (2 if type(container) is dict else 1)
+        if self._item_count > _MAX_ITEMS:
+            raise _NotCacheable(f"more than {_MAX_ITEMS} keys and items of dicts, lists and sets")
+        self.snapshots.append(snapshot_of_container(container))
+        self.containers.append(container)
+        _, parts = self.snapshots[-1]
+        if not all(map(_is_data, parts)):
+            raise _NotCacheable(f"a {type(container).__name__} with more in it than numbers and text")
+        self._visit_all(parts)
+
+    def _visit_class(self, cls: type) -> None:
+        self._by_value.append(cls)
+        generated = {id(member) for name, member in vars(cls).items() if _is_generated(cls, name, member)}
+        read = types.MethodType(_read_class, cls)
+        self.snapshots.append((read, parts := read()))
+        self._visit_all(part for part in parts if id(part) not in generated)
+        for field in getattr(cls, "__dataclass_fields__", {}).values():
+            self._visit_all(each for each in (field.default, field.default_factory) if each is not dataclasses.MISSING)
+        if issubclass(cls, tuple):
+            self._visit_all(getattr(cls, "_field_defaults", {}).values())
 
     def _visit_function(self, function: FunctionType) -> None:
+        self._by_value.append(function)
         facts = facts_of(function.__code__)
         if facts.dynamic_names is not None:
             raise _NotCacheable("code that calls `globals`, `eval` or `exec`")
@@ -231,3 +303,26 @@ def _read_class(cls: type) -> tuple[Any, ...]:
     """Return the parts of a class that can be rebound."""
     members = {name: value for name, value in vars(cls).items() if name not in _CLASS_METADATA}
     return (type(cls), *cls.__bases__, *members, *members.values())
+
+
+def _read_dict(container: dict[Any, Any]) -> tuple[Any, ...]:
+    return (*container, *container.values())
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) is tuple or type(value) is frozenset:
+        return all(map(_is_data, value))
+    return type(value) in _IMMUTABLE or type(value) in _CONTAINERS
+
+
+def _is_generated(cls: type, name: str, member: Any) -> bool:
+    """Return whether `dataclass` or `namedtuple` has made this member of the class, from its fields alone."""
+    if not (dataclasses.is_dataclass(cls) or (issubclass(cls, tuple) and "_fields" in vars(cls))):
+        return False
+    function = getattr(member, "__func__", member)
+    function = getattr(function, "__wrapped__", function) if name == "__repr__" else function
+    if type(function) is not FunctionType:
+        return name in _RECORD_METADATA or type(member).__name__ in ("member_descriptor", "_tuplegetter")
+    home = str(function.__globals__.get("__name__"))
+    is_from_fields = function.__code__.co_qualname.startswith("__create_fn__") or home.startswith("namedtuple_")
+    return is_from_fields or home in ("collections", "dataclasses")

@@ -53,10 +53,7 @@ class InstanceReducer:
     def reduce(self, value: Any) -> Any:
         """Return the object's own reduction with the steps that complete it, or `NotImplemented` if it needs none."""
         cls = type(value)
-        try:
-            facts = _facts[cls]
-        except KeyError:
-            facts = _facts[cls] = _facts_of(cls)
+        facts = _cached_facts_of(cls)
         if facts is None:
             return NotImplemented
         if self._trials.is_owner(value):
@@ -127,6 +124,26 @@ class InstanceReducer:
 def has_library_hook(cls: type, name: str) -> bool:
     """Return whether the adapter of a library that the class comes from overrides this method."""
     return any(getattr(type(each), name) is not getattr(LibraryAdapter, name) for each in registry.libraries_of(cls))
+
+
+def has_exact_pickle(value: Any) -> bool:
+    """Return whether the object's own pickle is all that an `InstanceReducer` would send."""
+    facts = _cached_facts_of(type(value))
+    if facts is None:
+        return True
+    # A frozen dataclass with slots has a `__getstate__` that gives all its fields.
+    is_generated = getattr(type(value).__getstate__, "__module__", "") == "dataclasses"
+    sent = getattr(value, "__dataclass_fields__", {}) if is_generated else {}
+    may_leave_out = facts.known_names is not None and graph.attributes(value).keys() - sent.keys()
+    return not (may_leave_out or facts.registries or facts.has_adapter or facts.converts_its_value)
+
+
+def _cached_facts_of(cls: type) -> _ClassFacts | None:
+    try:
+        return _facts[cls]
+    except KeyError:
+        facts = _facts[cls] = _facts_of(cls)
+        return facts
 
 
 def _facts_of(cls: type) -> _ClassFacts | None:

@@ -30,13 +30,13 @@ HandOff = Callable[["ItemPickler", Any, Adapter], Any]
 #: The pickled definition of each class that one channel has carried, as it was the first time.
 Definitions = weakref.WeakKeyDictionary[type, Constant]
 
-_ANY_READER = Destination(is_unknown=True)
+ANY_READER = Destination(is_unknown=True)
 
 
 def pack(item: Any, pool: Pool, hand_off: HandOff, definitions: Definitions) -> Payload:
     """Pickle an item for whichever process will read it."""
     pickler_class = functools.partial(ItemPickler, hand_off, definitions)
-    return payloads.pack(item, pool, _ANY_READER, {"the item": item}, pickler_class=pickler_class)
+    return payloads.pack(item, pool, ANY_READER, {"the item": item}, pickler_class=pickler_class)
 
 
 def unpack(payload: Payload, frameworks: tuple[str, ...], in_caller: bool) -> Any:
@@ -84,7 +84,7 @@ class ItemPickler(CodePickler):
 def _pickle_definition(cls: type, pool: Pool) -> Constant:
     """Pickle a whole class, for a reader whose own call did not bring it. Other readers never unpickle this."""
     try:
-        payload = payloads.pack(cls, pool, _ANY_READER, {cls.__qualname__: cls}, version=CHANNEL_VERSION)
+        payload = payloads.pack(cls, pool, ANY_READER, {cls.__qualname__: cls}, version=CHANNEL_VERSION)
         lazy = LazyValue(*payloads.detached(payload))
     except TransferError as error:
         message = f"{error} Or name {cls.__qualname__} in the function that reads the channel."

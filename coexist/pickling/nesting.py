@@ -20,6 +20,8 @@ TOO_DEEP = (
 # Each level of containers takes two or three levels of recursion.
 _SAFE_LIMIT = 5000
 
+_NO_CHANGE = contextlib.nullcontext()
+
 _lock = locks.lock()
 # The script's own limit, once for each pickler that is running with the lower one.
 _saved_limits: list[int] = []
@@ -33,7 +35,7 @@ def recursion_limit() -> int:
 def safe_recursion_limit() -> contextlib.AbstractContextManager[None]:
     """Return a context manager in which a pickler raises `RecursionError` before it overflows the stack."""
     at_risk = sys.version_info < (3, 12) and recursion_limit() > _SAFE_LIMIT
-    return _lowered_limit() if at_risk else contextlib.nullcontext()
+    return _lowered_limit() if at_risk else _NO_CHANGE
 
 
 @contextlib.contextmanager

@@ -184,7 +184,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return self._reduce_foreign_tensor(value, owner)
             plain = owner.plain(value)
             if plain is not NotImplemented:
-                return _identity, (plain,)
+                return identity, (plain,)
 
         is_model = owner.is_model(value)
         if self.destination.may_be_caller and (is_tensor or is_model):
@@ -235,7 +235,8 @@ def _reduce_by_library(value: Any) -> Any:
 # In the receiver
 
 
-def _identity(value: Any) -> Any:
+def identity(value: Any) -> Any:
+    """Return the value. A reduction must call something, even to give what it has been handed."""
     return value
 
 

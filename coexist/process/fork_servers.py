@@ -17,18 +17,21 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from coexist import registry
-from coexist.base import lifecycle, linux, locks, log, signals
+from coexist.base import lifecycle, linux, locks, log, memory, signals
 from coexist.base.lifecycle import Phase
 from coexist.base.log import logger
 from coexist.ipc.sockets import MessageSocket
+from coexist.process import import_variables
 from coexist.process.output import OutputForwarder
 from coexist.protocol import forking
 from coexist.protocol.crash_log import DUMP_STACKS
-from coexist.protocol.forking import ForkRequest, ForkServerConfig, ForkServerFds
+from coexist.protocol.forking import ForkRequest, ForkServerConfig, ForkServerFds, PreloadRequest
 from coexist.state.interpreters import Interpreter
 
 IDLE_SECONDS = 600.0
 MAX_FORK_SERVERS = 8
+# When another starts, those that are kept may have this share of the host memory that is available.
+_MEMORY_SHARE = 0.25
 #: The variable that caps a script under `coexist run`. Its workers do not get it, since they have their own budgets.
 RUN_VARIABLE = "COEXIST_RUN"
 #: A fork server that reads nothing for this long is killed. One that is at work may only be slow, and has longer.
@@ -106,7 +109,7 @@ class ForkServer:
         """Its exit code, once it has been reaped."""
         return self._process.returncode
 
-    def request_worker(self, request: ForkRequest) -> None:
+    def send_request(self, request: ForkRequest | PreloadRequest) -> None:
         """Send the request. Raise `EOFError` if the fork server takes no more."""
         if self.has_forked and linux.is_stopped(self.pid):
             self._ping()  # Which continues it, so that it goes on serving its workers.
@@ -250,6 +253,24 @@ def request_worker(
     frameworks: tuple[str, ...], environment: Mapping[str, str], python: Interpreter, request: ForkRequest
 ) -> ForkServer:
     """Send the request to a fork server that suits it, which is started if need be, and return that fork server."""
+    import_variables.stop_watching()
+    return _send(frameworks, environment, python, request)
+
+
+def request_preload(
+    frameworks: tuple[str, ...], environment: Mapping[str, str], python: Interpreter, request: PreloadRequest
+) -> None:
+    """Like `request_worker`. The variables that the script's imports set from now on do not outdate the fork server."""
+    import_variables.start_watching()
+    _send(frameworks, environment, python, request)
+
+
+def _send(
+    frameworks: tuple[str, ...],
+    environment: Mapping[str, str],
+    python: Interpreter,
+    request: ForkRequest | PreloadRequest,
+) -> ForkServer:
     linux.require_linux()
     key = _key_for(frameworks, environment, python)
     with _lock:
@@ -263,8 +284,7 @@ def request_worker(
         else:
             reason = _why_none_suits(key)
 
-        if len(_servers) >= MAX_FORK_SERVERS:
-            _retire(next(iter(_servers)), f"only {MAX_FORK_SERVERS} are kept, and it is the least recently used")
+        _make_room()
         server = _servers[key] = ForkServer(frameworks, environment, python)
         _offer(key, request)  # If it has died already, the status socket will tell.
         logger.debug(
@@ -283,10 +303,21 @@ def stop_all() -> None:
             _retired.pop().stop(deadline)
 
 
-def _offer(key: _Key, request: ForkRequest) -> bool:
+def _make_room() -> None:
+    """Retire the least recently used fork servers, until their number and their memory allow another."""
+    if len(_servers) >= MAX_FORK_SERVERS:
+        _retire(next(iter(_servers)), f"only {MAX_FORK_SERVERS} are kept, and it is the least recently used")
+    while (
+        _servers
+        and sum(linux.private_memory(each.pid) for each in _servers.values()) > memory.available() * _MEMORY_SHARE
+    ):
+        _retire(next(iter(_servers)), "the host is short of memory, and it is the least recently used")
+
+
+def _offer(key: _Key, request: ForkRequest | PreloadRequest) -> bool:
     """Send the request to the key's fork server. If that does not take it, retire it and return False."""
     try:
-        _servers[key].request_worker(request)
+        _servers[key].send_request(request)
     except EOFError:
         _retire(key, "it was idle for too long, failed in an import, is stopped, or has died")
         return False
@@ -317,11 +348,12 @@ def _key_for(frameworks: tuple[str, ...], environment: Mapping[str, str], python
     adapters = [registry.adapter_for(name) for name in sorted(frameworks)]
     prefixes = _START_UP_VARIABLES + tuple(prefix for adapter in adapters for prefix in adapter.import_variables)
     modules = tuple(adapter.modules[0] for adapter in adapters)
+    variables = import_variables.without_imports(environment, modules)
     return _Key(
         interpreters=(python.python, sys.executable),
         modules=modules,
         files=tuple(map(_package_file, modules)),
-        variables=frozenset((name, value) for name, value in environment.items() if name.startswith(prefixes)),
+        variables=frozenset((name, value) for name, value in variables.items() if name.startswith(prefixes)),
     )
 
 

@@ -12,6 +12,7 @@ Only the fork server signals a worker. It is the one that reaps it, so no signal
 import contextlib
 import contextvars
 import functools
+import os
 import signal
 import socket
 import time
@@ -27,11 +28,14 @@ from coexist.errors import ConfigError, WorkerDied
 from coexist.ipc.connection import Connection, Message, Payload
 from coexist.ipc.sockets import MessageSocket, SpinPoller
 from coexist.ledger.ledger_files import LedgerFile
-from coexist.process import fork_servers, output
+from coexist.process import fork_servers, output, preloads
 from coexist.process.output import OutputForwarder
 from coexist.process.requests import RequestServer
+from coexist.protocol import imports
 from coexist.protocol.forking import ForkRequest, Interrupt, StartFailed, WorkerFds
+from coexist.protocol.imports import Imports
 from coexist.protocol.messages import EMPTY_CACHE
+from coexist.protocol.permits import NEXT_HAS_BEGUN, Permits
 from coexist.protocol.requests import RequestHeader, Serve
 from coexist.state.interpreters import Interpreter
 
@@ -66,6 +70,7 @@ class WorkerProcess:
         python: Interpreter,
         timeouts: Timeouts,
         ledger_file: LedgerFile | None,
+        wanted: Imports,
     ) -> None:
         """Ask a fork server for the worker, and do not wait.
 
@@ -83,6 +88,10 @@ class WorkerProcess:
         self.exit_timed_out = False
         #: Whether a fork server that had been working died before it forked this worker, which another therefore can.
         self.lost_fork_server = False
+        #: For the user, once `wait_until_started` has returned.
+        self.warnings: list[str] = []
+        #: The payloads of the calls of a batch that have had no `exchange` yet, if it has begun the first of those.
+        self.followers: Sequence[Payload] = ()
         self._timeouts = timeouts
         self._countdown: Countdown | None = None  # Of the present exchange.
         self._is_killed = False
@@ -103,10 +112,14 @@ class WorkerProcess:
             self._caps_socket, caps_fd = _socket_pair(own_ends, child_ends)
             self._forwarder = own_ends.enter_context(contextlib.closing(OutputForwarder(child_ends)))
             self._crash_log = self._forwarder.crash_log
+            self.permits = own_ends.enter_context(contextlib.closing(Permits.create()))
+            child_ends.callback(os.close, imports_fd := imports.create_file(wanted))
             fds = WorkerFds(
                 connection=connection_fd,
                 requests=requests_fd,
                 caps=caps_fd,
+                permits=self.permits.fd,
+                imports=imports_fd,
                 stdout=output.fd_or_devnull(1, child_ends),
                 stderr=output.fd_or_devnull(2, child_ends),
                 stdout_pipe=self._forwarder.write_ends["stdout"],
@@ -172,6 +185,8 @@ class WorkerProcess:
         The call's output is forwarded, and its requests are served, in `context`. If the countdown or Ctrl-C ends the
         wait, the call is interrupted. After any exception, either the process is ready for another call, or it has
         been reaped.
+
+        While it has `followers`, this must be for the first of those, which needs no header and is not sent again.
         """
         self._forwarder.set_context(context)
         is_reusable = False
@@ -189,7 +204,11 @@ class WorkerProcess:
                 countdown()  # It starts here, so that it covers the sending.
             self._call_number += 1
             self._is_busy = True
-            self._connection.send(header, payloads, fds, keep=True)  # Another process may need the payloads.
+            if self.followers:
+                assert payloads[0] is self.followers[0], "Another call would get this one's reply."
+                payloads = self.followers
+            else:
+                self._connection.send(header, payloads, fds, keep=True)  # Another process may need the payloads.
             for each in channel_sockets:
                 each.close()
             message = None
@@ -206,7 +225,7 @@ class WorkerProcess:
                 except EOFError:
                     raise
                 except BaseException as error:
-                    is_reusable = self._interrupt_and_wait()
+                    is_reusable = self._interrupt_and_wait(payloads)
                     stacks = self._crash_log.take_stacks()
                     if isinstance(error, TimeoutError):
                         error.args = (f"{error}{stacks}",)
@@ -214,7 +233,8 @@ class WorkerProcess:
                 message = self._connection.receive()
                 if type(message[0]) is not RequestHeader:
                     is_reusable = True
-                    return message
+                    self.followers = payloads[1:] if message[0] is NEXT_HAS_BEGUN else ()
+                    return (None, *message[1:]) if self.followers else message
         except EOFError:
             can_resend = not (self._is_killed or channel_sockets)
             self.died_idle = can_resend and self._crash_log.last_call_begun() < self._call_number
@@ -237,6 +257,7 @@ class WorkerProcess:
             if not self._is_busy or self.ended or self._interrupted_call == self._call_number:
                 return
             self._interrupted_call = self._call_number
+            self.permits.revoke()  # A kill may follow, which must not hit a later call.
             self._crash_log.set_call_to_interrupt(self._call_number)
             self._status.send(Interrupt())
         logger.debug("Interrupted the call in worker %s.", self.pid or "(not yet forked)")
@@ -322,9 +343,12 @@ class WorkerProcess:
             raise WorkerDied(f"The process that imports {server.name} {_describe_exit(exit_code)}.{report}") from None
         if isinstance(status, StartFailed):
             raise ConfigError(f"A worker for {server.name} cannot start in {server.executable}:\n{status.reason}")
+        self.warnings = preloads.warnings_for(status.left_out)
+        if status.preloaded:
+            logger.debug("Worker %d starts with %s preloaded.", status.pid, ", ".join(status.preloaded))
         return int(status.pid)
 
-    def _interrupt_and_wait(self) -> bool:
+    def _interrupt_and_wait(self, payloads: Sequence[Payload]) -> bool:
         """Interrupt the call, discard its reply, and return whether that came within the grace period."""
         self.interrupt()
         countdown = self._countdown = waits.countdown(self._timeouts.grace, TimeoutError)
@@ -333,6 +357,7 @@ class WorkerProcess:
             while signals.allow(self.fork_server.wait_for, self._connection.socket, countdown()):
                 message = self._connection.receive()
                 if type(message[0]) is not RequestHeader:
+                    self.followers = payloads[1:] if message[0] is NEXT_HAS_BEGUN else ()
                     return True
                 self._requests.serve_for_call(message, countdown, self._is_gone)  # From a `finally` block, perhaps.
         return False
@@ -353,6 +378,7 @@ class WorkerProcess:
 
     def _request_kill(self) -> None:
         self._is_killed = True  # First, so that a pid that is arriving now leads to no call.
+        self.permits.revoke()
         # With no pid there is no exit code to read, and a thread that waits for the pid must be woken.
         self._status.shutdown(socket.SHUT_RDWR if self.pid is None else socket.SHUT_WR)
 
@@ -403,6 +429,8 @@ class WorkerProcess:
     def _close(self) -> None:
         with self._close_lock:
             self.ended = True
+            self.followers = ()
+            self.permits.close()
             self._status.close()
             self._caps_socket.close()
             self._requests.close()

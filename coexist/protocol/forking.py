@@ -4,6 +4,7 @@
       --- command line, with `ForkServerFds` ------------------->
       --- control socket: `ForkServerConfig` -------------------> imports the frameworks
       --- control socket: a `ForkRequest` for each worker ------> forks it, with its `WorkerFds`
+      --- control socket: a `PreloadRequest` -------------------> starts a preloader, and does not answer
       <-- that worker's status socket: `Started` or `StartFailed`
       --- status socket: `Interrupt` ---------------------------> signals it
       --- status socket: end of file ---------------------------> kills it
@@ -14,7 +15,7 @@ Calls and their results do not pass through the fork server. See `messages` for 
 
 import subprocess
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from coexist import registry
 from coexist.ipc.sockets import MessageSocket
@@ -45,6 +46,10 @@ class WorkerFds(NamedTuple):
     requests: int
     #: The socket on which a worker with no budget gets new caps.
     caps: int
+    #: Its `Permits`.
+    permits: int
+    #: Its imports file.
+    imports: int
     #: The caller's own stdout and stderr, to write to directly.
     stdout: int
     stderr: int
@@ -81,18 +86,34 @@ class ForkRequest(NamedTuple):
             fds.append(self.ledger_fd)
         control.send(self.ledger_path, fds)
 
-    @classmethod
-    def receive(cls, control: MessageSocket) -> Self:
-        """Receive a request, whose descriptors the receiver must close."""
-        ledger_path, (status_fd, *fds) = control.receive()
-        ledger_fd = fds.pop() if ledger_path else None
-        return cls(status_fd, WorkerFds(*fds), ledger_path, ledger_fd)
+
+class PreloadRequest(NamedTuple):
+    """Asks for the modules that an imports file names to be imported ahead of any worker."""
+
+    imports_fd: int
+
+    def send(self, control: MessageSocket) -> None:
+        """Send the request with its descriptor, which stays open here."""
+        control.send(None, [self.imports_fd])
+
+
+def receive_request(control: MessageSocket) -> ForkRequest | PreloadRequest:
+    """Receive a request, whose descriptors the receiver must close."""
+    ledger_path, (first_fd, *fds) = control.receive()
+    if ledger_path is None:
+        return PreloadRequest(first_fd)
+    ledger_fd = fds.pop() if ledger_path else None
+    return ForkRequest(first_fd, WorkerFds(*fds), ledger_path, ledger_fd)
 
 
 class Started(NamedTuple):
     """Says that the worker has been forked."""
 
     pid: int
+    #: The modules that it starts with, besides its frameworks.
+    preloaded: tuple[str, ...] = ()
+    #: The modules that have been left out since the last worker, each with why, and whether that is notable.
+    left_out: Sequence[tuple[str, str, bool]] = ()
 
 
 class StartFailed(NamedTuple):

@@ -4,7 +4,8 @@
            <-- `ReplyHeader`, the result or the exceptions -------------
 
 Headers are sent as plain tuples, which are quicker to pickle. A cached call with no updates sends only its label as
-the header, and the header of its reply is None if there is nothing to report.
+the header, and the header of its reply is None if there is nothing to report. A batch of such calls has the list of
+their labels as its header, and a payload for each. `permits` describes its replies.
 """
 
 from typing import Any, NamedTuple

@@ -25,7 +25,7 @@ def fingerprint() -> tuple[Any, ...]:
     Its parts are live objects, so copy each of them in order to compare it later.
     """
     return (
-        _current_folder(),
+        current_folder(),
         sys.getrecursionlimit(),
         getattr(os.environ, "_data", os.environ),  # The plain dict inside is much faster to compare.
         sys.path,
@@ -43,7 +43,7 @@ def read(path: list[str]) -> dict[str, dict[str, Any]]:
     return {
         "environment": _environment_memo.get(getattr(os.environ, "_data", os.environ)),
         "python": {
-            "folder": _current_folder(),
+            "folder": current_folder(),
             "path": path,
             "argv": list(sys.argv),
             "recursion limit": nesting.recursion_limit(),
@@ -51,6 +51,11 @@ def read(path: list[str]) -> dict[str, dict[str, Any]]:
         },
         "logging": logging_state.read(),
     }
+
+
+def environment_changes(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:
+    """Return the changes that turn one environment into the other, for `apply_environment`."""
+    return {name: new.get(name) for name in old.keys() | new.keys() if old.get(name) != new.get(name)}
 
 
 def apply_environment(changed: Mapping[str, str | None]) -> None:
@@ -78,10 +83,11 @@ def apply_python(changed: Mapping[str, Any]) -> None:
         _apply_filters(changed["warnings"])
 
 
-def _current_folder() -> str:
+def current_folder() -> str:
+    """Return the working folder, or the root if that has been deleted."""
     try:
         return os.getcwd()
-    except FileNotFoundError:  # It has been deleted.
+    except FileNotFoundError:
         return "/"
 
 

@@ -8,11 +8,12 @@
 The caller's death closes every status socket, so it kills every worker too. During the imports, when nothing here is
 listening, the kernel kills the fork server instead, by way of the death pipe. protocol/forking.py has the messages.
 
+A worker may also be the spare of a preloader, which this process adopts. The package `preloading` describes that.
+
 Nothing here logs. The caller does that, from the messages.
 """
 
 import contextlib
-import gc
 import importlib
 import io
 import os
@@ -22,27 +23,32 @@ import signal
 import socket
 import sys
 import traceback
-import warnings
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
 from coexist import registry
-from coexist.base import cuda, lifecycle, linux
+from coexist.base import garbage, lifecycle, linux, signals
 from coexist.ipc.sockets import MessageSocket
 from coexist.ledger.ledger_files import LedgerFile
-from coexist.protocol import forking
+from coexist.preloading import program
+from coexist.preloading.handles import Preloader
+from coexist.preloading.preloaders import Preloaders, Wait
+from coexist.preloading.program import WorkerJob
+from coexist.protocol import forking, imports
 from coexist.protocol.crash_log import DUMP_STACKS, CrashLog
 from coexist.protocol.forking import (
     Exited,
-    ForkRequest,
     ForkServerConfig,
     ForkServerFds,
+    PreloadRequest,
     Started,
     StartFailed,
     WorkerFds,
 )
+from coexist.protocol.imports import Imports
 from coexist.state import python_state, settings
-from coexist.state.interpreters import Interpreter
 from coexist.worker import main
+from coexist.worker.forker import Forker
 from coexist.worker.suspension import Suspension
 
 
@@ -71,7 +77,17 @@ def run_worker(*inherited: int) -> NoReturn:
     """
     for fd in inherited:
         os.set_inheritable(fd, False)
-    main.main(WorkerFds(*inherited))
+    main.main(WorkerFds(*inherited), None, frozenset())
+
+
+class _Request(NamedTuple):
+    """A request that has been read, and may have to wait for a preloader."""
+
+    imports: Imports
+    #: None if it only asks for the imports.
+    status: MessageSocket | None = None
+    fds: Sequence[int] = ()
+    ledger_file: LedgerFile | None = None
 
 
 class _Server:
@@ -81,28 +97,31 @@ class _Server:
         """Import the frameworks, and prepare to fork."""
         self._control = control
         self._idle_seconds = config.idle_seconds
-        self._environment_before_imports = dict(os.environ)
+        first_environment = dict(os.environ)
         #: Each worker's status socket, by its pid.
         self._workers: dict[int, MessageSocket] = {}
         #: What stays open until each worker has been reaped: its ledger file and its death pipe.
         self._until_reaped: dict[int, contextlib.ExitStack] = {}
         self._suspension = Suspension(config.caller_pid)
+        self._waiting: list[_Request] = []
         #: Descendants of dead workers, which have been killed but not yet reaped.
         self._orphans: set[int] = set()
         self._import_traceback = ""
         try:
-            _import_for_workers(config.frameworks)
+            with garbage.seldom_collected():
+                _import_for_workers(config.frameworks)
         except BaseException:
             self._import_traceback = traceback.format_exc()
-        self._must_exec = cuda.has_started()  # A driver that has started is useless after a fork.
+        self._forker = Forker(first_environment, self._own_fds)
         self._children_of_imports = linux.children()
         linux.adopt_orphans()
         sys.stdout.flush()  # Or every worker would print it again.
-        gc.freeze()  # A collection in a worker would otherwise copy every page that holds an object.
+        program.prepare_to_fork()
         os.chdir("/")
 
         self._selector = selectors.PollSelector()
         self._selector.register(control, selectors.EVENT_READ)
+        self._preloaders = Preloaders(self._selector, self._forker.start)
         linux.continue_on_pipe_event(death_pipe)
         self._pings = io.FileIO(death_pipe)
         lifecycle.close_in_children(self._pings)
@@ -115,10 +134,12 @@ class _Server:
 
     def serve(self) -> None:
         """Handle events until the control socket has closed, and every worker and its descendants are reaped."""
-        while self._workers or self._orphans or self._control.fileno() >= 0:
-            events = self._selector.select(self._suspension.period if self._workers else self._idle_seconds)
+        while self._workers or self._orphans or self._waiting or self._control.fileno() >= 0:
+            is_idle = not (self._workers or self._waiting or self._preloaders.is_busy)
+            period = signals.SLICE_SECONDS if self._waiting or self._preloaders.is_busy else None
+            events = self._selector.select(self._idle_seconds if is_idle else self._suspension.period or period)
             # Idle for too long. Requests already sent can be read and later ones fail, so none is lost.
-            if not (events or self._workers):
+            if is_idle and not events:
                 self._control.shutdown(socket.SHUT_RD)
             for key, _mask in events:
                 if key.fileobj is self._control:
@@ -128,49 +149,92 @@ class _Server:
                         self._selector.unregister(self._pings)
                 elif key.fileobj == self._wakeup_reader:
                     os.read(self._wakeup_reader, 4096)
+                elif type(key.data) is Preloader:
+                    self._preloaders.handle_message(key.data)
                 else:
                     self._interrupt_or_kill(pid=key.data)
             self._reap()
+            self._preloaders.drop_overdue()
+            for request in list(self._waiting):
+                self._answer(request)
+            if self._control.fileno() < 0 and not self._waiting:
+                self._preloaders.close()
+                self._forker.drop_spare()
+            self._kill_orphans()
             self._suspension.follow_caller()
         for pid in self._children_of_imports:
             linux.kill_with_group(pid)
 
     def _handle_request(self) -> None:
-        """Read one request from the control socket, and answer it with a new worker or the reason for none."""
+        """Read one request from the control socket, and queue it."""
         try:
-            request = ForkRequest.receive(self._control)
+            request = forking.receive_request(self._control)
         except EOFError:
             self._selector.unregister(self._control)
             self._control.close()
+            self._waiting = [each for each in self._waiting if each.status]
             return
         except OSError:  # No descriptors are left for it. Its status socket is closed, and the other workers go on.
             self._control.shutdown(socket.SHUT_RD)
             return
-        status = MessageSocket(request.status_fd)
-        until_reaped = contextlib.ExitStack()
-        ledger_file = None
-        if request.ledger_fd is not None:
-            ledger_file = LedgerFile(request.ledger_path, request.ledger_fd)
-            until_reaped.callback(ledger_file.close)  # If the caller has died, nobody else will remove the file.
-        try:
-            if self._import_traceback:
-                self._control.shutdown(socket.SHUT_RD)  # So that a later request gets a new try at the import.
-                _send_status(status, StartFailed(self._import_traceback))
-            elif not status.wait(0):  # Otherwise the caller gave up during the import.
-                pid = self._fork(request.worker_fds, until_reaped)
-                self._workers[pid] = status
-                if ledger_file:
-                    until_reaped.enter_context(self._suspension.including(pid, ledger_file))
-                self._until_reaped[pid] = until_reaped.pop_all()
-                self._selector.register(status, selectors.EVENT_READ, data=pid)
-                _send_status(status, Started(pid))
-        except OSError as error:
-            _send_status(status, StartFailed(f"{error!r}\n"))
-        until_reaped.close()
-        for fd in request.worker_fds:
+        if isinstance(request, PreloadRequest):
+            self._waiting.append(_Request(imports.read_file(request.imports_fd)[0]))
+            os.close(request.imports_fd)
+            return
+        ledger_file = None if request.ledger_fd is None else LedgerFile(request.ledger_path, request.ledger_fd)
+        wanted = imports.read_file(request.worker_fds.imports)[0]
+        self._waiting.append(_Request(wanted, MessageSocket(request.status_fd), request.worker_fds, ledger_file))
+
+    def _answer(self, request: _Request) -> None:
+        """Answer a request with a new worker or the reason for none, unless it has to wait for a preloader."""
+        status = request.status
+        is_wanted = not (self._import_traceback or (status and status.wait(0)))  # The caller may have given up.
+        preloader = self._preloaders.choose(request.imports) if is_wanted and not self._forker.must_exec else None
+        if preloader is Wait.WAIT:
+            return
+        self._waiting.remove(request)
+        if status is None:
+            return
+        is_repeated = bool(request.imports.function) and self._preloaders.plan_for(request.imports).has_had_worker
+        with contextlib.ExitStack() as until_reaped:
+            if request.ledger_file:  # If the caller has died, nobody else will remove it.
+                until_reaped.callback(request.ledger_file.close)
+            try:
+                if self._import_traceback:
+                    self._control.shutdown(socket.SHUT_RD)  # So that a later request gets a new try at the import.
+                    _send_status(status, StartFailed(self._import_traceback))
+                elif is_wanted:
+                    self._start_worker(request, status, preloader, until_reaped)
+            except OSError as error:
+                _send_status(status, StartFailed(f"{error!r}\n"))
+        for fd in request.fds:
             os.close(fd)
         if status not in self._workers.values():
             status.close()
+        elif is_repeated and preloader is None:  # What has been started twice is likely to be started again.
+            self._forker.fork_spare()
+
+    def _start_worker(
+        self, request: _Request, status: MessageSocket, preloader: Preloader | None, until_reaped: contextlib.ExitStack
+    ) -> None:
+        plan = self._preloaders.plan_for(request.imports)
+        imports_file = until_reaped.enter_context(io.FileIO(os.dup(WorkerFds(*request.fds).imports)))
+        lifecycle.close_in_children(imports_file)
+        job = WorkerJob(plan.own_variables)
+        try:
+            spare = preloader.take_spare() if preloader else self._forker.take_spare()
+            pid = self._forker.start(job, request.fds, spare, until_reaped)
+        except EOFError:
+            preloader = None
+            pid = self._forker.start(job, request.fds, None, until_reaped)
+        plan.note_worker()
+        until_reaped.callback(lambda: self._preloaders.learn(imports.read_file(imports_file.fileno())))
+        if request.ledger_file:
+            until_reaped.enter_context(self._suspension.including(pid, request.ledger_file))
+        self._workers[pid] = status
+        self._until_reaped[pid] = until_reaped.pop_all()
+        self._selector.register(status, selectors.EVENT_READ, data=pid)
+        _send_status(status, Started(pid, preloader.modules if preloader else (), self._preloaders.take_news()))
 
     def _interrupt_or_kill(self, pid: int) -> None:
         """Read a worker's status socket, where a message asks for an interrupt, and end of file for a kill."""
@@ -184,49 +248,15 @@ class _Server:
             linux.signal_main_thread(pid, DUMP_STACKS)
             linux.signal_main_thread(pid, signal.SIGINT)
 
-    def _fork(self, fds: WorkerFds, until_reaped: contextlib.ExitStack) -> int:
-        """Fork a worker that leads a new process group, and return its pid. The child never returns."""
-        server_pid = os.getpid()
-        death_pipe, write_end = os.pipe()  # If this process is killed, so is the worker's whole group.
-        lifecycle.close_in_children(until_reaped.enter_context(io.FileIO(write_end, "w")))
-        signal.pthread_sigmask(signal.SIG_BLOCK, (DUMP_STACKS, signal.SIGINT))  # Until the worker has its handlers.
-        try:
-            with warnings.catch_warnings(action="ignore"):  # The threads that `fork` warns of are idle pools.
-                pid = os.fork()
-        except OSError:
-            os.close(death_pipe)
-            raise
-        if pid:
-            os.close(death_pipe)
-            with contextlib.suppress(OSError):  # Both sides set the group, so that neither has to be first.
-                os.setpgid(pid, pid)
-            return pid
-        try:
-            os.setpgid(0, 0)
-            os.set_inheritable(death_pipe, self._must_exec)
-            linux.arm_death_pipe(death_pipe, os.getpid())
-            if os.getppid() == server_pid:  # Otherwise the fork server died before the pipe was armed.
-                self._become_worker(fds)
-        except BaseException:
-            traceback.print_exc()
-        os._exit(1)
-
-    def _become_worker(self, fds: WorkerFds) -> NoReturn:
-        """In the child, undo the fork server's handling of signals, and run the worker's program."""
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.close(self._wakeup_reader)
-        os.close(self._wakeup_writer)
-        if self._must_exec:
-            for fd in fds:
-                os.set_inheritable(fd, True)
-            command = forking.worker_command(Interpreter(), fds)
-            os.execve(command[0], command, self._environment_before_imports)
-        main.main(fds)
+    def _own_fds(self) -> list[int]:
+        return [self._wakeup_reader, self._wakeup_writer, *(fd for request in self._waiting for fd in request.fds)]
 
     def _reap(self) -> None:
         """Reap each dead child, kill what it has left running, and tell the caller if it was a worker."""
         while (pid := linux.dead_child()) is not None:
+            self._preloaders.note_death(pid)
+            if self._forker.spare and self._forker.spare.pid == pid:
+                self._forker.drop_spare()
             linux.kill_with_group(pid)  # Before the reaping, after which the pid could mean another group.
             _, wait_status = os.waitpid(pid, 0)
             self._children_of_imports.discard(pid)
@@ -236,8 +266,12 @@ class _Server:
                 with contextlib.suppress(KeyError):  # A request to kill has unregistered it already.
                     self._selector.unregister(status)
                 status.close()
-        if not self._workers:  # Until then an orphan may belong to a worker that is still running.
-            self._orphans = linux.children() - self._children_of_imports
+
+    def _kill_orphans(self) -> None:
+        # Until then an orphan may belong to a worker that is still running, or be a spare.
+        if not (self._workers or self._preloaders.is_forking):
+            spares = [self._forker.spare.pid] if self._forker.spare else []
+            self._orphans = linux.children().difference(self._children_of_imports, self._preloaders.pids, spares)
             for orphan in self._orphans:
                 linux.kill_with_group(orphan)
 
@@ -252,8 +286,8 @@ def _import_for_workers(frameworks: tuple[str, ...]) -> None:
             getattr(package, name)
     for framework in frameworks:
         importlib.import_module(registry.adapter_for(framework).modules[0])
+        registry.adapter_for(framework).warm_up()
     settings.blas_controller()
-    registry.imported_libraries()
     python_state.keep_import_filters(filters_before)
     # The caller has most of these filters too. Unpickling compiles their patterns, which `re` then keeps.
     pickle.loads(pickle.dumps(python_state.describe_filters()))

@@ -18,6 +18,7 @@ from coexist import registry
 from coexist.analysis import references
 from coexist.base import isolation, log
 from coexist.pickling import files
+from coexist.pickling.call_cache import CachedPickle
 from coexist.worker import callees, harmless_writes, name_uses, objects, pool_jobs, readings, streams
 from coexist.worker.callees import Callee
 from coexist.worker.event_loop import complete
@@ -184,27 +185,51 @@ class Watch:
 class CachedFunction:
     """Decides which calls of a cached function are watched, so that a warm call stays quick."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, cached: CachedPickle) -> None:
+        callee = callees.callee_of(cached.function)
         #: Identifies the user's function, for warnings.
-        self.identity = callees.identify(callees.callee_of(function).function)
+        self.identity = callees.identify(callee.function)
         #: False once it is known that a sample of its arguments shows all that it can change.
         self.may_write = True
+        self._code = [callees.code_of(callee.function), *cached.classes]
+        self._class_ids = list(map(id, cached.classes))
+        self._has_data = bool(cached.containers)
         self._is_large = False
         self._clean_calls = 0
 
     def run(self, label: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Call the function, and warn of the writes that it loses."""
+        """Call the function with numbers, text and arrays, and warn of the writes that it loses."""
         if pool_jobs.is_pool_worker:
             return function(*args, **kwargs)
-        is_due = self._clean_calls < _FIRST_CALLS or not self._clean_calls % _CALLS_BETWEEN_CHECKS
+        is_due = self._has_data or self._clean_calls < _FIRST_CALLS or not self._clean_calls % _CALLS_BETWEEN_CHECKS
+        if self.may_write and (is_due or not self._is_large):
+            return self._run_watching_all(label, function, args, kwargs)
         self._clean_calls += 1
-        if not self.may_write or (self._is_large and not is_due):
-            return _run_watching_arrays(label, function, args, kwargs)
+        return _run_watching_arrays(label, function, args, kwargs)
+
+    def run_with_nested(self, label: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Like `run`, for arguments with containers, records or tensors. Every such call is watched."""
+        if pool_jobs.is_pool_worker:
+            return function(*args, **kwargs)
+        if self.may_write:
+            return self._run_watching_all(label, function, args, kwargs)
+        before = Snapshot([*enumerate(args), *kwargs.items()], self._class_ids)
+        result = complete(function(*args, **kwargs))
+        if changes := before.changes():
+            Watch(label, callees.callee_of(function, args, kwargs), is_warm=True).report(changes, result)
+        if type(result) is types.GeneratorType:
+            return streams.Watched(result, Sampler(label, callees.callee_of(function, args, kwargs)).run)
+        return result
+
+    def _run_watching_all(self, label: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not self._clean_calls:
+            roots = [(_FUNCTION, each) for each in self._code]
+            self.may_write = self._has_data or _may_write(Snapshot(roots, map(id, objects.by_key.values())))
+            self._code.clear()
+        self._clean_calls += 1
         watch = Watch(label, callees.callee_of(function, args, kwargs), is_warm=True)
         nodes = watch.snapshot.nodes
         self._is_large = len(nodes) > _FEW_OBJECTS or any(node.kind is Kind.MODEL for node in nodes)
-        if self._clean_calls == 1:
-            self.may_write = _may_write(watch.snapshot)
         result = complete(function(*args, **kwargs))
         if watch.finish(result):
             self._clean_calls = 1

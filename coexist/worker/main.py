@@ -27,14 +27,18 @@ from coexist.ipc.connection import Connection, Payload
 from coexist.ipc.pool import Pool
 from coexist.ipc.sockets import MessageSocket, SpinPoller
 from coexist.limits import allocators
-from coexist.pickling import by_reference, exceptions, fastpath, fetched_arrays, originals, payloads
+from coexist.pickling import by_reference, exceptions, fetched_arrays, nested, originals, payloads
 from coexist.pickling.values import CALLER
+from coexist.preloading.importing import Preloaded
+from coexist.preloading.recorder import Recorder
 from coexist.protocol.crash_log import CrashLog
 from coexist.protocol.forking import WorkerFds
 from coexist.protocol.messages import CallHeader, ReplyHeader, ThreadSpec
+from coexist.protocol.permits import NEXT_HAS_BEGUN, Permits
 from coexist.state import settings
 from coexist.worker import children, event_loop, exiting, loading, lost_writes, objects, relays, spawning, threads
 from coexist.worker import streams as generators
+from coexist.worker.batches import Batch
 from coexist.worker.gpu_limits import GpuLimits
 from coexist.worker.interrupts import Interrupts
 from coexist.worker.loading import LoadedCall
@@ -43,8 +47,8 @@ from coexist.worker.stdio import Streams
 from coexist.worker.working_folder import WorkingFolder
 
 
-def main(fds: WorkerFds) -> NoReturn:
-    """Make this process a worker, serve its caller, and exit."""
+def main(fds: WorkerFds, preloaded: Preloaded | None, known_variables: frozenset[str]) -> NoReturn:
+    """Make this process a worker, serve its caller, and exit. The last two arguments are for the `Recorder`."""
     connection = Connection(MessageSocket(fds.connection))
     crash_log = CrashLog(fds.stderr_tail, fds.stacks)
     streams = Streams(fds, crash_log)
@@ -54,13 +58,14 @@ def main(fds: WorkerFds) -> NoReturn:
         exiting.record_stacks_at_death(crash_log)
         interrupts = Interrupts(crash_log)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The fork server blocked the signals that now have handlers.
+        recorder = Recorder(fds.imports, preloaded, known_variables)
         spawning.replace_main_module()
         spawning.send_definitions_to_children()
-        worker = _Worker(interrupts, streams, MessageSocket(fds.caps))
+        worker = _Worker(interrupts, streams, MessageSocket(fds.caps), recorder)
         requester = Requester(connection, children.SharedSocket(fds.requests), interrupts, lambda: worker.frameworks)
         caller.connect(requester)
         relays.install(requester)
-        _serve(connection, worker, requester, interrupts, streams)
+        _serve(connection, worker, requester, interrupts, streams, Batch(Permits(fds.permits)))
     except EOFError:  # The caller has finished with this worker.
         pass
     except BaseException:
@@ -75,21 +80,29 @@ def _serve(
     requester: Requester,
     interrupts: Interrupts,
     streams: Streams,
+    batch: Batch,
 ) -> None:
     """Receive each call and send its reply, until the connection raises `EOFError`."""
     poller = SpinPoller([connection.socket])
     loop = event_loop.current()
     while True:
-        # It spins for a moment, in case the next call comes at once.
-        if not poller.wait(0) and loop.is_started:
-            loop.run_while_idle(connection.socket)
-        header, incoming, fds = connection.receive()
+        if batch.rest:
+            header, incoming, fds = batch.rest.popleft()
+        else:
+            # It spins for a moment, in case the next call comes at once.
+            if not poller.wait(0) and loop.is_started:
+                loop.run_while_idle(connection.socket)
+            header, incoming, fds = connection.receive()
+            if type(header) is list:
+                header, incoming, fds = batch.begin(header, incoming)
         interrupts.begin_call()
         if relay.answers:
             relay.answers.clear()
         reply_header, outgoing = worker.answer(header, incoming, fds)
         streams.flush()
         interrupts.end_call()
+        if batch.rest and batch.goes_on(has_news=reply_header is not None or requester.is_unsettled):
+            reply_header = NEXT_HAS_BEGUN
         if requester.is_unsettled:
             requester.settle()
         connection.send(reply_header, outgoing)
@@ -107,10 +120,13 @@ class _Failure(NamedTuple):
 class _Worker:
     """Turns calls into replies, and holds what lasts from one call to the next."""
 
-    def __init__(self, interrupts: Interrupts, streams: Streams, caps_socket: MessageSocket) -> None:
+    def __init__(
+        self, interrupts: Interrupts, streams: Streams, caps_socket: MessageSocket, recorder: Recorder
+    ) -> None:
         self._interrupts = interrupts
         self._streams = streams
         self._caps_socket = caps_socket
+        self._recorder = recorder
         self._pool = Pool()
         self._folder = WorkingFolder()
         self._settings = settings.Receiver()
@@ -134,9 +150,7 @@ class _Worker:
         """Those that the caller has named or, with none, the first that a call has used."""
         return self._frameworks or self._first_framework_used()
 
-    def answer(
-        self, plain_header: Any, incoming: list[Payload], fds: list[int]
-    ) -> tuple[tuple[Any, ...] | None, list[Payload]]:
+    def answer(self, plain_header: Any, incoming: list[Payload], fds: list[int]) -> tuple[object, list[Payload]]:
         """Run the call in a message, and return the header and the payloads of the reply.
 
         This empties `incoming`, so that those blocks go back with the reply.
@@ -173,7 +187,7 @@ class _Worker:
                 fetched_arrays.check_all()
 
             outgoing = [
-                fastpath.pack(result, self._pool, with_tensors=True)
+                nested.pack(result, self._pool, CALLER)
                 or payloads.pack(result, self._pool, CALLER, {f"{label}'s result": result})
             ]
             for handles in call_handles:
@@ -184,6 +198,8 @@ class _Worker:
             failure, outgoing = self._pack_failure(error)
             incoming.clear()
 
+        if header and label != "setup":
+            self._recorder.check_first_call(label)
         if relay.pending:
             relays.finish_call()
         if self._limits and label != "setup":
@@ -216,6 +232,7 @@ class _Worker:
                 importlib.import_module(registry.adapter_for(name).modules[0])
         if header.is_first:
             allocators.warn_if_too_old(self._frameworks)
+            self._recorder.begin(allocators.original_variables)
 
     def _load_and_run(self, header: CallHeader, incoming: list[Payload], call_handles: Sequence[CallHandles]) -> Any:
         """Load a call that is not cached, and return its result. In partition mode, that is a tuple of results."""

@@ -81,12 +81,17 @@ class ClassFacts(NamedTuple):
 
 
 _facts: weakref.WeakKeyDictionary[type, ClassFacts] = weakref.WeakKeyDictionary()
+# A weak table is slow to read.
+_COMMON_FACTS = {
+    cls: ClassFacts(kind, is_users=False, user_names=frozenset(), is_sized=True)
+    for cls, kind in {dict: Kind.PLAIN, list: Kind.PLAIN, tuple: Kind.PLAIN, np.ndarray: Kind.ARRAY}.items()
+}
 
 
 def facts_of(value: Any) -> ClassFacts:
     """Return the facts about the value's class."""
     cls = type(value)
-    facts = _facts.get(cls)
+    facts = _COMMON_FACTS.get(cls) or _facts.get(cls)
     if facts is None:
         users = [base for base in cls.__mro__ if not origins.is_library(base.__module__)]
         methods = [each for base in users for each in vars(base).values() if type(each) is types.FunctionType]
@@ -98,6 +103,8 @@ def facts_of(value: Any) -> ClassFacts:
 
 def read(value: Any, kind: Kind, sample_bytes: int) -> Reading:
     """Return the value's state. An array that is larger than `sample_bytes` is sampled."""
+    if type(value) is dict and len(value) <= _MAX_ITEMS:
+        return Reading(len(value), list(value), list(value.values()))
     if kind is Kind.ARRAY:
         return read_array(value, sample_bytes)
     if kind is Kind.CODE:
@@ -177,7 +184,7 @@ def _kind_of(value: Any, user_classes: list[type]) -> Kind:
 
 
 def _named(summary: Any, parts: dict[str, Any]) -> Reading:
-    return Reading(summary, list(map(Name, parts)), list(parts.values()))
+    return Reading(summary, list(map(Name, parts)), list(parts.values())) if parts else Reading(summary)
 
 
 # Data

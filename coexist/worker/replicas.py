@@ -8,7 +8,7 @@ from typing import Any
 
 from coexist.ipc.connection import Payload
 from coexist.ipc.pool import Pool
-from coexist.pickling import fastpath, flat, items
+from coexist.pickling import flat, items, nested
 from coexist.worker import callees, lost_writes, objects, stages, streams
 
 
@@ -38,7 +38,7 @@ class _Replica:
                 yield flat.flatten([self._pack(result)])
 
     def _pack(self, result: Any) -> Payload:
-        quick = fastpath.pack(result, self._pool, with_tensors=True)
+        quick = nested.pack(result, self._pool, items.ANY_READER)
         return quick or items.pack(result, self._pool, lambda *_: None, self._definitions)
 
 

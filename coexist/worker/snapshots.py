@@ -29,6 +29,7 @@ _CLOSE_BYTES = 1 << 20
 _SPARSE_SAMPLE_BYTES = 4 << 10
 _MAX_EXACT_BYTES = 32 << 20
 _MAX_COMPARED_DEPTH = 6
+_CLASS = Name("__class__")
 _COLLECTORS = (list, deque, io.BytesIO, io.StringIO)
 
 
@@ -44,6 +45,8 @@ class Node(NamedTuple):
     key: Any
     #: Whether it is in the private attributes of a library's container.
     is_private: bool
+    #: Whether it is data, of a class of the user's.
+    is_users: bool
 
     def lineage(self) -> Iterator["Node"]:
         """Yield this node, its parent, and so on."""
@@ -81,16 +84,24 @@ class Snapshot:
             parent, key, value = pending.popleft()
             if type(value) not in ATOMS and id(value) not in self._seen:
                 self._seen.add(id(value))
-                with log.ignoring("reading an object that a call may change", Exception):
-                    if node := self._add(value, parent, key):
+                try:  # This runs in many warm calls, where a `with` for each object would be too slow.
+                    if (node := self._add(value, parent, key)) and node.reading.parts:
                         pending += [(node, *each) for each in _followed_parts(node)]
+                    if node and node.is_users:
+                        pending.append((node, _CLASS, type(value)))
+                except Exception:
+                    with log.ignoring("reading an object that a call may change", Exception):
+                        raise
 
     def changes(self, *, by_value: bool = True) -> list[Change]:
         """Return what has changed since, nearest the roots first. `by_value`, assigning an equal value is no change."""
         found: list[Change] = []
         for node in self.nodes:
-            with log.ignoring("reading an object that a call may have changed", Exception):
+            try:
                 found += _changes_to(node, _MAX_COMPARED_DEPTH if by_value else 0)
+            except Exception:
+                with log.ignoring("reading an object that a call may have changed", Exception):
+                    raise
         return found
 
     def functions(self) -> list[types.FunctionType]:
@@ -99,7 +110,7 @@ class Snapshot:
         return [function for function in functions if not references.is_from_library(function)]
 
     def _add(self, value: Any, parent: Node | None, key: Any) -> Node | None:
-        kind = readings.facts_of(value).kind
+        kind, is_users, _, _ = readings.facts_of(value)
         if kind is Kind.UNWATCHED:
             return None
         sample_bytes = readings.SAMPLE_BYTES if self._close_bytes_left > 0 else _SPARSE_SAMPLE_BYTES
@@ -108,9 +119,11 @@ class Snapshot:
             if id(value) in self._exact and value.nbytes <= _MAX_EXACT_BYTES:
                 sample_bytes = readings.ALL_BYTES
         is_private = False
-        if parent is not None and kind is not Kind.CODE and is_private_part(parent, key):
+        may_be_private = parent is not None and (parent.is_private or type(key) is Name)
+        if parent is not None and may_be_private and kind is not Kind.CODE and is_private_part(parent, key):
             is_private = parent.is_private or readings.facts_of(parent.value).is_sized
-        node = Node(value, kind, readings.read(value, kind, sample_bytes), sample_bytes, parent, key, is_private)
+        reading = readings.read(value, kind, sample_bytes)
+        node = Node(value, kind, reading, sample_bytes, parent, key, is_private, is_users and kind is not Kind.CODE)
         self.nodes.append(node)
         return node
 
@@ -159,11 +172,10 @@ def _followed_parts(node: Node) -> list[tuple[Any, Any]]:
         return followed
     if len(followed) > _MAX_FOLLOWED_ITEMS:
         followed = [*followed[:: len(followed) // _MAX_FOLLOWED_ITEMS + 1], followed[-1]]
-    followed = [(key, part) for key, part in followed if is_watched_part(node, key, part)]
+    if node.kind is not Kind.PLAIN:
+        followed = [(key, part) for key, part in followed if is_watched_part(node, key, part)]
     if node.kind is Kind.MODEL:  # Its fingerprint covers its layers.
         followed = [(key, part) for key, part in followed if readings.facts_of(part).kind is not Kind.MODEL]
-    if readings.facts_of(node.value).is_users:
-        followed.append((Name("__class__"), type(node.value)))
     return followed
 
 

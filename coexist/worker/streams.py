@@ -29,8 +29,8 @@ class Opened:
     name: str
     #: In the caller, what keeps the objects that the generator was given by reference.
     scope: object = None
-    #: In the caller, whether its call was cached, and so had only plain arguments.
-    is_cached: bool = False
+    #: In the caller, whether its call is known to have had only numbers, text and arrays.
+    has_plain_arguments: bool = False
 
 
 class Watched(NamedTuple):

@@ -16,7 +16,7 @@ import pytest
 
 from coexist.ipc.sockets import MessageSocket
 from coexist.process import fork_servers
-from coexist.protocol.forking import ForkRequest
+from coexist.protocol import forking
 from differential import comparing
 
 _HERE = Path(__file__).parent
@@ -94,7 +94,7 @@ class Launcher:
                 return
             with contextlib.closing(MessageSocket(connection.detach())) as messages:
                 arguments, _fds = messages.receive()
-                request = ForkRequest.receive(messages)
+                request = forking.receive_request(messages)
                 server = fork_servers.request_worker(*arguments, request)
                 for fd in (request.status_fd, *request.worker_fds, request.ledger_fd):
                     if fd is not None:

@@ -112,7 +112,7 @@ def test_an_unchanged_function_is_not_pickled_again(worker, monkeypatch):
 
     monkeypatch.setattr(payloads, "pack", recording_pack)
     assert calls() == expected
-    assert [function.__name__ for function, _ in packed] == ["<lambda>"]
+    assert [function.__name__ for function, *_ in packed] == ["<lambda>"]
 
 
 def test_cached_calls_keep_the_identity_order_and_strides_of_arguments(worker):

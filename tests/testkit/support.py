@@ -19,11 +19,12 @@ from pathlib import Path
 
 import psutil
 
-from coexist.base import signals
+from coexist.base import linux, signals
 from coexist.broker import own_entries, watchdog
 from coexist.engine.client import Client
 from coexist.ipc import shared
 from coexist.pickling import fastpath
+from coexist.preloading import program
 from coexist.process import fork_servers
 
 TESTS = Path(__file__).parents[1]
@@ -154,6 +155,11 @@ def descriptors(pid="self"):
     return found
 
 
+def is_kept_ready(pid):
+    """Whether the process is a preloader or a spare, which a fork server keeps for later workers."""
+    return linux.program_name(pid) in (program.PRELOADER_NAME, program.SPARE_NAME)
+
+
 def holdings():
     """Workers, sockets and arenas of this process, less those that are kept for reuse."""
     kept = [*fork_servers._servers.values(), *fork_servers._retired]
@@ -171,7 +177,7 @@ def holdings():
     kept_inodes = {os.fstat(arena.fd).st_ino for arena in pooled}
     children = psutil.Process().children(recursive=True)
     return {
-        *(f"process {child.pid}" for child in children if child.pid not in kept_pids),
+        *(f"process {child.pid}" for child in children if child.pid not in kept_pids and not is_kept_ready(child.pid)),
         *(f"reservation {id(reservation)}" for reservation in own_entries._live),
         *(f"mapping {inode}" for inode in arena_mappings() if inode not in kept_inodes),
         *(

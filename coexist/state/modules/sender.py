@@ -11,6 +11,7 @@ from coexist.base import isolation
 from coexist.ipc.connection import Constant, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import by_reference, payloads
+from coexist.pickling.call_cache import CachedPickle
 from coexist.pickling.code import Reducers
 from coexist.pickling.values import Attachments, CallOnLoad, Destination
 from coexist.state.modules import findings, receiver
@@ -57,11 +58,12 @@ class ModuleSender:
         return _after_state(snapshot.constant, payload), snapshot
 
     def pack_function(
-        self, function: Any, keywords: tuple[str, ...], pool: Pool, destination: Destination, reducers: Reducers
+        self, cached: CachedPickle, pool: Pool, destination: Destination, reducers: Reducers, *, takes_objects: bool
     ) -> tuple[Constant, Snapshot]:
-        """Pack a function for the `CallCache`, with the names of its keyword arguments. Those are all plain values."""
-        may_need_patches = not references.has_only_operators(function)
-        payload, snapshot = self._pack((function, keywords), pool, destination, {}, reducers, may_need_patches)
+        """Pack a function for the `CallCache`. With `takes_objects`, its arguments may hold tensors and records."""
+        function = cached.function
+        may_need_patches = takes_objects or not references.has_only_operators(function)
+        payload, snapshot = self._pack(tuple(cached), pool, destination, {}, reducers, may_need_patches)
         payload = _after_state(snapshot.constant, payload.with_inline_pickle())  # A constant can hold no block.
         if not may_need_patches:  # Nothing else in its module can matter to it, and this is much quicker.
             code = function.__code__

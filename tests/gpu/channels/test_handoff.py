@@ -55,6 +55,23 @@ def test_every_pair_hands_off_with_one_copy_on_the_gpu(gpu, writer, reader):
         assert gpu.trace.read_text().count(f"{arrived[0][0]} cuMemImportFromShareableHandle") == 1
 
 
+@pytest.mark.parametrize("writer", ["torch", "cupy"])
+def test_an_item_costs_each_side_one_wait_however_many_tensors_it_has(simgpu, writer):
+    trace = simgpu().trace
+
+    def count_waits(items):
+        def source():
+            tensors = [upload(writer, values(n)) for n in range(3)]
+            return itertools.repeat(tensors, items)
+
+        trace.write_text("")
+        stages = coexist.task(source, framework=writer), coexist.task(len, framework="torch")
+        assert list(coexist.pipeline(*stages)) == [3] * items
+        return np.array([trace.read_text().count(name) for name in ("cuStreamSynchronize", "cuCtxSynchronize")])
+
+    assert (count_waits(30) - count_waits(10)).tolist() == [20, 20]
+
+
 def test_a_tensor_stays_on_the_gpu_between_two_environments(simgpu, apart):
     simgpu()
     wheels = {"LD_LIBRARY_PATH": os.environ["LD_LIBRARY_PATH"]}  # The simulated GPU needs this environment's.

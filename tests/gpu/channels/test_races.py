@@ -4,6 +4,8 @@
     "for the copy"     the copy into the slab is queued behind the writer's other work
     "for the reader"   the reader has dropped the tensor, and a kernel that reads it is still queued
 
+With no wait named, the tensor is still being computed on the default stream, behind which its copy is queued.
+
 Only one side is slow in each, since a delay on the other would hide the race.
 """
 
@@ -97,7 +99,7 @@ def remove_wait(wait, framework):
     elif framework == "torch":
         __import__("torch").cuda.Stream.synchronize = lambda stream: None
     else:
-        __import__("cupy").cuda.get_current_stream = lambda: types.SimpleNamespace(synchronize=int)
+        __import__("cupy").cuda.get_current_stream = lambda: types.SimpleNamespace(synchronize=int, ptr=1)
 
 
 def distinct_values(tensor):
@@ -115,14 +117,14 @@ def race(slow, other, wait, delay, has_wait=True):
         if wait == "for the reader":
             yield from ((tensor, None) for tensor in tensors)
             return
-        late, stream = delay(writer), side_stream(writer)
+        late, stream = delay(writer), side_stream(writer) if wait else contextlib.nullcontext()
         if not has_wait:
             remove_wait(wait, writer)
         for tensor in tensors:
             if wait == "for the copy":
                 late(tensor)
             with stream:
-                yield late(tensor) if wait == "for the tensor" else tensor, late.figures
+                yield tensor if wait == "for the copy" else late(tensor), late.figures
 
     class ReadLate:
         def __init__(self):
@@ -174,6 +176,13 @@ def test_under_running_kernels(gpu, slow, wait, record_property):
 def test_with_deferred_copies(simgpu, slow, other, wait, record_property):
     simgpu()
     run_with_and_without_the_wait(slow, other, wait, SimulatedDelay, record_property)
+
+
+@pytest.mark.parametrize("slow", WITH_STREAMS)
+def test_a_copy_follows_the_work_on_the_default_stream(gpu, slow, kernels):
+    gpu.needs(slow)
+    values, _, sent = race(slow, slow, "", KernelDelay if kernels else SimulatedDelay)
+    assert (values, sent.detour) == (RIGHT, "")
 
 
 @pytest.mark.parametrize("slow", ["tensorflow", "torch", "jax", "numpy"])

@@ -1,0 +1,27 @@
+import os
+import sys
+import textwrap
+
+import pytest
+
+from testkit import support
+
+# A list is no setting, so the checks pass over it.
+HEADER = "import os, time\ntime.sleep(0.03)\nIMPORTED_IN = [os.getpid()]\n"
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Writes a library that is slow to import, under a name that no fork server has seen. Returns that name."""
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    monkeypatch.syspath_prepend(folder)
+
+    def write(source="", name=None):
+        name = name or f"library_{os.urandom(4).hex()}"
+        support.write(folder / f"{name.replace('.', '/')}.py", HEADER + textwrap.dedent(source))
+        return name.removesuffix(".__init__")
+
+    yield write
+    for name in [name for name in sys.modules if name.startswith("library_")]:
+        del sys.modules[name]
