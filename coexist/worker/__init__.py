@@ -1,9 +1,11 @@
 """The programs of a fork server and of a worker. Runs in those processes.
 
     fork_server     imports the frameworks, and forks and reaps workers
-    suspension      stops them while the caller is stopped
+    forker          forks its children: workers, preloaders and spares
+    suspension      stops the workers while the caller is stopped
     main            the worker's loop, which uses the rest
     loading         unpacks a call
+    batches         holds the calls that have come in one message
     gpu_limits      applies the caps, and recognises out-of-memory errors
     gpu_choices     notices a choice of GPUs by the user's code
     callees         finds the user's function in a call
