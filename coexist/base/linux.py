@@ -135,6 +135,12 @@ def loaded_libraries() -> set[str]:
         return {line[line.index("/") :].rstrip("\n") for line in lines if ".so" in line and "/" in line}
 
 
+def shared_mappings() -> set[str]:
+    """Return the addresses of the writable memory that this process would share with a fork."""
+    with open("/proc/self/maps", errors="surrogateescape") as lines:
+        return {address for address, mode, *_ in map(str.split, lines) if mode[1] == "w" and mode[3] == "s"}
+
+
 def pid_namespace() -> int:
     """Return the number of this process's pid namespace, or 0 if that is hidden."""
     with contextlib.suppress(OSError):

@@ -12,7 +12,10 @@ fork server, or of another preloader. That keeps a *spare* forked, which the for
                        plans         what has been learned about one function
                        handles       the handle on one preloader and its spare
     in a preloader     program       its loop, and the forking of spares
-                       importing     the imports, and the checks that each is safe to share
+                       importing     the imports
+                       checks        whether each is safe to share
+                       generators    what each does with the global random generators
+                       spies         what each reads
     in both            digests       a checksum of a module's settings
                        effects       what an import has read and changed
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from coexist.base import linux
 from coexist.ipc.sockets import MessageSocket
-from coexist.preloading import effects
 from coexist.preloading.effects import Effects
 from coexist.preloading.program import ImportJob, Job
 from coexist.protocol.imports import Surroundings
@@ -61,6 +60,9 @@ class Preloader:
         self.modules: tuple[str, ...] = (parent.modules if parent else ()) + job.modules
         #: Those of `modules`, of which it lacks its own until it is ready.
         self.effects: list[Effects] = list(parent.effects) if parent else []
+        #: The one that it is importing, or has imported last.
+        self.current_module = job.modules[0]
+        self.start_time = time.monotonic()
         self.is_ready = False
         self.pid = pid
         self.socket = socket
@@ -72,7 +74,7 @@ class Preloader:
         self._surroundings = job.imports.surroundings
         self._spare_socket: MessageSocket | None = None
         self._death_pipe = death_pipe
-        self._deadline = time.monotonic() + _IMPORT_SECONDS
+        self._deadline = self.start_time + _IMPORT_SECONDS
         socket.watch_stalls(_give_up)
 
     @property
@@ -96,6 +98,9 @@ class Preloader:
             os.waitid(os.P_PID, message, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # This raises unless it was adopted.
             assert self._spare_socket is not None
             self.spare = Spare(message, self._spare_socket)
+            return None
+        if isinstance(message, str):
+            self.current_module = message
             return None
         found: list[Effects] = message
         if found[-1].problem:
@@ -126,7 +131,7 @@ class Preloader:
             changes = {
                 name: value for name, value in changes.items() if (name, value) not in each.variables_set.items()
             }
-        return not any(map(self._may_have_read, changes))
+        return not any(each.may_have_read(variable) for each in self.effects for variable in changes)
 
     def is_outdated(self) -> bool:
         """Return whether a file has changed under its imports."""
@@ -147,11 +152,6 @@ class Preloader:
         with contextlib.closing(spares_end):
             self.socket.send(None, [spares_end.fileno()])
         self._deadline = time.monotonic() + _SPARE_SECONDS
-
-    def _may_have_read(self, variable: str) -> bool:
-        if any(each.reads_all_variables or variable in each.variables_read for each in self.effects):
-            return True
-        return any(effects.is_named_in(path, variable) for each in self.effects for path in each.libraries)
 
 
 def _give_up(seconds: float) -> None:

@@ -72,7 +72,8 @@ class Preloaders:
             if bad := self._first_bad(plan, wanted, nearest, imports):
                 plan.leave_out(wanted[wanted.index(bad) :] if plan.attempts >= _MAX_ATTEMPTS else [bad])
             elif nearest and nearest.spare is None:
-                return Wait.WAIT
+                is_late = time.monotonic() - nearest.start_time > plan.patience(nearest.own_modules)
+                return None if is_late and not nearest.is_ready else Wait.WAIT
             elif nearest and nearest.modules == wanted:
                 self._last_used[imports.function] = nearest
                 return nearest
@@ -90,7 +91,9 @@ class Preloaders:
         if last and (last.is_outdated() or not last.suits(imports.surroundings)):
             del self._last_used[imports.function]
             plan = None
-        self._plans[imports.function] = plan = plan or Plan()
+        if plan is None or plan.is_outdated():
+            plan = Plan()
+        self._plans[imports.function] = plan
         if len(self._plans) > _MAX_PLANS:
             oldest = next(iter(self._plans))
             del self._plans[oldest]
@@ -117,7 +120,7 @@ class Preloaders:
             if bad := preloader.receive():
                 self._mark_unsafe([bad.name], bad.problem, is_notable=bad.is_problem_notable)
                 self._close(preloader)
-            elif not was_ready:
+            elif preloader.is_ready and not was_ready:
                 self._bound_memory(preloader)
         except (EOFError, OSError):
             self._drop(preloader)
@@ -130,7 +133,9 @@ class Preloaders:
     def note_death(self, pid: int) -> None:
         """Drop the preloader that this child was, or was the spare of. Call this before the child is reaped."""
         for preloader in [each for each in self._preloaders if pid in each.pids]:
-            if not preloader.is_ready and preloader.socket.wait(0):  # It may have said why.
+            while (
+                preloader in self._preloaders and not preloader.is_ready and preloader.socket.wait(0)
+            ):  # It may say why.
                 self.handle_message(preloader)
             self._drop(preloader)
 
@@ -138,7 +143,7 @@ class Preloaders:
         """Drop a preloader that has failed. If that was in its imports, they are not tried again."""
         if preloader in self._preloaders:
             if not preloader.is_ready:
-                self._mark_unsafe(preloader.own_modules, "hangs or crashes as it is imported", is_notable=True)
+                self._mark_unsafe([preloader.current_module], "hangs or crashes as it is imported", is_notable=True)
             self._close(preloader)
 
     def close(self) -> None:

@@ -1,7 +1,8 @@
 """The program of a preloader, and of a spare until it is given a job. `handles` is the fork server's side.
 
 fork server                             preloader
-            <-- the effects ----------- imports its modules, and exits if one has a problem
+            <-- each module's name ---- just before it imports that
+            <-- the effects ----------- and exits if one has a problem
   --- a socket for a spare -----------> forks twice, so that the fork server adopts the spare
             <-- the spare's pid -------
   --- on that socket, a job and its descriptors ---> spare
@@ -40,8 +41,8 @@ class ImportJob(NamedTuple):
 class WorkerJob(NamedTuple):
     """Makes a new process a worker. Its descriptors are the `WorkerFds`."""
 
-    #: The environment variables that the function is known to set only after its imports.
-    known_variables: frozenset[str]
+    #: The environment variables that the function is known to set only after its imports, if any is known.
+    known_variables: frozenset[str] | None
 
 
 Job = ImportJob | WorkerJob
@@ -56,7 +57,7 @@ def run(job: ImportJob, fd: int, death_pipe: int, preloaded: Preloaded, run_job:
     pipe = io.FileIO(death_pipe)
     lifecycle.close_in_children(pipe)
     with contextlib.suppress(EOFError):  # The fork server has dropped this preloader.
-        found = preloaded.import_all(job.modules, job.imports)
+        found = preloaded.import_all(job.modules, job.imports, announce=server.send)
         prepare_to_fork()
         server.send(found)
         while not found[-1].problem:

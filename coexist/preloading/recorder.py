@@ -1,9 +1,10 @@
 """Records, in a worker, the libraries that it imports. protocol/imports.py describes the file.
 
-The records end once the function has changed what an import may read, since a preloader would not see that change.
+Once the function has changed what an import may read, its later imports are marked, since no preloader sees that.
 """
 
 import os
+import random
 import sys
 import threading
 import time
@@ -16,10 +17,13 @@ from typing import Any
 from coexist.analysis import origins
 from coexist.base import isolation, loaders, log
 from coexist.preloading import digests
+from coexist.preloading.effects import Effects, Signature, signature_of
 from coexist.preloading.importing import Preloaded
 from coexist.protocol import imports
 from coexist.protocol.imports import Imported, Imports, Surroundings, Variables
 from coexist.state import python_state
+
+_ARGV = "sys.argv"
 
 
 class Recorder(MetaPathFinder):
@@ -28,10 +32,10 @@ class Recorder(MetaPathFinder):
     Args:
         fd: The imports file.
         preloaded: What has been imported for this worker.
-        known_variables: Those that the function is known to set only after its imports.
+        known_variables: Those that the function is known to set only after its imports. None if nothing is known yet.
     """
 
-    def __init__(self, fd: int, preloaded: Preloaded | None, known_variables: frozenset[str]) -> None:
+    def __init__(self, fd: int, preloaded: Preloaded | None, known_variables: frozenset[str] | None) -> None:
         self._fd = fd
         self._pid = os.getpid()
         self._imports: Imports = imports.read_file(fd)[0]
@@ -40,7 +44,12 @@ class Recorder(MetaPathFinder):
         #: What the imports have left, if nothing else has changed it. None before `begin`.
         self._expected: Surroundings | None = None
         self._assigned: frozenset[str] = frozenset()
-        self._is_recording = self._is_checked = False
+        self._expected_settings = dict(preloaded.public_settings) if preloaded else {}
+        self._expected_random: object = None
+        self._own_files: dict[str, Signature] = {}
+        self._is_recording = self._has_made_changes = False
+        #: Whether `check_first_call` has nothing more to do.
+        self.is_checked = False
         self._this_thread = threading.local()  # Its `is_importing` is true during a recorded import.
         if self._imports.function:
             sys.meta_path.insert(0, self)  # Now, so that what coexist's later hooks do is no part of an import.
@@ -51,19 +60,22 @@ class Recorder(MetaPathFinder):
         if self._preloaded:
             python_state.apply_environment(self._preloaded.variables_set)
             sys.path[:] = self._preloaded.path or sys.path
-        self._expected = _read_surroundings()
+            random.getrandbits(32 * sum(each.words_drawn for each in self._preloaded.effects))
+        self._expected, self._expected_random = _read_surroundings(), random.getstate()
         self._is_recording = bool(self._imports.function)
 
     def check_first_call(self, label: str) -> None:
         """Once the first call has run, warn if it has changed what a preloaded module had already read."""
-        if self._expected is None or self._is_checked:
+        if self._expected is None:
             return
-        self._is_checked = True
+        self.is_checked = True
         written = frozenset(python_state.environment_changes(self._expected.environment, os.environ))
+        if sys.argv != self._expected.argv:
+            written |= {_ARGV}
         late = [
             (effects.name, cause)
             for effects in (self._preloaded.effects if self._preloaded else ())
-            for cause in (*((written - self._known_variables) & effects.variables_read), *effects.changed_files())
+            for cause in (*self._read_too_early(effects, written), *effects.changed_files())
         ]
         for module, cause in late[:1]:
             isolation.warn(
@@ -78,36 +90,57 @@ class Recorder(MetaPathFinder):
         if not self._is_recording or getattr(self._this_thread, "is_importing", False):
             return None
         spec = loaders.find_later_spec(self, name, path, target)
-        if (
-            spec
-            and spec.loader
-            and spec.has_location
-            and (origins.is_library(name) or origins.is_installed_at(str(spec.origin)))
-        ):
-            spec.loader = loaders.WrappedLoader(spec.loader, self._execute)
+        if spec and spec.loader and spec.has_location:
+            if origins.is_library(name) or origins.is_installed_at(str(spec.origin)):
+                spec.loader = loaders.WrappedLoader(spec.loader, self._execute)
+            else:
+                self._own_files[str(spec.origin)] = signature_of(str(spec.origin))
         return spec
+
+    def _read_too_early(self, effects: Effects, written: frozenset[str]) -> list[str]:
+        """Return those of the written variables that the import has read, and that may have been written before it."""
+        if self._known_variables is None:  # What it may merely have read is too common a cause to warn of.
+            return sorted(written & effects.variables_read)
+        return [
+            each for each in sorted(written - self._known_variables) if each == _ARGV or effects.may_have_read(each)
+        ]
 
     def _execute(self, loader: Loader, module: ModuleType) -> None:
         """Run a module with its real loader, and record that."""
         name = module.__name__
-        if getattr(self._this_thread, "is_importing", False) or self._has_function_made_changes():
+        if getattr(self._this_thread, "is_importing", False):
             loader.exec_module(module)
             return
+        surroundings, random_state = _read_surroundings(), random.getstate()
+        self._has_made_changes = self._has_made_changes or self._differs_from_expected(surroundings)
         before = sys.modules.keys() - {name}
         start = time.monotonic()
         self._this_thread.is_importing = True
         try:
             loader.exec_module(module)
-            seconds = time.monotonic() - start
-            self._expected = _read_surroundings()
             with log.ignoring(f"recording the import of {name}", Exception):
-                self._append(Imported(name, seconds, digests.of_new_modules(before)))
+                self._record(name, time.monotonic() - start, before, surroundings, random_state)
         finally:
             self._this_thread.is_importing = False
 
-    def _has_function_made_changes(self) -> bool:
-        self._is_recording = self._is_recording and _read_surroundings() == self._expected
-        return not self._is_recording
+    def _record(self, name: str, seconds: float, before: set[str], found: Surroundings, random_state: object) -> None:
+        """Record an import, which found these modules, these surroundings and this state of `random`."""
+        left = _read_surroundings()
+        variables_set = frozenset(python_state.environment_changes(found.environment, left.environment))
+        follows_change = self._has_made_changes
+        if random_state == self._expected_random:
+            self._expected_random = random.getstate()
+        elif random_state != random.getstate():  # The function has used the generator, and so has the import.
+            follows_change = True
+        checksums = {} if follows_change else digests.of_new_modules(before)
+        self._append(Imported(name, seconds, checksums, variables_set, self._own_files, follows_change))
+        if not self._has_made_changes:
+            self._expected = left
+            self._expected_settings = {each: digests.public_settings(each) for each in (*self._expected_settings, name)}
+
+    def _differs_from_expected(self, surroundings: Surroundings) -> bool:
+        settings = self._expected_settings.items()
+        return surroundings != self._expected or any(digests.has_changed(*each) for each in settings)
 
     def _append(self, record: Imported | Variables) -> None:
         if self._imports.function and os.getpid() == self._pid:

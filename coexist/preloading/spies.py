@@ -1,4 +1,4 @@
-"""Watches, in a preloader, which environment variables and files an import reads, and which generators it seeds.
+"""Watches, in a preloader, which variables, files and modules an import looks for, and which generators it seeds.
 
 An audit hook would see more, but can never be removed, and would slow every worker down.
 """
@@ -9,9 +9,11 @@ import functools
 import io
 import os
 import random
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
+from importlib.abc import MetaPathFinder
 from typing import Any
 
 from coexist.analysis import origins
@@ -20,12 +22,14 @@ from coexist.preloading.effects import Effects, signature_of
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 
 
-class Spies:
+class Spies(MetaPathFinder):
     """Patches the standard library for the length of a `with` block, and adds what it sees to `effects`."""
 
     def __init__(self, effects: Effects) -> None:
         self.effects = effects
         self.temporary_folders: list[str] = []
+        #: Those outside the installed packages that it has looked for, or made.
+        self.paths: set[str] = set()
         #: The generators of `random` that the system has seeded, and the seeds that it has given to NumPy's.
         self.generators: weakref.WeakSet[random.Random] = weakref.WeakSet()
         self.entropy: set[int] = set()
@@ -45,10 +49,19 @@ class Spies:
         self._patch(tempfile, "mkdtemp", functools.partial, self._make_folder)
         self._patch(builtins, "open", functools.partial, self._open)
         self._patch(io, "open", functools.partial, self._open)
+        self._patch(os, "stat", functools.partial, self._note_path)
+        self._patch(os, "mkdir", functools.partial, self._note_path)
+        sys.meta_path.insert(0, self)
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
         self.effects = Effects("")  # A module may have kept a replacement.
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        """Record the name, and leave the search to the other finders."""
+        if "." not in name:
+            self.effects.modules_sought.add(name)
 
     def _patch(self, holder: Any, name: str, bind: Any, spy: Callable[..., Any]) -> None:
         """Replace a function or a method with `spy`, which gets the original before its other arguments."""
@@ -58,6 +71,10 @@ class Spies:
         self.originals[id(replacement)] = original
         self._undo.callback(_restore, holder, name, replacement, original)
         setattr(holder, name, replacement)
+        for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):  # Libraries look there.
+            if original in functions:
+                functions.add(replacement)
+                self._undo.callback(functions.discard, replacement)
 
     def _get_variable(self, original: Any, environ: Any, name: Any) -> Any:
         if id(name) not in self._listed and isinstance(name, str | bytes):
@@ -87,11 +104,22 @@ class Spies:
         return self.temporary_folders[-1]
 
     def _open(self, original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(file, str | bytes | os.PathLike):
-            path = os.path.abspath(os.fsdecode(file))
-            if not (path.startswith(_SYSTEM_FOLDERS) or origins.is_installed_at(path)):
-                self.effects.files.setdefault(path, signature_of(path))
+        if path := _outside_path(file):
+            self.effects.files.setdefault(path, signature_of(path))
         return original(file, *args, **kwargs)
+
+    def _note_path(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("dir_fd") is None and (outside := _outside_path(path)):
+            self.paths.add(outside)
+        return original(path, *args, **kwargs)
+
+
+def _outside_path(file: object) -> str:
+    """Return the absolute path of a file that is neither the system's nor installed, and otherwise ""."""
+    if not isinstance(file, str | bytes | os.PathLike):
+        return ""
+    path = os.path.abspath(os.fsdecode(file))
+    return "" if path.startswith(_SYSTEM_FOLDERS) or origins.is_installed_at(path) else path
 
 
 def _restore(holder: Any, name: str, replacement: Any, original: Any) -> None:

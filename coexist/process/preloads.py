@@ -11,6 +11,7 @@ from coexist import registry
 from coexist.analysis import detection, origins, program, references
 from coexist.base.log import logger
 from coexist.protocol.imports import Imports, Surroundings
+from coexist.state.python_state import plain_text
 from coexist.state.settings import Settings
 
 # With one of these, a function may set what its imports will read.
@@ -48,12 +49,14 @@ def imports_for(
 ) -> Imports:
     """Return the `Imports` of a worker with these frameworks and settings. `assigned` is as in that."""
     python = settings["python"]
-    surroundings = Surroundings(settings["environment"], python["folder"], python["path"], python["argv"])
+    environment = {plain_text(name): plain_text(value) for name, value in settings["environment"].items()}
+    path, argv = ([*map(plain_text, python[name])] for name in ("path", "argv"))
+    surroundings = Surroundings(environment, python["folder"], path, argv)
     assigned = frozenset(assigned)
     # An import may depend on a framework's settings, so what has been learned holds only for the same ones.
     circumstances = [sorted(assigned), *(settings.get(name) for name in registry.adapters())]
     identity = function.identity and f"{function.identity} {zlib.crc32(ascii(circumstances).encode())}"
-    own = tuple(name for name in list(named) if origins.frameworks_of(name) <= set(frameworks))
+    own = tuple(plain_text(name) for name in list(named) if origins.frameworks_of(name) <= set(frameworks))
     return Imports(surroundings, own, identity, function.modules, assigned, time.monotonic() + startup_seconds / 2)
 
 
@@ -78,5 +81,5 @@ def _predict(function: Any, setup: Any, frameworks: tuple[str, ...]) -> tuple[st
         name = references.module_name(each) if references.is_module(each) else each.__module__
         is_standard = str(name).partition(".")[0] in _IN_EVERY_WORKER
         if origins.loaded(name) and origins.is_library(name) and not is_standard:
-            names[name] = None
+            names[plain_text(name)] = None
     return tuple(name for name in names if origins.frameworks_of(name) <= set(frameworks))

@@ -47,6 +47,12 @@ class Imported(NamedTuple):
     seconds: float
     #: For each of those modules, a checksum of its settings.
     digests: dict[str, int]
+    #: The environment variables that it has set.
+    variables_set: frozenset[str]
+    #: The signature of the file of each of the user's own modules that was imported before it.
+    own_files: dict[str, Any]
+    #: Whether the function had changed something that it may depend on, so that it must never be preloaded.
+    follows_change: bool
 
 
 class Variables(NamedTuple):

@@ -45,12 +45,17 @@ def read(path: list[str]) -> dict[str, dict[str, Any]]:
         "python": {
             "folder": current_folder(),
             "path": path,
-            "argv": list(sys.argv),
+            "argv": [plain_text(each) if isinstance(each, str) else each for each in sys.argv],
             "recursion limit": nesting.recursion_limit(),
             "warnings": _filters_memo.get(warnings.filters),
         },
         "logging": logging_state.read(),
     }
+
+
+def plain_text(text: object) -> str:
+    """Return the text as a `str` itself, for a process that cannot unpickle the user's subclass."""
+    return str.__str__(text if isinstance(text, str) else str(text))
 
 
 def environment_changes(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:

@@ -77,7 +77,7 @@ def run_worker(*inherited: int) -> NoReturn:
     """
     for fd in inherited:
         os.set_inheritable(fd, False)
-    main.main(WorkerFds(*inherited), None, frozenset())
+    main.main(WorkerFds(*inherited), None, None)
 
 
 class _Request(NamedTuple):

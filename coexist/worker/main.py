@@ -47,7 +47,7 @@ from coexist.worker.stdio import Streams
 from coexist.worker.working_folder import WorkingFolder
 
 
-def main(fds: WorkerFds, preloaded: Preloaded | None, known_variables: frozenset[str]) -> NoReturn:
+def main(fds: WorkerFds, preloaded: Preloaded | None, known_variables: frozenset[str] | None) -> NoReturn:
     """Make this process a worker, serve its caller, and exit. The last two arguments are for the `Recorder`."""
     connection = Connection(MessageSocket(fds.connection))
     crash_log = CrashLog(fds.stderr_tail, fds.stacks)
@@ -198,7 +198,7 @@ class _Worker:
             failure, outgoing = self._pack_failure(error)
             incoming.clear()
 
-        if header and label != "setup":
+        if not (self._recorder.is_checked or label == "setup" or generators.by_key):  # A generator has yet to run.
             self._recorder.check_first_call(label)
         if relay.pending:
             relays.finish_call()

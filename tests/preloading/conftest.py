@@ -6,8 +6,12 @@ import pytest
 
 from testkit import support
 
-# A list is no setting, so the checks pass over it.
-HEADER = "import os, time\ntime.sleep(0.03)\nIMPORTED_IN = [os.getpid()]\n"
+# The checksums pass over what an `Opaque` holds.
+HEADER = """import os, time
+from collections import UserList as Opaque
+time.sleep(0.03)
+IMPORTED_IN = Opaque([os.getpid()])
+"""
 
 
 @pytest.fixture

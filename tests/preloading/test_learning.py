@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -19,13 +20,13 @@ from testkit import support
 pytestmark = pytest.mark.timeout(120)
 
 
-def make_task(name, before="pass", after="None", **options):
+def make_task(name, before="pass", after="None", keyword="return", **options):
     """A task of its own, which runs a statement, imports the library, and says whether that had been preloaded."""
     source = f"""def use(value=None):
         import os, sys
         {before}
         import {name} as library
-        return library.IMPORTED_IN != [os.getpid()], {after}"""
+        {keyword} library.IMPORTED_IN != [os.getpid()], {after}"""
     names = {"__name__": "script"}
     exec(compile(source, f"<{os.urandom(8).hex()}>", "exec"), names)
     return coexist.task(names["use"], **{"framework": "numpy"} | options)
@@ -84,6 +85,15 @@ UNSAFE = {
     "a signal handler": "import signal; signal.signal(signal.SIGTERM, lambda *_: None)",
     "the script": "import __main__",
     "its pid": "PID = os.getpid()",
+    "a path with an id": "import uuid; FOLDER = f'runs/{uuid.uuid4().hex}'",
+    "a lock": "import multiprocessing; LOCK = multiprocessing.get_context('fork').Lock()",
+    "shared memory": "import mmap; MEMORY = mmap.mmap(-1, 8)",
+    "a setting of Python": "import socket; socket.setdefaulttimeout(3)",
+    "a setting of NumPy": "import numpy; numpy.seterr(all='raise')",
+    "a seed for Python": "import random; random.seed(0)",
+    "a seed for NumPy": "import numpy; numpy.random.seed(0)",
+    "a draw from NumPy": "import numpy; WEIGHTS = numpy.random.rand(2)",
+    "a draw that it keeps": "import random; NUMBER = random.random()",
     "a crash": "open('/proc/self/comm').read().startswith('coexist') and os._exit(1)",
 }
 
@@ -94,12 +104,11 @@ def test_a_library_that_cannot_be_shared_is_left_out_and_the_others_are_not(inst
     use = make_task(unsafe, f"import {first}", f"{first}.IMPORTED_IN + __import__('{last}').IMPORTED_IN, os.getpid()")
     results = [use() for _ in range(3)]
     assert [was_preloaded for was_preloaded, _, _ in results] == [False] * 3
-    if cause != "a crash":  # That does not say which module it was.
-        assert [pid in importers for _, importers, pid in results] == [True, False, False]
+    assert [pid in importers for _, importers, pid in results] == [True, False, False]
 
 
 def test_a_variable_that_the_function_sets_before_the_import_reaches_it(install):
-    use = make_task(install("MODE = [os.environ['MODE']]"), "os.environ['MODE'] = value", "library.MODE[0]")
+    use = make_task(install("MODE = Opaque([os.environ['MODE']])"), "os.environ['MODE'] = value", "library.MODE[0]")
     assert [use(mode)[1] for mode in "abcd"] == list("abcd")
 
 
@@ -109,19 +118,40 @@ def test_a_variable_that_it_sets_after_the_import_is_no_hindrance(install):
         assert [use(mode) for mode in "abc"] == [(False, None), (True, None), (True, None)]
 
 
-def test_a_variable_that_only_a_later_call_sets_gives_a_warning_and_then_reaches_it(install):
-    use = make_task(install("MODE = os.environ.get('MODE')"), "value and os.environ.update(MODE=value)", "library.MODE")
+@pytest.mark.parametrize(
+    ("reading", "writing", "cause"),
+    [
+        ("os.environ.get('MODE')", "os.environ.update(MODE=value)", "MODE"),
+        ("dict(os.environ).get('MODE')", "os.environ.update(MODE=value)", "MODE"),
+        ("'b' if 'b' in __import__('sys').argv else None", "sys.argv.append(value)", "sys.argv"),
+    ],
+)
+@pytest.mark.parametrize("keyword", ["return", "yield"])
+def test_what_only_a_later_call_sets_gives_a_warning_and_then_reaches_it(install, reading, writing, cause, keyword):
+    task = make_task(install(f"MODE = {reading}"), f"value and {writing}", "library.MODE", keyword)
+    use = task if keyword == "return" else lambda *args: tuple(*task(*args))
     assert [use(), use()] == [(False, None), (True, None)]
-    with pytest.warns(coexist.IsolationWarning, match="changed MODE, but library_.* had been imported ahead.*`env=`"):
+    with pytest.warns(coexist.IsolationWarning, match=f"changed {cause}, but library_.* imported ahead.*`env=`"):
         use("a")
     assert use("b") == (False, "b")
 
 
+def test_an_import_that_has_once_followed_a_change_is_never_preloaded(install):
+    use = make_task(install("MODE = os.environ.get('MODE')"), "value and os.environ.update(MODE=value)", "library.MODE")
+    assert [use(mode) for mode in ("a", None, "b", "c")] == [(False, "a"), (False, None), (False, "b"), (False, "c")]
+
+
+def test_a_variable_that_a_library_which_is_left_out_sets_reaches_the_next(install):
+    setter = install(f"{UNSAFE['an open file']}; os.environ['SERVER'] = 'near'")
+    use = make_task(install("SERVER = Opaque([os.environ.get('SERVER')])"), f"import {setter}", "library.SERVER[0]")
+    assert [use()[1] for _ in range(3)] == ["near"] * 3
+
+
 READERS = {
-    "by name": "MODE = [os.environ.get('LIBRARY_MODE')]",
-    "among all": "MODE = [dict(os.environ).get('LIBRARY_MODE')]",
+    "by name": "MODE = Opaque([os.environ.get('LIBRARY_MODE')])",
+    "among all": "MODE = Opaque([dict(os.environ).get('LIBRARY_MODE')])",
     "natively": "import ctypes; native = ctypes.CDLL(__file__[:-2] + 'native.so'); "
-    "native.mode.restype = ctypes.c_char_p; MODE = [native.mode().decode()]",
+    "native.mode.restype = ctypes.c_char_p; MODE = Opaque([native.mode().decode()])",
 }
 
 
@@ -157,6 +187,71 @@ def test_a_flag_that_the_function_sets_in_another_library_reaches_the_import(ins
     assert [use(flag)[1] for flag in "abc"] == list("abc")
 
 
+@pytest.mark.parametrize(
+    ("change", "source"),
+    [
+        ("{0}.FLAG = 'on'", "KEPT = Opaque([{0}.FLAG]); get = lambda: KEPT[0]"),
+        ("{0}.read = lambda: 'on'", "KEPT = Opaque([{0}.read()]); get = lambda: KEPT[0]"),
+        ("{0}.CONFIG['mode'] = 'on'", "KEPT = Opaque({0}.CONFIG.values()); get = lambda: KEPT[0]"),
+        ("{0}._read = lambda: 'on'", "get = {0}._read"),
+        ("{0}._CONFIG['mode'] = 'on'", "CONFIG = dict({0}._CONFIG); get = lambda: CONFIG['mode']"),
+    ],
+)
+def test_what_the_function_changes_in_another_library_reaches_the_import(install, change, source):
+    first = install("FLAG = 'off'; read = _read = lambda: 'off'; CONFIG = {'mode': 'off'}; _CONFIG = dict(CONFIG)")
+    name = install(f"import {first}; {source.format(first)}")
+    use = make_task(name, f"import {first}; {change.format(first)}", "library.get()")
+    assert [use() for _ in range(3)] == [(False, "on")] * 3
+
+
+def test_a_library_that_patches_another_affects_only_the_calls_that_import_it(install):
+    name = install("FLAG = 'off'")
+    patcher = install(f"import {name}; {name}.FLAG = 'on'")
+    use = make_task(name, f"value and __import__('{patcher}')", "library.FLAG")
+    assert [use(patches)[1] for patches in (False, True, False, True)] == ["off", "on", "off", "on"]
+
+
+def test_an_edit_of_the_users_module_that_sets_up_a_library_reaches_the_import(install, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    flags = install("FLAG = 'off'")
+    use = make_task(install(f"import {flags}; KEPT = {flags}.FLAG"), "import own_set_up", "library.KEPT")
+    (tmp_path / "own_set_up.py").write_text("")
+    assert [use(), use()] == [(False, "off"), (True, "off")]
+    (tmp_path / "own_set_up.py").write_text(f"import {flags}; {flags}.FLAG = 'on'")
+    assert [use()[1], use()[1]] == ["on", "on"]
+
+
+@pytest.mark.parametrize(
+    ("framework", "statement", "reading", "expected"),
+    [
+        ("jax", "jax.config.update('jax_enable_x64', True)", "str(library.jax.numpy.ones(1).dtype)", "float64"),
+        ("torch", "torch.manual_seed(7)", "library.torch.initial_seed()", 7),
+    ],
+)
+def test_what_the_import_sets_in_a_framework_stays(install, framework, statement, reading, expected):
+    importlib.import_module(framework)  # So that the script has settings for it too.
+    use = make_task(install(f"import {framework}; {statement}"), after=reading, framework=framework)
+    assert [use()[1] for _ in range(3)] == [expected] * 3
+
+
+@pytest.mark.parametrize("seeder", ["script", "function"])
+def test_an_import_that_draws_an_id_leaves_the_same_numbers_to_draw(install, seeder):
+    name = install("import random; _ID = Opaque([random.getrandbits(64)])")
+    use = make_task(name, "value and __import__('random').seed(1)", "library.random.random()")
+    results = []
+    for _ in range(3):
+        random.seed(1)
+        results.append(use(seeder == "function"))
+    assert results == [(n > 0 and seeder == "script", results[0][1]) for n in range(3)]
+
+
+def test_a_library_that_imports_one_which_coexist_adapts_is_preloaded(install, tmp_path, monkeypatch):
+    monkeypatch.setenv("MPLCONFIGDIR", str(tmp_path))
+    subprocess.run([sys.executable, "-c", "import matplotlib.pyplot"], check=True)  # This makes its list of fonts.
+    use = make_task(install("import matplotlib.pyplot"))
+    assert [use()[0] for _ in range(2)] == [False, True]
+
+
 def test_a_frameworks_setting_reaches_the_import(install):
     import torch
 
@@ -174,7 +269,9 @@ def test_a_file_that_the_import_reads_is_never_out_of_date(install, tmp_path, wr
     path = tmp_path / "settings.txt"
     path.write_text("a")
     before = f"open({str(path)!r}, 'w').write(value)" if writer == "function" else "pass"
-    use = make_task(install(f"with open({str(path)!r}) as file: TEXT = [file.read()]"), before, "library.TEXT[0]")
+    use = make_task(
+        install(f"with open({str(path)!r}) as file: TEXT = Opaque([file.read()])"), before, "library.TEXT[0]"
+    )
     results = []
     for text in "aaabbbc":
         if writer == "script" and path.read_text() != text:
@@ -184,11 +281,42 @@ def test_a_file_that_the_import_reads_is_never_out_of_date(install, tmp_path, wr
     assert any(was_preloaded for was_preloaded, _ in results) == (writer == "script")
 
 
+@pytest.mark.parametrize("sought", ["path", "module"])
+def test_what_the_import_looked_for_in_vain_is_found_once_it_is_there(install, tmp_path, monkeypatch, sought):
+    monkeypatch.syspath_prepend(tmp_path)
+    path = tmp_path / "local_settings.py"
+    search = f"os.path.exists({str(path)!r})" if sought == "path" else "importlib.util.find_spec('local_settings')"
+    use = make_task(install(f"import importlib.util; FOUND = bool({search})"), after="library.FOUND")
+    assert [use(), use()] == [(False, False), (True, False)]
+    path.touch()
+    assert [use()[1], use()[1]] == [True, True]
+
+
+def test_a_module_of_the_users_that_hides_the_library_is_noticed(install, tmp_path, monkeypatch):
+    name = install("OWNER = 'library'")
+    monkeypatch.syspath_prepend(tmp_path)
+    use = make_task(name, after="library.OWNER")
+    assert [use(), use()] == [(False, "library"), (True, "library")]
+    (tmp_path / f"{name}.py").write_text("IMPORTED_IN = []; OWNER = 'user'")
+    assert use()[1] == "user"
+
+
+def test_a_folder_that_the_import_makes_is_there_for_every_call(install, tmp_path):
+    folder = str(tmp_path / "logs")
+    use = make_task(install(f"os.makedirs({folder!r}, exist_ok=True)"), after=f"os.rmdir({folder!r})")
+    assert [use() for _ in range(4)] == [(False, None), (True, None)] * 2
+
+
+def test_an_argument_of_the_script_may_be_of_the_users_class(monkeypatch):
+    monkeypatch.setattr(sys, "argv", [type("Argument", (str,), {})("--fast")])
+    assert coexist.launch(lambda: sys.argv) == (["--fast"],)
+
+
 def test_an_upgrade_is_noticed(install):
-    name = install("VERSION = [1]")
+    name = install("VERSION = Opaque([1])")
     use = make_task(name, after="library.VERSION[0]")
     assert [use(), use()] == [(False, 1), (True, 1)]
-    install("VERSION = [22]", name)
+    install("VERSION = Opaque([22])", name)
     assert [use(), use()] == [(False, 22), (True, 22)]
 
 
@@ -287,3 +415,10 @@ def test_an_import_that_hangs_in_a_preloader_delays_a_call_for_only_half_of_star
     assert use() == (False, None)
     config_file("startup = 2")
     assert use() == (False, None)
+
+
+def test_a_call_gives_up_on_a_preloader_that_takes_far_longer_than_the_imports_did(install):
+    framework = install("from coexist.preloading import plans; plans._PATIENCE_SECONDS = 0")  # For its fork server.
+    name = install("open('/proc/self/comm').read().startswith('coexist') and time.sleep(600)")
+    use = make_task(name, framework=framework)
+    assert [use()[0] for _ in range(3)] == [False] * 3
