@@ -27,7 +27,7 @@ def test_a_library_that_reads_which_gpu_it_has_is_left_out(simgpu, tmp_path, mon
 
 def check(kind, tmp_path, monkeypatch):
     name = f"library_{os.urandom(4).hex()}"
-    source = f"import os, time; time.sleep(0.03); IMPORTED_IN = {os.getpid()}\n{SOURCES[kind]}"
+    source = f"import os, time; time.sleep(0.03); IMPORTED_IN = {{os.getpid()}}\n{SOURCES[kind]}"
     monkeypatch.syspath_prepend(support.write(tmp_path / f"site-packages/{name}.py", source).parent)
 
     @coexist.task(framework="torch", memory="256MiB")
