@@ -3,17 +3,18 @@
 import itertools
 import operator
 from collections import deque
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 from coexist.base import locks
-from coexist.engine.calls import PackedCall
+from coexist.engine.calls import Followers, PackedCall
 from coexist.engine.client import Client
-from coexist.ipc.connection import Payload
+from coexist.pickling import fastpath
 from coexist.protocol.permits import Permits
 
 #: The most calls that go with another.
 MAX_FOLLOWERS = 64
+# The most bytes that those add to its message. What the worker drops has been copied for nothing.
+_MAX_FOLLOWER_BYTES = 1 << 20
 
 
 class Member(Protocol):
@@ -25,8 +26,11 @@ class Member(Protocol):
     def begin(self) -> bool:
         """Mark it as running unless it is cancelled, and return whether it is running. This may be repeated."""
 
-    def run(self, followers: Sequence[tuple[str, Payload]] = ()) -> None:
+    def run(self, followers: Followers = ()) -> None:
         """Run its call on this thread."""
+
+    def fail_as_lost(self) -> None:
+        """Fail its call, which its process had begun when it ended."""
 
 
 def can_be_batched(call: PackedCall) -> bool:
@@ -54,11 +58,17 @@ class Batcher:
         count = 0
         try:
             if self._begin(member):
-                member.run(self._start(member, ahead) if ahead else ())
+                permits = self._client.permits if ahead else None
+                followers = self._start(member, ahead, permits) if permits else ()
+                member.run(followers)
                 while self._client.has_begun_follower:
                     self._begin(member := ahead.popleft())
                     member.run()
                     count += 1
+                # A permit that was taken and has had no reply means that the process has ended.
+                for _ in range(permits.revoke() - count if permits and followers else 0):
+                    self._begin(member := ahead.popleft())
+                    member.fail_as_lost()
         finally:
             del first, member  # An exception refers to this frame, as the caller of one in its traceback.
             if self._members:
@@ -76,16 +86,20 @@ class Batcher:
         with self._lock:
             return member.begin()
 
-    def _start(self, first: Member, ahead: deque[Any]) -> list[tuple[str, Payload]]:
+    def _start(self, first: Member, ahead: deque[Any], permits: Permits) -> Followers:
         """Choose the calls that go with the first, and grant their permits."""
-        permits, leader = self._client.permits, first.batchable
-        if permits is None or leader is None:
+        leader = first.batchable
+        if leader is None:
             return []
         members, followers = [first], []
+        size = 0
         for member in itertools.islice(ahead, self._size):
             call = getattr(member, "batchable", None)
             payloads = call.payloads[:] if call else []  # Another thread may cancel it, which empties the list.
             if not (call and payloads and _may_follow(leader, call)):
+                break
+            size += fastpath.inline_bytes(payloads[0])
+            if size > _MAX_FOLLOWER_BYTES:
                 break
             members.append(member)
             followers.append((call.label, payloads[0]))

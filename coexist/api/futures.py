@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,11 +18,15 @@ from coexist.api.done_callbacks import DoneCallbacks
 from coexist.base import isolation, lifecycle, locks, signals, waits
 from coexist.base.lifecycle import Phase
 from coexist.channels import transfers
-from coexist.engine.calls import PackedCall
+from coexist.engine.calls import Followers, PackedCall
 from coexist.engine.client import Client, stop_calls
-from coexist.ipc.connection import Payload
+from coexist.errors import WorkerDied
 
 SHUT_DOWN = "This worker has been shut down. Make a new one."
+_IN_CALL = (
+    "A signal handler or a finaliser cannot wait for a worker while its thread is in a call of that worker. Set a flag "
+    "there and make the call afterwards, or `submit` it."
+)
 # With fewer calls ahead of it, what a call could share with them is not worth a comparison.
 _SHORTEST_BACKLOG = 2
 _INTERRUPT_SECONDS = 0.01
@@ -50,10 +54,9 @@ class _Pending(NamedTuple):
     #: Turns the call's result into the user's. It also keeps alive the `Worker`, which the user may have dropped.
     finish: Callable[[Any], Any]
 
-    def run(self, followers: Sequence[tuple[str, Payload]]) -> Any:
+    def run(self, followers: Followers) -> Any:
         try:
-            call = self.call._replace(followers=followers) if followers else self.call
-            return self.finish(self.queue.run_in_turn(call))
+            return self.finish(self.queue.run_in_turn(self.call, followers))
         finally:
             del self  # An exception refers to this frame.
 
@@ -81,8 +84,8 @@ class CallFuture(BaseFuture[T]):
         return super().cancel()
 
     def __await__(self) -> Generator[Any, None, T]:
-        if (pending := self._pending) and pending.queue.client.running:
-            pending.queue.refuse_to_reenter()
+        if pending := self._pending:
+            pending.queue.refuse_to_wait_for_itself()
         return super().__await__()
 
     def abandon(self) -> None:
@@ -107,11 +110,18 @@ class CallFuture(BaseFuture[T]):
             self._has_begun = self.set_running_or_notify_cancel()
         return self._has_begun
 
-    def run(self, followers: Sequence[tuple[str, Payload]] = ()) -> None:
-        """Run the call on this thread, once it has begun. `followers` is as in `PackedCall`."""
+    def run(self, followers: Followers = ()) -> None:
+        """Run the call on this thread, once it has begun."""
         if self._pending:
             waits.run_into(self, functools.partial(self._pending.run, followers))
         del self  # An exception refers to this frame, as the caller of one in its traceback.
+
+    def fail_as_lost(self) -> None:
+        """Fail the call, which its process had begun in a batch when it ended. It must not run a second time."""
+        if pending := self._pending:
+            pending.queue.keep_turn_for_batch()
+            label = pending.call.label
+            self.set_exception(WorkerDied(f"The worker ended after it had begun {label}, and the result is lost."))
 
     def run_in_queue(self, ahead: "deque[_Step]") -> None:
         """Run the call on its queue's thread, unless it is cancelled, and perhaps some that are next in `ahead`."""
@@ -131,8 +141,7 @@ class CallFuture(BaseFuture[T]):
 
     def _wait(self, timeout: float | None) -> None:
         if pending := self._pending:
-            if pending.queue.client.running:
-                pending.queue.refuse_to_reenter()
+            pending.queue.refuse_to_wait_for_itself()
             pending.queue.callbacks.free_queue()
             try:
                 self._done.wait(timeout)
@@ -182,7 +191,9 @@ class CallQueue:
     @property
     def in_call(self) -> bool:
         """Whether this thread is in the middle of a call, as a callback, a signal handler or a finaliser may be."""
-        return self.client.running_thread == threading.get_ident() or self.client.callbacks.is_in_callback
+        client = self.client
+        is_in_batch = client.has_begun_follower and threading.current_thread() is self._thread
+        return is_in_batch or client.running_thread == threading.get_ident() or client.callbacks.is_in_callback
 
     def check_open(self) -> None:
         """Raise unless this process may still make calls."""
@@ -200,10 +211,14 @@ class CallQueue:
                 "and read its result afterwards."
             )
         if self.in_call:
-            raise RuntimeError(
-                "A signal handler or a finaliser cannot wait for a worker while its thread is in a call of that "
-                "worker. Set a flag there and make the call afterwards, or `submit` it."
-            )
+            raise RuntimeError(_IN_CALL)
+
+    def refuse_to_wait_for_itself(self) -> None:
+        """Raise if no pending future can be done for as long as this thread waits."""
+        if self.client.running:
+            self.refuse_to_reenter()
+        if threading.current_thread() is self._thread:
+            raise RuntimeError(_IN_CALL)
 
     def submit(self, call: PackedCall, finish: Callable[[Any], Any]) -> CallFuture[Any]:
         """Put the call at the end of the queue. `finish` turns its result into the future's."""
@@ -236,7 +251,7 @@ class CallQueue:
                 self.wait_for_pending()
             self.check_open()
             return self.run_in_turn(call)
-        if client.running:
+        if client.running or (self.pending and client.has_begun_follower):  # With none pending there is no batch.
             self.refuse_to_reenter()
         # Going through the queue's thread costs more than the call itself, so do it only to keep the order.
         if self.pending and not self.in_callback:
@@ -246,17 +261,17 @@ class CallQueue:
                 self.check_open()
             return client.run(call)
 
-    def run_in_turn(self, call: PackedCall) -> Any:
+    def run_in_turn(self, call: PackedCall, followers: Followers = ()) -> Any:
         """Run the call once no other thread is using the client."""
         with self.turn:
             try:
                 self.client.restore(call)
-                return self.client.run(call, is_followed=len(self.pending) > 1)
+                return self.client.run(call, len(self.pending) > 1, followers)
             finally:
                 if not self._is_inline:
-                    self._keep_turn_for_batch()
+                    self.keep_turn_for_batch()
 
-    def _keep_turn_for_batch(self) -> None:
+    def keep_turn_for_batch(self) -> None:
         """Hold the turn for as long as the worker is at a call of a batch whose reply has not been read."""
         is_in_batch = self.client.has_begun_follower
         if is_in_batch != _this_thread.is_in_batch:

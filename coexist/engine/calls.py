@@ -16,6 +16,9 @@ from coexist.protocol.meters import MeterRow
 from coexist.protocol.requests import Serve
 from coexist.state.settings import Seeds, Settings
 
+#: The label and the payload of each call that goes with another in a batch.
+Followers = Sequence[tuple[str, Payload]]
+
 
 class PackedCall(NamedTuple):
     """A call, packed with the values and settings of the moment when it was made."""
@@ -58,8 +61,8 @@ class PackedCall(NamedTuple):
     object_key: int = 0
     #: For the fork server, if the call may have to start a process.
     function: Function | None = None
-    #: The label and the payload of each later call that may go with it in a batch.
-    followers: Sequence[tuple[str, Payload]] = ()
+    #: The later calls that may go with it.
+    followers: Followers = ()
 
     def discard(self) -> None:
         """Let go of its memory and channels, once it has run or never will. A traceback would keep them."""

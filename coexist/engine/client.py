@@ -21,7 +21,7 @@ from coexist.config.options import RAY
 from coexist.engine import selection
 from coexist.engine.base import Engine, Stop, StopCheck, Supervisor
 from coexist.engine.callbacks import CallbackRunner
-from coexist.engine.calls import Failure, PackedCall, Startup, Usage, name_of
+from coexist.engine.calls import Failure, Followers, PackedCall, Startup, Usage, name_of
 from coexist.engine.packing import CallArgs, CallPacker, read_settings
 from coexist.engine.spec import WorkerSpec, detect_frameworks, with_fixed_engine, with_frameworks
 from coexist.errors import IsolationWarning, OutOfMemory, TransferError
@@ -124,7 +124,8 @@ class Client:
     @property
     def has_begun_follower(self) -> bool:
         """As `Supervisor.has_begun_follower` says."""
-        return self._supervisor is not None and self._supervisor.has_begun_follower
+        supervisor = self._supervisor
+        return supervisor is not None and supervisor.has_begun_follower
 
     def reserve(self, stop: StopCheck, wait: float | None = None) -> bool:
         """Reserve ahead of the first call, and return whether a budget holds any memory.
@@ -252,8 +253,11 @@ class Client:
         if call.payloads[0].attachments:
             self.packer.backlog.restore(call.payloads[0])
 
-    def run(self, call: PackedCall, is_followed: bool = False) -> Any:
-        """Run a packed call, and return its result or raise its exception. `is_followed` is as in `PackedCall`."""
+    def run(self, call: PackedCall, is_followed: bool = False, followers: Followers = ()) -> Any:
+        """Run a packed call, and return its result or raise its exception. The other arguments are as in `PackedCall`.
+
+        They are not set in `call`, since `interrupt` and `kill` know that by its identity.
+        """
         result = None
         try:
             try:
@@ -261,9 +265,9 @@ class Client:
                 self.running = call
                 if call.originals:
                     self._originals.update(call.originals)
-                outcome = self._send(
-                    call._replace(is_followed=True) if is_followed and self.spec.request.sleep else call
-                )
+                if followers or (is_followed and self.spec.request.sleep):
+                    call = call._replace(is_followed=is_followed, followers=followers)
+                outcome = self._send(call)
             except OutOfMemory as error:  # The worker has died of it.
                 raise error_types.with_framework_types(OutOfMemory, str(error), self.spec.frameworks) from None
             finally:

@@ -23,7 +23,7 @@ from coexist.channels.channel import Channel
 from coexist.channels.inline_handles import InlineHandles
 from coexist.config.options import Options
 from coexist.engine.base import StopCheck
-from coexist.engine.calls import PackedCall, name_of
+from coexist.engine.calls import Followers, PackedCall, name_of
 from coexist.engine.client import Client
 from coexist.engine.packing import CallArgs
 from coexist.engine.restarting import RestartingClient
@@ -114,7 +114,7 @@ class InlineClient(Client):
     def restore(self, call: PackedCall) -> None:
         """Do nothing, as in `shrink`."""
 
-    def run(self, call: PackedCall, is_followed: bool = False) -> Any:
+    def run(self, call: PackedCall, is_followed: bool = False, followers: Followers = ()) -> Any:
         outer = self.running, self.running_thread  # A function may use a proxy of its own worker.
         job: Any = call.payloads[0]
         try:

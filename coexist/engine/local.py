@@ -129,7 +129,8 @@ class LocalSupervisor(Supervisor):
 
     @property
     def has_begun_follower(self) -> bool:
-        return self._process is not None and bool(self._process.followers)
+        process = self._process
+        return process is not None and bool(process.followers)
 
     def start(self, settings: Settings) -> None:
         self._start_process(settings)

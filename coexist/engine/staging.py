@@ -8,7 +8,7 @@ A worker may write to the blocks that it gets. So a call that may be run again, 
 from collections.abc import Callable
 
 from coexist.engine import backlog
-from coexist.engine.calls import PackedCall
+from coexist.engine.calls import Followers, PackedCall
 from coexist.engine.client import Client
 from coexist.engine.spec import WorkerSpec
 from coexist.ipc.pool import Pool
@@ -32,12 +32,12 @@ class StagedClient(Client):
         self._take_seeds = take_seeds
         self._pool = Pool()
 
-    def run(self, call: PackedCall, is_followed: bool = False) -> object:
+    def run(self, call: PackedCall, is_followed: bool = False, followers: Followers = ()) -> object:
         self.adopt_frameworks(call.frameworks)
         if self.spec.request.auto:
-            return super().run(copy(call, self._pool), is_followed)
+            return super().run(copy(call, self._pool), is_followed, followers)
         self.restore(call)
-        return super().run(call, is_followed)
+        return super().run(call, is_followed, followers)
 
     def pack_setup(self) -> PackedCall | None:
         return None if self._setup is None else copy(self._setup, self._pool)

@@ -119,6 +119,19 @@ def unpack(payload: Payload, frameworks: tuple[str, ...]) -> Any:
     return tuple(items) if form == TUPLE else items[0]
 
 
+def inline_bytes(payload: Payload) -> int:
+    """Return about how many bytes of text and arrays the payload of a call's arguments adds to a message."""
+    items, entries, _ = payload.data
+    size = 0
+    for item in items:
+        if type(item) in _TEXT:
+            size += len(item)
+    for _, (_, _, _, content), _, _ in entries or ():
+        if type(content) is bytes:
+            size += len(content)
+    return size
+
+
 def _has_long_text(parts: tuple[Any, ...]) -> bool:
     """Return whether the strings and bytes are together too long for a message."""
     length = 0

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from concurrent.futures import CancelledError
 
@@ -13,16 +14,19 @@ from hypothesis import strategies as st
 import coexist
 from coexist.api import batches
 from coexist.ipc.connection import Connection
+from coexist.pickling import payloads
 from testkit import support
 
 pytestmark = pytest.mark.timeout(120)
 
 
-def step(folder, number, action=""):
+def step(folder, number, action="", *_ballast):
     """Record that it has run, and then do as it is told."""
+    if action == "ignore interrupts":
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     with open(f"{folder}/ran", "a") as file:
         print(number, file=file)
-    while action == "wait" and not os.path.exists(f"{folder}/open {number}"):
+    while action in ("wait", "ignore interrupts") and not os.path.exists(f"{folder}/open {number}"):
         time.sleep(0.001)
     if action == "raise":
         raise KeyError(number)
@@ -42,12 +46,12 @@ class Steps:
         for _ in range(3):
             worker.call(step, str(folder), -1)
 
-    def submit(self, actions):
+    def submit(self, actions, *ballast):
         with self.worker._queue.turn:
             self.worker.submit(step, str(self.folder), -1)
             support.wait_for(lambda: any(future.running() for future in list(self.worker._queue.pending)))
             self.worker._queue.batcher._size = batches.MAX_FOLLOWERS
-            return [self.worker.submit(step, str(self.folder), n, action) for n, action in enumerate(actions)]
+            return [self.worker.submit(step, str(self.folder), n, each, *ballast) for n, each in enumerate(actions)]
 
     def ran(self):
         return [n for n in map(int, (self.folder / "ran").read_text().split()) if n >= 0]
@@ -190,3 +194,107 @@ def test_a_worker_that_is_replaced_after_some_calls_still_is():
     with coexist.Worker("numpy", max_calls=10) as worker:
         pids = list(worker.map(lambda _: os.getpid(), range(30)))
     assert [pids.count(pid) for pid in dict.fromkeys(pids)] == [10, 10, 10]
+
+
+@pytest.mark.parametrize("number", [0, 1], ids=["first", "later"])
+def test_any_call_of_a_batch_can_be_interrupted(steps, messages, number):
+    pid = steps.worker.pid
+    futures = steps.submit([""] * number + ["wait", "", ""])
+    steps.wait_for(number)
+    assert messages == [1, len(futures)]
+    try:
+        futures[number].abandon()
+        assert "KeyboardInterrupt" in str(futures[number].exception(10))
+    finally:
+        steps.open(number)
+    assert futures[-1].result() == len(futures) - 1
+    assert (steps.ran(), steps.worker.pid) == (list(range(len(futures))), pid)
+
+
+def test_the_first_call_of_a_batch_is_killed_if_it_ignores_the_interrupt(config_file, tmp_path):
+    config_file("grace = 0.1")
+    with coexist.Worker("numpy") as worker:
+        steps = Steps(worker, tmp_path)
+        futures = steps.submit(["ignore interrupts", "", ""])
+        steps.wait_for(0)
+        try:
+            worker._queue.stop(threading.current_thread())  # As Ctrl-C does.
+            assert type(futures[0].exception(10)) is coexist.WorkerDied
+        finally:
+            steps.open(0)
+    assert steps.ran() == [0]
+
+
+def between_replies(monkeypatch, number, action):
+    """Have the queue's thread call `action` as it unpacks this call's result, which is when a finaliser may run."""
+    unpack = payloads.unpack
+
+    def unpack_and_act(*args):
+        result = unpack(*args)
+        if result == number:
+            action()
+        return result
+
+    monkeypatch.setattr(payloads, "unpack", unpack_and_act)
+
+
+@pytest.mark.parametrize("number", [0, 1], ids=["first", "later"])
+@pytest.mark.parametrize("way", ["call", "result", "sleep"])
+def test_a_finaliser_cannot_wait_for_the_worker_between_two_replies(steps, monkeypatch, number, way):
+    worker, errors = steps.worker, []
+    pid = worker.pid
+    wait = {"call": lambda: worker.call(abs, -9), "result": lambda: worker.submit(abs, -9).result(10)}
+
+    def finalise():
+        try:
+            wait.get(way, worker.sleep)()
+        except Exception as error:
+            errors.append(error)
+
+    between_replies(monkeypatch, number, finalise)
+    futures = steps.submit([""] * 4)
+    assert [future.result() for future in futures] == steps.ran() == list(range(4))
+    assert ["finaliser cannot wait" in str(error) for error in errors] == [True]
+    assert worker.pid == pid
+
+
+def test_a_finaliser_on_the_queues_thread_cannot_wait_for_a_future_after_the_last_reply_either(steps, monkeypatch):
+    between_replies(monkeypatch, 1, lambda: steps.worker.submit(abs, -9).result(10))
+    with pytest.raises(RuntimeError, match="finaliser cannot wait"):
+        steps.submit(["", ""])[1].result()
+
+
+@pytest.mark.parametrize("way", ["kill", "end"])
+def test_calls_that_have_begun_are_not_sent_again_if_their_replies_are_lost(steps, monkeypatch, way):
+    process = steps.worker._client._supervisor._process
+
+    def lose_replies():
+        steps.wait_for(3)
+        process.kill() if way == "kill" else process.end(0)
+
+    between_replies(monkeypatch, 0, lose_replies)
+    futures = steps.submit(["", "", "", "wait", ""])
+    try:
+        kinds = [type(future.exception(30)) for future in futures]
+    finally:
+        steps.open(3)
+    assert kinds == [type(None), *[coexist.WorkerDied] * 3, type(None)]
+    assert steps.ran() == list(range(5))
+
+
+def test_other_threads_have_their_turn_after_a_batch_that_has_lost_its_last_replies(steps, monkeypatch):
+    process = steps.worker._client._supervisor._process
+    between_replies(monkeypatch, 0, lambda: (steps.wait_for(1), process.end(0)))
+    assert type(steps.submit(["", ""])[1].exception()) is coexist.WorkerDied
+    assert steps.worker.call(abs, -9) == 9
+
+
+@pytest.mark.parametrize("kind", ["text", "arrays", "nested"])
+def test_a_batch_holds_few_calls_that_have_large_messages(steps, messages, kind):
+    size = 30_000
+    ballast = {"text": ["x" * size] * 4, "arrays": [np.ones(size, "u1") for _ in range(4)]}
+    ballast["nested"] = [[["x" * 2 * size], ballast["arrays"][:2]]]
+    steps.worker.call(step, str(steps.folder), -1, "", *ballast[kind])
+    futures = steps.submit([""] * 40, *ballast[kind])
+    assert [future.result() for future in futures] == list(range(40))
+    assert 1 < max(messages) <= 1 + support.MiB // (4 * size)
