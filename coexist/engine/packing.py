@@ -140,7 +140,7 @@ class CallPacker:
         destination = Destination(self._frameworks)
         if self._settings_cache is None:
             return None
-        classes = None
+        classes = parts = None
         if not fastpath.may_accept(values):
             if (parts := nested.split(values, destination)) is None:
                 return None
@@ -155,7 +155,7 @@ class CallPacker:
                 cached, self._pool, destination, self._reducers, takes_objects=takes_objects
             )
 
-        if not self._cache.add(full_key, code, label, self._frameworks, classes, pack_function):
+        if not self._cache.add(full_key, code, label, self._frameworks, classes, parts, pack_function):
             return None
         self._libraries.note_cached(code)
         return self.pack_cached(key, user_args, kwargs)
@@ -206,7 +206,9 @@ class CallPacker:
 
     def _pack_nested(self, args: tuple[Any, ...], cached: CachedCall) -> Payload | None:
         parts = nested.split(args, Destination(self._frameworks))
-        if parts is None or (parts.has_objects and (cached.classes is None or not cached.classes >= {*parts.classes})):
+        if parts is None or parts.holds_any(cached.container_ids):
+            return None
+        if parts.has_objects and (cached.classes is None or not cached.classes >= {*parts.classes}):
             return None
         return parts.pack(self._pool)
 

@@ -23,6 +23,7 @@ from coexist.base.log import logger
 from coexist.errors import TransferError
 from coexist.ipc.connection import Constant
 from coexist.pickling import unnamed
+from coexist.pickling.nested import Split
 
 # How many other calls stay cached when one is added.
 _MAX_KEPT = 16
@@ -89,6 +90,8 @@ class CachedCall(NamedTuple):
     module_state: ModuleState
     #: The classes of the records that it may be given, or None if it may be given no records and no tensors.
     classes: frozenset[type] | None
+    #: The ids of the containers that it reaches. One that is also in an argument would arrive as two objects.
+    container_ids: frozenset[int]
 
     def is_current(self) -> bool:
         """Return whether everything that the function reaches is still the very same object."""
@@ -130,18 +133,22 @@ class CallCache:
         label: str,
         frameworks: tuple[str, ...],
         classes: frozenset[type] | None,
+        arguments: Split | None,
         pack: Callable[[list[Any]], tuple[Constant, ModuleState]],
     ) -> bool:
         """Cache the pickle that `pack` makes, and return True, unless `code` reaches something that can change unseen.
 
         `code` is the user's function or class, and `frameworks` are the worker's. `classes` is as in `CachedCall`.
-        `pack` is given the `CachedPickle`'s containers.
+        `arguments` are the present call's, if they are nested. `pack` is given the `CachedPickle`'s containers.
         """
         collector = _SnapshotCollector(frameworks)
         try:
             collector.collect([code, *(classes or ())])
+            ids = frozenset(collector.container_ids)
+            if arguments and arguments.holds_any(ids):
+                raise _NotCacheable("a container that is also in its arguments")
             constant, module_state = pack(collector.containers)
-            cached = CachedCall(constant, label, code, collector.snapshots, module_state, classes)
+            cached = CachedCall(constant, label, code, collector.snapshots, module_state, classes, ids)
         except _NotCacheable as reason:
             logger.debug("Pickling %s for each call, since it reaches %s.", label, str(reason))
             return False
@@ -177,6 +184,8 @@ class _SnapshotCollector:
     def __init__(self, frameworks: tuple[str, ...]) -> None:
         self.snapshots: list[Snapshot] = []
         self.containers: list[Any] = []
+        #: Of those, and of the tuples and frozensets.
+        self.container_ids: list[int] = []
         self._frameworks = frameworks
         self._seen: set[int] = set()
         self._by_value: list[Any] = []
@@ -196,8 +205,10 @@ class _SnapshotCollector:
             return
         self._seen.add(id(value))
         if cls is tuple or cls is frozenset:
+            self.container_ids.append(id(value))
             self._visit_all(value)
         elif cls in _CONTAINERS:
+            self.container_ids.append(id(value))
             self._visit_container(value)
         elif cls in (staticmethod, classmethod, property):
             self._visit_all([part for _, _, part in references.contents(value)])

@@ -21,6 +21,7 @@ from coexist.analysis import origins, references
 from coexist.ipc.connection import LARGE_PICKLE_BYTES, Payload
 from coexist.ipc.pool import Pool
 from coexist.pickling import fastpath, identities, instances, nesting, rebuild
+from coexist.pickling.arrays import INLINE_BYTES
 from coexist.pickling.values import Destination, identity
 
 # The full pickler copies a long pickle less often, and its set-up then hardly counts.
@@ -42,6 +43,12 @@ class Split(NamedTuple):
     classes: list[type]
     #: Whether it has tensors or records, through which a function can reach code that it does not name.
     has_objects: bool
+    #: The pickler's, which has every container in the value by its `id`.
+    memo: Any
+
+    def holds_any(self, ids: frozenset[int]) -> bool:
+        """Return whether the value holds a container that has one of these ids."""
+        return bool(ids) and not ids.isdisjoint(self.memo.copy())
 
     def pack(self, pool: Pool) -> Payload | None:
         """Return its payload. An error gives None, as in `fastpath.pack`."""
@@ -77,7 +84,9 @@ def split(value: Any, destination: Destination) -> Split | None:
     if len(buffers) != len(pickler.items):  # The value has a `PickleBuffer` of its own.
         return None
     data = b"".join(file.chunks)
-    return Split(data, pickler.items, pickler.arrays, pickler.on_gpu, pickler.classes, pickler.has_objects)
+    return Split(
+        data, pickler.items, pickler.arrays, pickler.on_gpu, pickler.classes, pickler.has_objects, pickler.memo
+    )
 
 
 class _NeedsFullPickler(Exception):
@@ -109,6 +118,7 @@ class _Splitter(pickle.Pickler):
         self.on_gpu: list[tuple[int, Adapter]] = []
         self.classes: list[type] = []
         self.has_objects = False
+        self._inline_bytes = 0
 
     def reducer_override(self, value: Any) -> Any:
         """Return the reduction of anything but a built-in container, text or number. `pickle` calls this."""
@@ -133,6 +143,10 @@ class _Splitter(pickle.Pickler):
     def _add_array(self, array: Any, origin: str) -> None:
         if not fastpath.has_plain_dtype(array):
             raise _NeedsFullPickler
+        if array.nbytes < INLINE_BYTES:
+            self._inline_bytes += array.nbytes
+            if self._inline_bytes > LARGE_PICKLE_BYTES:  # The full pickler uses a block, which queued calls can share.
+                raise _NeedsFullPickler
         self.arrays.append((len(self.items), array, origin))
 
     def _add_tensor(self, tensor: Any, owner: Adapter) -> None:

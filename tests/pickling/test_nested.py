@@ -1,6 +1,7 @@
 """The fast path for containers, records and tensors. It must give what the full pickler gives."""
 
 import collections
+import copy
 import dataclasses
 import pickle
 import re
@@ -32,7 +33,7 @@ class Pair(typing.NamedTuple):
     y: object = 0
 def same(value): return value
 def scaled(batch): return batch.scaled()
-CONFIG = {"rate": 1, "layers": [4, 2], "names": {"a"}}
+CONFIG = {"rate": 1, "layers": [4, 2], "names": {0}}
 def read(): return repr(CONFIG)
 def write():
     CONFIG["layers"].append(1)
@@ -198,6 +199,37 @@ def test_a_write_to_a_global_dict_is_noticed_in_any_call(worker, names):
         worker.call(names["sometimes"], False)
     with pytest.warns(coexist.IsolationWarning, match="CONFIG"):
         worker.call(names["sometimes"], True)
+
+
+@pytest.mark.parametrize(
+    ("definition", "argument"),
+    [
+        ("def is_own(x): return x is CONFIG", "CONFIG"),
+        ("def is_own(x): return x is CONFIG['layers']", "CONFIG['layers']"),
+        ("def is_own(x): return x['a'][0] is CONFIG['names']", "{'a': [CONFIG['names']]}"),
+        ("def is_own(batch): return batch.x is CONFIG", "Batch(CONFIG)"),
+        ("SHAPE = (3, 3)\ndef is_own(x, default=SHAPE): return x is default", "SHAPE"),
+        ("KINDS = frozenset('ab')\ndef is_own(x): return x is KINDS", "KINDS"),
+        ("Size.USUAL = (3, 3)\ndef is_own(size): return size.x is size.USUAL", "Size(Size.USUAL)"),
+    ],
+)
+def test_an_argument_that_the_function_also_reaches_is_one_object(worker, names, full_pickles, definition, argument):
+    exec(definition, names)
+    is_own, own = names["is_own"], eval(argument, names)
+    equal = eval(argument, names | {"CONFIG": copy.deepcopy(names["CONFIG"])}) if "CONFIG" in argument else None
+    assert warm(worker, is_own, own) == [True] * 3
+    if equal:
+        assert warm(worker, is_own, equal) == [False] * 3
+        full_pickles.clear()
+        assert list(worker.map(is_own, [equal, equal, own, equal])) == [False, False, True, False]
+        assert full_pickles[0][1] == (own,)
+
+
+def test_many_small_arrays_go_in_a_block_that_queued_calls_can_share(worker):
+    arrays = [np.full(3000, n) for n in range(200)]
+    assert warm(worker, lambda given: [each[0] for each in given], arrays) == [list(range(200))] * 3
+    assert nested.split(arrays[:2], nested.Destination(("numpy",))) is not None
+    assert nested.split(arrays, nested.Destination(("numpy",))) is None
 
 
 def test_tensors_take_it_only_if_their_values_are_all_that_there_is_to_them(torch, full_pickles):
