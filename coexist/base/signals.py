@@ -7,6 +7,7 @@ socket, skip a clean-up, or be taken for one of coexist's own. So each public fu
       a `deferred` function            it runs later: in the next `allow`, or as the function ends
         `allow`: a wait, or packing    it runs at once, and its exception leaves as an `Interrupted`
           `allow_in_callback`          it runs at once, and the callback may catch its exception
+          an `atomic` function         it runs as that ends
         `as_outside`: an inline call   as in the user's code
 
 A second Ctrl-C is never deferred. On other threads, all of these only call their function.
@@ -94,6 +95,17 @@ def deferred(function: F) -> F:
                         _finish(error)
         finally:
             args = kwargs = error = None  # type: ignore[assignment]  # An exception refers to this frame.
+
+    return cast(F, call)
+
+
+def atomic(function: F) -> F:
+    """Decorate a short function that takes a resource, so that no handler runs in it even inside `allow`."""
+    deferring = deferred(function)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return deferring(*args) if _mode == _ALLOWED else function(*args)
 
     return cast(F, call)
 

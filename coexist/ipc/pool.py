@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 
-from coexist.base import lifecycle, memory
+from coexist.base import lifecycle, memory, signals
 from coexist.base.lifecycle import Phase
 from coexist.errors import TransferError
 from coexist.ipc import arenas, trimmer
@@ -83,7 +83,8 @@ class Pool(trimmer.Trimmable):
         self._released: deque[tuple[bytes, int, int]] = deque()
         _pools.add(self)
 
-    def allocate(self, size: int) -> Block:
+    @signals.atomic
+    def allocate(self, size: int, /) -> Block:
         """Return a block of at least `size` bytes. Raise `TransferError` if the host is short of memory."""
         padded = max(1, -(-size // mmap.PAGESIZE)) * mmap.PAGESIZE
         with arenas.lock:

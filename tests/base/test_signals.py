@@ -169,6 +169,23 @@ def test_at_whichever_step_it_comes_it_is_raised_and_nothing_leaks(worker, way):
     assert kept[1] == "b"
 
 
+@pytest.mark.parametrize("step", ["Arena.__init__", "Region.__init__", "Block.__init__"])
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_one_that_comes_while_shared_memory_is_allocated_leaks_nothing(step):
+    def send_at_step(frame, event, _):
+        if event == "call" and frame.f_code.co_qualname == step:
+            sys.setprofile(None)
+            send()
+
+    array = np.arange(10_000)
+    with expecting(Deadline("mine")):
+        sys.setprofile(send_at_step)
+        try:
+            coexist.launch(lambda: array)
+        finally:
+            sys.setprofile(None)
+
+
 def test_one_that_comes_while_a_dropped_pipeline_closes_is_raised_afterwards(tmp_path):
     def slow_to_stop(n):
         try:
