@@ -116,7 +116,8 @@ def calls(run: Run) -> Iterator[Row]:
             for _ in range(run.size(40, 0)):
                 workers["ray"]("same", large)
         yield from run.in_turns("64 MiB there and back", of_each("same", large), rounds=5, calls=3)
-        reads = of_each("read_every_page", large) | {
+        reads = of_each("read_every_page", large)
+        reads |= {
             "coexist empty": functools.partial(workers["coexist"], "read_every_page", shared),
             "floor: one copy": copy_and_read,
         }

@@ -28,7 +28,7 @@ except coexist.ConfigError as error:
 def test_the_public_names():
     assert set(coexist.__all__) == {
         *("launch", "task", "Worker", "convert", "empty", "partition", "plan", "Channel", "pipeline", "status"),
-        *("Task", "Pool", "Proxy", "Pipeline", "Plan", "IsolationWarning", "by_reference", "stage"),
+        *("Task", "Pool", "Proxy", "Pipeline", "Plan", "IsolationWarning", "by_reference", "stage", "preload"),
         *("Error", "WorkerDied", "OutOfMemory", "BudgetError", "ConfigError", "TransferError", "RemoteError"),
     }
     for name in coexist.__all__:
