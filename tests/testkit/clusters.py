@@ -150,9 +150,10 @@ def coexists_processes(view):
 
 
 def workers(view):
-    """The pids of the fork servers' children."""
+    """The pids of the fork servers' children, less the preloaders and spares."""
     servers = {pid for pid, kind in coexists_processes(view).items() if kind == "fork server"}
-    return [each.pid for each in psutil.process_iter(["ppid"]) if each.info["ppid"] in servers]
+    children = [each.pid for each in psutil.process_iter(["ppid"]) if each.info["ppid"] in servers]
+    return [pid for pid in children if not support.is_kept_ready(pid)]
 
 
 def check_that_nothing_is_held(view):
