@@ -4,4 +4,5 @@ from test_benchmarks import check_a_tiny_run
 
 
 def test_the_benchmarks_with_frameworks_run_at_a_tiny_size(tmp_path):
-    check_a_tiny_run(tmp_path, ["--cases", "fresh", "sweep", "pictures", "handoff", "--peers", "ray"], rows=21)
+    cases = ["fresh", "script", "sweep", "pictures", "handoff"]
+    check_a_tiny_run(tmp_path, ["--cases", *cases, "--peers", "ray"], rows=26)

@@ -15,7 +15,7 @@ def check_a_tiny_run(tmp_path, arguments, rows):
 
 @pytest.mark.slow
 def test_the_benchmarks_of_calls_run_at_a_tiny_size(tmp_path):
-    check_a_tiny_run(tmp_path, ["--cases", "calls", "pool", "growth"], rows=42)
+    check_a_tiny_run(tmp_path, ["--cases", "calls", "arguments", "pool", "growth"], rows=52)
 
 
 def test_the_gpu_benchmark_gives_no_time_without_a_real_gpu():

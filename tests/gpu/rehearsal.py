@@ -92,7 +92,7 @@ def test_the_report_says_that_it_is_simulated_and_has_no_times(report):
 
 def test_checks_that_need_kernels_are_not_run(reports):
     checks = reports["h100"]["checks"]
-    with_kernels = [each for each in checks if re.search(r"(?<!no-)kernel|products", each["name"])]
+    with_kernels = [each for each in checks if re.search(r"(?<!no-)kernel|test_aims", each["name"])]
     assert {each["part"] for each in with_kernels} >= {
         "contexts",
         "shim",
