@@ -92,6 +92,8 @@ class LocalSupervisor(Supervisor):
         self._refusals_before_call = 0
         self.usage = Usage(cap=max(reservation.entry.budget.values(), default=0))
         self._sleep = WorkerSleep(spec, reservation) if may_give_way(reservation) else None
+        #: For `_sleep`, a batch is one call, since the worker does not pause within it.
+        self._is_in_batch = False
         #: The last that a process has been started for. A cached call does not say.
         self._function = preloads.Function()
         # The rest describes the present process.
@@ -124,7 +126,7 @@ class LocalSupervisor(Supervisor):
     @property
     def permits(self) -> Permits | None:
         max_calls, max_host_memory, _ = self._spec.recycle
-        acts_between_calls = max_calls or max_host_memory or self._sleep or self._counters
+        acts_between_calls = max_calls or max_host_memory or self._spec.request.sleep is not None or self._counters
         return self._process.permits if self._process and self.is_warm and not acts_between_calls else None
 
     @property
@@ -140,7 +142,7 @@ class LocalSupervisor(Supervisor):
 
     def run(self, call: PackedCall, startup: Startup | None) -> Payload | Failure | None:
         self.frameworks = call.frameworks or self.frameworks
-        if self._sleep:
+        if self._sleep and not self._is_in_batch:
             self._sleep.begin_call()
         try:
             if self._counters:
@@ -157,7 +159,9 @@ class LocalSupervisor(Supervisor):
             raise
         finally:
             if self._sleep:
-                self._sleep.end_call(call.is_followed, bool(self.frameworks))
+                self._is_in_batch = self.has_begun_follower
+                if not self._is_in_batch:
+                    self._sleep.end_call(call.is_followed, bool(self.frameworks))
 
     def sleep(self) -> None:
         placement = self._reservation.placement

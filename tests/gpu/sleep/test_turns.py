@@ -12,6 +12,7 @@ import pytest
 
 import coexist
 from coexist.broker import sleepers
+from coexist.ipc.connection import Connection
 from coexist.ledger import entries, ledger_files
 from testkit import gpu_work, support
 from testkit.gpu_work import Block, MiB
@@ -255,6 +256,24 @@ def test_an_idle_cache_blocks_neither_this_program_nor_another(simgpu, framework
         with pytest.raises(coexist.BudgetError, match="Waiting cannot help"):
             job("5GiB")(1)
         assert "libcoexist" not in worker.call(lambda: open("/proc/self/maps").read())  # noqa: SIM115
+
+
+def test_a_worker_with_no_budget_takes_batches_and_then_gives_up_its_cache(simgpu, monkeypatch):
+    gpu = simgpu()
+    sizes, send = [], Connection.send
+
+    def counting_send(self, header, payloads=(), *args, **kwargs):
+        sizes.append(len(payloads))
+        return send(self, header, payloads, *args, **kwargs)
+
+    monkeypatch.setattr(Connection, "send", counting_send)
+    with coexist.Worker("torch") as worker:
+        support.wait_for(lambda: worker.call(touch, "torch"))
+        assert list(worker.map(abs, range(-500, 0))) == list(range(500, 0, -1))
+        assert max(sizes) > 2
+        assert gpu.used() == [5120 + 300]
+        job("5GiB")(1)
+        assert gpu.used() == [300]
 
 
 def touch(framework, keep=False):
