@@ -40,7 +40,9 @@ class Preloaded:
         """The environment variables that the imports have set. Workers start without them, and set them again."""
         return {name: value for each in self.effects for name, value in each.variables_set.items()}
 
-    def import_all(self, modules: tuple[str, ...], imports: Imports, announce: Callable[[str], object]) -> list[Effects]:
+    def import_all(
+        self, modules: tuple[str, ...], imports: Imports, announce: Callable[[str], object]
+    ) -> list[Effects]:
         """Import these as the function would, up to the first that has a problem. Return the effects of each."""
         found: list[Effects] = []
         filters = python_state.describe_filters()
