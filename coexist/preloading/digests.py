@@ -15,6 +15,7 @@ import numpy as np
 
 from coexist import registry
 from coexist.analysis import origins
+from coexist.state import log_handlers
 
 # Larger numbers, and text with such digits, are mostly times and random ids.
 _LARGEST_NUMBER = 1 << 16
@@ -34,6 +35,15 @@ def of_new_modules(before: Container[str]) -> dict[str, int]:
     modules = {name: origins.loaded(name) for name in list(sys.modules) if name not in before}
     found = {name: _of_module(name, origins.namespace(module)) for name, module in modules.items() if module}
     return {name: digest for name, digest in found.items() if digest is not None}
+
+
+def of_new_loggers(before: Container[str]) -> dict[str, int]:
+    """Return, in the same form, a checksum of where each logger sends its records, unless it is one of those."""
+    return {
+        f"the logger {logger.name}": zlib.crc32(repr((logger.propagate, bool(logger.handlers))).encode())
+        for logger in log_handlers.all_loggers()[1:]
+        if logger.name not in before
+    }
 
 
 def public_settings(name: str) -> dict[str, str]:

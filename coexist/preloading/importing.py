@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import logging
 import os
 import random
 import sys
@@ -47,14 +48,14 @@ class Preloaded:
         found: list[Effects] = []
         filters = python_state.describe_filters()
         own_environment = dict(os.environ)
-        environment, folder, path, argv = imports.surroundings
+        environment, folder, path, argv, has_log_handler, terminals = imports.surroundings
         scripts = python_state.environment_changes(self._first_environment, environment)
         python_state.apply_environment(scripts | self.variables_set)
         python_state.apply_python({"folder": folder, "path": self.path or path, "argv": argv})
-        with garbage.seldom_collected():
+        with garbage.seldom_collected(), _root_handler() if has_log_handler else contextlib.nullcontext():
             for name in modules:
                 announce(name)
-                with contextlib.nullcontext() if name in imports.named else _silenced():
+                with contextlib.nullcontext() if name in imports.named else _silenced(terminals):
                     found.append(self._import(name))
                 if found[-1].problem:
                     return found
@@ -82,7 +83,8 @@ class Preloaded:
             with spies:
                 module = importlib.import_module(name)
         except BaseException as error:
-            return Effects(name, f"cannot be imported by {sys.executable} ({type(error).__name__}: {error})")
+            failure = f"cannot be imported by {sys.executable} ({type(error).__name__}: {error})"
+            return Effects(name, effects.problem or failure)
         finally:
             sys.stdout.flush()  # Or every worker would print it again.
         new = {
@@ -94,13 +96,14 @@ class Preloaded:
             namespace.update(
                 {key: spies.originals[id(each)] for key, each in namespace.items() if id(each) in spies.originals}
             )
-        effects.digests = digests.of_new_modules(before.modules)
+        effects.digests = digests.of_new_modules(before.modules) | digests.of_new_loggers(())
         effects.words_drawn = generators.words_drawn()
         after = Snapshot.read()
         if guests := after.frameworks - before.frameworks:  # A worker caps or hides a framework as it is imported.
             return Effects(name, f"imports {min(guests)}", is_problem_notable=False)
         effects.problem = (
-            checks.problem_of_process(before, after, spies.temporary_folders)
+            effects.problem
+            or checks.problem_of_process(before, after, spies.temporary_folders)
             or checks.problem_of_modules(new)
             or checks.problem_of_earlier_modules(name, self.public_settings)
             or generators.problem()
@@ -134,12 +137,28 @@ def _numpy_generators_seeded_by(entropy: set[int]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """Drop what is written to stdout and stderr. The script, or the function's first worker, has shown it already."""
-    with contextlib.ExitStack() as cleanup, open(os.devnull, "wb") as nowhere:
+def _root_handler() -> Iterator[None]:
+    """Give the root logger a handler. Libraries add their own only if it has none."""
+    logging.root.addHandler(handler := logging.NullHandler())
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def _silenced(terminals: tuple[int, ...]) -> Iterator[None]:
+    """Drop what is written to stdout and stderr. The script, or the function's first worker, has shown it already.
+
+    Those in `terminals` are terminals meanwhile, since libraries choose their colours as they are imported.
+    """
+    with contextlib.ExitStack() as cleanup:
         for fd in (1, 2):
+            sinks = os.openpty() if fd in terminals else (os.open(os.devnull, os.O_WRONLY),)
+            os.set_blocking(sinks[-1], False)  # Nothing reads it.
             saved = os.dup(fd)
-            cleanup.callback(os.close, saved)
+            for each in (*sinks, saved):
+                cleanup.callback(os.close, each)
             cleanup.callback(os.dup2, saved, fd)
-            os.dup2(nowhere.fileno(), fd)
+            os.dup2(sinks[-1], fd)
         yield

@@ -12,18 +12,27 @@ from collections.abc import Iterable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from coexist.analysis import origins
 from coexist.base import isolation, loaders, log
 from coexist.preloading import digests
-from coexist.preloading.effects import Effects, Signature, signature_of
+from coexist.preloading.effects import Signature, signature_of
 from coexist.preloading.importing import Preloaded
 from coexist.protocol import imports
 from coexist.protocol.imports import Imported, Imports, Surroundings, Variables
-from coexist.state import python_state
+from coexist.state import log_handlers, python_state
 
 _ARGV = "sys.argv"
+
+
+class _Found(NamedTuple):
+    """What there was before an import."""
+
+    modules: set[str]
+    loggers: set[str]
+    surroundings: Surroundings
+    random_state: object
 
 
 class Recorder(MetaPathFinder):
@@ -45,6 +54,7 @@ class Recorder(MetaPathFinder):
         self._expected: Surroundings | None = None
         self._assigned: frozenset[str] = frozenset()
         self._expected_settings = dict(preloaded.public_settings) if preloaded else {}
+        self._expected_process: object = None
         self._expected_random: object = None
         self._own_files: dict[str, Signature] = {}
         self._is_recording = self._has_made_changes = False
@@ -62,6 +72,7 @@ class Recorder(MetaPathFinder):
             sys.path[:] = self._preloaded.path or sys.path
             random.getrandbits(32 * sum(each.words_drawn for each in self._preloaded.effects))
         self._expected, self._expected_random = _read_surroundings(), random.getstate()
+        self._expected_process = _read_process()
         self._is_recording = bool(self._imports.function)
 
     def check_first_call(self, label: str) -> None:
@@ -72,10 +83,13 @@ class Recorder(MetaPathFinder):
         written = frozenset(python_state.environment_changes(self._expected.environment, os.environ))
         if sys.argv != self._expected.argv:
             written |= {_ARGV}
+        unknown = written - (self._known_variables or frozenset())
+        if self._known_variables is None:  # Few imports read it.
+            unknown -= {_ARGV}
         late = [
             (effects.name, cause)
             for effects in (self._preloaded.effects if self._preloaded else ())
-            for cause in (*self._read_too_early(effects, written), *effects.changed_files())
+            for cause in (*sorted(unknown & (effects.variables_read | {_ARGV})), *effects.changed_files())
         ]
         for module, cause in late[:1]:
             isolation.warn(
@@ -97,50 +111,48 @@ class Recorder(MetaPathFinder):
                 self._own_files[str(spec.origin)] = signature_of(str(spec.origin))
         return spec
 
-    def _read_too_early(self, effects: Effects, written: frozenset[str]) -> list[str]:
-        """Return those of the written variables that the import has read, and that may have been written before it."""
-        if self._known_variables is None:  # What it may merely have read is too common a cause to warn of.
-            return sorted(written & effects.variables_read)
-        return [
-            each for each in sorted(written - self._known_variables) if each == _ARGV or effects.may_have_read(each)
-        ]
-
     def _execute(self, loader: Loader, module: ModuleType) -> None:
         """Run a module with its real loader, and record that."""
         name = module.__name__
         if getattr(self._this_thread, "is_importing", False):
             loader.exec_module(module)
             return
-        surroundings, random_state = _read_surroundings(), random.getstate()
-        self._has_made_changes = self._has_made_changes or self._differs_from_expected(surroundings)
-        before = sys.modules.keys() - {name}
+        found = _Found(
+            sys.modules.keys() - {name},
+            {logger.name for logger in log_handlers.all_loggers()},
+            _read_surroundings(),
+            random.getstate(),
+        )
+        self._has_made_changes = self._has_made_changes or self._differs_from_expected(found.surroundings)
         start = time.monotonic()
         self._this_thread.is_importing = True
         try:
             loader.exec_module(module)
             with log.ignoring(f"recording the import of {name}", Exception):
-                self._record(name, time.monotonic() - start, before, surroundings, random_state)
+                self._record(name, time.monotonic() - start, found)
         finally:
             self._this_thread.is_importing = False
 
-    def _record(self, name: str, seconds: float, before: set[str], found: Surroundings, random_state: object) -> None:
-        """Record an import, which found these modules, these surroundings and this state of `random`."""
+    def _record(self, name: str, seconds: float, found: _Found) -> None:
         left = _read_surroundings()
-        variables_set = frozenset(python_state.environment_changes(found.environment, left.environment))
+        variables_set = frozenset(python_state.environment_changes(found.surroundings.environment, left.environment))
         follows_change = self._has_made_changes
-        if random_state == self._expected_random:
+        if found.random_state == self._expected_random:
             self._expected_random = random.getstate()
-        elif random_state != random.getstate():  # The function has used the generator, and so has the import.
+        elif found.random_state != random.getstate():  # The function has used the generator, and so has the import.
             follows_change = True
-        checksums = {} if follows_change else digests.of_new_modules(before)
+        checksums = (
+            {} if follows_change else digests.of_new_modules(found.modules) | digests.of_new_loggers(found.loggers)
+        )
         self._append(Imported(name, seconds, checksums, variables_set, self._own_files, follows_change))
         if not self._has_made_changes:
-            self._expected = left
+            self._expected, self._expected_process = left, _read_process()
             self._expected_settings = {each: digests.public_settings(each) for each in (*self._expected_settings, name)}
 
     def _differs_from_expected(self, surroundings: Surroundings) -> bool:
-        settings = self._expected_settings.items()
-        return surroundings != self._expected or any(digests.has_changed(*each) for each in settings)
+        if surroundings != self._expected or _read_process() != self._expected_process:
+            return True
+        return any(digests.has_changed(*each) for each in self._expected_settings.items())
 
     def _append(self, record: Imported | Variables) -> None:
         if self._imports.function and os.getpid() == self._pid:
@@ -150,3 +162,8 @@ class Recorder(MetaPathFinder):
 
 def _read_surroundings() -> Surroundings:
     return Surroundings(dict(os.environ), python_state.current_folder(), list(sys.path), list(sys.argv))
+
+
+def _read_process() -> object:
+    """Return what libraries take from the process as they are imported: its streams, and the cores that it may use."""
+    return sys.stdout, sys.stderr, os.sched_getaffinity(0)

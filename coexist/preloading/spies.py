@@ -103,10 +103,14 @@ class Spies(MetaPathFinder):
         self.temporary_folders.append(original(*args, **kwargs))
         return self.temporary_folders[-1]
 
-    def _open(self, original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+    def _open(self, original: Any, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
         if path := _outside_path(file):
-            self.effects.files.setdefault(path, signature_of(path))
-        return original(file, *args, **kwargs)
+            signature = signature_of(path)
+            if "w" in str(mode) and signature and signature[1]:  # It may be the script's log.
+                self.effects.problem = f"overwrites {path}"
+                raise PermissionError(path)
+            self.effects.files.setdefault(path, signature)
+        return original(file, mode, *args, **kwargs)
 
     def _note_path(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("dir_fd") is None and (outside := _outside_path(path)):

@@ -1,5 +1,7 @@
 """The caller's part in preloading: what it tells a fork server of a worker's imports, and what it hears back."""
 
+import logging
+import os
 import sys
 import time
 import zlib
@@ -51,7 +53,7 @@ def imports_for(
     python = settings["python"]
     environment = {plain_text(name): plain_text(value) for name, value in settings["environment"].items()}
     path, argv = ([*map(plain_text, python[name])] for name in ("path", "argv"))
-    surroundings = Surroundings(environment, python["folder"], path, argv)
+    surroundings = Surroundings(environment, python["folder"], path, argv, bool(logging.root.handlers), _terminals())
     assigned = frozenset(assigned)
     # An import may depend on a framework's settings, so what has been learned holds only for the same ones.
     circumstances = [sorted(assigned), *(settings.get(name) for name in registry.adapters())]
@@ -71,6 +73,11 @@ def warnings_for(left_out: Iterable[tuple[str, str, bool]]) -> list[str]:
                 f"`preload` leaves out {module}, because it {reason}. A worker that needs it imports it itself."
             )
     return warnings
+
+
+def _terminals() -> tuple[int, ...]:
+    streams = {1: (sys.stdout, sys.__stdout__), 2: (sys.stderr, sys.__stderr__)}
+    return tuple(fd for fd, (stream, original) in streams.items() if stream is original and os.isatty(fd))
 
 
 def _predict(function: Any, setup: Any, frameworks: tuple[str, ...]) -> tuple[str, ...]:

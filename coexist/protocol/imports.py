@@ -22,6 +22,9 @@ class Surroundings(NamedTuple):
     folder: str
     path: list[str]
     argv: list[str]
+    #: Whether the root logger has a handler, and the descriptors of the standard streams that are terminals.
+    has_log_handler: bool = False
+    terminals: tuple[int, ...] = ()
 
 
 class Imports(NamedTuple):

@@ -15,8 +15,9 @@ from coexist.state.memo import Memo
 #: An entry of `warnings.filters`, with its category as the module and the name of that class.
 WarningFilter = tuple[Any, ...]
 
-#: The warning filters that a fork server's imports added. The caller may not have made those imports.
-_import_filters: list[WarningFilter] = []
+#: The warning filters that a fork server's imports put first, and last. The caller may not have made those imports.
+_first_import_filters: list[WarningFilter] = []
+_last_import_filters: list[WarningFilter] = []
 
 
 def fingerprint() -> tuple[Any, ...]:
@@ -119,14 +120,19 @@ def describe_filters() -> list[WarningFilter]:
 
 def keep_import_filters(before: list[WarningFilter]) -> None:
     """In a fork server, have the filters that were added since `before` survive the arrival of a caller's."""
-    _import_filters.extend(entry for entry in describe_filters() if entry not in before)
+    filters = describe_filters()
+    end = max((index for index, entry in enumerate(filters) if entry in before), default=len(filters))
+    _first_import_filters[:0] = [entry for entry in filters[:end] if entry not in before]
+    _last_import_filters.extend(filters[end + 1 :])
 
 
 def _apply_filters(filters: list[WarningFilter]) -> None:
     """Replace this process's warning filters, but keep those that the fork server's imports added."""
-    only_from_imports = [entry for entry in _import_filters if entry not in filters]
+    first, last = (
+        [each for each in added if each not in filters] for added in (_first_import_filters, _last_import_filters)
+    )
     warnings.resetwarnings()
-    for action, message, category_name, module, line in only_from_imports + filters:
+    for action, message, category_name, module, line in first + filters + last:
         category = _category(*category_name)
         warnings.filters.append((action, message, category, module, line))  # type: ignore[attr-defined]
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import logging
 import os
 import random
 import signal
@@ -122,7 +123,6 @@ def test_a_variable_that_it_sets_after_the_import_is_no_hindrance(install):
     ("reading", "writing", "cause"),
     [
         ("os.environ.get('MODE')", "os.environ.update(MODE=value)", "MODE"),
-        ("dict(os.environ).get('MODE')", "os.environ.update(MODE=value)", "MODE"),
         ("'b' if 'b' in __import__('sys').argv else None", "sys.argv.append(value)", "sys.argv"),
     ],
 )
@@ -134,6 +134,83 @@ def test_what_only_a_later_call_sets_gives_a_warning_and_then_reaches_it(install
     with pytest.warns(coexist.IsolationWarning, match=f"changed {cause}, but library_.* imported ahead.*`env=`"):
         use("a")
     assert use("b") == (False, "b")
+
+
+def test_a_new_variable_gives_no_warning_if_the_import_has_only_gone_through_them_all(install):
+    use = make_task(install("COUNT = len(list(os.environ)) > 0"), after="value and os.environ.update(LATE=value)")
+    with warnings.catch_warnings(action="error"):
+        assert [use(value)[0] for value in (None, None, "a", None)] == [False, True, True, True]
+
+
+@pytest.mark.parametrize("owner", ["script", "function"])
+def test_a_library_that_adds_a_handler_only_if_there_is_none_leaves_its_records_to_the_root(
+    install, script, tmp_path, owner
+):
+    name = install("""
+        import logging
+        logger = logging.getLogger(__name__)
+        if not logging.root.hasHandlers():
+            logger.addHandler(logging.StreamHandler())
+            logger.propagate = False
+    """)
+    set_up = "logging.basicConfig(stream=sys.stdout, format='%(message)s')"
+    output = script(f"""
+        import logging, os, sys, coexist
+        sys.path.insert(0, {str(tmp_path / "site-packages")!r})
+        {set_up if owner == "script" else ""}
+        @coexist.task(framework="numpy")
+        def use():
+            {set_up if owner == "function" else ""}
+            import {name} as library
+            library.logger.warning(library.IMPORTED_IN != [os.getpid()])
+        use(), use(), use()
+    """)
+    assert output.split() == ["False", *[str(owner == "script")] * 2]
+
+
+def test_a_library_sees_a_terminal_where_the_script_has_one(install, script, tmp_path):
+    name = install("import sys; COLOURS = Opaque([sys.stdout.isatty(), sys.stderr.isatty()])")
+    output = script(f"""
+        import os, sys, coexist
+        sys.path.insert(0, {str(tmp_path / "site-packages")!r})
+        os.dup2(os.openpty()[1], 2)
+        @coexist.task(framework="numpy")
+        def use():
+            import {name} as library
+            return library.IMPORTED_IN != [os.getpid()], *library.COLOURS
+        print([use(), use()])
+    """)
+    assert output == "[(False, False, True), (True, False, True)]\n"
+
+
+def test_the_scripts_log_file_is_not_overwritten(install, tmp_path):
+    path = tmp_path / "team.log"
+    name = install(f"import logging; logging.getLogger(__name__).addHandler(logging.FileHandler({str(path)!r}, 'w'))")
+    logger = logging.getLogger(importlib.import_module(name).__name__)
+    logger.warning("script")
+    use = make_task(name, after="library.logging.getLogger(library.__name__).warning(value)")
+    use("first"), use("second")
+    logger.handlers.pop().close()
+    assert path.read_text().split() == ["script", "first", "second"]
+
+
+def test_the_scripts_filter_comes_before_one_that_the_import_appends(install):
+    name = install("import warnings; warnings.filterwarnings('error', 'unverified', append=True)")
+    use = make_task(name, after="library.warnings.warn('unverified')")
+    with warnings.catch_warnings(action="ignore"):
+        assert [use()[0] for _ in range(3)] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("change", "reading"),
+    [
+        ("os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})", "len(os.sched_getaffinity(0)) == 1"),
+        ("sys.stderr = __import__('io').StringIO()", "hasattr(sys.stderr, 'getvalue')"),
+    ],
+)
+def test_the_cores_and_the_streams_that_the_function_chooses_reach_the_import(install, change, reading):
+    use = make_task(install(f"import sys; SEEN = Opaque([{reading}])"), change, "library.SEEN[0]")
+    assert [use()[1] for _ in range(3)] == [True] * 3
 
 
 def test_an_import_that_has_once_followed_a_change_is_never_preloaded(install):
