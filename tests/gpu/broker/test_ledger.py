@@ -416,6 +416,7 @@ RACER = """
 """
 
 
+@pytest.mark.slow
 def test_20_racing_programs_with_random_kills_never_reserve_too_much_and_none_starves(simgpu, program, monkeypatch):
     monkeypatch.setenv("SIMGPU_CONTEXT_MIB", "512")  # Each then uses all that it has reserved.
     simgpu()

@@ -75,6 +75,7 @@ def test_the_driver_cap_and_sleep_work_on_a_node(cluster):
 
 
 @pytest.mark.parametrize("cluster", [{"a": "4096,4096"}], indirect=True)
+@pytest.mark.slow
 def test_a_share_must_fit_one_card_and_a_larger_launch_takes_whole_ones(cluster):
     def card():
         gpu_work.hold("cupy", 1)
@@ -191,6 +192,7 @@ def fork_server_and_card():
 
 
 @pytest.mark.parametrize("cluster", [{"a": "4096,4096", "b": "4096"}], indirect=True)
+@pytest.mark.slow
 def test_a_map_fills_every_card_and_each_node_imports_once(cluster, gates, tmp_path):
     def trial(n):
         if n == 4:

@@ -50,6 +50,7 @@ def states():
     return {each["name"]: each["sleep"] and each["sleep"]["state"] for each in coexist.status()["gpus"][0]["holders"]}
 
 
+@pytest.mark.slow
 def test_three_frameworks_take_turns_for_100_rounds_and_another_program_gets_the_card(simgpu):
     simgpu(8192)
     done = support.python(support.ROOT / "examples/turns.py")
