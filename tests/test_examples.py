@@ -32,6 +32,7 @@ def test_the_demo_gives_what_direct_calls_give(capsys, monkeypatch):
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(support.ROOT.glob("docs/*.md")))]
 TESTED_ELSEWHERE = ("docs/adapters.md", "docs/ray.md", "docs/tutorial.md")
 PRINTED = {
+    "docs/preloading.md": "(3.0,)",
     "README.md": "mode: isolate",
     "docs/differences.md": "The history is [0, 1, 2]",
     "docs/pipelines.md": "The busiest is",

@@ -112,6 +112,8 @@ def _describe(value: Any, *, is_public: bool) -> str:
         return str(getattr(value, "dtype", value))
     if (owner := registry.owner_of(cls)) is None or not owner.imported():
         return ""
+    if type(cls.__getattribute__) is FunctionType:  # Even `isinstance` would run that, and it may warn.
+        return ""
     if owner.is_tensor(value):
         return f"{value.dtype} {owner.on_gpu(value)}"
     plain = owner.plain(value)

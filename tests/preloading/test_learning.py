@@ -329,6 +329,13 @@ def test_a_library_that_imports_one_which_coexist_adapts_is_preloaded(install, t
     assert [use()[0] for _ in range(2)] == [False, True]
 
 
+def test_the_checks_do_not_touch_a_frameworks_object_that_warns_of_any_use(install):
+    use = make_task(install("from torch.distributed import reduce_op"), framework="torch")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert [use()[0] for _ in range(2)] == [False, True]
+    assert not caught
+
+
 def test_a_frameworks_setting_reaches_the_import(install):
     import torch
 
