@@ -10,6 +10,7 @@ import pytest
 
 import coexist
 from coexist.ledger import ledger_files
+from coexist.process import preloads
 from testkit import support
 from testkit.gates import Gates
 
@@ -57,6 +58,12 @@ def config_file(tmp_path, monkeypatch):
         return path
 
     return write
+
+
+@pytest.fixture(autouse=True)
+def nothing_preloaded():
+    """`preload` lasts for the whole program, and its docstring's example runs in this one."""
+    preloads.named.clear()
 
 
 @pytest.fixture(autouse=True)

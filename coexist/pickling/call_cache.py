@@ -43,6 +43,7 @@ _CLASS_METADATA = (
     "__annotations__",
     "__annotate_func__",
     "__annotations_cache__",
+    "__classdictcell__",
 )
 # What `dataclass` and `namedtuple` add to a class, other than methods.
 _RECORD_METADATA = ("__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "_field_defaults")

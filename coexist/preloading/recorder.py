@@ -94,7 +94,7 @@ class Recorder(MetaPathFinder):
         for module, cause in late[:1]:
             isolation.warn(
                 "changed what a preloaded module read",
-                f"{label} changed {cause}, but {module} had been imported ahead of the call, and had read it by then. "
+                f"{label} changed {cause}, but {module} had been imported ahead of the call, and may have read it. "
                 "Later calls import it themselves. Make that setting in the script, or with `env=`.",
             )
         self._append(Variables(self._assigned, written, came_too_late=bool(late)))
