@@ -45,7 +45,7 @@ def _chart(rows: list[Row], path: Path) -> None:
     colours = ["#2a7f9e" if ratio >= 1 else "#c0504d" for ratio in ratios.values()]
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.3g}x" for ratio in ratios.values()], padding=3)
-    axes.set(xscale="log", xlim=(0.05, 50), xlabel="The best peer's cost over coexist's")
+    axes.set(xscale="log", xlim=(0.03, 50), xlabel="The best peer's cost over coexist's")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     figure.savefig(path, metadata={"Date": None})
