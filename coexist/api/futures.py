@@ -214,7 +214,7 @@ class CallQueue:
             raise RuntimeError(_IN_CALL)
 
     def refuse_to_wait_for_itself(self) -> None:
-        """Raise if no pending future can be done for as long as this thread waits."""
+        """Raise if waiting for a pending future on this thread would deadlock."""
         if self.client.running:
             self.refuse_to_reenter()
         if threading.current_thread() is self._thread:

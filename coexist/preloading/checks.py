@@ -100,7 +100,7 @@ def problem_of_earlier_modules(name: str, public_settings: Mapping[str, dict[str
 
 
 def _read_settings() -> dict[str, object]:
-    """Return those of Python, the frameworks and the libraries. Registries are left out, since entries only add up."""
+    """Return the settings of Python, the frameworks and the libraries, but not registries, which imports add to."""
     frameworks = [adapter for adapter in registry.adapters().values() if adapter.imported()]
     libraries = [adapter for adapter in registry.imported_libraries() if not adapter.is_registry]
     found = {}

@@ -38,7 +38,7 @@ def of_new_modules(before: Container[str]) -> dict[str, int]:
 
 
 def of_new_loggers(before: Container[str]) -> dict[str, int]:
-    """Return, in the same form, a checksum of where each logger sends its records, unless it is one of those."""
+    """Return a checksum of where each logger sends its records, for the loggers that are not named in `before`."""
     return {
         f"the logger {logger.name}": zlib.crc32(repr((logger.propagate, bool(logger.handlers))).encode())
         for logger in log_handlers.all_loggers()[1:]
@@ -102,9 +102,9 @@ def _describe(value: Any, *, is_public: bool) -> str:
     if cls is FunctionType:
         return f"{value.__globals__.get('__name__')}.{value.__code__.co_qualname}"
     if cls in (dict, list, tuple):
-        items = [*value.values()] if cls is dict and len(value) <= _LARGEST_CONTAINER else value
-        if not is_public or len(items) > _LARGEST_CONTAINER:  # A private one is mostly a cache.
+        if not is_public or len(value) > _LARGEST_CONTAINER:  # A private one is mostly a cache.
             return ""
+        items = [*value.values()] if cls is dict else value
         return str([_describe(each, is_public=True) for each in items if type(each) in (str, *_NUMBERS)])
     if value is None or cls in _NUMBERS:
         return repr(value) if value is None or abs(value) <= _LARGEST_NUMBER else ""

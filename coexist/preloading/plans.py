@@ -11,12 +11,12 @@ from coexist.protocol.imports import Imported, Imports, Variables
 
 # Quicker imports are not worth the processes.
 _SHORTEST_SECONDS = 0.02
-# A worker waits for a preloader for these seconds, and this many times what its imports took in a worker.
-_PATIENCE_SECONDS = 10.0
-_PATIENCE_FACTOR = 5
+# A worker waits for a preloader for this many seconds, plus this multiple of the time that its imports took before.
+_WAIT_SECONDS = 10.0
+_WAIT_FACTOR = 5
 
 
-class Plan:
+class ImportPlan:
     """The plan for one function under one set of the script's settings."""
 
     def __init__(self) -> None:
@@ -46,13 +46,13 @@ class Plan:
         learned = own if sum(own.values()) >= _SHORTEST_SECONDS else {}
         return tuple(dict.fromkeys([*filter(self._may_preload, imports.named), *learned]))
 
-    def patience(self, modules: Iterable[str]) -> float:
+    def wait_limit(self, modules: Iterable[str]) -> float:
         """Return for how many seconds after its start a preloader of these modules is worth waiting for."""
         seconds = [self._records[name].seconds if name in self._records else math.inf for name in modules]
-        return _PATIENCE_SECONDS + _PATIENCE_FACTOR * sum(seconds)
+        return _WAIT_SECONDS + _WAIT_FACTOR * sum(seconds)
 
     def is_outdated(self) -> bool:
-        """Return whether one of the user's modules has been edited that ran before the imports, and may affect them."""
+        """Return whether the user has edited a module that ran before the imports, and so may affect them."""
         return bool(changed(self._own_files))
 
     def first_unfit(self, found: Sequence[Effects], imports: Imports) -> tuple[str, str] | None:

@@ -11,7 +11,7 @@ from typing import Any
 from coexist.base import memory
 from coexist.ipc.sockets import MessageSocket
 from coexist.preloading.handles import Preloader, Spare
-from coexist.preloading.plans import Plan
+from coexist.preloading.plans import ImportPlan
 from coexist.preloading.program import ImportJob, Job
 from coexist.protocol.imports import Imports
 
@@ -41,7 +41,7 @@ class Preloaders:
         self._start_job = start_job
         # In both, the least recently used comes first.
         self._preloaders: list[Preloader] = []
-        self._plans: dict[str, Plan] = {}
+        self._plans: dict[str, ImportPlan] = {}
         #: The preloader that each plan has last used.
         self._last_used: dict[str, Preloader] = {}
         #: The modules that no preloader may import.
@@ -72,7 +72,7 @@ class Preloaders:
             if bad := self._first_bad(plan, wanted, nearest, imports):
                 plan.leave_out(wanted[wanted.index(bad) :] if plan.attempts >= _MAX_ATTEMPTS else [bad])
             elif nearest and nearest.spare is None:
-                is_late = time.monotonic() - nearest.start_time > plan.patience(nearest.own_modules)
+                is_late = time.monotonic() - nearest.start_time > plan.wait_limit(nearest.own_modules)
                 return None if is_late and not nearest.is_ready else Wait.WAIT
             elif nearest and nearest.modules == wanted:
                 self._last_used[imports.function] = nearest
@@ -84,7 +84,7 @@ class Preloaders:
                 return Wait.WAIT if self._start(wanted, nearest, imports) else None
         return None
 
-    def plan_for(self, imports: Imports) -> Plan:
+    def plan_for(self, imports: Imports) -> ImportPlan:
         """Return the function's plan. That starts afresh once its imports would find other files or variables."""
         plan = self._plans.pop(imports.function, None)
         last = self._last_used.get(imports.function)
@@ -92,7 +92,7 @@ class Preloaders:
             del self._last_used[imports.function]
             plan = None
         if plan is None or plan.is_outdated():
-            plan = Plan()
+            plan = ImportPlan()
         self._plans[imports.function] = plan
         if len(self._plans) > _MAX_PLANS:
             oldest = next(iter(self._plans))
@@ -133,9 +133,8 @@ class Preloaders:
     def note_death(self, pid: int) -> None:
         """Drop the preloader that this child was, or was the spare of. Call this before the child is reaped."""
         for preloader in [each for each in self._preloaders if pid in each.pids]:
-            while (
-                preloader in self._preloaders and not preloader.is_ready and preloader.socket.wait(0)
-            ):  # It may say why.
+            # Its unread messages say which module it was importing, and perhaps why that failed.
+            while preloader in self._preloaders and not preloader.is_ready and preloader.socket.wait(0):
                 self.handle_message(preloader)
             self._drop(preloader)
 
@@ -163,7 +162,7 @@ class Preloaders:
                 return preloader
         return None
 
-    def _first_bad(self, plan: Plan, wanted: tuple[str, ...], nearest: Preloader | None, imports: Imports) -> str:
+    def _first_bad(self, plan: ImportPlan, wanted: tuple[str, ...], nearest: Preloader | None, imports: Imports) -> str:
         """Return the first wanted module that must be left out, or ""."""
         if nearest and (unfit := plan.first_unfit(nearest.effects, imports)):
             self._news.append((*unfit, True))

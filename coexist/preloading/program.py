@@ -112,7 +112,7 @@ def prepare_to_fork() -> None:
         if str(getattr(function, "__module__", "")).partition(".")[0] in registry.package_owners():
             finaliser.atexit = False
     gc.freeze()  # A collection would write to every page that holds an object.
-    gc.collect()  # This only empties the free lists, which each worker's last collection would have to.
+    gc.collect()  # This only empties the free lists. Otherwise each worker would do that as it exits.
 
 
 def fork() -> int:

@@ -1,6 +1,6 @@
 """Records, in a worker, the libraries that it imports. protocol/imports.py describes the file.
 
-Once the function has changed what an import may read, its later imports are marked, since no preloader sees that.
+Once the function changes what an import may read, its later imports are recorded as ones that must not be preloaded.
 """
 
 import os
@@ -26,7 +26,7 @@ from coexist.state import log_handlers, python_state
 _ARGV = "sys.argv"
 
 
-class _Found(NamedTuple):
+class _BeforeImport(NamedTuple):
     """What there was before an import."""
 
     modules: set[str]
@@ -84,7 +84,7 @@ class Recorder(MetaPathFinder):
         if sys.argv != self._expected.argv:
             written |= {_ARGV}
         unknown = written - (self._known_variables or frozenset())
-        if self._known_variables is None:  # Few imports read it.
+        if self._known_variables is None:  # Reads of sys.argv are not watched, so only a new change warns.
             unknown -= {_ARGV}
         late = [
             (effects.name, cause)
@@ -117,7 +117,7 @@ class Recorder(MetaPathFinder):
         if getattr(self._this_thread, "is_importing", False):
             loader.exec_module(module)
             return
-        found = _Found(
+        found = _BeforeImport(
             sys.modules.keys() - {name},
             {logger.name for logger in log_handlers.all_loggers()},
             _read_surroundings(),
@@ -133,7 +133,7 @@ class Recorder(MetaPathFinder):
         finally:
             self._this_thread.is_importing = False
 
-    def _record(self, name: str, seconds: float, found: _Found) -> None:
+    def _record(self, name: str, seconds: float, found: _BeforeImport) -> None:
         left = _read_surroundings()
         variables_set = frozenset(python_state.environment_changes(found.surroundings.environment, left.environment))
         follows_change = self._has_made_changes

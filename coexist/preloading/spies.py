@@ -71,7 +71,8 @@ class Spies(MetaPathFinder):
         self.originals[id(replacement)] = original
         self._undo.callback(_restore, holder, name, replacement, original)
         setattr(holder, name, replacement)
-        for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):  # Libraries look there.
+        # Libraries test for a feature by looking for the function in these sets.
+        for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
             if original in functions:
                 functions.add(replacement)
                 self._undo.callback(functions.discard, replacement)

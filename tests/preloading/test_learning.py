@@ -502,7 +502,7 @@ def test_an_import_that_hangs_in_a_preloader_delays_a_call_for_only_half_of_star
 
 
 def test_a_call_gives_up_on_a_preloader_that_takes_far_longer_than_the_imports_did(install):
-    framework = install("from coexist.preloading import plans; plans._PATIENCE_SECONDS = 0")  # For its fork server.
+    framework = install("from coexist.preloading import plans; plans._WAIT_SECONDS = 0")  # For its fork server.
     name = install("open('/proc/self/comm').read().startswith('coexist') and time.sleep(600)")
     use = make_task(name, framework=framework)
     assert [use()[0] for _ in range(3)] == [False] * 3
