@@ -68,6 +68,11 @@ def library_adapter(module: str) -> LibraryAdapter:
     return adapter
 
 
+def imported_frameworks() -> list[Adapter]:
+    """Return the adapters of the frameworks that this process has imported."""
+    return [adapter for adapter in adapters().values() if adapter.imported()]
+
+
 def imported_libraries() -> list[LibraryAdapter]:
     """Return the adapters of the libraries that this process has imported."""
     return [library_adapter(module) for module in library_entries() if sys.modules.get(module) is not None]

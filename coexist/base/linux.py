@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import warnings
 from typing import NamedTuple
 
 from coexist.base.text import printable
@@ -122,6 +123,12 @@ def private_memory(pid: int) -> int:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as lines:
         return sum(int(line.split()[1]) << 10 for line in lines if line.startswith((b"RssAnon", b"VmSwap")))
     return 0
+
+
+def fork() -> int:
+    """Fork with no warning, in a process whose only other threads are idle pools."""
+    with warnings.catch_warnings(action="ignore"):
+        return os.fork()
 
 
 def thread_count() -> int:

@@ -137,7 +137,7 @@ def with_framework_types(own: type[E], text: str, frameworks: Iterable[str]) -> 
 def exhausted_framework(error: BaseException) -> str:
     """Return the framework whose lack of GPU memory raised the error in this process, or ""."""
     causes = own_causes(error)
-    imported = (adapter for adapter in registry.adapters().values() if adapter.imported())
+    imported = registry.imported_frameworks()
     return next((adapter.name for adapter in imported if any(map(adapter.is_out_of_memory, causes))), "")
 
 

@@ -45,7 +45,7 @@ def steps(cls: type, destination: Destination, trials: Trials) -> list[CallOnLoa
     """Return the steps that register the class, once it is complete."""
     if trials.is_running():
         return []
-    adapters = [adapter for adapter in registry.adapters().values() if adapter.imported()]
+    adapters = registry.imported_frameworks()
     by_adapter = {adapter: each for adapter in adapters if (each := adapter.registration(cls))}
     if cls not in _findings:
         _findings[cls] = _find(cls, list(by_adapter), trials)

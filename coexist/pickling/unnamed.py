@@ -39,7 +39,7 @@ class Finder:
             return []
         self._searches.add(search)
         # A framework's loader may look up what is registered with it, as Keras's does.
-        adapters = [adapter for adapter in registry.adapters().values() if loads and adapter.imported()]
+        adapters = registry.imported_frameworks() if loads else []
 
         def is_used(each: Any) -> bool:
             if any(adapter.registration(each) for adapter in adapters):

@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import time
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -38,7 +37,7 @@ class Snapshot(NamedTuple):
         settings = _read_settings()  # First, since this may import.
         return cls(
             modules=set(sys.modules),
-            frameworks={adapter.name for adapter in registry.adapters().values() if adapter.imported()},
+            frameworks={adapter.name for adapter in registry.imported_frameworks()},
             environment=dict(os.environ),
             libraries=linux.loaded_libraries(),
             shared_mappings=linux.shared_mappings(),
@@ -101,7 +100,7 @@ def problem_of_earlier_modules(name: str, public_settings: Mapping[str, dict[str
 
 def _read_settings() -> dict[str, object]:
     """Return the settings of Python, the frameworks and the libraries, but not registries, which imports add to."""
-    frameworks = [adapter for adapter in registry.adapters().values() if adapter.imported()]
+    frameworks = registry.imported_frameworks()
     libraries = [adapter for adapter in registry.imported_libraries() if not adapter.is_registry]
     found = {}
     adapter: Any
@@ -116,9 +115,7 @@ def _has_other_threads() -> bool:
     """Return whether any thread outlasts a fork. A pool such as OpenBLAS's ends at one, and starts again if needed."""
     if linux.thread_count() == 1:
         return False
-    with warnings.catch_warnings(action="ignore"):
-        pid = os.fork()
-    if not pid:
+    if not (pid := linux.fork()):
         os._exit(0)
     os.waitpid(pid, 0)
     deadline = time.monotonic() + _THREAD_EXIT_SECONDS

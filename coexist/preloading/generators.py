@@ -18,7 +18,7 @@ class GeneratorWatch:
         random.getrandbits(32)
         self._python = random.getstate()[1]
         self._numpy = _numpy_state()
-        self._next_seeds = {each: _next_seed(each) for each in registry.adapters().values() if each.imported()}
+        self._next_seeds = {each: _next_seed(each) for each in registry.imported_frameworks()}
 
     def words_drawn(self) -> int:
         """Return how many 32-bit words the import has drawn from `random`, if it has no problem."""

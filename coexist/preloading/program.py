@@ -15,7 +15,6 @@ import os
 import sys
 import traceback
 import typing
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
@@ -80,9 +79,9 @@ def run_spare(fd: int, run_job: RunJob) -> NoReturn:
 def _fork_spare(fd: int, preloaded: Preloaded, run_job: RunJob) -> int:
     """Fork a spare that leads a process group, and return its pid once the fork server is its parent."""
     read_end, write_end = os.pipe()
-    if not (parent := fork()):
+    if not (parent := linux.fork()):
         try:
-            if spare := fork():
+            if spare := linux.fork():
                 os.setpgid(spare, spare)
                 os.write(write_end, str(spare).encode())
             else:
@@ -113,9 +112,3 @@ def prepare_to_fork() -> None:
             finaliser.atexit = False
     gc.freeze()  # A collection would write to every page that holds an object.
     gc.collect()  # This only empties the free lists. Otherwise each worker would do that as it exits.
-
-
-def fork() -> int:
-    """Fork, with no warning."""
-    with warnings.catch_warnings(action="ignore"):  # The threads that `fork` warns of are idle pools.
-        return os.fork()

@@ -210,7 +210,7 @@ class Receiver:
 
     def thread_settings(self) -> Settings:
         """Return the settings as this thread sees them. Some, such as Keras's policy, are thread-local."""
-        found = {each.name: each.read_settings() for each in registry.adapters().values() if each.imported()}
+        found = {each.name: each.read_settings() for each in registry.imported_frameworks()}
         return found | {_LIBRARIES: self.libraries.thread_settings()}
 
     def apply_thread_settings(self, settings: Settings) -> None:

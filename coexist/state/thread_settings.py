@@ -15,7 +15,7 @@ ThreadSettings = dict[Adapter | LibraryAdapter, dict[Any, Any]]
 
 def read() -> ThreadSettings:
     """Return the settings that a new thread would not have. The process-wide ones are left out, as they may change."""
-    adapters: list[Adapter | LibraryAdapter] = [each for each in registry.adapters().values() if each.imported()]
+    adapters: list[Adapter | LibraryAdapter] = [*registry.imported_frameworks()]
     adapters += [each for each in registry.imported_libraries() if not each.is_registry]
 
     def read_all() -> ThreadSettings:

@@ -77,7 +77,7 @@ class Forker:
     def _fork(self, run: Callable[[], NoReturn]) -> int:
         """Fork a child that calls `run`, and return its pid."""
         signal.pthread_sigmask(signal.SIG_BLOCK, (DUMP_STACKS, signal.SIGINT))  # Until a worker has its handlers.
-        if pid := program.fork():
+        if pid := linux.fork():
             with contextlib.suppress(OSError):  # Both sides set the group, so that neither has to be first.
                 os.setpgid(pid, pid)
             return pid
