@@ -32,7 +32,7 @@ from coexist.process import fork_servers, output, preloads
 from coexist.process.output import OutputForwarder
 from coexist.process.requests import RequestServer
 from coexist.protocol import imports
-from coexist.protocol.forking import ForkRequest, Interrupt, StartFailed, WorkerFds
+from coexist.protocol.forking import DumpStacks, ForkRequest, Interrupt, StartFailed, WorkerFds
 from coexist.protocol.imports import Imports
 from coexist.protocol.messages import EMPTY_CACHE
 from coexist.protocol.permits import NEXT_HAS_BEGUN, Permits
@@ -43,6 +43,8 @@ from coexist.state.interpreters import Interpreter
 EXIT_SECONDS = 10.0
 # A dying worker's socket closes a moment before it has an exit code.
 _DYING_SECONDS = 0.5
+# A worker that is about to be killed gets this long to write its stacks.
+_DUMP_SECONDS = 0.2
 #: How long a killed worker is waited for. One that is stuck in a driver may never go.
 REAP_SECONDS = 60.0
 _CACHE_SECONDS = 10.0
@@ -354,13 +356,22 @@ class WorkerProcess:
         countdown = self._countdown = waits.countdown(self._timeouts.grace, TimeoutError)
         with contextlib.suppress(EOFError, TimeoutError):
             self._requests.abandon_unanswered()
-            while signals.allow(self.fork_server.wait_for, self._connection.socket, countdown()):
+            while self._wait_before_kill(countdown()):
                 message = self._connection.receive()
                 if type(message[0]) is not RequestHeader:
                     self.followers = payloads[1:] if message[0] is NEXT_HAS_BEGUN else ()
                     return True
                 self._requests.serve_for_call(message, countdown, self._is_gone)  # From a `finally` block, perhaps.
         return False
+
+    def _wait_before_kill(self, seconds: float) -> bool:
+        """Return whether a message has come in time. Just before the end, get the stacks if SIGINT has not."""
+        wait = functools.partial(signals.allow, self.fork_server.wait_for, self._connection.socket)
+        if wait(max(0, seconds - _DUMP_SECONDS)):
+            return True
+        if not self._crash_log.has_stacks():
+            self._status.send(DumpStacks())
+        return wait(min(seconds, _DUMP_SECONDS))
 
     def _on_stall(self, seconds: float) -> None:
         """Raise to give up a message in transit. That costs the process, so a timeout or a signal waits for `grace`."""

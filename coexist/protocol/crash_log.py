@@ -22,7 +22,8 @@ from typing import NamedTuple, Self
 
 from coexist.base import lifecycle, linux
 
-#: The signal that makes a process write its stacks. It is not SIGINT, whose handler a function may replace.
+#: The signal that makes a process write its stacks, even inside native code. It can crash one that is running Python
+#: code, whose frames `faulthandler` reads with no lock. So it is only for one that is about to be killed.
 DUMP_STACKS = getattr(signal, "SIGRTMIN", 0) + 7
 
 #: The indices of the two call numbers. Calls are numbered from 1.
@@ -113,7 +114,6 @@ class CrashLog:
         """Have this process write its stacks when it crashes, and at SIGTERM or `DUMP_STACKS`."""
         faulthandler.enable(self._stacks)
         faulthandler.register(DUMP_STACKS, self._stacks)
-        signal.siginterrupt(DUMP_STACKS, True)  # Or a blocking call would restart, and miss the SIGINT that follows.
         faulthandler.register(signal.SIGTERM, self._stacks, chain=True)
 
     def disable_stack_dumps(self) -> None:

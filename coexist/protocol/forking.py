@@ -6,7 +6,7 @@
       --- control socket: a `ForkRequest` for each worker ------> forks it, with its `WorkerFds`
       --- control socket: a `PreloadRequest` -------------------> starts a preloader, and does not answer
       <-- that worker's status socket: `Started` or `StartFailed`
-      --- status socket: `Interrupt` ---------------------------> signals it
+      --- status socket: `Interrupt` or `DumpStacks` -----------> signals it
       --- status socket: end of file ---------------------------> kills it
       <-- status socket: `Exited` ------------------------------- has reaped it
 
@@ -132,7 +132,11 @@ class Exited(NamedTuple):
 
 
 class Interrupt(NamedTuple):
-    """Asks for the worker to record its stacks and get SIGINT. The crash log says which call that is for."""
+    """Asks for the worker to get SIGINT. The crash log says which call that is for."""
+
+
+class DumpStacks(NamedTuple):
+    """Asks for the worker to get `DUMP_STACKS`."""
 
 
 def fork_server_command(python: Interpreter, fds: ForkServerFds) -> list[str]:

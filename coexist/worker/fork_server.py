@@ -37,6 +37,7 @@ from coexist.preloading.program import WorkerJob
 from coexist.protocol import forking, imports
 from coexist.protocol.crash_log import DUMP_STACKS, CrashLog
 from coexist.protocol.forking import (
+    DumpStacks,
     Exited,
     ForkServerConfig,
     ForkServerFds,
@@ -237,16 +238,15 @@ class _Server:
         _send_status(status, Started(pid, preloader.modules if preloader else (), self._preloaders.take_news()))
 
     def _interrupt_or_kill(self, pid: int) -> None:
-        """Read a worker's status socket, where a message asks for an interrupt, and end of file for a kill."""
+        """Read a worker's status socket, where a message asks for a signal, and end of file for a kill."""
         status = self._workers[pid]
         try:
-            status.receive()
+            request, _fds = status.receive()
         except EOFError:
             self._selector.unregister(status)
             linux.kill_with_group(pid)
         else:
-            linux.signal_main_thread(pid, DUMP_STACKS)
-            linux.signal_main_thread(pid, signal.SIGINT)
+            linux.signal_main_thread(pid, DUMP_STACKS if isinstance(request, DumpStacks) else signal.SIGINT)
 
     def _own_fds(self) -> list[int]:
         return [self._wakeup_reader, self._wakeup_writer, *(fd for request in self._waiting for fd in request.fds)]

@@ -27,6 +27,7 @@ class Interrupts:
     def __init__(self, crash_log: CrashLog) -> None:
         #: Whether the caller is waiting for a reply.
         self.is_in_call = False
+        self._crash_log = crash_log
         self._shared_numbers = crash_log.map_call_numbers()
         self._worker_pid = os.getpid()
         self._call_number = 0
@@ -78,6 +79,9 @@ class Interrupts:
         target = self._shared_numbers[CALL_TO_INTERRUPT]
         # If the target has not changed since the last signal, this one is not from the caller, and so is not late.
         is_late = target not in (self._call_number, self._last_target)
+        is_first_for_this_call = target == self._call_number and target != self._last_target
+        if is_first_for_this_call and self.is_in_call and os.getpid() == self._worker_pid:
+            self._crash_log.dump_stacks()  # For a `TimeoutError` to show.
         self._last_target = target
         if self._is_interruptible and not is_late:
             if not event_loop.current().cancel_call():  # An exception would hit the loop, or some other task.
