@@ -180,7 +180,9 @@ class Sleeper:
             return None
         control = self._control()
         now, stopped_since = time.monotonic(), self._stopped_since
-        if now < self._not_before or (stopped_since and now - stopped_since > _STOPPED_SECONDS):
+        was_stopped = stopped_since and now - stopped_since > _STOPPED_SECONDS
+        # It may have been continued or killed since the last `look`.
+        if now < self._not_before or (was_stopped and linux.is_stopped(entry.pid)):
             frees = dict.fromkeys(entry.reserved, 0)
         elif entry.budget:
             frees = {uuid: max(0, size - self._asleep_sizes[uuid]) for uuid, size in entry.reserved.items()}
@@ -355,7 +357,8 @@ class Sleeper:
             self._resident = self._counted()
             self._moved = {uuid: max(0, size - self._resident[uuid]) for uuid, size in before.items()}
             self._awake_sizes = self.reservation.entry.reserved
-            held = self._awake_sizes
+            most_slabs = self.reservation.placement.slabs
+            held = {uuid: context + self._resident[uuid] + most_slabs for uuid, context in self._contexts.items()}
             with log.ignoring("measuring what a sleeper holds", Exception):  # It is asleep now, whatever happens.
                 held = self._measure()
             self._asleep_sizes = held  # Set once, since waiting requests go by it at any moment.

@@ -259,13 +259,13 @@ def test_a_timeout_ends_the_wait_for_a_sleeper_that_is_stopped(simgpu):
         assert worker.call(gpu_work.take, 1024) == 0
 
 
-def test_an_error_just_after_the_copy_leaves_it_asleep_with_its_reservation(simgpu, monkeypatch):
+def test_an_error_just_after_the_copy_leaves_it_asleep_with_its_context_reserved(simgpu, monkeypatch):
     gpu = simgpu()
     with sleeper() as worker:
         block = worker.create(Block, 8)
         monkeypatch.setitem(vars(coexist.broker.sleepers), "snapshot", None)
         worker.sleep()
-        assert (worker.asleep, gpu.status_of(worker)["reserved"]) == (True, 1536 * MiB)
+        assert (worker.asleep, gpu.status_of(worker)["reserved"]) == (True, 512 * MiB)
         assert block.is_intact()
 
 

@@ -1,7 +1,9 @@
 """Sleepers that give way to requests, and idle workers that give up their caches."""
 
 import contextlib
+import errno
 import json
+import os
 import signal
 import sys
 import threading
@@ -11,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import coexist
-from coexist.broker import sleepers
+from coexist.broker import idle_watch, sleepers
 from coexist.ipc.connection import Connection
 from coexist.ledger import entries, ledger_files
 from testkit import gpu_work, support
@@ -294,3 +296,29 @@ def test_a_damaged_sleep_field_only_loses_that_entry(simgpu, start):
     assert entries.parse(file).sleep.frees == dict.fromkeys(stored["reserved"], 1024 * MiB)
     for damage in (None, [], {"state": 1}, stored["sleep"] | {"frees": [1, 2]}, stored["sleep"] | {"on_host": -1}):
         assert entries.parse(file._replace(data=json.dumps(stored | {"sleep": damage}).encode())) is None
+
+
+def test_a_stopped_sleeper_is_counted_on_again_as_soon_as_it_is_continued(simgpu, start, monkeypatch):
+    simgpu()
+    monkeypatch.setattr(sleepers, "_STOPPED_SECONDS", 0)
+    worker, _ = start("6GiB")
+    [sleeper] = idle_watch._watched
+    support.stop(worker.pid)
+    try:
+        support.wait_for(lambda: not any(sleeper.reservation.entry.sleep.frees.values()))
+        monkeypatch.setattr(sleeper, "look", lambda **_: None)  # As in the moment before the watch's next look.
+    finally:
+        os.kill(worker.pid, signal.SIGCONT)
+    assert "would sleep first" in str(coexist.plan(job("6GiB")))
+
+
+def test_a_sleeper_gives_way_although_no_descriptor_was_left_to_measure_it(simgpu, start, monkeypatch):
+    def fail(_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    simgpu()
+    worker, block = start("6GiB")
+    monkeypatch.setattr(sleepers, "snapshot", fail)
+    worker.sleep()
+    assert job("6GiB")(8) == 0
+    assert block.is_intact()
