@@ -57,10 +57,10 @@ else:
 
     def __getattr__(name: str) -> Any:
         if name in _MODULES:
-            value = globals()[name] = getattr(importlib.import_module(f"coexist.{_MODULES[name]}"), name)
+            value = globals()[name] = getattr(_import(_MODULES[name]), name)
             return value
         if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"coexist.{name}"):
-            return importlib.import_module(f"coexist.{name}")
+            return _import(name)
         raise AttributeError(f"module 'coexist' has no attribute {name!r}")
 
 
@@ -106,3 +106,10 @@ __all__ = [
     "status",
     "task",
 ]
+
+
+def _import(module: str) -> object:
+    """Import one of coexist's modules with signals deferred, since importlib would swallow a `TimeoutError`."""
+    from coexist.base import signals
+
+    return signals.deferred(importlib.import_module)(f"coexist.{module}")

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from concurrent.futures._base import FINISHED
+from concurrent.futures._base import FINISHED, LOGGER
 from typing import Any, TypeVar
 
 from coexist.base import coroutines, signals, waits
@@ -24,6 +24,7 @@ class BaseFuture(Future[T]):
 
     def __init__(self) -> None:
         super().__init__()
+        self._condition = waits.Condition()  # type: ignore[assignment]
         self.thread = threading.current_thread()
         self._done = waits.Latch()  # Waiting on this is quicker than on `Future`'s condition.
         Future.add_done_callback(self, BaseFuture._finish)  # type: ignore[arg-type]
@@ -64,10 +65,18 @@ class BaseFuture(Future[T]):
         finally:
             self = error = None  # type: ignore[assignment]  # The exception refers to this frame.
 
+    @signals.deferred
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         if is_of_asyncio_wait(fn) and (loop := coroutines.running_loop()):
             fn = functools.partial(coroutines.call_on, loop, fn)  # That of `asyncio.wait` is not thread-safe.
-        super().add_done_callback(fn)
+        if not self.done():
+            return super().add_done_callback(fn)
+        try:
+            signals.as_outside(fn, self)
+        except Exception as error:
+            if signals.is_from_handler(error):  # `Future` would only log this too.
+                raise
+            LOGGER.exception("exception calling callback for %r", self)
 
     def remove_done_callback(self, _fn: object) -> int:
         """Do nothing. `asyncio.wait` calls this, and its callback does no harm later."""

@@ -16,6 +16,7 @@ from coexist.api import batches, done_callbacks
 from coexist.api.base_future import BaseFuture, is_of_asyncio_wait
 from coexist.api.done_callbacks import DoneCallbacks
 from coexist.base import isolation, lifecycle, locks, signals, waits
+from coexist.base.finalisers import Finaliser
 from coexist.base.lifecycle import Phase
 from coexist.channels import transfers
 from coexist.engine.calls import Followers, PackedCall
@@ -180,7 +181,7 @@ class CallQueue:
         #: Whether it takes no more calls. Those in the queue still run.
         self.is_closed = False
         self.owner_pid = os.getpid()
-        weakref.finalize(self, self._queue.put, None).atexit = False
+        Finaliser(self, self._queue.put, None)
         _queues.add(self)
 
     @property

@@ -1,7 +1,6 @@
 """`pipeline`: a chain of stages that overlap, and the iterator over its results."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
@@ -10,6 +9,7 @@ from coexist.api.skipped import Skipped
 from coexist.api.stage import Stage
 from coexist.api.stats import Stats
 from coexist.base import signals, waits
+from coexist.base.finalisers import Finaliser
 from coexist.base.tracebacks import hide_own_frames
 from coexist.broker.plans import Plan
 from coexist.channels.channel import check_capacity
@@ -70,7 +70,7 @@ class Pipeline(Iterator[Any]):
         self._run = run
         self._length = length
         # It waits, so that the memory is free by the line after a `break`.
-        weakref.finalize(self, waits.run_from_finaliser, run.close, _DROP_SECONDS).atexit = False
+        Finaliser(self, waits.run_from_finaliser, run.close, _DROP_SECONDS)
 
     @property
     def plan(self) -> Plan:

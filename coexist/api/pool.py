@@ -18,6 +18,7 @@ from multiprocess.pool import CLOSE, INIT, RUN, TERMINATE
 
 from coexist.api.pool_workers import PoolWorker, PoolWorkers
 from coexist.base import lifecycle, log, signals, waits
+from coexist.base.finalisers import Finaliser
 from coexist.base.lifecycle import Phase
 from coexist.base.tracebacks import hide_own_frames
 from coexist.config import inline, load_config
@@ -81,7 +82,7 @@ class Pool(multiprocess.pool.Pool):  # type: ignore[misc]
         self._taskqueue = self._workers.jobs
         self._cache = self._workers.jobs.results
         _pools.add(self._workers)
-        weakref.finalize(self, _terminate_dropped, self._workers, self._owner_pid).atexit = False
+        Finaliser(self, _terminate_dropped, self._workers, self._owner_pid)
         try:
             self._workers.start(has_initializer=initializer is not None)
         except BaseException:
@@ -115,6 +116,10 @@ class Pool(multiprocess.pool.Pool):  # type: ignore[misc]
         """Queue `func(*args, **kwds)`, and return its `AsyncResult`."""
         return super().apply_async(func, args, kwds, _guarded(callback), _guarded(error_callback))
 
+    imap = signals.deferred(multiprocess.pool.Pool.imap)
+    imap_unordered = signals.deferred(multiprocess.pool.Pool.imap_unordered)
+
+    @signals.deferred
     def close(self) -> None:
         """Take no more jobs, and let the workers end once those that are queued are done."""
         if self._state == RUN and os.getpid() == self._owner_pid:
@@ -167,7 +172,8 @@ class Pool(multiprocess.pool.Pool):  # type: ignore[misc]
             chunksize = -(-len(iterable) // (4 * self._processes))
         elif chunksize < 1 and len(iterable):  # The original would return a list of None.
             raise ValueError(f"Chunksize must be 1+, not {chunksize!r}")
-        return super()._map_async(func, iterable, mapper, chunksize, _guarded(callback), _guarded(error_callback))
+        queue_jobs = signals.deferred(super()._map_async)
+        return queue_jobs(func, iterable, mapper, chunksize, _guarded(callback), _guarded(error_callback))
 
     def _check_running(self) -> None:
         super()._check_running()
@@ -177,10 +183,7 @@ class Pool(multiprocess.pool.Pool):  # type: ignore[misc]
     @hide_own_frames
     def _wait_for(self, result: Any) -> Any:
         try:
-            for seconds in signals.wait_slices():
-                result.wait(seconds)
-                if result.ready():
-                    return result.get()
+            return result.get()
         except KeyboardInterrupt:  # The caller gets no result with which to stop the jobs.
             if not result.ready():
                 signals.deferred(self._workers.stop_jobs)(result._job)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import multiprocess.pool
 
 from coexist.api import pool_packing
-from coexist.base import isolation, log
+from coexist.base import isolation, log, waits
 from coexist.engine.calls import PackedCall
 from coexist.engine.client import Client
 from coexist.engine.staging import release
@@ -59,6 +59,16 @@ class _Batch(NamedTuple):
     job: Job | None = None
 
 
+class _Results(dict[int, Any]):
+    """The result objects that are not complete, by id. They add and remove themselves."""
+
+    def __setitem__(self, result_id: int, result: Any) -> None:
+        # No other thread knows it yet. With its own condition, Ctrl-C could block the results' thread for ever.
+        owner = result if isinstance(result, multiprocess.pool.IMapIterator) else result._event
+        owner._cond = waits.Condition()
+        super().__setitem__(result_id, result)
+
+
 class InputReader:
     """Reads the user's iterables. As in a callback, the workers cannot end meanwhile, so `Lifetime` watches it."""
 
@@ -92,8 +102,7 @@ class JobQueue:
     """
 
     def __init__(self, source: Client, count_workers: Callable[[], int]) -> None:
-        #: The result objects that are not complete, by id. They add and remove themselves.
-        self.results: dict[int, Any] = {}
+        self.results = _Results()
         self.reader = InputReader()
         self._source = source
         self._count_workers = count_workers

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal, Unpack
 
 from coexist.api.task import split_options, task
+from coexist.base import signals
 from coexist.base.tracebacks import hide_own_frames
 from coexist.config.options import TaskOptions
 from coexist.errors import ConfigError
@@ -39,6 +40,7 @@ class Stage:
 
 
 @hide_own_frames
+@signals.deferred
 def stage(
     fn: Callable[..., Any],
     *,

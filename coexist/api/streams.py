@@ -4,12 +4,12 @@ import abc
 import functools
 import os
 import sys
-import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Literal, Self, TypeVar
 
 from coexist.api import awaiting
 from coexist.base import coroutines, log, signals, waits
+from coexist.base.finalisers import Finaliser
 from coexist.base.tracebacks import hide_own_frames
 from coexist.errors import TransferError
 from coexist.worker.streams import End
@@ -57,8 +57,7 @@ class Stream(Iterator[T], AsyncIterator[T]):
         self._name = source.name
         self._source: Source | None = source
         self._pid = os.getpid()
-        self._finaliser = weakref.finalize(self, _close_dropped, source, self._pid)
-        self._finaliser.atexit = False
+        self._finaliser = Finaliser(self, _close_dropped, source, self._pid)
 
     @hide_own_frames
     @signals.deferred

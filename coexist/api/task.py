@@ -197,6 +197,7 @@ def task(fn: Callable[P, T], /, **options: Unpack[TaskOptions]) -> Task[P, T]: .
 @overload
 def task(**options: Unpack[TaskOptions]) -> Callable[[Callable[P, T]], Task[P, T]]: ...
 @hide_own_frames
+@signals.deferred
 def task(fn: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
     """Give a function options, for `launch` or `pipeline`, or to call it in a fresh process.
 

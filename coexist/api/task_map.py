@@ -8,7 +8,6 @@ import math
 import operator
 import os
 import queue
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
@@ -18,6 +17,7 @@ from coexist.api.progress import Progress
 from coexist.api.stream_sources import run_task
 from coexist.api.task_queue import TaskFuture
 from coexist.base import locks, signals, waits
+from coexist.base.finalisers import Finaliser
 from coexist.base.tracebacks import hide_own_frames
 from coexist.engine import selection
 from coexist.engine.packing import CallArgs
@@ -43,7 +43,7 @@ class Results(Iterator[T]):
     def __init__(self, function: Callable[..., T], spec: WorkerSpec, key: str, inputs: Sequence[Iterable[Any]]) -> None:
         self._sweep = _Sweep(function, spec, key, inputs)
         # It waits, so that the memory is free by the line after a `break`.
-        weakref.finalize(self, waits.run_from_finaliser, self._sweep.close, _DROP_SECONDS).atexit = False
+        Finaliser(self, waits.run_from_finaliser, self._sweep.close, _DROP_SECONDS)
         self._sweep.start()
 
     @hide_own_frames
@@ -163,9 +163,11 @@ class _Sweep:
         while (items := self._items) is not None and self._has_room():
             try:
                 args = signals.as_outside(next, items, None)
-            except Exception as error:  # It is raised in its place, after the results before it.
+            except Exception as error:
+                if signals.is_from_handler(error):
+                    raise
                 self._items = None
-                self._add(_failed(error))
+                self._add(_failed(error))  # It is raised in its place, after the results before it.
                 continue
             if args is None:
                 self._items = None
@@ -188,14 +190,18 @@ class _Sweep:
                     return _done(run_task(call))
             on_start = functools.partial(self._events.put, (self._submitted, None))
             future: TaskFuture[Any] = TaskFuture(self.length or math.inf, on_start)
-            self._slots = selection.count_slots(future.pack(self._spec, self._key, arguments, self._seeds))
-            future.submit()
+            with contextlib.ExitStack() as on_error:
+                on_error.callback(future.cancel)  # Which releases its packed call.
+                self._slots = selection.count_slots(future.pack(self._spec, self._key, arguments, self._seeds))
+                future.submit()
+                on_error.pop_all()
             return future
         except Exception as error:
             return _failed(error)
 
     def _add(self, future: Future[Any]) -> None:
-        future.add_done_callback(functools.partial(_report_end, self._events, self._submitted))
+        # Not the future's own method, in which a signal's handler may raise.
+        Future.add_done_callback(future, functools.partial(_report_end, self._events, self._submitted))
         self._submitted += 1
         with self._close_lock:
             self._futures.append(future)

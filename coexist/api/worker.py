@@ -25,6 +25,7 @@ from coexist.api.stream_sources import InWorker, Unopened
 from coexist.api.streams import Stream
 from coexist.api.task import split_options
 from coexist.base import coroutines, isolation, signals
+from coexist.base.finalisers import Finaliser
 from coexist.base.tracebacks import hide_own_frames
 from coexist.config import inline, load_config, units
 from coexist.config.options import INLINE, LOCAL, Options, WorkerOptions, parse_named
@@ -108,7 +109,7 @@ class Worker(Executor):
         )
         self._queue = CallQueue(self._client)
         _workers.add(self)
-        weakref.finalize(self, self._client.close_from_finaliser).atexit = False
+        Finaliser(self, self._client.close_from_finaliser)
         if spec.frameworks and not spec.is_inline and coroutines.is_in_coroutine():
             worker_start.without_blocking(self._queue, weakref.ref(self))
         elif spec.frameworks:
@@ -282,7 +283,7 @@ class Worker(Executor):
             raise
         known_class = factory if isinstance(factory, type) else None
         ref = RemoteRef(key, class_name, known_class, methods, self._identity, self.call, self.submit, scope)
-        weakref.finalize(ref, self._client.release_object, key).atexit = False
+        Finaliser(ref, self._client.release_object, key)
         return ref.proxy()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Plumbing that knows nothing of frameworks, or of how workers are run. Runs in any process.
 
 lifecycle, locks        the only fork and exit hooks, and locks that survive both a fork and Ctrl-C
-signals                 when the user's signal handlers run
+signals, finalisers     when the user's signal handlers run, and finalisers that they cannot cut short
 waits, stoppable        waiting for threads, and stopping them
 coroutines              whether the user's code is on an event loop
 greenlets               refusing a process that gevent has patched

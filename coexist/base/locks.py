@@ -29,6 +29,14 @@ def rlock() -> "threading.RLock":
     return _protect(threading.RLock())
 
 
+def unregistered_rlock() -> "threading.RLock":
+    """Make a reentrant lock that a fork does not free, for an object that a child never uses or initialises anew.
+
+    Dropping it runs no Python code.
+    """
+    return _interrupt_safe(threading.RLock())
+
+
 class _InterruptSafeLock:
     """Wraps a native lock in an `__enter__` that is written in Python."""
 
@@ -56,6 +64,10 @@ class _InterruptSafeLock:
 
 def _protect(native: T) -> T:
     _locks.add(native)
+    return _interrupt_safe(native)
+
+
+def _interrupt_safe(native: T) -> T:
     return cast(T, _InterruptSafeLock(native)) if sys.version_info >= (3, 14) else native
 
 

@@ -8,6 +8,8 @@ import sys
 import warnings
 from types import FrameType
 
+from coexist.base import signals
+
 logger = logging.getLogger("coexist")
 
 _NOT_THE_USERS = ("coexist", "coexist_adapters", "contextlib", "importlib", "concurrent")
@@ -15,6 +17,8 @@ _NOT_THE_USERS = ("coexist", "coexist_adapters", "contextlib", "importlib", "con
 
 class ignoring:
     """A context manager that suppresses these errors, and logs each at DEBUG.
+
+    An exception from a signal handler is never suppressed.
 
     `action` completes the sentence "Ignored an error while ...". Where an exception is only the expected answer, such
     as `queue.Empty`, use `contextlib.suppress`.
@@ -28,7 +32,7 @@ class ignoring:
         pass
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
-        if not isinstance(error, self._kinds):
+        if not isinstance(error, self._kinds) or signals.is_from_handler(error):
             return False
         if logger.isEnabledFor(logging.DEBUG):
             import traceback

@@ -8,6 +8,7 @@ socket, skip a clean-up, or be taken for one of coexist's own. So each public fu
         `allow`: a wait, or packing    it runs at once, and its exception leaves as an `Interrupted`
           `allow_in_callback`          it runs at once, and the callback may catch its exception
           an `atomic` function         it runs as that ends
+          `_UNSAFE_MODULES`            it runs later
         `as_outside`: an inline call   as in the user's code
 
 A second Ctrl-C is never deferred. On other threads, all of these only call their function.
@@ -17,6 +18,7 @@ import _thread
 import contextlib
 import ctypes
 import functools
+import inspect
 import math
 import signal
 import sys
@@ -47,6 +49,8 @@ STOP_CALLBACK = getattr(signal, "SIGRTMIN", 0) + 8
 _RAISE_LATER = STOP_CALLBACK + 1
 _RAISE_LATER_SECONDS = 0.01
 _NUMBERS = sorted(native_signal.valid_signals() - {STOP_CALLBACK}) if sys.platform == "linux" else []
+# An exception in these skips a clean-up or, in the callback of a weak reference, is printed.
+_UNSAFE_MODULES = frozenset({"importlib._bootstrap", "contextlib", "weakref", "_weakrefset"})
 _SIGACTION_BYTES = 256  # More than a `struct sigaction` takes.
 
 # The modes, as the module's docstring lists them. Plain numbers are quicker than an enum.
@@ -135,13 +139,20 @@ def allow_in_callback(function: Callable[[], T]) -> T:
         return function()
     try:
         _mode = _IN_USERS_CODE
+        run_pending()
         return function()
     except BaseException as error:
-        if any(frame.f_code is _run.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+        if _traceback_includes(error, {_run.__code__}):
             _interrupt(error)
         raise
     finally:
         _mode = _ALLOWED
+
+
+def is_from_handler(error: BaseException) -> bool:
+    """Return whether one of the user's handlers has raised this."""
+    handlers = (each.handler if type(each) is _Wrapper else each for each in map(native_signal.getsignal, _NUMBERS))
+    return _traceback_includes(error, {_run.__code__, *(getattr(each, "__code__", None) for each in handlers)})
 
 
 def as_outside(function: Callable[..., T], *args: Any) -> T:
@@ -199,12 +210,29 @@ class _Wrapper:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if _mode != _DEFERRED:
+        if _mode != _DEFERRED and not (_mode == _ALLOWED and _would_skip_clean_up(frame)):
             _run(self.handler, number, frame)
         elif number == signal.SIGINT and number in _pending:
             _run(*_pending.pop(number))
         else:
             _pending[number] = (self.handler, number, frame)
+
+
+def _traceback_includes(error: BaseException, codes: set[object]) -> bool:
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _would_skip_clean_up(frame: FrameType | None) -> bool:
+    """Return whether an exception in this frame could keep an import lock held, or a `contextmanager` entered."""
+    if frame and frame.f_code.co_name == "_call_with_frames_removed":  # An import's long steps, which are safe.
+        return False
+    if frame and frame.f_code.co_flags & inspect.CO_GENERATOR and _module_of(frame).startswith("coexist."):
+        frame = frame.f_back
+    return _module_of(frame) in _UNSAFE_MODULES
+
+
+def _module_of(frame: FrameType | None) -> str:
+    return str(frame and frame.f_globals.get("__name__"))
 
 
 def _run(handler: _Handler, number: int, frame: FrameType | None) -> None:

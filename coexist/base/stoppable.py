@@ -6,12 +6,12 @@ import queue
 import signal
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from coexist.base import lifecycle, locks, signals, waits
+from coexist.base.finalisers import Finaliser
 from coexist.base.lifecycle import Phase
 
 T = TypeVar("T")
@@ -107,7 +107,7 @@ class HelperThread:
             jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
             threading.Thread(target=_run_jobs, args=(jobs,), name=self._name, daemon=True).start()
             self._jobs = jobs
-            self._end = weakref.finalize(self, jobs.put, None)
+            self._end = Finaliser(self, jobs.put, None)
         future: Future[T] = Future()
         self._jobs.put((future, function))
         return future

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import functools
+import operator
 import queue
 import threading
 import time
@@ -48,6 +49,46 @@ class Latch:
     def _pass_gate(self, seconds: float) -> None:
         if self._gate.acquire(True, seconds):
             self._gate.release()
+
+
+class Condition:
+    """A `threading.Condition` that a signal handler's exception cannot leave locked, or unlocked inside its block.
+
+    It takes that one's place in the objects of other libraries that the user's main thread waits on.
+    """
+
+    # The lock's own methods, with no Python frame in between.
+    __enter__ = property(operator.attrgetter("_lock.__enter__"))
+    __exit__ = property(operator.attrgetter("_lock.__exit__"))
+    acquire = property(operator.attrgetter("_lock.acquire"))
+    release = property(operator.attrgetter("_lock.release"))
+
+    def __init__(self) -> None:
+        self._lock = locks.unregistered_rlock()
+        self._waiters: list[Latch] = []
+
+    @signals.deferred
+    def wait(self, timeout: float | None = None) -> bool:
+        """Release the lock, which must be held once, until notified. Return False if the time ran out."""
+        self._waiters.append(waiter := Latch())
+        self._lock.release()
+        try:
+            waiter.wait(timeout)
+        finally:
+            self._lock.acquire()
+            if not waiter.is_set:
+                self._waiters.remove(waiter)
+        return waiter.is_set
+
+    def notify(self) -> None:
+        """Wake the thread that has waited longest, if any."""
+        if self._waiters:
+            self._waiters.pop(0).set()
+
+    def notify_all(self) -> None:
+        """Wake all who wait."""
+        while self._waiters:
+            self.notify()
 
 
 class LongLock:

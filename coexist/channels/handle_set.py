@@ -8,10 +8,10 @@ import contextvars
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Iterator, Mapping
 
 from coexist.base import locks, signals, waits
+from coexist.base.finalisers import Finaliser
 from coexist.channels import coordinator
 from coexist.channels.closing import READER, WRITER, CloseReason, close_reason
 from coexist.channels.ends import End
@@ -50,7 +50,7 @@ class HandleSet:
         self._finished: list[ChannelHandle] = []
         #: The Ray node whose replica has replaced this channel, if any.
         self._node: object = None
-        weakref.finalize(self, _leave_in_background, self._handles).atexit = False
+        Finaliser(self, _leave_in_background, self._handles)
 
     def __iter__(self) -> Iterator[ChannelHandle]:
         return iter(self._handles)

@@ -71,7 +71,7 @@ class CallbackRunner:
         thread = threading.current_thread()
         if thread is threading.main_thread():
             grace = 0 if watch.has_timeout else _GRACE_SECONDS
-            return signals.allow(lambda: stoppable.run_on_main_thread(run, watch.is_stopped, grace))
+            return stoppable.run_on_main_thread(functools.partial(signals.allow, run), watch.is_stopped, grace)
         # Nothing can interrupt any other thread, and coexist's own are there to be waited for.
         if watch.has_timeout or thread.name.startswith("coexist-"):
             return self._helper.run(run, watch.is_stopped)

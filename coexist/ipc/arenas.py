@@ -11,7 +11,6 @@ import ctypes
 import functools
 import mmap
 import os
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
@@ -20,6 +19,7 @@ import numpy as np
 
 from coexist.adapter import Array
 from coexist.base import lifecycle, linux, locks
+from coexist.base.finalisers import NativeCall, NativelyFinalised
 from coexist.base.lifecycle import Phase
 from coexist.errors import TransferError
 
@@ -31,7 +31,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 lock = locks.rlock()
 lifecycle.hold_across_forks(lifecycle.ForkLock.SHARED_MEMORY, lock)
 
-_blocks_in_use: weakref.WeakSet["Block"] = weakref.WeakSet()
+_blocks_in_use: set[weakref.ref["Block"]] = set()  # The callback of a `WeakSet` is written in Python.
 
 
 @functools.cache
@@ -45,7 +45,7 @@ def can_punch_holes() -> bool:
     return True
 
 
-class Region:
+class Region(NativelyFinalised):
     """Memory that a descriptor takes to another process: an arena on the host, or a slab on a GPU."""
 
     def __init__(self, token: bytes, fd: int, size: int, *, shared: bool = False) -> None:
@@ -90,6 +90,10 @@ class Region:
         """Free the pages between these offsets, in every process. Return False if that may work only later."""
         return True
 
+    def calls_to_free_pages(self, start: int, stop: int) -> list[NativeCall]:
+        """Return what a finaliser calls in place of `free_pages`, once this region is orphaned."""
+        return []
+
     def freeze(self) -> None:
         """Never reuse or free a block of this region again.
 
@@ -117,14 +121,17 @@ class Arena(Region):
 
     def __init__(self, token: bytes, fd: int, size: int, *, shared: bool) -> None:
         """Map the file, and take ownership of `fd`."""
-        # Module globals may be gone when `__del__` runs.
-        self._libc = linux.libc()
-        self._close = os.close
         super().__init__(token, fd, size, shared=shared)
-        self._address = 0  # For `__del__`, if mapping fails.
+        self._libc = linux.libc()
+        #: What the finalisers of blocks pass to `madvise`. It frees nothing once the arena is frozen or unmapped.
+        self._advice = ctypes.c_int(mmap.MADV_REMOVE)
+        self._address = 0
         #: In a receiver of copies, an untouched private mapping of the same file, for `prepare_for_fork`.
         self._private_address = 0
-        self._address = self._map(mmap.MAP_SHARED)
+        try:
+            self._address = self._map(mmap.MAP_SHARED)
+        finally:
+            self._update_finaliser()
 
     @classmethod
     def create(cls, size: int, *, shared: bool) -> Self:
@@ -146,7 +153,7 @@ class Arena(Region):
     def from_peer(cls, token: bytes, fds: list[int], size: int, metadata: Any) -> Self:
         arena = cls(token, fds.pop(0), size, shared=metadata)
         if not arena.shared:
-            arena._map_privately()
+            arena._set_private_address(arena._map(mmap.MAP_PRIVATE | _MAP_NORESERVE))
             if can_punch_holes():  # Copies are never passed on in place, so only truncating needs the descriptor.
                 arena._close_descriptor()
         return arena
@@ -166,6 +173,13 @@ class Arena(Region):
             return self._resize(lambda length: min(length, start) if length <= stop else None)
         return True
 
+    def calls_to_free_pages(self, start: int, stop: int) -> list[NativeCall]:
+        return [(self._libc.madvise, self._address + start, stop - start, self._advice)] if can_punch_holes() else []
+
+    def freeze(self) -> None:
+        self._advice.value = mmap.MADV_NORMAL
+        super().freeze()
+
     def mark_orphaned(self) -> None:
         super().mark_orphaned()
         self._close_descriptor()  # The sender may be filling a block, and truncating the file would kill it.
@@ -173,10 +187,10 @@ class Arena(Region):
     def prepare_for_fork(self) -> None:
         self.freeze()
         # One atomic step makes received copies copy-on-write, as ordinary memory is across a fork.
-        if self._private_address:
-            moved = self._libc.mremap(self._private_address, self.size, self.size, _MREMAP_REPLACE, self._address)
-            if moved != _MAP_FAILED:
-                self._private_address = 0
+        if address := self._private_address:
+            self._set_private_address(0)  # First, since the address is then free for any other mapping.
+            if self._libc.mremap(address, self.size, self.size, _MREMAP_REPLACE, self._address) == _MAP_FAILED:
+                self._set_private_address(address)
 
     def _resize(self, choose_length: Callable[[int], int | None]) -> bool:
         """Give the file the length that `choose_length` picks from its present one.
@@ -209,36 +223,37 @@ class Arena(Region):
             )
         return address
 
-    def _map_privately(self) -> None:
-        self._private_address = self._map(mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    def _set_private_address(self, address: int) -> None:
+        self._private_address = address
+        self._update_finaliser()
 
     def _close_descriptor(self) -> None:
-        if self.fd >= 0:
-            self._close(self.fd)
+        if (fd := self.fd) >= 0:
             self.fd = -1
+            self._update_finaliser()
+            os.close(fd)
 
-    def __del__(self) -> None:
-        for address in (self._address, self._private_address):
-            if address:
-                self._libc.munmap(address, self.size)
-        self._close_descriptor()
+    def _update_finaliser(self) -> None:
+        # In a reference cycle, the finalisers of its blocks may run after this one, and hand it to the trimmer.
+        calls: list[NativeCall] = [
+            (setattr, self._advice, "value", mmap.MADV_NORMAL),
+            (vars(self).update, {"fd": -1, "is_frozen": True}),
+        ]
+        calls += [(self._libc.munmap, each, self.size) for each in (self._address, self._private_address) if each]
+        if self.fd >= 0:
+            calls.append((os.close, self.fd))
+        self.set_finaliser(*calls)
 
 
-class Block:
+class Block(NativelyFinalised):
     """Whole pages of a region. A block is the base of every array over them, so it is released with the last view."""
 
-    __slots__ = ("__weakref__", "_on_release", "arena", "filled", "lease", "offset", "size")
+    __slots__ = ("__weakref__", "arena", "filled", "lease", "offset", "size")
 
     def __init__(
-        self,
-        arena: Region,
-        offset: int,
-        size: int,
-        filled: int,
-        on_release: Callable[["Block"], None],
-        lease: tuple[object, int] | None = None,
+        self, arena: Region, offset: int, size: int, filled: int, lease: tuple[object, int] | None = None
     ) -> None:
-        """`on_release` runs on whichever thread drops the last view, at any point in its work, so it must not lock."""
+        """Make a block with no finaliser. The one that its owner sets may run on any thread, and must not lock."""
         self.arena = arena
         self.offset = offset
         self.size = size
@@ -246,7 +261,6 @@ class Block:
         self.filled = filled
         #: For a received block: the `LeaseTable` that tracks it here, and its lease id.
         self.lease = lease
-        self._on_release = on_release
 
     def __repr__(self) -> str:
         return f"<Block offset={self.offset} size={self.size} of {self.arena!r}>"
@@ -264,16 +278,18 @@ class Block:
         """Return an array over the block, which keeps it alive."""
         return np.ndarray(shape, dtype, np.asarray(self), offset, strides)
 
-    def protect_from_forks(self) -> None:
-        """Have forks prepare this block's region. Call this, under `lock`, if users will hold its arrays."""
-        _blocks_in_use.add(self)
+    def protect_from_forks(self) -> weakref.ref["Block"]:
+        """Have forks prepare this block's region, and return a weak reference to the block.
 
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():  # By then modules have lost their globals, and the exit frees the memory anyway.
-            self._on_release(self)
+        Call this, under `lock`, if users will hold its arrays.
+        """
+        reference: weakref.ref[Block] = weakref.ref(self, _blocks_in_use.discard)
+        _blocks_in_use.add(reference)
+        return reference
 
 
 @lifecycle.hook(Phase.FREEZE_MEMORY)
 def _prepare_regions_for_fork() -> None:
-    for block in list(_blocks_in_use):
-        block.arena.prepare_for_fork()
+    for reference in _blocks_in_use.copy():
+        if block := reference():
+            block.arena.prepare_for_fork()

@@ -103,9 +103,9 @@ class Connection(Generic[Transport]):
         self._leases = LeaseTable()
         #: By token, the peer's regions and constants.
         self._cache: dict[bytes, Any] = {}
-        #: The tokens in the peer's cache. Each weak reference adds its token to `_expired` when its object is freed.
+        #: The tokens in the peer's cache. Each weak reference adds itself to `_expired` when its object is freed.
         self._in_peer_cache: dict[bytes, weakref.ref[Any]] = {}
-        self._expired: deque[bytes] = deque()
+        self._expired: deque[weakref.KeyedRef[bytes, Any]] = deque()
 
     def send(
         self, header: object, payloads: Sequence[Payload] = (), fds: Sequence[int] = (), keep: bool = False
@@ -190,11 +190,9 @@ class Connection(Generic[Transport]):
 
     def _queue_for_peer(self, item: _Cacheable, uncached: list[_Cacheable]) -> None:
         """Append the item to `uncached` unless the peer has it, and count it as in the peer's cache from now on."""
-        # The callback must keep neither the item nor this connection alive.
-        token = item.token
-        expired = self._expired
-        if token not in self._in_peer_cache:
-            self._in_peer_cache[token] = weakref.ref(item, lambda _: expired.append(token))
+        if item.token not in self._in_peer_cache:
+            # The callback is native, so that no signal's handler runs in it.
+            self._in_peer_cache[item.token] = weakref.KeyedRef(item, self._expired.append, item.token)
             uncached.append(item)
 
     def _cache_updates(self, uncached: list[_Cacheable]) -> object:
@@ -206,7 +204,7 @@ class Connection(Generic[Transport]):
                 constants.append((item.token, item.data, [part.token for part in item.parts]))
             else:
                 regions.append((type(item), item.token, item.size, item.metadata))
-        expired = [self._expired.popleft() for _ in range(len(self._expired))]
+        expired = [self._expired.popleft().key for _ in range(len(self._expired))]
         for token in expired:
             del self._in_peer_cache[token]
         return constants, regions, expired

@@ -1,5 +1,6 @@
 """The receiver's record of the blocks that have come over one connection, until it returns them to their sender."""
 
+import weakref
 from collections import defaultdict, deque
 
 from coexist.ipc import arenas, trimmer
@@ -15,20 +16,19 @@ class LeaseTable(trimmer.Trimmable):
     def __init__(self) -> None:
         #: The lease ids of released blocks. Finalisers append, and `take_released` takes them out.
         self.released: deque[int] = deque()
-        #: By lease id: the block's region, start and stop.
-        self._ranges: dict[int, tuple[Region, int, int]] = {}
+        #: By lease id: the block's region, start and stop, and the block while it is in use.
+        self._ranges: dict[int, tuple[Region, int, int, weakref.ref[Block]]] = {}
         #: The released blocks that the last trim saw and did not free, and those whose pages have been freed.
         self._idle: set[int] = set()
         self._trimmed: set[int] = set()
         self._trim_attempts_left = 0
-        self._is_closed = False
 
     def add(self, lease_id: int, region: Region, offset: int, size: int) -> Block:
         """Record a lease, and return its block. Call this under `arenas.lock`."""
         trimmer.start()
-        self._ranges[lease_id] = (region, offset, offset + size)
-        block = Block(region, offset, size, size, self._on_release, (self, lease_id))
-        block.protect_from_forks()
+        block = Block(region, offset, size, size, (self, lease_id))
+        self._ranges[lease_id] = (region, offset, offset + size, block.protect_from_forks())
+        block.set_finaliser((self.released.append, lease_id), (trimmer.schedule, self))
         return block
 
     def take_released(self) -> list[tuple[int, bool]]:
@@ -41,7 +41,7 @@ class LeaseTable(trimmer.Trimmable):
         with arenas.lock:
             while self.released:
                 lease_id = self.released.popleft()
-                region, _, _ = self._ranges.pop(lease_id)
+                region, _, _, _ = self._ranges.pop(lease_id)
                 regions.add(region)
                 ended.append((lease_id, region.is_frozen))
             self._trimmed.clear()
@@ -55,7 +55,7 @@ class LeaseTable(trimmer.Trimmable):
         due = untrimmed & self._idle & self._ranges.keys()
         # The highest goes first, since an arena is truncated from its end.
         for lease_id in sorted(due, key=lambda lease_id: self._ranges[lease_id][1], reverse=True):
-            region, start, stop = self._ranges[lease_id]
+            region, start, stop, _ = self._ranges[lease_id]
             if region.shared or region.free_pages(start, stop):
                 self._trimmed.add(lease_id)
         if untrimmed - self._idle:
@@ -66,13 +66,18 @@ class LeaseTable(trimmer.Trimmable):
         return bool(self._idle) and self._trim_attempts_left > 0
 
     def close(self) -> None:
-        """Free the sender's memory around the blocks that are still in use. Call this under `arenas.lock`."""
-        self._is_closed = True
-        while self.released:
-            del self._ranges[self.released.popleft()]
+        """Free the sender's memory around the blocks that are in use, and have each of those free its own.
+
+        Call this under `arenas.lock`.
+        """
         in_use: dict[Region, list[tuple[int, int]]] = defaultdict(list)
-        for region, start, stop in self._ranges.values():
-            if not region.shared:
+        for region, start, stop, reference in self._ranges.values():
+            if not (block := reference()):
+                continue
+            if region.shared:
+                block.set_finaliser()
+            else:
+                block.set_finaliser(*region.calls_to_free_pages(start, stop))
                 in_use[region].append((start, stop))
         for region, ranges in in_use.items():
             region.mark_orphaned()
@@ -81,14 +86,5 @@ class LeaseTable(trimmer.Trimmable):
                 region.free_pages(gap_start, start)
                 gap_start = stop
             region.free_pages(gap_start, region.size)
+        self.released.clear()
         self._ranges.clear()
-
-    def _on_release(self, block: Block) -> None:
-        """Queue the block for its sender or, with no sender left, free it. This is a finaliser, so it takes no lock."""
-        assert block.lease is not None
-        if not self._is_closed:
-            _, lease_id = block.lease
-            self.released.append(lease_id)
-            self.schedule_trim()
-        elif not block.arena.shared:
-            block.arena.free_pages(block.offset, block.offset + block.size)

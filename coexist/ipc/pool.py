@@ -123,7 +123,8 @@ class Pool(trimmer.Trimmable):
                 space.put(offset, stop)
                 continue
             # The block comes first, so that its finaliser frees the range if the check raises.
-            block = Block(space.region, offset, size, filled, self._on_release)
+            block = Block(space.region, offset, size, filled)
+            block.set_finaliser((self._released.append, (space.region.token, offset, stop)), (trimmer.schedule, self))
             if stop > space.resident_top:
                 self._check_host_memory(min(size, stop - space.resident_top))
                 space.mark_resident(stop)
@@ -168,12 +169,6 @@ class Pool(trimmer.Trimmable):
             )
         self._bytes_since_check = 0
 
-    def _on_release(self, block: Block) -> None:
-        """Queue the block's range for reuse. This is a finaliser, so it takes no lock."""
-        if block.arena.token in self._spaces:
-            self._released.append((block.arena.token, block.offset, block.offset + block.size))
-            self.schedule_trim()
-
     def _reclaim(self) -> None:
         """Drop the frozen regions, and put the ranges of released blocks back on their free lists."""
         for token in [token for token, space in self._spaces.items() if space.region.is_frozen]:
@@ -189,4 +184,3 @@ def abandon_all() -> None:
     """Abandon every pool. In a forked child, or a worker that is exiting, what is in the arenas belongs to others."""
     for pool in list(_pools):
         pool.abandon()
-        pool.mark_unscheduled()  # A forked child's trimmer starts with an empty queue.

@@ -63,9 +63,7 @@ class Slab(Region):
         #: The UUID of its GPU.
         self.uuid = uuid
         self._mapping: _Mapping | None = None
-        # Module globals may be gone when `__del__` runs.
-        self._close = os.close
-        self._pending_unmaps = _pending_unmaps
+        self._update_finaliser()
         lifecycle.close_in_children(self)  # Or a `DataLoader`'s workers would keep the memory.
 
     @classmethod
@@ -95,6 +93,7 @@ class Slab(Region):
         if self._mapping is None:
             address = cuda.map_memory(self.device, self.fd, self.size)
             self._mapping = _Mapping(self.device, address, self.size)
+            self._update_finaliser()
         return self._mapping.address
 
     def synchronize(self) -> None:
@@ -105,16 +104,18 @@ class Slab(Region):
 
     def close(self) -> None:
         """Close the descriptors. A mapping outlasts them."""
-        self.fd = -1
-        while self._fds:
-            self._close(self._fds.pop())
+        fds = self._fds
+        self.fd, self._fds = -1, []
+        self._update_finaliser()
+        for fd in fds:
+            os.close(fd)
 
-    def __del__(self) -> None:
-        if self._mapping is not None:
-            # The memory exists, and so must stay reserved, until it is unmapped.
-            self._pending_unmaps.append((self._mapping, self._fds[1:]))
-            del self._fds[1:]
-        self.close()
+    def _update_finaliser(self) -> None:
+        closes = [(os.close, fd) for fd in self._fds]
+        if self._mapping is None:
+            self.set_finaliser(*closes)
+        else:  # The memory exists, and so must stay reserved, until it is unmapped.
+            self.set_finaliser((_pending_unmaps.append, (self._mapping, self._fds[1:])), *closes[:1])
 
 
 class SlabPool(Pool):

@@ -15,23 +15,15 @@ _thread: threading.Thread | None = None
 
 
 class Trimmable:
-    """The base of objects that keep memory for reuse. A subclass implements `trim`, and calls `schedule_trim`."""
-
-    _is_scheduled = False
+    """The base of objects that keep memory for reuse."""
 
     def trim(self) -> bool:
         """Free what has been idle since the last trim, and return whether to trim again. Runs under `arenas.lock`."""
         raise NotImplementedError
 
-    def schedule_trim(self) -> None:
-        """Have the trimmer call `trim` soon. This is safe in a finaliser."""
-        if not self._is_scheduled:
-            self._is_scheduled = True
-            _scheduled.put(self)
 
-    def mark_unscheduled(self) -> None:
-        """Record that this object is no longer in the trimmer's queue."""
-        self._is_scheduled = False
+#: Has the thread call an object's `trim` soon. It is native, for finalisers. A fork replaces it.
+schedule = _scheduled.put
 
 
 def start() -> None:
@@ -47,23 +39,22 @@ def start() -> None:
 
 def _run() -> None:
     while True:
-        _trim_after_interval([_scheduled.get()])  # With no variable here, nothing is kept alive between rounds.
+        _trim_after_interval({_scheduled.get()})  # With no variable here, nothing is kept alive between rounds.
 
 
-def _trim_after_interval(batch: list[Trimmable]) -> None:
+def _trim_after_interval(batch: set[Trimmable]) -> None:
     """Wait, and then trim these objects and all that were scheduled meanwhile."""
     time.sleep(_INTERVAL_SECONDS)
-    while not _scheduled.empty():
-        batch.append(_scheduled.get())
+    batch.update(_scheduled.get() for _ in range(_scheduled.qsize()))
     for trimmable in batch:
         with arenas.lock:
-            trimmable.mark_unscheduled()
             if trimmable.trim():
-                trimmable.schedule_trim()
+                schedule(trimmable)
 
 
 @lifecycle.hook(Phase.FORGET_PARENT)
 def _forget_parent() -> None:
-    global _scheduled, _thread
+    global _scheduled, schedule, _thread
     _scheduled = queue.SimpleQueue()
+    schedule = _scheduled.put
     _thread = None

@@ -16,6 +16,7 @@ from ctypes import c_char, c_ubyte, c_uint64
 from typing import NamedTuple
 
 from coexist.base import lifecycle, linux, locks
+from coexist.base.finalisers import NativelyFinalised
 from coexist.base.text import printable
 
 #: Stands for no limit.
@@ -82,7 +83,7 @@ class Refusal(NamedTuple):
     used: int
 
 
-class Counters:
+class Counters(NativelyFinalised):
     """Creates the counters, and reads them. Once they are closed, their last figures can still be read.
 
     Args:
@@ -91,21 +92,18 @@ class Counters:
         margin_pattern: A shell pattern for the file names of the libraries that may use the margin.
     """
 
-    _address = 0
-
     def __init__(self, limits: Mapping[str, Limit], *, cap_elsewhere: int = 0, margin_pattern: str = "") -> None:
         self._uuids = list(limits)
         self._lock = locks.lock()
-        self._munmap = linux.libc().munmap  # `__del__` may run after the modules have been emptied.
-        self._size = ctypes.sizeof(_Layout)
+        size = ctypes.sizeof(_Layout)
         self._file = io.FileIO(linux.anonymous_file("coexist-counters"), "r+")
         lifecycle.close_in_children(self._file)
-        self._file.truncate(self._size)
+        self._file.truncate(size)
         # Python's `mmap` would keep a descriptor of its own.
-        address = linux.libc().mmap(None, self._size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, self.fd, 0)
+        address = linux.libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, self.fd, 0)
         if address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        self._address = address
+        self.set_finaliser((linux.libc().munmap, address, size))
         self._shared = shared = _Layout.from_address(address)
 
         shared.margin_pattern = margin_pattern.encode()
@@ -114,10 +112,6 @@ class Counters:
             shared.rows[row] = _Row((c_ubyte * 16)(*_uuid_bytes(uuid)), limit.total, limit.cap, limit.margin)
         shared.rows[len(limits)] = _Row(total=UNLIMITED, cap=cap_elsewhere)
         shared.format = _FORMAT
-
-    def __del__(self) -> None:
-        if self._address:
-            self._munmap(self._address, self._size)
 
     @property
     def fd(self) -> int:

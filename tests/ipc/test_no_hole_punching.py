@@ -115,3 +115,24 @@ def test_a_long_channel_and_a_long_stderr_take_little_memory(run_without_holes):
             except coexist.WorkerDied as error:
                 assert "last line" in str(error)
     """)
+
+
+def test_an_arena_that_was_collected_in_a_cycle_leaves_the_next_file_with_its_descriptor_alone(run_without_holes):
+    run_without_holes("""
+        import gc, tempfile
+        from coexist.ipc.pool import Pool
+        pool = Pool()
+        cycle = [pool, pool.allocate(4096)]
+        cycle.append(cycle)
+        fd = cycle[1].arena.fd
+        del pool, cycle
+        with arenas.lock:  # Which the trimmer needs.
+            gc.collect()
+            [pool] = [each for each in gc.get_objects() if type(each) is Pool and each._spaces]
+            file = tempfile.TemporaryFile()
+            assert file.fileno() == fd
+            os.write(fd, b"x" * 1000)
+            while pool.trim():
+                pass
+        assert os.fstat(fd).st_size == 1000
+    """)
