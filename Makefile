@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTHONS := $(abspath $(VENV))/pythons
 SHIM := coexist/shim/libsleep.so
 
-.PHONY: demo bench bench-release bench-serving bench-shim bench-sweeps soak test test-main test-slow test-differential test-benchmarks lint simgpu clean
+.PHONY: demo bench bench-release bench-serving bench-shim bench-sweeps soak soak-steps test test-main test-slow test-differential test-benchmarks lint simgpu clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -18,7 +18,7 @@ bench-release: $(VENV)/.bench
 bench-serving: $(VENV)/.bench
 	$(BIN)/python benchmarks/serving.py $(ARGS)
 
-# bench-shim and soak need only the simulated GPU's driver and NVML.
+# bench-shim and the soaks need only the simulated GPU's driver and NVML.
 ON_SIMGPU = LD_LIBRARY_PATH=$(abspath $(VENV))/simgpu/lib SIMGPU_LEDGER=$(abspath $(VENV))/simgpu/$@ SIMGPU_MIB=8192
 
 bench-shim: simgpu
@@ -32,6 +32,10 @@ bench-sweeps: simgpu
 
 soak: simgpu
 	$(ON_SIMGPU) $(BIN)/python benchmarks/soak $(ARGS)
+
+soak-steps: simgpu
+	$(ON_SIMGPU) $(BIN)/python benchmarks/soak/every_step.py $(ARGS)
+	$(ON_SIMGPU) $(BIN)/python benchmarks/soak/every_step.py --alarm $(ARGS)
 
 # With ARGS, only the main suite runs. Otherwise, steps that each leave a core idle run side by side.
 ifdef ARGS

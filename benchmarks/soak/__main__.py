@@ -7,29 +7,19 @@ fault has struck it. A round's draws depend only on the seed and its number, so 
 import argparse
 import contextlib
 import faulthandler
-import logging
-import os
 import random
-import resource
-import signal
-import sys
 import tempfile
-import threading
 import time
-import traceback
-import warnings
 from collections import Counter
 from pathlib import Path
 
 import faults
 import footprint
+import host
 import operations
 from operations import Subject
 
-import coexist
-
 ROUNDS_PER_CHECK = 25
-MAX_DESCRIPTORS = 256
 MAX_MEMORY_GROWTH = 16 << 20
 # Beyond its timeout and grace, an operation may wait for a stopped worker to exit, and for a new fork server.
 SLACK_SECONDS = 30
@@ -64,11 +54,8 @@ class Soak:
         self.faults[fault.name] += 1
 
     def settle(self) -> None:
-        """End every worker, and leave a fork server for each kind, so that the footprint is always the same."""
-        self._subject.close()
-        coexist.launch(int, coexist.task(int, **self._subject.budget))
-        with coexist.Worker(**self._subject.budget, sleep=True) as sleeper:
-            sleeper.call(int)
+        """End the standing workers."""
+        self._subject.settle()
 
     def resume(self) -> None:
         """Start the standing workers again."""
@@ -113,26 +100,11 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def set_up_host(folder: Path, timeout: float) -> None:
-    """Give the run a ledger and a config file of its own, since it deletes the one and needs the other."""
-    (folder / "coexist.toml").write_text(f"wait = 0\ngrace = {timeout}\nstartup = {4 * timeout}\n")
-    os.environ.update(COEXIST_STATE_DIR=str(folder / "ledger"), COEXIST_CONFIG=str(folder / "coexist.toml"))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
-    if not coexist.status()["gpus"]:
-        sys.exit("The soak needs a GPU for its reservations. `make soak` runs it on the simulated one.")
-
-
 def main() -> None:
     options = parse_options()
-    uncaught: list[str] = []
-    threading.excepthook = lambda report: uncaught.extend(traceback.format_exception(report.exc_value))
-    sys.unraisablehook = lambda report: faults.note_unraisable(report, uncaught)
-    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
-    logging.getLogger("coexist").addFilter(lambda record: "Too many open files" not in record.getMessage())
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        set_up_host(Path(folder), options.timeout)
+        uncaught = host.set_up(Path(folder), options.timeout)
         with contextlib.closing(faults.Injector()) as injector:
             soak = Soak(options, injector)
             soak.settle()

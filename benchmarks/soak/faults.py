@@ -17,6 +17,7 @@ from typing import Any
 from operations import Subject
 
 import coexist
+from coexist.base import signals
 
 
 class Injector:
@@ -155,7 +156,7 @@ class Alarm(SignalFault):
     number = signal.SIGALRM
 
     def start(self) -> None:
-        signal.signal(signal.SIGALRM, _raise_deadline)
+        signal.signal(signal.SIGALRM, raise_deadline)
         super().start()
 
     def explains(self, error: BaseException) -> bool:
@@ -233,9 +234,9 @@ def note_unraisable(report: Any, uncaught: list[str]) -> None:
     """Count a handler's exception that came inside a finaliser, and add any other to `uncaught`."""
     if report.exc_type in (KeyboardInterrupt, Deadline):
         SignalFault.discarded += 1
-    else:
+    elif report.exc_type is not signals.Interrupted:  # coexist raises what that stands for in any case.
         uncaught.extend(traceback.format_exception(report.exc_value))
 
 
-def _raise_deadline(*_: object) -> None:
+def raise_deadline(*_: object) -> None:
     raise Deadline("deadline")

@@ -84,18 +84,25 @@ class Subject:
             except coexist.WorkerDied:
                 self.blocks[index] = sleeper.create(Block)
 
-    def close(self) -> None:
+    def settle(self) -> None:
+        """End every worker, and leave a fork server for each kind, so that the footprint is always the same."""
         for worker in (self.worker, *self.sleepers):
             worker.shutdown()
         self.state = None
         self.blocks = []
+        coexist.launch(int, coexist.task(int, **self.budget))
+        with coexist.Worker(**self.budget, sleep=True) as sleeper:
+            sleeper.call(int)
 
 
 Operation = Callable[[Subject, random.Random], None]
 
 
 def check(actual: Any, expected: Any) -> None:
-    assert np.array_equal(actual, expected), f"A wrong value: {actual!r:.200} in place of {expected!r:.200}."
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    # `np.array_equal` would catch a signal handler's exception.
+    is_equal = actual.shape == expected.shape and (actual == expected).all()
+    assert is_equal, f"A wrong value: {actual!r:.200} in place of {expected!r:.200}."
 
 
 def some_array(draw: random.Random) -> Any:
@@ -242,6 +249,13 @@ def sweep(subject: Subject, draw: random.Random) -> None:
             check(list(results), [array + n for n in range(3)])
 
 
+def submit_task(subject: Subject, draw: random.Random) -> None:
+    array = some_array(draw)
+    future = coexist.task(np.negative, **subject.budget).submit(array)
+    assert not future.cancelled()
+    check(future.result(), -array)
+
+
 def read_generator(subject: Subject, draw: random.Random) -> None:
     array, count = some_array(draw), draw.randrange(1, 5)
     stream: Any = subject.worker.call(lambda: (array + n for n in itertools.count()))
@@ -266,6 +280,16 @@ def use_pool(subject: Subject, draw: random.Random) -> None:
     array = some_array(draw)
     with coexist.Pool(2, timeout=subject.timeout) as pool:
         check(np.concatenate(pool.map(np.negative, np.array_split(array, 5))), -array)
+
+
+def drain_pool(subject: Subject, draw: random.Random) -> None:
+    numbers = [draw.random() for _ in range(3)]
+    with coexist.Pool(1, timeout=subject.timeout) as pool:
+        last = pool.apply_async(abs, [-numbers[0]])
+        check(list(pool.imap(abs, numbers)), numbers)
+        pool.close()
+        pool.join()
+        check(last.get(), numbers[0])
 
 
 def take_turns(subject: Subject, draw: random.Random) -> None:
@@ -331,7 +355,9 @@ WEIGHTS: dict[Operation, float] = {
     run_pipeline: 0.4,
     use_new_worker: 0.4,
     sweep: 0.2,
+    submit_task: 0.2,
     use_pool: 0.2,
+    drain_pool: 0.1,
     use_restarting_worker: 0.2,
     run_replicas: 0.2,
 }

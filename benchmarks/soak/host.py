@@ -1,0 +1,36 @@
+"""Sets up the process that a soak runs in."""
+
+import logging
+import os
+import resource
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from pathlib import Path
+
+import faults
+
+import coexist
+
+MAX_DESCRIPTORS = 256
+
+
+def set_up(folder: Path, timeout: float) -> list[str]:
+    """Give the run a ledger and a config file of its own, since it deletes the one and needs the other.
+
+    Return a list that gets the tracebacks of uncaught exceptions.
+    """
+    (folder / "coexist.toml").write_text(f"wait = 0\ngrace = {timeout}\nstartup = {4 * timeout}\n")
+    os.environ.update(COEXIST_STATE_DIR=str(folder / "ledger"), COEXIST_CONFIG=str(folder / "coexist.toml"))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
+    if not coexist.status()["gpus"]:
+        sys.exit("The soak needs a GPU for its reservations. `make soak` runs it on the simulated one.")
+    uncaught: list[str] = []
+    threading.excepthook = lambda report: uncaught.extend(traceback.format_exception(report.exc_value))
+    sys.unraisablehook = lambda report: faults.note_unraisable(report, uncaught)
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
+    logging.getLogger("coexist").addFilter(lambda record: "Too many open files" not in record.getMessage())
+    return uncaught
