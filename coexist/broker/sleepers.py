@@ -357,8 +357,7 @@ class Sleeper:
             self._resident = self._counted()
             self._moved = {uuid: max(0, size - self._resident[uuid]) for uuid, size in before.items()}
             self._awake_sizes = self.reservation.entry.reserved
-            most_slabs = self.reservation.placement.slabs
-            held = {uuid: context + self._resident[uuid] + most_slabs for uuid, context in self._contexts.items()}
+            held = self._held_with(dict.fromkeys(self._contexts, self.reservation.placement.slabs))
             with log.ignoring("measuring what a sleeper holds", Exception):  # It is asleep now, whatever happens.
                 held = self._measure()
             self._asleep_sizes = held  # Set once, since waiting requests go by it at any moment.
@@ -389,15 +388,16 @@ class Sleeper:
                 return f"copying its memory to the host failed with CUDA's error {status}"
         return ""
 
+    def _held_with(self, slab_sizes: dict[str, int]) -> dict[str, int]:
+        """Return the sum, on each GPU, of the context, the memory that cannot move, and slabs of these sizes."""
+        return {uuid: context + self._resident[uuid] + slab_sizes[uuid] for uuid, context in self._contexts.items()}
+
     def _measure(self) -> dict[str, int]:
         """Return what the sleeping process still holds on each GPU, with the slabs that it has made."""
         entry = self.reservation.entry
         host = snapshot(devices.whole_machine_with(self.reservation.placement.gpus))
         slabs = [each for each in host.reservations if each.is_slab and each.within[:1] == (entry.file,)]
-        sizes = {
-            uuid: context + self._resident[uuid] + sum(slab.reserved.get(uuid, 0) for slab in slabs)
-            for uuid, context in self._contexts.items()
-        }
+        sizes = self._held_with({uuid: sum(slab.reserved.get(uuid, 0) for slab in slabs) for uuid in self._contexts})
         view = host.seen_by(entry, self.config)
         for gpu in view.inventory.gpus:
             if gpu.uuid in sizes and gpu.is_attributed and entry.pid:  # It shows what the shim does not count.

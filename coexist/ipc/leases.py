@@ -2,6 +2,7 @@
 
 import weakref
 from collections import defaultdict, deque
+from typing import NamedTuple
 
 from coexist.ipc import arenas, trimmer
 from coexist.ipc.arenas import Block, Region
@@ -10,14 +11,22 @@ from coexist.ipc.arenas import Block, Region
 _MAX_TRIM_ATTEMPTS = 5
 
 
+class _Lease(NamedTuple):
+    """Where a received block lies, and the block while it is in use."""
+
+    region: Region
+    start: int
+    stop: int
+    block: weakref.ref[Block]
+
+
 class LeaseTable(trimmer.Trimmable):
     """The peer's blocks that this side is using, and those that it has released but not yet returned."""
 
     def __init__(self) -> None:
         #: The lease ids of released blocks. Finalisers append, and `take_released` takes them out.
         self.released: deque[int] = deque()
-        #: By lease id: the block's region, start and stop, and the block while it is in use.
-        self._ranges: dict[int, tuple[Region, int, int, weakref.ref[Block]]] = {}
+        self._by_id: dict[int, _Lease] = {}
         #: The released blocks that the last trim saw and did not free, and those whose pages have been freed.
         self._idle: set[int] = set()
         self._trimmed: set[int] = set()
@@ -27,7 +36,7 @@ class LeaseTable(trimmer.Trimmable):
         """Record a lease, and return its block. Call this under `arenas.lock`."""
         trimmer.start()
         block = Block(region, offset, size, size, (self, lease_id))
-        self._ranges[lease_id] = (region, offset, offset + size, block.protect_from_forks())
+        self._by_id[lease_id] = _Lease(region, offset, offset + size, block.protect_from_forks())
         block.set_finaliser((self.released.append, lease_id), (trimmer.schedule, self))
         return block
 
@@ -41,7 +50,7 @@ class LeaseTable(trimmer.Trimmable):
         with arenas.lock:
             while self.released:
                 lease_id = self.released.popleft()
-                region, _, _, _ = self._ranges.pop(lease_id)
+                region = self._by_id.pop(lease_id).region
                 regions.add(region)
                 ended.append((lease_id, region.is_frozen))
             self._trimmed.clear()
@@ -52,10 +61,10 @@ class LeaseTable(trimmer.Trimmable):
     def trim(self) -> bool:
         # On an idle connection no message returns these blocks, so their memory is this side's to free.
         untrimmed = set(self.released.copy()) - self._trimmed
-        due = untrimmed & self._idle & self._ranges.keys()
+        due = untrimmed & self._idle & self._by_id.keys()
         # The highest goes first, since an arena is truncated from its end.
-        for lease_id in sorted(due, key=lambda lease_id: self._ranges[lease_id][1], reverse=True):
-            region, start, stop, _ = self._ranges[lease_id]
+        for lease_id in sorted(due, key=lambda lease_id: self._by_id[lease_id].start, reverse=True):
+            region, start, stop, _ = self._by_id[lease_id]
             if region.shared or region.free_pages(start, stop):
                 self._trimmed.add(lease_id)
         if untrimmed - self._idle:
@@ -71,7 +80,7 @@ class LeaseTable(trimmer.Trimmable):
         Call this under `arenas.lock`.
         """
         in_use: dict[Region, list[tuple[int, int]]] = defaultdict(list)
-        for region, start, stop, reference in self._ranges.values():
+        for region, start, stop, reference in self._by_id.values():
             if not (block := reference()):
                 continue
             if region.shared:
@@ -87,4 +96,4 @@ class LeaseTable(trimmer.Trimmable):
                 gap_start = stop
             region.free_pages(gap_start, region.size)
         self.released.clear()
-        self._ranges.clear()
+        self._by_id.clear()
