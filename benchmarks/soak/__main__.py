@@ -20,7 +20,7 @@ import operations
 from operations import Subject
 
 ROUNDS_PER_CHECK = 25
-MAX_MEMORY_GROWTH = 16 << 20
+MAX_MEMORY_GROWTH = 8 << 20
 # Beyond its timeout and grace, an operation may wait for a stopped worker to exit, and for a new fork server.
 SLACK_SECONDS = 30
 

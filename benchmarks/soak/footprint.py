@@ -58,7 +58,7 @@ def once_within(baseline: Footprint) -> Footprint:
 
 
 def private_memory() -> int:
-    linux.libc().malloc_trim(0)  # Freed memory that `malloc` keeps, in an arena for each thread, is no leak.
+    linux.libc().malloc_trim(0)  # Freed memory that `malloc` keeps is no leak.
     memory = psutil.Process().memory_info()
     return memory.rss - memory.shared
 

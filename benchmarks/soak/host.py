@@ -13,8 +13,10 @@ from pathlib import Path
 import faults
 
 import coexist
+from coexist.base import linux
 
 MAX_DESCRIPTORS = 256
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
 def set_up(folder: Path, timeout: float) -> list[str]:
@@ -25,6 +27,7 @@ def set_up(folder: Path, timeout: float) -> list[str]:
     (folder / "coexist.toml").write_text(f"wait = 0\ngrace = {timeout}\nstartup = {4 * timeout}\n")
     os.environ.update(COEXIST_STATE_DIR=str(folder / "ledger"), COEXIST_CONFIG=str(folder / "coexist.toml"))
     resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    linux.libc().mallopt(_M_ARENA_MAX, 1)  # Other arenas each keep megabytes of freed memory, despite `malloc_trim`.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     if not coexist.status()["gpus"]:
         sys.exit("The soak needs a GPU for its reservations. `make soak` runs it on the simulated one.")
