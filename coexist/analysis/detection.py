@@ -83,7 +83,7 @@ def loaded_by(value: Any, frameworks: tuple[str, ...] | None) -> set[str]:
 
 def any_other_imported(frameworks: tuple[str, ...]) -> bool:
     """Return whether this process has imported a framework that is not one of these."""
-    return any(adapter.imported() and adapter.backend() not in frameworks for adapter in registry.adapters().values())
+    return any(adapter.backend() not in frameworks for adapter in registry.imported_frameworks())
 
 
 class _Search(abc.ABC):

@@ -94,8 +94,7 @@ def verify_caps(framework: str) -> None:
 def warn_if_too_old(frameworks: Iterable[str]) -> None:
     """Warn, once, of each of these that is too old. A front end, such as Keras, counts with its backend."""
     for backend in map(registry.adapter_for, frameworks):
-        imported = registry.imported_frameworks()
-        front_ends = [adapter for adapter in imported if adapter.backend() == backend.name]
+        front_ends = [adapter for adapter in registry.imported_frameworks() if adapter.backend() == backend.name]
         for adapter in (backend, *front_ends):
             if versions.is_too_old(adapter):
                 versions.warn_once(versions.too_old_warning(adapter))

@@ -39,8 +39,7 @@ def current() -> Findings:
 
 def registered(units: list[Unit], destination: Destination) -> dict[str, Any]:
     """Return, by name, what is registered with the worker's frameworks and is in a module that it does not import."""
-    adapters = registry.imported_frameworks()
-    adapters = [each for each in adapters if each.backend() in destination.frameworks]
+    adapters = [each for each in registry.imported_frameworks() if each.backend() in destination.frameworks]
     found = {}
     for module_globals in {id(unit.globals): unit.globals for unit in units}.values():
         if adapters and destination.needs_by_value(module_globals.get("__name__")):
