@@ -88,7 +88,7 @@ def main() -> None:
         for operation in operations.WEIGHTS:  # What only a first call does would count as steps, and as a leak.
             operation(subject, random.Random(0))
         subject.settle()
-        faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)  # It has a thread.
+        faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)  # Its thread must be in the baseline.
         baseline = footprint.first()
         for name in options.operations:
             subject = Subject(TIMEOUT)

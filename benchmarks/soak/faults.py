@@ -234,7 +234,7 @@ def note_unraisable(report: Any, uncaught: list[str]) -> None:
     """Count a handler's exception that came inside a finaliser, and add any other to `uncaught`."""
     if report.exc_type in (KeyboardInterrupt, Deadline):
         SignalFault.discarded += 1
-    elif report.exc_type is not signals.Interrupted:  # coexist raises what that stands for in any case.
+    elif report.exc_type is not signals.Interrupted:  # coexist still raises the exception that it wraps.
         uncaught.extend(traceback.format_exception(report.exc_value))
 
 

@@ -20,9 +20,9 @@ _M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
 def set_up(folder: Path, timeout: float) -> list[str]:
-    """Give the run a ledger and a config file of its own, since it deletes the one and needs the other.
+    """Set up this process for a soak, and return a list that gets the tracebacks of uncaught exceptions.
 
-    Return a list that gets the tracebacks of uncaught exceptions.
+    The run has a config file and a ledger of its own in the folder, since one of its faults deletes the ledger.
     """
     (folder / "coexist.toml").write_text(f"wait = 0\ngrace = {timeout}\nstartup = {4 * timeout}\n")
     os.environ.update(COEXIST_STATE_DIR=str(folder / "ledger"), COEXIST_CONFIG=str(folder / "coexist.toml"))

@@ -63,7 +63,8 @@ class _Results(dict[int, Any]):
     """The result objects that are not complete, by id. They add and remove themselves."""
 
     def __setitem__(self, result_id: int, result: Any) -> None:
-        # No other thread knows it yet. With its own condition, Ctrl-C could block the results' thread for ever.
+        # Ctrl-C could leave a standard condition locked, and so block the thread that sets results for ever.
+        # Replacing it is safe here, since no other thread has the result yet.
         owner = result if isinstance(result, multiprocess.pool.IMapIterator) else result._event
         owner._cond = waits.Condition()
         super().__setitem__(result_id, result)

@@ -1,7 +1,7 @@
 """Finalisers that a signal cannot cut short.
 
 Python runs a pending signal's handler on entering any Python function. In a `__del__`, the handler's exception skips
-the clean-up and is discarded. That is no rare moment: in `np.exp(worker.call(f))`, a signal that comes at any time
+the clean-up and is discarded. This is common: in `np.exp(worker.call(f))`, a signal that comes at any time
 during `exp` is still pending when its argument is freed.
 """
 
@@ -27,31 +27,31 @@ class NativelyFinalised:
     __del__: Callable[[], object]
 
     def set_finaliser(self, *calls: NativeCall) -> None:
-        """Have these calls, and no earlier ones, made in order when this object is freed. None may refer to it."""
+        """Replace the finaliser with these calls, which run in order. None may refer to this object."""
         self.__del__ = functools.partial(list, itertools.starmap(operator.call, calls))
 
 
 class Finaliser:
     """Calls a function when the owner is freed, and again on a new thread if an exception cuts that short.
 
-    As with `weakref.finalize`, it need not be kept. It does nothing at exit, for which there are hooks.
+    Like `weakref.finalize`, it keeps itself alive. Unlike that, it does not run at exit: use a `lifecycle` hook.
     """
 
     def __init__(self, owner: object, function: Callable[..., object], *args: object) -> None:
         self._call: Callable[[], object] = functools.partial(function, *args)
-        # Native code has no `if`, so it iterates over a list that `detach` empties.
+        # `retry` must be native, so it cannot test a flag. It starts a thread only if `detach` has not emptied this.
         self._retries = [(self._retry, ())]
         retry = functools.partial(next, itertools.starmap(_thread.start_new_thread, self._retries))
-        # The older reference's callback is called last. `next` takes that reference as its default.
+        # Python calls the newest callback first, so `retry` runs after `self`. Its argument becomes `next`'s default.
         self._references = [weakref.ref(owner, retry), weakref.ref(owner, self)]
         _waiting.add(self)
 
     def detach(self) -> None:
-        """Have the function not called, and let go of it."""
+        """Cancel the finaliser, and drop its function and arguments."""
         _waiting.discard(self)
         self._references.clear()
         self._retries.clear()
-        self._call = tuple
+        self._call = tuple  # A native call that does nothing.
 
     def __call__(self, _: object = None, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if is_finalizing():  # Modules may have lost their globals.

@@ -49,7 +49,7 @@ STOP_CALLBACK = getattr(signal, "SIGRTMIN", 0) + 8
 _RAISE_LATER = STOP_CALLBACK + 1
 _RAISE_LATER_SECONDS = 0.01
 _NUMBERS = sorted(native_signal.valid_signals() - {STOP_CALLBACK}) if sys.platform == "linux" else []
-# An exception in these skips a clean-up or, in the callback of a weak reference, is printed.
+# No handler runs in these modules' frames: its exception would skip a clean-up, or be lost in a weakref's callback.
 _UNSAFE_MODULES = frozenset({"importlib._bootstrap", "contextlib", "weakref", "_weakrefset"})
 _SIGACTION_BYTES = 256  # More than a `struct sigaction` takes.
 
@@ -227,7 +227,7 @@ def _would_skip_clean_up(frame: FrameType | None) -> bool:
     if frame and frame.f_code.co_name == "_call_with_frames_removed":  # An import's long steps, which are safe.
         return False
     if frame and frame.f_code.co_flags & inspect.CO_GENERATOR and _module_of(frame).startswith("coexist."):
-        frame = frame.f_back
+        frame = frame.f_back  # If `contextlib` has resumed it, it is the body of a `contextmanager`.
     return _module_of(frame) in _UNSAFE_MODULES
 
 

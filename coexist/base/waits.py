@@ -54,7 +54,7 @@ class Latch:
 class Condition:
     """A `threading.Condition` that a signal handler's exception cannot leave locked, or unlocked inside its block.
 
-    It takes that one's place in the objects of other libraries that the user's main thread waits on.
+    It replaces the standard one in futures and in a pool's results, which the user's main thread waits on.
     """
 
     # The lock's own methods, with no Python frame in between.

@@ -87,6 +87,7 @@ class Turns:
 def give_turn(future: Future[Any]) -> None:
     """Wait until a submitted call has ended, or seems to be waiting for this thread."""
     has_ended = waits.Latch()
+    # Not the future's own method, in which a signal's handler may raise.
     Future.add_done_callback(future, lambda _: has_ended.set())
     _wait_while_busy(has_ended)
 

@@ -234,7 +234,7 @@ class Arena(Region):
             os.close(fd)
 
     def _update_finaliser(self) -> None:
-        # In a reference cycle, the finalisers of its blocks may run after this one, and hand it to the trimmer.
+        # In a reference cycle, its blocks' finalisers may run later and pass it to the trimmer. So first freeze it.
         calls: list[NativeCall] = [
             (setattr, self._advice, "value", mmap.MADV_NORMAL),
             (vars(self).update, {"fd": -1, "is_frozen": True}),

@@ -84,7 +84,7 @@ class LeaseTable(trimmer.Trimmable):
             if not (block := reference()):
                 continue
             if region.shared:
-                block.set_finaliser()
+                block.set_finaliser()  # Others may still use its pages, so it frees nothing.
             else:
                 block.set_finaliser(*region.calls_to_free_pages(start, stop))
                 in_use[region].append((start, stop))

@@ -365,7 +365,10 @@ class WorkerProcess:
         return False
 
     def _wait_before_kill(self, seconds: float) -> bool:
-        """Return whether a message has come in time. Just before the end, get the stacks if SIGINT has not."""
+        """Wait for a message, and return whether one has come in time.
+
+        Just before the time runs out, ask the worker to dump its stacks, unless its SIGINT handler has done so.
+        """
         wait = functools.partial(signals.allow, self.fork_server.wait_for, self._connection.socket)
         if wait(max(0, seconds - _DUMP_SECONDS)):
             return True

@@ -132,11 +132,11 @@ class Exited(NamedTuple):
 
 
 class Interrupt(NamedTuple):
-    """Asks for the worker to get SIGINT. The crash log says which call that is for."""
+    """Asks the fork server to send the worker SIGINT. The crash log says which call that is for."""
 
 
 class DumpStacks(NamedTuple):
-    """Asks for the worker to get `DUMP_STACKS`."""
+    """Asks the fork server to send the worker `DUMP_STACKS`."""
 
 
 def fork_server_command(python: Interpreter, fds: ForkServerFds) -> list[str]:

@@ -34,7 +34,7 @@ def peak_of(function):
 @pytest.mark.parametrize("kind", LARGE)
 def test_a_large_value_is_copied_only_into_shared_memory_and_out_of_it(worker, kind):
     value = LARGE[kind]()
-    worker.call(len, b"")  # A process's first call takes memory of its own, the more modules are imported.
+    worker.call(len, b"")  # A first call allocates for each imported module, which must not count.
     assert peak_of(lambda: worker.call(len, value))[1] < SIZE / 4
     returned, peak = peak_of(lambda: worker.call(lambda same: same, value))
     assert peak < SIZE * 1.25 and np.all(returned == value) and type(returned) is type(value)
