@@ -13,6 +13,7 @@ from pathlib import Path
 import faults
 
 import coexist
+import coexist.api.pool  # Its native module cannot be loaded while a fault holds all descriptors.
 from coexist.base import linux
 
 MAX_DESCRIPTORS = 256
